@@ -1,0 +1,2 @@
+//! An mlx5 RDMA datapath.
+#![no_std]
