@@ -1,0 +1,10 @@
+//! The in-process front: the sim allocates the queues and the caller drives them directly.
+
+mod arena;
+mod connect;
+mod memory;
+mod queues;
+
+pub(crate) use arena::Arena;
+pub use memory::{Memory, Mr};
+pub use queues::{Cq, CqConfig, Qp, QpConfig, Register, Ring, Srq, SrqConfig};

@@ -1,0 +1,174 @@
+//! Completion queues: writing entries, overrun and arming.
+
+use super::{Dma, Event, Report};
+use crate::Rule;
+use crate::wire::MASK_24;
+
+/// How the device learns that a CQ is armed.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Arming {
+    /// From traced doorbells only, if at all.
+    Told,
+    /// From the record, once this register holds anything. The first arm of a new CQ stores 0 in
+    /// the record, so the record alone cannot show it.
+    Register(Dma),
+}
+
+pub(crate) struct CqSetup {
+    pub ring: Dma,
+    pub entry_bytes: usize,
+    pub record: Dma,
+    pub first_index: u32,
+    pub arming: Arming,
+    pub ignore_overrun: bool,
+    pub real_time: bool,
+}
+
+const SOLICITED_ONLY: u32 = 1 << 24;
+
+pub(crate) struct Cq {
+    pub cqn: u32,
+    pub setup: CqSetup,
+    pub dead: bool,
+    produced: u32,
+    /// Entries before this one have been consumed and destroyed.
+    destroyed: u32,
+    last_urgent: Option<u32>,
+    events: u32,
+    told_arm: Option<u32>,
+    bad_index: Option<u32>,
+}
+
+/// How far `to` is ahead of `from`, both counted in 24 bits; negative if it is behind.
+fn ahead(from: u32, to: u32) -> i32 {
+    (to.wrapping_sub(from) << 8) as i32 >> 8
+}
+
+impl Cq {
+    pub fn new(cqn: u32, setup: CqSetup) -> Self {
+        let first = setup.first_index;
+        Self {
+            cqn,
+            setup,
+            dead: false,
+            produced: first,
+            destroyed: first,
+            last_urgent: None,
+            events: 0,
+            told_arm: None,
+            bad_index: None,
+        }
+    }
+
+    fn entries(&self) -> u32 {
+        (self.setup.ring.len() / self.setup.entry_bytes) as u32
+    }
+
+    fn slot(&self, index: u32) -> Dma {
+        let size = self.setup.entry_bytes;
+        self.setup
+            .ring
+            .part((index & (self.entries() - 1)) as usize * size, size)
+    }
+
+    /// Reads the consumer index, destroys the entries that it has released, and returns how many
+    /// are still the driver's to read.
+    fn unconsumed(&mut self, report: &mut Report) -> u32 {
+        let consumed = self.setup.record.load_word(0) & MASK_24;
+        let mut waiting = ahead(consumed, self.produced);
+        if waiting < 0 {
+            if self.bad_index.replace(consumed) != Some(consumed) {
+                let (cqn, produced) = (self.cqn, self.produced & MASK_24);
+                report.violation(Rule::CqOverrun, format!("CQ {cqn:#x}: consumer index {consumed} is ahead of the producer's {produced}"));
+            }
+            waiting = ahead(self.destroyed, self.produced);
+        } else {
+            while ahead(self.destroyed, consumed) > 0 {
+                self.slot(self.destroyed)
+                    .write(0, &[0xdd; 128][..self.setup.entry_bytes - 1]);
+                self.destroyed = self.destroyed.wrapping_add(1);
+            }
+        }
+        waiting as u32
+    }
+
+    /// Appends `entry`, setting its owner bit.
+    pub fn push(&mut self, entry: &[u8], urgent: bool, report: &mut Report) {
+        if self.dead {
+            return;
+        }
+        if !self.setup.ignore_overrun && self.unconsumed(report) >= self.entries() {
+            let (cqn, entries) = (self.cqn, self.entries());
+            report.violation(
+                Rule::CqOverrun,
+                format!(
+                    "CQ {cqn:#x}: a completion arrived while all {entries} entries were unconsumed"
+                ),
+            );
+            report.event(Event::CqError(cqn));
+            self.dead = true;
+            return;
+        }
+        let (slot, last) = (self.slot(self.produced), entry.len() - 1);
+        slot.write(0, &entry[..last]);
+        slot.release_byte(
+            last,
+            entry[last] & !1 | u8::from(self.produced & self.entries() != 0),
+        );
+        if urgent {
+            self.last_urgent = Some(self.produced);
+        }
+        self.produced = self.produced.wrapping_add(1);
+        self.fire_if_armed(report);
+    }
+
+    /// Follows the record between completions.
+    pub fn observe(&mut self, report: &mut Report) {
+        if !self.dead {
+            if !self.setup.ignore_overrun {
+                self.unconsumed(report);
+            }
+            self.fire_if_armed(report);
+        }
+    }
+
+    /// Takes the word of a traced arming doorbell.
+    pub fn arm(&mut self, word: u32, report: &mut Report) {
+        let (sequence, due) = (word >> 28 & 3, self.events & 3);
+        if sequence == due {
+            self.told_arm = Some(word);
+            self.fire_if_armed(report);
+        } else {
+            report.violation(
+                Rule::Arming,
+                format!(
+                    "CQ {:#x}: armed with sequence number {sequence}, but {due} is due",
+                    self.cqn
+                ),
+            );
+        }
+    }
+
+    fn fire_if_armed(&mut self, report: &mut Report) {
+        let request = match self.setup.arming {
+            Arming::Told => self.told_arm,
+            Arming::Register(register) => {
+                (register.load_word(1) != 0).then(|| self.setup.record.load_word(1))
+            }
+        };
+        let Some(word) = request.filter(|word| word >> 28 == self.events & 3) else {
+            return;
+        };
+        let due = match word & SOLICITED_ONLY {
+            0 => ahead(word, self.produced) > 0,
+            _ => self
+                .last_urgent
+                .is_some_and(|index| (0..ahead(word, self.produced)).contains(&ahead(word, index))),
+        };
+        if due {
+            self.events = self.events.wrapping_add(1);
+            self.told_arm = None;
+            report.event(Event::Completion(self.cqn));
+        }
+    }
+}

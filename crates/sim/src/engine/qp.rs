@@ -1,0 +1,238 @@
+//! A queue pair: its attributes, its states and its failure.
+
+use super::receive_queue::{Owner, Receive, ReceiveQueue, ReceiveSetup};
+use super::send_queue::SendQueue;
+use super::{Access, Dma, Event, Pd, Shared};
+use crate::Doorbells;
+use crate::wire::Status;
+use crate::wire::address::{Path, Port};
+use crate::wire::cqe::{Cqe, Kind};
+use std::fmt;
+
+/// The service type of a QP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[repr(u8)]
+pub enum Transport {
+    /// Reliable connection.
+    Rc,
+    /// Unreliable connection.
+    Uc,
+    /// Unreliable datagram.
+    Ud,
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Rc => "RC",
+            Self::Uc => "UC",
+            Self::Ud => "UD",
+        })
+    }
+}
+
+/// The state of a QP, with the values of `IBV_QPS_*`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum QpState {
+    /// New or reset: both queues are ignored.
+    Reset = 0,
+    /// Receives may be posted.
+    Init = 1,
+    /// Messages are accepted.
+    ReadyToReceive = 2,
+    /// Fully working.
+    ReadyToSend = 3,
+    /// Requests in flight finish, and no new one starts.
+    Draining = 4,
+    /// Every WQE is flushed.
+    Error = 6,
+}
+
+impl fmt::Display for QpState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Reset => "RESET",
+            Self::Init => "INIT",
+            Self::ReadyToReceive => "RTR",
+            Self::ReadyToSend => "RTS",
+            Self::Draining => "SQD",
+            Self::Error => "ERR",
+        })
+    }
+}
+
+/// How hard a reliable QP tries, in the encodings of `ibv_qp_attr`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Retries {
+    /// Retries when the peer does not answer, 0 to 7.
+    pub retry_count: u8,
+    /// The wait before each is 4.096 µs times 2 to this power.
+    pub timeout: u8,
+    /// Retries when the peer has no receive posted; 7 means without end.
+    pub rnr_retry: u8,
+    /// The code of the wait that this QP asks of a sender when it has no receive.
+    pub min_rnr_timer: u8,
+}
+
+impl Default for Retries {
+    fn default() -> Self {
+        Self {
+            retry_count: 7,
+            timeout: 14,
+            rnr_retry: 7,
+            min_rnr_timer: 12,
+        }
+    }
+}
+
+/// What `ibv_modify_qp` sets.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Attributes {
+    pub access: Access,
+    pub qkey: u32,
+    pub path: Path,
+    pub peer_qpn: u32,
+    pub mtu: u32,
+    pub send_psn: u32,
+    pub receive_psn: u32,
+    pub retries: Retries,
+    pub max_fetches_out: u8,
+    pub max_fetches_in: u8,
+    pub announce_drained: bool,
+}
+
+/// What is fixed when a QP is created.
+#[derive(Clone, Copy)]
+pub(crate) struct QpSetup {
+    pub transport: Transport,
+    pub pd: Pd,
+    pub send_cq: u32,
+    pub receive_cq: u32,
+    pub srq: Option<u32>,
+    pub user_index: u32,
+    pub record: Dma,
+    pub send_ring: Dma,
+    pub receive_ring: Dma,
+    pub receive_stride: usize,
+    pub first_send_index: u16,
+    pub first_receive_count: u16,
+    pub responder_scatter: bool,
+    pub requester_scatter: bool,
+    /// The address of its doorbell register, where the front knows it.
+    pub register: Option<usize>,
+}
+
+pub(crate) struct Qp {
+    pub qpn: u32,
+    pub port: Port,
+    pub setup: QpSetup,
+    pub state: QpState,
+    pub attributes: Attributes,
+    pub sq: SendQueue,
+    pub rq: ReceiveQueue,
+    /// The receive that a message of several packets is filling.
+    pub filling: Option<Receive>,
+    pub expected_offset: u32,
+    pub established: bool,
+    /// The next receive to be taken is given up as if its page had faulted.
+    pub abort_next_receive: bool,
+}
+
+impl Qp {
+    pub fn new(qpn: u32, port: Port, setup: QpSetup) -> Self {
+        let receives = ReceiveSetup {
+            pd: setup.pd,
+            ring: setup.receive_ring,
+            stride: setup.receive_stride,
+            record: setup.record,
+            first_count: setup.first_receive_count,
+        };
+        Self {
+            qpn,
+            port,
+            setup,
+            state: QpState::Reset,
+            attributes: Attributes::default(),
+            sq: SendQueue::new(setup.send_ring, setup.first_send_index),
+            rq: ReceiveQueue::new(Owner::Qp(qpn), receives),
+            filling: None,
+            expected_offset: 0,
+            established: false,
+            abort_next_receive: false,
+        }
+    }
+
+    /// Changes state. The front has checked that the transition is allowed.
+    pub fn enter(&mut self, state: QpState, shared: &mut Shared) {
+        let before = std::mem::replace(&mut self.state, state);
+        match state {
+            QpState::Reset => {
+                self.sq.reset();
+                self.rq.reset();
+                self.attributes = Attributes::default();
+                (self.filling, self.expected_offset, self.established) = (None, 0, false);
+            }
+            QpState::Error if before != QpState::Error => {
+                self.sq.wait = None;
+                if let Some(receive) = self.filling.take() {
+                    self.fail_receive(&receive, Status::WR_FLUSH_ERR, shared);
+                }
+                if self.setup.srq.is_some() {
+                    shared.report.event(Event::LastWqeReached(self.qpn));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn fail_fatally(&mut self, shared: &mut Shared) {
+        if !matches!(self.state, QpState::Reset | QpState::Error) {
+            shared.report.event(Event::QpFatal(self.qpn));
+            self.enter(QpState::Error, shared);
+        }
+    }
+
+    pub(super) fn complete(&self, kind: Kind, counter: u16, payload: &[u8], shared: &mut Shared) {
+        let cqn = match kind {
+            Kind::Sent { .. } | Kind::SendFailed { .. } => self.setup.send_cq,
+            Kind::Received { .. } | Kind::ReceiveFailed { .. } => self.setup.receive_cq,
+        };
+        shared.complete(
+            cqn,
+            Cqe {
+                kind,
+                qpn: self.qpn,
+                user_index: self.setup.user_index,
+                counter,
+                payload,
+            },
+        );
+    }
+
+    pub(super) fn fail_receive(&self, receive: &Receive, status: Status, shared: &mut Shared) {
+        self.complete(Kind::ReceiveFailed { status }, receive.counter, &[], shared);
+    }
+
+    /// Follows both doorbell records.
+    pub(super) fn observe(&mut self, shared: &mut Shared) {
+        if self.state == QpState::Reset {
+            return;
+        }
+        if shared.config.doorbells == Doorbells::Records {
+            self.publish(self.setup.record.load_word(1) as u16, shared);
+            self.sq.rung = self.sq.posted.len();
+        }
+        self.rq.observe(&mut shared.report);
+        self.flush_receives(shared);
+    }
+
+    pub(super) fn flush_receives(&mut self, shared: &mut Shared) {
+        while self.state == QpState::Error
+            && let Some(receive) = self.rq.take_oldest(&mut shared.report)
+        {
+            self.fail_receive(&receive, Status::WR_FLUSH_ERR, shared);
+        }
+    }
+}

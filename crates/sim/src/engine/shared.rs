@@ -1,0 +1,88 @@
+//! The state that all QPs of an engine share.
+
+use super::{Clock, Cq, Event, Pd, ReceiveQueue, Regions, Report};
+use crate::Config;
+use crate::fault::Schedule;
+use crate::wire::address::Port;
+use crate::wire::cqe::Cqe;
+use std::collections::BTreeMap;
+
+pub(crate) struct Shared {
+    pub config: Config,
+    /// The device of each protection domain.
+    pub pds: BTreeMap<Pd, u8>,
+    pub regions: Regions,
+    pub cqs: BTreeMap<u32, Cq>,
+    pub srqs: BTreeMap<u32, ReceiveQueue>,
+    pub report: Report,
+    pub clock: Clock,
+    pub faults: Schedule,
+    pub random: fastrand::Rng,
+    pub tickets: u64,
+    /// Scratch space for the data of a READ.
+    pub fetched: Vec<u8>,
+    /// The devices whose link is down, and until when.
+    pub cut_links: BTreeMap<u8, u64>,
+}
+
+impl Shared {
+    pub fn new(config: Config) -> Self {
+        Self {
+            pds: BTreeMap::new(),
+            regions: Regions::default(),
+            cqs: BTreeMap::new(),
+            srqs: BTreeMap::new(),
+            report: Report::new(&config),
+            clock: Clock::new(),
+            faults: Schedule::new(&config.faults, config.seed),
+            random: fastrand::Rng::with_seed(!config.seed),
+            tickets: 0,
+            fetched: Vec::new(),
+            cut_links: BTreeMap::new(),
+            config,
+        }
+    }
+
+    pub fn port(&self, device: u8) -> Port {
+        Port {
+            link_layer: self.config.profile.link_layer,
+            device,
+        }
+    }
+
+    pub fn link_is_up(&self, device: u8) -> bool {
+        !self.cut_links.contains_key(&device)
+    }
+
+    pub fn cut_link(&mut self, device: u8, nanoseconds: u64) {
+        if self
+            .cut_links
+            .insert(device, self.clock.now().saturating_add(nanoseconds))
+            .is_none()
+        {
+            self.report.event(Event::PortDown(device));
+        }
+    }
+
+    pub fn mend_link(&mut self, device: u8) {
+        if self.cut_links.remove(&device).is_some() {
+            self.report.event(Event::PortUp(device));
+        }
+    }
+
+    /// The largest payload that fits inside an entry of this CQ.
+    pub fn cqe_payload_limit(&self, cqn: u32) -> usize {
+        self.cqs.get(&cqn).map_or(0, |cq| cq.setup.entry_bytes / 2)
+    }
+
+    pub fn complete(&mut self, cqn: u32, cqe: Cqe<'_>) {
+        let Some(cq) = self.cqs.get_mut(&cqn) else {
+            return;
+        };
+        let entry = &mut [0; 128][..cq.setup.entry_bytes];
+        self.random.fill(entry);
+        cqe.encode(entry, self.clock.stamp(cq.setup.real_time));
+        self.report.log(format_args!("CQE cq {cqn:#x} {cqe}"));
+        cq.push(entry, cqe.is_urgent(), &mut self.report);
+    }
+}

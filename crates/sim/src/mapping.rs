@@ -1,0 +1,64 @@
+//! Owned memory mappings.
+
+use crate::engine::Dma;
+use crate::error::{Error, Result};
+use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
+use std::ptr;
+
+pub(crate) use rustix::param::page_size;
+
+pub(crate) struct Mapping {
+    address: usize,
+    len: usize,
+    usable: Dma,
+}
+
+impl Mapping {
+    /// Addresses that fault on any access.
+    pub fn inaccessible(len: usize) -> Result<Self> {
+        // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
+        let address =
+            unsafe { mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), MapFlags::PRIVATE) }
+                .map_err(|error| Error::os(format_args!("map {len} bytes"), error))?;
+        Ok(Self {
+            address: address.expose_provenance(),
+            len,
+            usable: Dma::EMPTY,
+        })
+    }
+
+    /// Zeroed pages that hold `len` bytes, between two guard pages.
+    pub fn guarded(len: usize) -> Result<Self> {
+        let page = page_size();
+        let pages = len.div_ceil(page).saturating_mul(page);
+        let mut mapping = Self::inaccessible(pages.saturating_add(2 * page))?;
+        let start = mapping.address + page;
+        // SAFETY: the pages lie inside the new mapping, which lives as long as `usable` is offered.
+        unsafe {
+            mprotect(
+                ptr::with_exposed_provenance_mut(start),
+                pages,
+                MprotectFlags::READ | MprotectFlags::WRITE,
+            )
+            .map_err(|error| Error::os(format_args!("map {len} bytes"), error))?;
+            mapping.usable = Dma::new(start, pages);
+        }
+        Ok(mapping)
+    }
+
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    /// The accessible part. It must not be used after `self` is dropped.
+    pub fn usable(&self) -> Dma {
+        self.usable
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and its users hold on to `self`.
+        let _ = unsafe { munmap(ptr::with_exposed_provenance_mut(self.address), self.len) };
+    }
+}

@@ -1,0 +1,226 @@
+//! The handle to a device: running it, disturbing it and hearing from it.
+
+use crate::direct::Arena;
+use crate::engine::Engine;
+use crate::error::{Result, require};
+use crate::{Config, Event, Fault, QpState, Status, TraceEvent, Violation};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+pub(crate) struct State {
+    pub engine: Engine,
+    pub arena: Arena,
+}
+
+/// A software ConnectX. Clones share one device, and any thread may call any method.
+///
+/// The rings, records and registers that it hands out stay mapped until the last clone is dropped.
+#[derive(Clone)]
+pub struct Sim(Arc<Mutex<State>>);
+
+impl Default for Sim {
+    fn default() -> Self {
+        Self::new(Config::default())
+    }
+}
+
+impl Sim {
+    /// A device with no queues. It takes a [`Config`] or just a [`Profile`](crate::Profile).
+    pub fn new(config: impl Into<Config>) -> Self {
+        Self(Arc::new(Mutex::new(State {
+            engine: Engine::new(config.into()),
+            arena: Arena::default(),
+        })))
+    }
+
+    pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn drive<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> T {
+        let mut state = self.lock();
+        state.engine.drain_whole_lines();
+        work(&mut state.engine)
+    }
+
+    /// Does all pending work, and returns how many send WQEs finished.
+    ///
+    /// Time is virtual: limited retries run out within the call. A send that may retry without end
+    /// for a receive stays pending. The data of a READ lands only after later unfenced WQEs have
+    /// read their buffers.
+    pub fn run(&self) -> usize {
+        self.drive(Engine::run)
+    }
+
+    /// Finishes one send WQE, taking QPs in turn. Returns false if none can finish.
+    pub fn step(&self) -> bool {
+        self.drive(Engine::step)
+    }
+
+    /// Reads the doorbell records and the WQEs that they publish, and executes no request.
+    pub fn observe(&self) {
+        self.drive(Engine::observe);
+    }
+
+    /// Runs the device on a thread, in real time, until the result is dropped.
+    pub fn spawn(&self) -> NicThread {
+        let stop = Arc::new(AtomicBool::new(false));
+        let (sim, stopped) = (self.clone(), stop.clone());
+        self.lock().engine.shared.clock.set_real(true);
+        let thread = thread::spawn(move || {
+            while !stopped.load(Ordering::Relaxed) {
+                if sim.drive(Engine::pass) == 0 {
+                    thread::sleep(Duration::from_micros(20));
+                }
+            }
+            sim.lock().engine.shared.clock.set_real(false);
+        });
+        NicThread {
+            stop,
+            thread: Some(thread),
+        }
+    }
+
+    /// Tells the device of a barrier or a doorbell store by the calling thread. It matters only
+    /// under [`Doorbells::Traced`](crate::Doorbells::Traced).
+    pub fn trace(&self, event: TraceEvent<'_>) {
+        self.lock().engine.trace(event);
+    }
+
+    /// The rules broken so far, up to the first thousand.
+    pub fn violations(&self) -> Vec<Violation> {
+        self.drive(|engine| {
+            engine
+                .shared
+                .report
+                .violations
+                .iter()
+                .cloned()
+                .chain(engine.tracer.lingering())
+                .collect()
+        })
+    }
+
+    /// Like [`violations`](Self::violations), and empties the list.
+    pub fn take_violations(&self) -> Vec<Violation> {
+        self.drive(|engine| {
+            engine
+                .shared
+                .report
+                .violations
+                .drain(..)
+                .chain(engine.tracer.lingering())
+                .collect()
+        })
+    }
+
+    /// The completion and asynchronous events since the last call.
+    pub fn take_events(&self) -> Vec<Event> {
+        self.drive(|engine| std::mem::take(&mut engine.shared.report.events))
+    }
+
+    /// The lines logged under [`Log::Keep`](crate::Log::Keep) since the last call.
+    pub fn take_log(&self) -> Vec<String> {
+        std::mem::take(&mut self.lock().engine.shared.report.lines)
+    }
+
+    /// The state of a QP.
+    pub fn qp_state(&self, qpn: u32) -> Result<QpState> {
+        Ok(self.lock().engine.qp(qpn)?.state)
+    }
+
+    /// What bytes 33 to 35 of this QP's CQEs hold. libmlx5 finds the QP by it.
+    pub fn user_index(&self, qpn: u32) -> Result<u32> {
+        Ok(self.lock().engine.qp(qpn)?.setup.user_index)
+    }
+
+    /// Appends a raw entry to a CQ, setting its owner bit. For a CQ of 128-byte entries it takes
+    /// all 128 bytes, or the last 64.
+    pub fn inject_cqe(&self, cqn: u32, entry: &[u8]) -> Result<()> {
+        self.drive(|engine| engine.inject(cqn, entry))
+    }
+
+    /// Adds a fault that counts the requests of all QPs.
+    pub fn add_fault(&self, fault: Fault) {
+        self.lock().engine.shared.faults.add(fault, None);
+    }
+
+    /// Makes the `nth` request that this QP starts from now on, counted from 1, fail with `status`.
+    pub fn fail_request(&self, qpn: u32, nth: u64, status: Status) -> Result<()> {
+        require!(nth > 0, "requests are counted from 1");
+        let engine = &mut self.lock().engine;
+        engine.qp(qpn)?;
+        engine
+            .shared
+            .faults
+            .add(Fault::Fail { nth, status }, Some(qpn));
+        Ok(())
+    }
+
+    /// Stops a QP's send queue, flushes included, until [`resume`](Self::resume).
+    pub fn stall(&self, qpn: u32) -> Result<()> {
+        self.lock().engine.qp(qpn)?.sq.stalled = true;
+        Ok(())
+    }
+
+    /// Lets a stalled QP go on.
+    pub fn resume(&self, qpn: u32) -> Result<()> {
+        let engine = &mut self.lock().engine;
+        let sq = &mut engine.qp(qpn)?.sq;
+        (sq.stalled, sq.wait) = (false, None);
+        Ok(())
+    }
+
+    /// Cuts or mends the link of a device. No packet leaves or reaches it while it is down.
+    pub fn set_link(&self, device: u8, up: bool) -> Result<()> {
+        self.drive(|engine| {
+            engine.check_device(device)?;
+            match up {
+                true => engine.shared.mend_link(device),
+                false => engine.shared.cut_link(device, u64::MAX),
+            }
+            Ok(())
+        })
+    }
+
+    /// Makes the next messages for this QP take its receives, or its SRQ's, out of order. With
+    /// `[2, 0, 1]` the first message takes the third-oldest unused receive, then come the oldest
+    /// and the second-oldest.
+    pub fn reorder_receives(&self, qpn: u32, order: &[usize]) -> Result<()> {
+        let repeats = (0..order.len()).any(|nth| order[..nth].contains(&order[nth]));
+        require!(!repeats, "the order {order:?} names a receive twice");
+        let engine = &mut self.lock().engine;
+        match engine.qp(qpn)?.setup.srq {
+            Some(srqn) => engine.srq(srqn)?.reorder(order),
+            None => engine.qp(qpn)?.rq.reorder(order),
+        }
+        Ok(())
+    }
+
+    /// Gives up the next receive that this QP takes, as after a page fault: it completes with
+    /// syndrome 0x22 and vendor code 0x93, the QP lives on, and the message takes the next one.
+    pub fn abort_next_receive(&self, qpn: u32) -> Result<()> {
+        self.lock().engine.qp(qpn)?.abort_next_receive = true;
+        Ok(())
+    }
+}
+
+/// The thread of [`Sim::spawn`]. Dropping it stops the thread.
+#[must_use = "the thread stops when this is dropped"]
+pub struct NicThread {
+    stop: Arc<AtomicBool>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Drop for NicThread {
+    fn drop(&mut self) {
+        self.stop.store(true, Ordering::Relaxed);
+        if let Some(Err(panic)) = self.thread.take().map(JoinHandle::join)
+            && !thread::panicking()
+        {
+            std::panic::resume_unwind(panic);
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! Port identities, address vectors and global route headers.
+
+use super::{MASK_24, array, be16, be32, put};
+use crate::LinkLayer;
+
+pub(crate) type Gid = [u8; 16];
+
+/// The space that every UD receive sets aside for a global route header.
+pub(crate) const GRH_BYTES: usize = 40;
+const LONG_FORM: u32 = 1 << 31;
+const HAS_GRH: u32 = 1 << 30;
+
+/// The addresses of a device's one port. They depend on its index alone, so all processes agree.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub(crate) struct Port {
+    pub link_layer: LinkLayer,
+    pub device: u8,
+}
+
+impl Port {
+    pub fn lid(self) -> u16 {
+        match self.link_layer {
+            LinkLayer::InfiniBand => u16::from(self.device) + 1,
+            LinkLayer::Roce => 0,
+        }
+    }
+
+    pub fn guid(self) -> u64 {
+        0x0002_c9ff_fe51_0001 + u64::from(self.device)
+    }
+
+    /// On RoCE the table is laid out as Linux does: a link-local and an IPv4 address, each first
+    /// as RoCE v1 and then as v2.
+    pub fn gid(self, index: u8) -> Option<Gid> {
+        let link_local = 0xfe80 << 112 | u128::from(self.guid());
+        let ipv4 = 0xffff_c000_0201 + u128::from(self.device);
+        match (self.link_layer, index) {
+            (_, 0) | (LinkLayer::Roce, 1) => Some(link_local.to_be_bytes()),
+            (LinkLayer::Roce, 2 | 3) => Some(ipv4.to_be_bytes()),
+            _ => None,
+        }
+    }
+
+    pub fn is_roce_v2(self, gid_index: u8) -> bool {
+        self.link_layer == LinkLayer::Roce && gid_index % 2 == 1
+    }
+
+    /// Whether a packet sent along `path` arrives at this port.
+    pub fn is_end_of(self, path: &Path) -> bool {
+        let has_gid = || (0..4).any(|index| self.gid(index) == Some(path.gid));
+        match self.link_layer {
+            LinkLayer::InfiniBand => path.lid == self.lid() && (!path.global || has_gid()),
+            LinkLayer::Roce => has_gid(),
+        }
+    }
+
+    /// The usual path to this port.
+    pub fn path(self) -> Path {
+        let global = self.link_layer == LinkLayer::Roce;
+        let gid = self.gid(0).filter(|_| global).unwrap_or_default();
+        Path {
+            lid: self.lid(),
+            global,
+            gid,
+            hop_limit: u8::from(global),
+            ..Path::default()
+        }
+    }
+}
+
+/// The route to a port.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub(crate) struct Path {
+    pub gid: Gid,
+    pub flow_label: u32,
+    pub lid: u16,
+    pub global: bool,
+    pub source_gid_index: u8,
+    pub service_level: u8,
+    pub traffic_class: u8,
+    pub hop_limit: u8,
+}
+
+impl Path {
+    /// The 48-byte address vector as an address handle holds it: no key, QP or long-form bit.
+    pub fn address_vector(&self, link_layer: LinkLayer) -> [u8; 48] {
+        let mut vector = [0; 48];
+        let grh = self.global && link_layer == LinkLayer::InfiniBand;
+        let route = u32::from(self.source_gid_index) << 20 | self.flow_label;
+        put(&mut vector, 14, &self.lid.to_be_bytes());
+        put(&mut vector, 26, &[self.traffic_class, self.hop_limit]);
+        put(
+            &mut vector,
+            28,
+            &(route | if grh { HAS_GRH } else { 0 }).to_be_bytes(),
+        );
+        put(&mut vector, 32, &self.gid);
+        vector
+    }
+
+    /// What a UD receiver finds ahead of a payload of `length` bytes.
+    pub fn route_header(&self, source: Port, length: u32) -> [u8; GRH_BYTES] {
+        const TRANSPORT_HEADERS_AND_CRC: u32 = 24;
+        const UDP: u8 = 17;
+        const IB_TRANSPORT: u8 = 0x1b;
+        let source_gid = source.gid(self.source_gid_index).unwrap_or_default();
+        let over_udp = source.is_roce_v2(self.source_gid_index);
+        let length =
+            length.next_multiple_of(4) + TRANSPORT_HEADERS_AND_CRC + 8 * u32::from(over_udp);
+        let mut header = [0; GRH_BYTES];
+        if over_udp && self.is_ipv4() {
+            // An IPv4 header takes the last 20 bytes. libibverbs recognises it by its checksum.
+            let ip = &mut header[20..];
+            put(ip, 0, &[0x45, self.traffic_class]);
+            put(ip, 2, &(length as u16 + 20).to_be_bytes());
+            put(ip, 6, &[0x40, 0, self.hop_limit, UDP]);
+            put(ip, 12, &source_gid[12..]);
+            put(ip, 16, &self.gid[12..]);
+            let sum: u32 = (0..10).map(|word| u32::from(be16(ip, 2 * word))).sum();
+            let sum = (sum & 0xffff) + (sum >> 16);
+            put(ip, 10, &(!((sum + (sum >> 16)) as u16)).to_be_bytes());
+        } else {
+            let first = 6 << 28 | u32::from(self.traffic_class) << 20 | self.flow_label;
+            put(&mut header, 0, &first.to_be_bytes());
+            put(&mut header, 4, &(length as u16).to_be_bytes());
+            put(
+                &mut header,
+                6,
+                &[if over_udp { UDP } else { IB_TRANSPORT }, self.hop_limit],
+            );
+            put(&mut header, 8, &source_gid);
+            put(&mut header, 24, &self.gid);
+        }
+        header
+    }
+
+    pub fn is_ipv4(&self) -> bool {
+        u128::from_be_bytes(self.gid) >> 32 == 0xffff
+    }
+}
+
+/// The destination named in a UD WQE.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Datagram {
+    pub path: Path,
+    pub qpn: u32,
+    pub qkey: u32,
+}
+
+impl Datagram {
+    /// The size of the address vector that starts with these 16 bytes.
+    pub fn vector_bytes(first: &[u8]) -> usize {
+        if be32(first, 8) & LONG_FORM == 0 {
+            16
+        } else {
+            48
+        }
+    }
+
+    pub fn decode(vector: &[u8], link_layer: LinkLayer) -> Self {
+        let mut path = match link_layer {
+            LinkLayer::InfiniBand => Path {
+                lid: be16(vector, 14),
+                service_level: vector[12] & 0xf,
+                ..Path::default()
+            },
+            LinkLayer::Roce => Path {
+                global: true,
+                ..Path::default()
+            },
+        };
+        if vector.len() == 48 {
+            let route = be32(vector, 28);
+            path.global |= route & HAS_GRH != 0;
+            path.source_gid_index = (route >> 20) as u8;
+            path.flow_label = route & 0xf_ffff;
+            path.traffic_class = vector[26];
+            path.hop_limit = vector[27];
+            path.gid = array(vector, 32);
+        }
+        Self {
+            path,
+            qpn: be32(vector, 8) & MASK_24,
+            qkey: be32(vector, 0),
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! Encodes completion-queue entries.
+
+use super::wqe::Opcode;
+use super::{Status, put};
+use std::fmt;
+
+/// The last byte of a slot that has never been written.
+pub(crate) const EMPTY: u8 = 0xf0;
+
+/// Who sent a received message.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Source {
+    pub qpn: u32,
+    pub lid: u16,
+    /// The service level, or on RoCE the packet type.
+    pub level: u8,
+    pub has_grh: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Kind {
+    Sent {
+        opcode: Opcode,
+        length: u32,
+    },
+    SendFailed {
+        opcode: u8,
+        status: Status,
+    },
+    Received {
+        opcode: Opcode,
+        length: u32,
+        immediate: [u8; 4],
+        source: Source,
+        solicited: bool,
+    },
+    ReceiveFailed {
+        status: Status,
+    },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Cqe<'a> {
+    pub kind: Kind,
+    pub qpn: u32,
+    pub user_index: u32,
+    pub counter: u16,
+    /// A payload that travels in the entry: at most half of its size.
+    pub payload: &'a [u8],
+}
+
+impl Cqe<'_> {
+    /// Whether it fires a CQ that is armed for solicited completions only.
+    pub fn is_urgent(&self) -> bool {
+        !matches!(
+            self.kind,
+            Kind::Sent { .. }
+                | Kind::Received {
+                    solicited: false,
+                    ..
+                }
+        )
+    }
+
+    /// Writes all but the owner bit into `entry`, 64 or 128 bytes. Undefined fields keep what
+    /// `entry` held.
+    pub fn encode(&self, entry: &mut [u8], timestamp: u64) {
+        let (front, fields) = entry.split_at_mut(entry.len() - 64);
+        put(fields, 33, &self.user_index.to_be_bytes()[1..]);
+        // libmlx5 looks at the application field of each entry, for tag matching.
+        put(fields, 40, &[0; 4]);
+        put(fields, 57, &self.qpn.to_be_bytes()[1..]);
+        put(fields, 60, &self.counter.to_be_bytes());
+        fields[63] = match self.kind {
+            Kind::Sent { opcode, length } => {
+                if opcode.fetches() {
+                    put(fields, 44, &length.to_be_bytes());
+                }
+                put(fields, 48, &timestamp.to_be_bytes());
+                fields[56] = opcode as u8;
+                0
+            }
+            Kind::Received {
+                opcode,
+                length,
+                immediate,
+                source,
+                solicited,
+            } => {
+                let flags = u32::from(source.has_grh) << 28 | u32::from(source.level) << 24;
+                fields[17] = 0;
+                put(fields, 22, &source.lid.to_be_bytes());
+                put(fields, 24, &(flags | source.qpn).to_be_bytes());
+                // With no immediate the field holds the pkey index.
+                put(
+                    fields,
+                    36,
+                    &if opcode == Opcode::Send {
+                        [0; 4]
+                    } else {
+                        immediate
+                    },
+                );
+                put(fields, 44, &length.to_be_bytes());
+                put(fields, 48, &timestamp.to_be_bytes());
+                let code = match opcode {
+                    Opcode::WriteImm => 1,
+                    Opcode::SendImm => 3,
+                    _ => 2,
+                };
+                code << 4 | u8::from(solicited) << 1
+            }
+            // Real devices set the solicited bit of errors.
+            Kind::SendFailed { opcode, status } => {
+                put(fields, 54, &[status.vendor_code(), status.0, opcode]);
+                13 << 4 | 2
+            }
+            Kind::ReceiveFailed { status } => {
+                put(fields, 54, &[status.vendor_code(), status.0]);
+                14 << 4 | 2
+            }
+        };
+        match self.payload.len() {
+            0 => {}
+            1..=32 => {
+                put(fields, 0, self.payload);
+                fields[63] |= 1 << 2;
+            }
+            _ => {
+                put(front, 0, self.payload);
+                fields[63] |= 2 << 2;
+            }
+        }
+    }
+}
+
+impl fmt::Display for Cqe<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "qp {:#x} counter {} ", self.qpn, self.counter)?;
+        match self.kind {
+            Kind::Sent { opcode, length } => write!(f, "completed {opcode} {length} bytes")?,
+            Kind::SendFailed { status, .. } => write!(f, "request failed: {status}")?,
+            Kind::ReceiveFailed { status } => write!(f, "receive failed: {status}")?,
+            Kind::Received {
+                opcode,
+                length,
+                immediate,
+                source,
+                ..
+            } => {
+                write!(
+                    f,
+                    "received {opcode} {length} bytes from qp {:#x}",
+                    source.qpn
+                )?;
+                if opcode != Opcode::Send {
+                    write!(f, " imm {:#010x}", u32::from_be_bytes(immediate))?;
+                }
+            }
+        }
+        if !self.payload.is_empty() {
+            f.write_str(", payload in the CQE")?;
+        }
+        Ok(())
+    }
+}
