@@ -1,2 +1,64 @@
-//! An mlx5 RDMA datapath.
+//! An RDMA datapath for mlx5 (NVIDIA ConnectX) adapters: it writes work requests, rings doorbells
+//! and reads completions. It takes no lock, allocates nothing, makes no system call and cannot
+//! panic.
+//!
+//! ```
+//! use ringbell::{CompletionQueue, Inline, PostError, RC, Region, RemoteRegion, SendQueue};
+//!
+//! fn upload(
+//!     queue: &mut SendQueue<RC>,
+//!     cq: &mut CompletionQueue,
+//!     weights: &Region,
+//!     remote: &RemoteRegion,
+//! ) -> Result<(), PostError> {
+//!     let mut batch = queue.batch();
+//!     batch.write(weights.slice(0..4096)?, remote.at(0)?).push()?;
+//!     batch.send(Inline(b"done")).signal(7).push()?;
+//!     batch.ring(); // one doorbell for both
+//!
+//!     while cq.poll(16, |outcome| println!("{outcome:?}")) == 0 {}
+//!     Ok(())
+//! }
+//! ```
+//!
+//! The core takes plain addresses and sizes: see [`CompletionQueue::attach`]. With the `verbs`
+//! feature, the `verbs` module opens a device and creates and connects queues in safe code.
 #![no_std]
+#![deny(unsafe_code)]
+
+#[cfg(any(test, feature = "verbs"))]
+extern crate std;
+
+#[allow(unsafe_code)]
+mod arch;
+mod error;
+mod mlx5;
+#[allow(unsafe_code)]
+mod queue;
+#[allow(unsafe_code)]
+mod region;
+mod storage;
+
+pub use arch::Simd;
+#[cfg(feature = "trace")]
+pub use arch::trace;
+pub use error::{AttachError, PostError};
+pub use mlx5::cqe::Operation;
+pub use mlx5::syndrome::Status;
+pub use queue::completion::{
+    BadEntry, Capacity, Completion, CompletionError, CompletionQueue, CompletionRing, Defect,
+    Failure, Origin, Outcome, Syndromes, Undelivered,
+};
+pub use queue::doorbell::Doorbell;
+pub use queue::payload::{Inline, InlineGather, Sink, Source};
+pub use queue::receive::{ReceiveBatch, ReceiveQueue, ReceiveRing};
+pub use queue::send::{
+    AtomicOrder, Batch, Destination, Request, SendQueue, SendRing, Signalling, Transfer, op,
+};
+pub use queue::shared::{SharedReceiveBatch, SharedReceiveQueue, SharedReceiveRing};
+pub use queue::transport::{Connected, RC, Transport, UC, UD};
+pub use region::{
+    Access, DeviceMemory, HostMemory, LocalKey, Region, RegionTable, Registration, RemoteAddress,
+    RemoteKey, RemoteRegion, Slice,
+};
+pub use storage::Storage;

@@ -1,0 +1,82 @@
+//! aarch64. The NIC is in the outer shareable domain, so each barrier reaches that far.
+
+use core::arch::aarch64::{uint64x2_t, vcombine_u64, vcreate_u64, vorrq_u64};
+use core::arch::asm;
+
+/// Sixteen bytes of a WQE, held in a vector register.
+#[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
+pub struct Segment(pub(super) uint64x2_t);
+
+impl Segment {
+    #[inline(always)]
+    pub(crate) fn new([low, high]: [u64; 2]) -> Self {
+        // SAFETY: the target has NEON.
+        Self(unsafe { vcombine_u64(vcreate_u64(low), vcreate_u64(high)) })
+    }
+
+    #[inline(always)]
+    pub(crate) fn words(self) -> [u64; 2] {
+        // SAFETY: both types are 16 bytes of which any pattern is valid.
+        unsafe { core::mem::transmute(self.0) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn or(self, other: Self) -> Self {
+        // SAFETY: the target has NEON.
+        Self(unsafe { vorrq_u64(self.0, other.0) })
+    }
+}
+
+#[inline(always)]
+pub(super) fn before_record() {
+    // SAFETY: a barrier changes no state.
+    unsafe { asm!("dmb oshst", options(nostack, preserves_flags)) }
+}
+
+#[inline(always)]
+pub(super) fn flush_stores() {
+    // SAFETY: a barrier changes no state.
+    unsafe { asm!("dsb st", options(nostack, preserves_flags)) }
+}
+
+/// Keeps reads of a CQE and its payload after the read of its owner bit.
+#[inline(always)]
+pub(crate) fn after_owner_read() {
+    // SAFETY: a barrier changes no state.
+    unsafe { asm!("dmb oshld", options(nostack, preserves_flags)) }
+}
+
+/// Keeps reads of CQEs before the store that hands them back to the NIC.
+#[inline(always)]
+pub(crate) fn before_consumer_index() {
+    // The same barrier: it orders earlier loads before later stores too.
+    after_owner_read();
+}
+
+/// Copies bytes that the NIC or another thread may be accessing, as if each were a relaxed atomic.
+///
+/// # Safety
+/// Both ranges are valid for `len` bytes and do not overlap.
+#[inline]
+pub(crate) unsafe fn copy_shared(from: *const u8, to: *mut u8, len: usize) {
+    unsafe extern "C" {
+        fn memcpy(
+            to: *mut core::ffi::c_void,
+            from: *const core::ffi::c_void,
+            len: usize,
+        ) -> *mut core::ffi::c_void;
+    }
+    // SAFETY: the caller vouches for the ranges. Called from assembly, `memcpy` is just machine
+    // code: the compiler cannot assume that the bytes stand still.
+    unsafe {
+        asm!(
+            "blr {}",
+            in(reg) memcpy as *const (),
+            in("x0") to,
+            in("x1") from,
+            in("x2") len,
+            clobber_abi("C"),
+        );
+    }
+}

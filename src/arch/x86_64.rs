@@ -1,0 +1,89 @@
+//! x86-64 with nothing above SSE2.
+
+use core::arch::asm;
+use core::arch::x86_64::{__m128i, _mm_or_si128, _mm_set_epi64x};
+
+/// Sixteen bytes of a WQE, held in a vector register.
+///
+/// WQEs are written only in whole segments, so that a BlueFlame copy never reloads narrow stores
+/// as a wide one, which stalls.
+#[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
+pub struct Segment(__m128i);
+
+impl Segment {
+    #[inline(always)]
+    pub(crate) fn new([low, high]: [u64; 2]) -> Self {
+        // SAFETY: the target has SSE2.
+        Self(unsafe { _mm_set_epi64x(high as i64, low as i64) })
+    }
+
+    #[inline(always)]
+    pub(crate) fn words(self) -> [u64; 2] {
+        // SAFETY: both types are 16 bytes of which any pattern is valid.
+        unsafe { core::mem::transmute(self.0) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn or(self, other: Self) -> Self {
+        // SAFETY: the target has SSE2.
+        Self(unsafe { _mm_or_si128(self.0, other.0) })
+    }
+}
+
+/// x86 keeps loads in order, and stores after loads and stores: only the compiler needs holding.
+#[inline(always)]
+fn compiler_barrier() {
+    // SAFETY: no instruction is run.
+    unsafe { asm!("", options(nostack, preserves_flags)) }
+}
+
+#[inline(always)]
+pub(super) fn before_record() {
+    compiler_barrier();
+}
+
+#[inline(always)]
+pub(super) fn flush_stores() {
+    // SAFETY: a fence changes no state.
+    unsafe { asm!("sfence", options(nostack, preserves_flags)) }
+}
+
+/// Keeps reads of a CQE and its payload after the read of its owner bit.
+#[inline(always)]
+pub(crate) fn after_owner_read() {
+    compiler_barrier();
+}
+
+/// Keeps reads of CQEs before the store that hands them back to the NIC.
+#[inline(always)]
+pub(crate) fn before_consumer_index() {
+    compiler_barrier();
+}
+
+/// Copies bytes that the NIC or another thread may be accessing, as if each were a relaxed atomic.
+///
+/// # Safety
+/// Both ranges are valid for `len` bytes and do not overlap.
+#[inline]
+pub(crate) unsafe fn copy_shared(from: *const u8, to: *mut u8, len: usize) {
+    unsafe extern "C" {
+        fn memcpy(
+            to: *mut core::ffi::c_void,
+            from: *const core::ffi::c_void,
+            len: usize,
+        ) -> *mut core::ffi::c_void;
+    }
+    // SAFETY: the caller vouches for the ranges. Called from assembly, `memcpy` is just machine
+    // code: the compiler cannot assume that the bytes stand still.
+    unsafe {
+        asm!(
+            "call {}",
+            in(reg) memcpy as *const (),
+            in("rdi") to,
+            in("rsi") from,
+            in("rdx") len,
+            clobber_abi("C"),
+        );
+    }
+}

@@ -1,0 +1,235 @@
+//! Completion-queue entries (CQEs). A 128-byte CQE has these fields in its second half.
+
+use core::fmt;
+use core::mem::offset_of;
+
+use super::wqe;
+
+pub(crate) mod opcode {
+    pub const REQUESTER: u8 = 0;
+    pub const WRITE_IMMEDIATE: u8 = 1;
+    // A plain SEND is 2.
+    pub const SEND_IMMEDIATE: u8 = 3;
+    pub const SEND_INVALIDATE: u8 = 4;
+    pub const RESIZE: u8 = 5;
+    pub const TAG_MATCHING: u8 = 6;
+    pub const SIGNATURE_ERROR: u8 = 12;
+    pub const REQUESTER_ERROR: u8 = 13;
+    pub const RESPONDER_ERROR: u8 = 14;
+    pub const INVALID: u8 = 15;
+}
+
+/// Where a CQE's payload is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Format {
+    /// In the request's buffers.
+    Plain,
+    /// In the first 32 bytes of the 64 that hold the fields.
+    Payload32,
+    /// In the first half of a 128-byte CQE.
+    Payload64,
+    /// This is no single CQE.
+    Compressed,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Cqe {
+    _unused_0: [u8; 17],
+    pub path_bits: u8,
+    _unused_18: [u8; 4],
+    pub source_lid: [u8; 2],
+    /// Bits 29:28 say that a GRH is present, 27:24 are the service level, 23:0 the sender's QP.
+    pub source: [u8; 4],
+    _unused_28: [u8; 8],
+    /// The immediate, or the key that was invalidated.
+    pub immediate: [u8; 4],
+    _unused_40: [u8; 4],
+    pub byte_count: [u8; 4],
+    _unused_48: [u8; 4],
+    pub hardware_syndrome: u8,
+    pub hardware_syndrome_type: u8,
+    pub vendor_syndrome: u8,
+    pub syndrome: u8,
+    pub tail: Tail,
+}
+
+pub(crate) const CQE_BYTES: usize = 64;
+const _: () = {
+    assert!(size_of::<Cqe>() == CQE_BYTES);
+    assert!(offset_of!(Cqe, path_bits) == 17 && offset_of!(Cqe, source_lid) == 22);
+    assert!(offset_of!(Cqe, source) == 24 && offset_of!(Cqe, immediate) == 36);
+    assert!(offset_of!(Cqe, byte_count) == 44 && offset_of!(Cqe, hardware_syndrome) == 52);
+    assert!(offset_of!(Cqe, syndrome) == 55 && offset_of!(Cqe, tail) == 56);
+};
+
+/// A CQE's last word: WQE opcode, QP number, WQE counter, signature, and the byte that holds the
+/// opcode, format, solicited bit and owner bit.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub(crate) struct Tail(u64);
+
+impl Tail {
+    /// The owner bit. The NIC writes it as 0 on even laps of the ring, and as 1 on odd ones.
+    pub const OWNER: u64 = 1 << 56;
+    const SOLICITED: u64 = 2 << 56;
+    const KIND_AND_OWNER: u64 = (0xff << 56) & !Self::SOLICITED;
+    const QP_NUMBER: u64 = 0xffff_ff00;
+
+    /// An entry that the NIC has not written, as seen on the lap whose owner bit is `owner`.
+    pub const fn vacant(owner: u64) -> Self {
+        Self((opcode::INVALID as u64) << 60 | (owner ^ Self::OWNER))
+    }
+
+    #[inline(always)]
+    pub const fn has_owner(self, owner: u64) -> bool {
+        (self.0 ^ owner) & Self::OWNER == 0
+    }
+
+    pub const fn with_owner(self, owner: u64) -> Self {
+        Self(self.0 & !Self::OWNER | owner)
+    }
+
+    /// Ready, and a send-side success with no payload inside.
+    #[inline(always)]
+    pub const fn is_plain_requester(self, owner: u64) -> bool {
+        (self.0 ^ owner) & Self::KIND_AND_OWNER == 0
+    }
+
+    /// Ready, and a receive-side success with no payload inside.
+    #[inline(always)]
+    pub const fn is_plain_responder(self, owner: u64) -> bool {
+        // The four responder opcodes, less the first, fit in two bits.
+        let from_first = (self.0 ^ owner).wrapping_sub((opcode::WRITE_IMMEDIATE as u64) << 60);
+        from_first & Self::KIND_AND_OWNER & !(3 << 60) == 0
+    }
+
+    /// Whether owner, opcode, format and QP all equal those of `other`.
+    #[inline(always)]
+    pub const fn continues(self, other: Self) -> bool {
+        (self.0 ^ other.0) & (Self::KIND_AND_OWNER | Self::QP_NUMBER) == 0
+    }
+
+    #[inline(always)]
+    pub const fn opcode(self) -> u8 {
+        (self.0 >> 60) as u8
+    }
+
+    #[inline(always)]
+    pub const fn format(self) -> Format {
+        match self.0 >> 58 & 3 {
+            0 => Format::Plain,
+            1 => Format::Payload32,
+            2 => Format::Payload64,
+            _ => Format::Compressed,
+        }
+    }
+
+    #[inline(always)]
+    pub const fn is_solicited(self) -> bool {
+        self.0 & Self::SOLICITED != 0
+    }
+
+    #[inline(always)]
+    pub const fn qp_number(self) -> u32 {
+        u32::from_be(self.0 as u32) & super::MASK_24
+    }
+
+    /// The index of the completed WQE's first block, or of the receive.
+    #[inline(always)]
+    pub const fn counter(self) -> u16 {
+        (self.0.swap_bytes() >> 16) as u16
+    }
+
+    /// What a successful entry completed.
+    #[inline(always)]
+    pub const fn operation(self) -> Operation {
+        match self.opcode() {
+            opcode::REQUESTER => Operation::of_wqe(self.0 as u8),
+            opcode::WRITE_IMMEDIATE => Operation::ReceiveWrite,
+            _ => Operation::Receive,
+        }
+    }
+}
+
+/// What a request did, or was to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Operation {
+    /// A no-op.
+    Nop,
+    /// A SEND, with or without an immediate.
+    Send,
+    /// An RDMA WRITE, with or without an immediate.
+    Write,
+    /// An RDMA READ.
+    Read,
+    /// An atomic compare-and-swap.
+    CompareSwap,
+    /// An atomic fetch-and-add.
+    FetchAdd,
+    /// A receive. If it succeeded, a peer's SEND filled it.
+    Receive,
+    /// A receive that a peer's WRITE with immediate consumed. Its buffers are untouched.
+    ReceiveWrite,
+    /// A send-side opcode that ringbell does not post.
+    Other,
+}
+
+impl Operation {
+    #[inline(always)]
+    pub(crate) const fn of_wqe(opcode: u8) -> Self {
+        use wqe::opcode::*;
+        match opcode {
+            NOP => Self::Nop,
+            SEND | SEND_IMMEDIATE | SEND_INVALIDATE => Self::Send,
+            WRITE | WRITE_IMMEDIATE => Self::Write,
+            READ => Self::Read,
+            COMPARE_SWAP => Self::CompareSwap,
+            FETCH_ADD => Self::FetchAdd,
+            _ => Self::Other,
+        }
+    }
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Nop => "no-op",
+            Self::Send => "SEND",
+            Self::Write => "WRITE",
+            Self::Read => "READ",
+            Self::CompareSwap => "compare-swap",
+            Self::FetchAdd => "fetch-add",
+            Self::Receive => "receive",
+            Self::ReceiveWrite => "receive of a WRITE's immediate",
+            Self::Other => "request",
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tail_captured_from_hardware_decodes() {
+        // A READ that failed with a remote access error, from ofiwg/libfabric#4283.
+        let tail = Tail(0x1001_2abe_0dd0_c1d3_u64.swap_bytes());
+        assert_eq!((tail.qp_number(), tail.counter()), (0x1_2abe, 0xdd0));
+        assert_eq!(tail.opcode(), opcode::REQUESTER_ERROR);
+        assert_eq!(tail.format(), Format::Plain);
+        assert!(tail.has_owner(Tail::OWNER) && !tail.has_owner(0));
+    }
+
+    #[test]
+    fn the_quick_tests_agree_with_the_fields_for_every_last_byte() {
+        for (last, owner) in (0..=255u64).flat_map(|last| [(last, 0), (last, Tail::OWNER)]) {
+            let tail = Tail(last << 56 | 0x00ff_ffff_ffff_ffff);
+            let plain = tail.has_owner(owner) && tail.format() == Format::Plain;
+            assert_eq!(tail.is_plain_requester(owner), plain && tail.opcode() == 0);
+            let responder = (1..=4).contains(&tail.opcode());
+            assert_eq!(tail.is_plain_responder(owner), plain && responder);
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! The 16-byte segments of which work-queue entries (WQEs) are made.
+
+pub(crate) const SEGMENT_BYTES: usize = 16;
+/// The send ring is counted in blocks of four segments.
+pub(crate) const BLOCK_BYTES: usize = 64;
+pub(crate) const SEGMENTS_PER_BLOCK: u32 = 4;
+/// The control segment gives a WQE's size six bits.
+pub(crate) const MAX_SEGMENTS: u32 = 63;
+pub(crate) const MAX_BLOCKS: u32 = blocks(MAX_SEGMENTS);
+/// Indices have 16 bits, and must tell a full ring from an empty one.
+pub(crate) const MAX_RING_ENTRIES: u32 = 1 << 15;
+pub(crate) const MAX_MESSAGE: u32 = 1 << 30;
+pub(crate) const INLINE_HEADER_BYTES: usize = 4;
+pub(crate) const ADDRESS_VECTOR_BYTES: usize = 48;
+
+pub(crate) mod opcode {
+    pub const NOP: u8 = 0x00;
+    pub const SEND_INVALIDATE: u8 = 0x01;
+    pub const WRITE: u8 = 0x08;
+    pub const WRITE_IMMEDIATE: u8 = 0x09;
+    pub const SEND: u8 = 0x0a;
+    pub const SEND_IMMEDIATE: u8 = 0x0b;
+    pub const READ: u8 = 0x10;
+    pub const COMPARE_SWAP: u8 = 0x11;
+    pub const FETCH_ADD: u8 = 0x12;
+}
+
+pub(crate) mod flag {
+    pub const SOLICIT: u8 = 0x02;
+    pub const SIGNAL: u8 = 0x08;
+    /// Bits 7:5 are one value, not three flags. This is the one that libmlx5 uses for a fence.
+    pub const FENCE: u8 = 0x80;
+}
+
+#[inline(always)]
+pub(crate) const fn blocks(segments: u32) -> u32 {
+    segments.div_ceil(SEGMENTS_PER_BLOCK)
+}
+
+/// The part of a control segment that the request decides. The whole is this, [`control_qp`] and
+/// [`control_index`] ORed together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Control {
+    pub opcode: u8,
+    pub segments: u32,
+    pub flags: u8,
+    pub immediate: u32,
+}
+
+impl Control {
+    #[inline(always)]
+    pub const fn encode(self) -> [u64; 2] {
+        [
+            (self.opcode as u64) << 24 | (self.segments as u64) << 56,
+            (self.flags as u64) << 24 | (self.immediate.to_be() as u64) << 32,
+        ]
+    }
+
+    pub const fn decode([low, high]: [u64; 2]) -> Self {
+        Self {
+            opcode: (low >> 24) as u8,
+            segments: (low >> 56) as u32 & MAX_SEGMENTS,
+            flags: (high >> 24) as u8,
+            immediate: u32::from_be((high >> 32) as u32),
+        }
+    }
+}
+
+pub(crate) const fn control_qp(qp_number: u32) -> [u64; 2] {
+    [((qp_number << 8).to_be() as u64) << 32, 0]
+}
+
+#[inline(always)]
+pub(crate) const fn control_index(index: u32) -> [u64; 2] {
+    [((index & 0xffff) << 8).to_be() as u64, 0]
+}
+
+#[inline(always)]
+pub(crate) const fn remote_address(address: u64, key: u32) -> [u64; 2] {
+    [address.to_be(), key.to_be() as u64]
+}
+
+#[inline(always)]
+pub(crate) const fn atomic(swap_or_add: u64, compare: u64) -> [u64; 2] {
+    [swap_or_add.to_be(), compare.to_be()]
+}
+
+/// A pointer to registered memory. The NIC reads a length of 0 as 2 GiB, so none is ever posted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Data {
+    pub len: u32,
+    pub key: u32,
+    pub address: u64,
+}
+
+impl Data {
+    /// Ends a receive's list when that is shorter than the ring's stride.
+    pub const TERMINATOR: Self = Self {
+        len: 0,
+        key: 0x100,
+        address: 0,
+    };
+
+    #[inline(always)]
+    pub const fn encode(self) -> [u64; 2] {
+        [
+            self.len.to_be() as u64 | (self.key.to_be() as u64) << 32,
+            self.address.to_be(),
+        ]
+    }
+
+    #[inline(always)]
+    pub const fn decode([low, high]: [u64; 2]) -> Self {
+        Self {
+            len: u32::from_be(low as u32),
+            key: u32::from_be((low >> 32) as u32),
+            address: u64::from_be(high),
+        }
+    }
+}
+
+/// The four bytes before inline data, as a little-endian CPU loads them.
+#[inline(always)]
+pub(crate) const fn inline_header(len: u32) -> u32 {
+    (1 << 31 | len).to_be()
+}
+
+#[inline(always)]
+pub(crate) const fn inline_segments(len: u32) -> u32 {
+    if len == 0 {
+        return 0;
+    }
+    (len + INLINE_HEADER_BYTES as u32).div_ceil(SEGMENT_BYTES as u32)
+}
+
+/// The first segment of a shared receive queue's entry, which names the next entry.
+#[inline(always)]
+pub(crate) const fn link(next: u16) -> [u64; 2] {
+    [(next.to_be() as u64) << 16, 0]
+}
+
+/// Completes an address handle's vector with the QP that a datagram goes to.
+pub(crate) fn address_datagram(
+    mut vector: [u8; ADDRESS_VECTOR_BYTES],
+    qp_number: u32,
+    queue_key: u32,
+) -> [u8; ADDRESS_VECTOR_BYTES] {
+    const LONG_FORM: u32 = 1 << 31;
+    vector[0..4].copy_from_slice(&queue_key.to_be_bytes());
+    vector[4..8].fill(0);
+    vector[8..12].copy_from_slice(&(LONG_FORM | qp_number & super::MASK_24).to_be_bytes());
+    vector
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn bytes([low, high]: [u64; 2]) -> u128 {
+        (u128::from(low) | u128::from(high) << 64).swap_bytes()
+    }
+
+    #[test]
+    fn control_fields_land_on_their_bytes() {
+        let control = Control {
+            opcode: opcode::WRITE_IMMEDIATE,
+            segments: 3,
+            flags: flag::SIGNAL | flag::FENCE,
+            immediate: 0x0102_0304,
+        };
+        let parts = [
+            control.encode(),
+            control_qp(0xa1_b2c3),
+            control_index(0x7_1234),
+        ];
+        let whole = parts
+            .into_iter()
+            .fold([0, 0], |a, b| [a[0] | b[0], a[1] | b[1]]);
+        assert_eq!(bytes(whole), 0x00123409_a1b2c303_00000088_01020304);
+        assert_eq!(Control::decode(whole), control);
+    }
+
+    #[test]
+    fn pointers_are_big_endian() {
+        let data = Data {
+            len: 0x0102_0304,
+            key: 0x0506_0708,
+            address: 0x1112_1314_1516_1718,
+        };
+        assert_eq!(bytes(data.encode()), 0x01020304_05060708_11121314_15161718);
+        assert_eq!(Data::decode(data.encode()), data);
+        let remote = remote_address(data.address, data.key);
+        assert_eq!(bytes(remote), 0x11121314_15161718_05060708_00000000);
+        assert_eq!(bytes(link(0x0102)), 0x00000102_00000000_00000000_00000000);
+    }
+
+    #[test]
+    fn inline_data_counts_its_header() {
+        assert_eq!(
+            [0, 1, 12, 13, 28, 29].map(inline_segments),
+            [0, 1, 1, 2, 2, 3]
+        );
+    }
+}

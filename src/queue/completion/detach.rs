@@ -1,0 +1,204 @@
+//! Parting with a queue, or starting it afresh, so that each of its requests has one outcome and
+//! none of its entries is left to be mistaken for a successor's.
+
+use core::sync::atomic::Ordering::{Relaxed, Release};
+
+use super::settle::{Side, control_at};
+use super::{CompletionError, CompletionQueue, Failure, Outcome};
+use crate::mlx5::cqe::Tail;
+use crate::queue::ledger::{Audience, Kind, Ledger};
+use crate::queue::receive;
+use crate::{AttachError, Operation, ReceiveQueue, SendQueue, Storage};
+
+impl<'a> CompletionQueue<'a> {
+    /// Parts with a send queue, and gives its storage back.
+    ///
+    /// `report` gets the queue's completions that have not been polled, and then a failure with
+    /// [`Status::Abandoned`](crate::Status::Abandoned) for each request that is left. Other queues'
+    /// completions stay as they are.
+    ///
+    /// Move the QP to RESET first, or its later completions will be bad entries. Destroy it
+    /// afterwards, since this reads its ring.
+    ///
+    /// # Errors
+    /// The queue comes back untouched if it is attached to another completion queue.
+    #[expect(clippy::result_large_err, reason = "the handle must not be lost")]
+    pub fn detach_send<T, D>(
+        &mut self,
+        queue: SendQueue<'a, T, D>,
+        mut report: impl FnMut(Outcome),
+    ) -> Result<&'a mut [Storage], SendQueue<'a, T, D>> {
+        let (qp_number, ledger) = (queue.qp_number(), queue.poster.ledger);
+        if self.senders.find(qp_number) != Some(ledger) {
+            return Err(queue);
+        }
+        ledger.publish(queue.poster.head);
+        self.detach_sender(qp_number, &mut report);
+        // SAFETY: the storage was lent for 'a, the poller has let go, and the poster is consumed.
+        Ok(unsafe { ledger.into_storage() })
+    }
+
+    /// Parts with a receive queue, just as [`detach_send`](Self::detach_send) does.
+    pub fn detach_receive(
+        &mut self,
+        queue: ReceiveQueue<'a>,
+        mut report: impl FnMut(Outcome),
+    ) -> Result<&'a mut [Storage], ReceiveQueue<'a>> {
+        if self.receivers.find(queue.qp_number()) != Some(queue.ledger) {
+            return Err(queue);
+        }
+        self.detach_receiver(queue.qp_number(), &mut report);
+        // SAFETY: the storage was lent for 'a, the poller has let go, and the poster is consumed.
+        Ok(unsafe { queue.ledger.into_storage() })
+    }
+
+    /// Parts with a QP that uses a shared receive queue. `report` gets its receive completions that
+    /// have not been polled, and their entries go back to the shared queue.
+    ///
+    /// Move the QP to the error state first, and wait for `IBV_EVENT_QP_LAST_WQE_REACHED`: a
+    /// receive that it has taken and not completed would be lost to the shared queue.
+    pub fn detach_shared(
+        &mut self,
+        qp_number: u32,
+        mut report: impl FnMut(Outcome),
+    ) -> Result<(), AttachError> {
+        match self.receivers.find(qp_number) {
+            Some(ledger) if ledger.header().kind != Kind::Receive => {
+                self.detach_receiver(qp_number, &mut report);
+                Ok(())
+            }
+            _ => Err(AttachError::NotAttached),
+        }
+    }
+
+    /// Starts a send queue afresh after its QP was reset. `report` gets what it would from
+    /// [`detach_send`](Self::detach_send).
+    ///
+    /// The queue then refuses requests until [`set_ready`](SendQueue::set_ready).
+    ///
+    /// # Safety
+    /// The QP is in the RESET state, so the NIC is not reading the ring.
+    pub unsafe fn reset_send<T, D>(
+        &mut self,
+        queue: &mut SendQueue<'a, T, D>,
+        mut report: impl FnMut(Outcome),
+    ) -> Result<(), AttachError> {
+        let (qp_number, ledger) = (queue.qp_number(), queue.poster.ledger);
+        if self.senders.find(qp_number) != Some(ledger) {
+            return Err(AttachError::NotAttached);
+        }
+        ledger.publish(queue.poster.head);
+        self.finish_sends(qp_number, ledger, &mut report);
+        queue.poster.restart();
+        Ok(())
+    }
+
+    /// Starts a receive queue afresh after its QP was reset. `report` gets what it would from
+    /// [`detach_receive`](Self::detach_receive).
+    ///
+    /// # Safety
+    /// The QP is in the RESET state, so the NIC is not reading the ring.
+    pub unsafe fn reset_receive(
+        &mut self,
+        queue: &mut ReceiveQueue<'a>,
+        mut report: impl FnMut(Outcome),
+    ) -> Result<(), AttachError> {
+        if self.receivers.find(queue.qp_number()) != Some(queue.ledger) {
+            return Err(AttachError::NotAttached);
+        }
+        self.finish_receives(queue.qp_number(), queue.ledger, &mut report);
+        queue.restart();
+        Ok(())
+    }
+
+    /// Lets go of a QP's send queue, if one is attached. Its poster must have stopped.
+    pub(crate) fn detach_sender(&mut self, qp_number: u32, report: &mut dyn FnMut(Outcome)) {
+        if let Some(ledger) = self.senders.find(qp_number) {
+            self.finish_sends(qp_number, ledger, report);
+            self.senders.remove(qp_number);
+            self.unreserve(ledger);
+        }
+    }
+
+    /// Lets go of a QP's receive queue, its own or a shared one, if one is attached.
+    pub(crate) fn detach_receiver(&mut self, qp_number: u32, report: &mut dyn FnMut(Outcome)) {
+        let Some(ledger) = self.receivers.find(qp_number) else {
+            return;
+        };
+        if ledger.header().kind == Kind::Receive {
+            self.finish_receives(qp_number, ledger, report);
+            self.receivers.remove(qp_number);
+            self.unreserve(ledger);
+        } else {
+            self.extract(qp_number, Side::Receive, report);
+            self.receivers.remove(qp_number);
+            if !self.receivers.contains(ledger) {
+                self.unreserve(ledger);
+                ledger.header().pollers.fetch_sub(1, Release);
+            }
+        }
+    }
+
+    fn finish_sends(&mut self, qp_number: u32, ledger: Ledger, report: &mut dyn FnMut(Outcome)) {
+        self.extract(qp_number, Side::Send, report);
+        let published = ledger.published();
+        while let index = ledger.retired().index()
+            && index != published.index()
+            && let Some(sent) = ledger.slot(index).sent(index)
+        {
+            let operation = Operation::of_wqe(control_at(ledger, index).opcode);
+            ledger.retire(sent.end);
+            if sent.audience != Audience::Drain {
+                report(abandoned(sent.id, qp_number, operation));
+            }
+        }
+    }
+
+    fn finish_receives(&mut self, qp_number: u32, ledger: Ledger, report: &mut dyn FnMut(Outcome)) {
+        self.extract(qp_number, Side::Receive, report);
+        let published = ledger.published();
+        while let index = ledger.retired().index()
+            && index != published.index()
+        {
+            let id = ledger.slot(index).id.load(Relaxed);
+            receive::retire(ledger, index);
+            report(abandoned(id, qp_number, Operation::Receive));
+        }
+    }
+
+    /// Reports one queue's ready entries, and closes the gaps that they leave among the others.
+    fn extract(&mut self, qp_number: u32, side: Side, report: &mut dyn FnMut(Outcome)) {
+        let is_ours = |tail: Tail| tail.qp_number() == qp_number && Side::of(tail) == Ok(side);
+        let first = self.entries.index;
+
+        let mut ready = 0;
+        while ready < self.entries.len()
+            && let index = first.wrapping_add(ready)
+            && let Some(tail) = self.entries.ready(index)
+        {
+            if is_ours(tail) {
+                // SAFETY: the entry is ready, and nothing is handed back before the end.
+                let outcome = unsafe { self.settle(self.entries.at(index), tail) };
+                outcome.into_iter().for_each(&mut *report);
+            }
+            ready += 1;
+        }
+
+        crate::arch::after_owner_read();
+        let mut gap = 0;
+        for index in (0..ready).rev().map(|ahead| first.wrapping_add(ahead)) {
+            if is_ours(self.entries.at(index).tail()) {
+                gap += 1;
+            } else if gap != 0 {
+                // SAFETY: both are among the ready entries, `gap` apart.
+                unsafe { self.entries.move_entry(index, index.wrapping_add(gap)) };
+            }
+        }
+        self.entries.skip(gap);
+    }
+}
+
+fn abandoned(id: u64, qp_number: u32, operation: Operation) -> Outcome {
+    let failure = Failure::abandoned(id, qp_number, operation);
+    Err(CompletionError::Failed(failure))
+}

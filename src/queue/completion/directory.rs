@@ -1,0 +1,142 @@
+//! Finds a QP's ledger from its number, in constant time.
+//!
+//! An open-addressed table that is never more than half full. It lives in the caller's storage and
+//! is sized at run time, which rules out the usual fixed-capacity maps.
+
+use core::ptr::NonNull;
+
+use crate::queue::ledger::Ledger;
+use crate::{AttachError, Storage};
+
+#[derive(Clone, Copy)]
+struct Entry {
+    qp_number: u32,
+    ledger: Option<Ledger>,
+}
+
+/// Its number has more than 24 bits, so it matches no QP.
+const VACANT: Entry = Entry {
+    qp_number: u32::MAX,
+    ledger: None,
+};
+
+pub(super) struct Directory {
+    first: NonNull<Entry>,
+    /// At least 1.
+    size: usize,
+    len: usize,
+}
+
+impl Directory {
+    pub const fn lines(qps: usize) -> usize {
+        Storage::lines_for_bytes(2 * qps * size_of::<Entry>())
+    }
+
+    /// # Safety
+    /// `storage` is not empty, and the directory does not outlive its borrow.
+    pub unsafe fn new(storage: &mut [Storage]) -> Self {
+        let size = (size_of_val(storage) / size_of::<Entry>()).min(u32::MAX as usize);
+        let first = NonNull::from(storage).cast::<Entry>();
+        // SAFETY: the storage is exclusive, aligned and holds `size` entries.
+        (0..size).for_each(|index| unsafe { first.add(index).write(VACANT) });
+        Self {
+            first,
+            size,
+            len: 0,
+        }
+    }
+
+    /// # Safety
+    /// As for [`new`](Self::new), and the storage has room for all that is listed.
+    pub unsafe fn relocate(&mut self, storage: &mut [Storage]) {
+        // SAFETY: passed on to the caller.
+        let mut moved = unsafe { Self::new(storage) };
+        for entry in (0..self.size).map(|index| self.get(index)) {
+            if let Some(ledger) = entry.ledger {
+                moved.insert(entry.qp_number, ledger);
+            }
+        }
+        *self = moved;
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline(always)]
+    fn get(&self, index: usize) -> Entry {
+        debug_assert!(index < self.size);
+        // SAFETY: every index in this module comes from `home`, `next` or a range below `size`.
+        unsafe { self.first.add(index).read() }
+    }
+
+    fn set(&mut self, index: usize, entry: Entry) {
+        debug_assert!(index < self.size);
+        // SAFETY: as for `get`.
+        unsafe { self.first.add(index).write(entry) }
+    }
+
+    /// Multiplying by the golden ratio spreads consecutive and evenly spaced numbers alike.
+    #[inline(always)]
+    fn home(&self, qp_number: u32) -> usize {
+        (qp_number.wrapping_mul(0x9e37_79b1) as usize * self.size) >> 32
+    }
+
+    #[inline(always)]
+    fn next(&self, index: usize) -> usize {
+        if index + 1 == self.size { 0 } else { index + 1 }
+    }
+
+    /// Where the QP is listed, or else the vacancy where it would be.
+    #[inline(always)]
+    fn place(&self, qp_number: u32) -> usize {
+        let mut index = self.home(qp_number);
+        while self.get(index).qp_number != qp_number && self.get(index).ledger.is_some() {
+            crate::arch::rarely();
+            index = self.next(index);
+        }
+        index
+    }
+
+    #[inline(always)]
+    pub fn find(&self, qp_number: u32) -> Option<Ledger> {
+        self.get(self.place(qp_number)).ledger
+    }
+
+    pub fn contains(&self, ledger: Ledger) -> bool {
+        (0..self.size).any(|index| self.get(index).ledger == Some(ledger))
+    }
+
+    pub fn check_room(&self, qp_number: u32) -> Result<(), AttachError> {
+        if self.find(qp_number).is_some() {
+            return Err(AttachError::DuplicateQueue(qp_number));
+        }
+        if self.len >= self.size / 2 {
+            return Err(AttachError::TooManyQueues);
+        }
+        Ok(())
+    }
+
+    /// Lists a QP that has passed [`check_room`](Self::check_room).
+    pub fn insert(&mut self, qp_number: u32, ledger: Ledger) {
+        let ledger = Some(ledger);
+        self.set(self.place(qp_number), Entry { qp_number, ledger });
+        self.len += 1;
+    }
+
+    /// Removes a listed QP, and lists afresh those after it so that no search meets a new gap.
+    pub fn remove(&mut self, qp_number: u32) {
+        let mut index = self.place(qp_number);
+        self.set(index, VACANT);
+        self.len -= 1;
+        loop {
+            index = self.next(index);
+            let entry = self.get(index);
+            if entry.ledger.is_none() {
+                return;
+            }
+            self.set(index, VACANT);
+            self.set(self.place(entry.qp_number), entry);
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! The completion ring itself: which entries are ready, and handing them back to the NIC.
+
+use core::mem::offset_of;
+
+use super::CompletionRing;
+use crate::arch;
+use crate::error::{AttachError, aligned, geometry};
+use crate::mlx5::consumer_record;
+use crate::mlx5::cqe::{CQE_BYTES, Cqe, Tail, opcode};
+
+/// The fields of one entry of a live ring.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct EntryRef(*mut Cqe);
+
+impl EntryRef {
+    /// Reads the last word, which the NIC may be writing, with one load.
+    #[inline(always)]
+    pub fn tail(self) -> Tail {
+        // SAFETY: the entry is in a live ring.
+        unsafe { self.tail_pointer().read_volatile() }
+    }
+
+    #[inline(always)]
+    fn tail_pointer(self) -> *mut Tail {
+        self.0.wrapping_byte_add(offset_of!(Cqe, tail)).cast()
+    }
+
+    /// # Safety
+    /// The entry was seen ready, and is not handed back while the result is in use.
+    #[inline(always)]
+    pub unsafe fn fields<'e>(self) -> &'e Cqe {
+        arch::after_owner_read();
+        // SAFETY: the NIC leaves a ready entry alone, and the barrier has made all of it visible.
+        unsafe { &*self.0 }
+    }
+
+    /// The `len` bytes that start `before` bytes ahead of the fields.
+    ///
+    /// # Safety
+    /// As for [`fields`](Self::fields), which has been called, and the range is within the entry.
+    #[inline(always)]
+    pub unsafe fn bytes<'e>(self, before: usize, len: usize) -> &'e [u8] {
+        // SAFETY: passed on to the caller.
+        unsafe { core::slice::from_raw_parts(self.0.cast::<u8>().sub(before), len) }
+    }
+
+    /// # Safety
+    /// The result is used only if it is within the ring.
+    #[inline(always)]
+    pub unsafe fn following(self, stride: usize) -> Self {
+        Self(self.0.wrapping_byte_add(stride))
+    }
+}
+
+pub(super) struct Entries {
+    /// The next entry to read, its index, and the owner bit that makes it ready.
+    pub next: EntryRef,
+    pub index: u32,
+    pub owner: u64,
+    /// The last index that may be read before [`hand_back`](Self::hand_back). It is never before
+    /// `index`, nor in a later lap.
+    pub last_of_run: u32,
+    pub stride: usize,
+    record: *mut u32,
+    first: EntryRef,
+    len: u32,
+    burst: u32,
+}
+
+impl Entries {
+    /// # Safety
+    /// As for `CompletionQueue::attach`.
+    pub unsafe fn new(ring: &CompletionRing) -> Result<Self, AttachError> {
+        geometry(
+            aligned(ring.buffer, CQE_BYTES),
+            "a completion ring must be non-null and aligned to 64 bytes",
+        )?;
+        geometry(
+            ring.entries.is_power_of_two() && (2..=1 << 23).contains(&ring.entries),
+            "a completion ring's size must be a power of two from 2 to 2^23",
+        )?;
+        geometry(
+            matches!(ring.entry_bytes, 64 | 128),
+            "a completion entry must be 64 or 128 bytes",
+        )?;
+        geometry(
+            aligned(ring.record, 4),
+            "a doorbell record must be non-null and aligned to 4 bytes",
+        )?;
+        let stride = ring.entry_bytes as usize;
+        let first = EntryRef(ring.buffer.wrapping_add(stride - CQE_BYTES).cast());
+        let mut entries = Self {
+            next: first,
+            index: ring.first_index,
+            owner: 0,
+            last_of_run: 0,
+            stride,
+            record: ring.record,
+            first,
+            len: ring.entries,
+            burst: ring.entries,
+        };
+        entries.plan_run();
+
+        let lap = || (0..ring.entries).map(|ahead| ring.first_index.wrapping_add(ahead));
+        // SAFETY: the caller vouches for the record.
+        let consumed = unsafe { ring.record.read_volatile() };
+        if consumed != consumer_record(ring.first_index)
+            || lap().any(|index| entries.at(index).tail().opcode() != opcode::INVALID)
+        {
+            return Err(AttachError::AlreadyUsed);
+        }
+        // libmlx5 leaves owner bits that look ready. With these, that bit alone tells an empty ring.
+        for index in lap() {
+            let vacant = Tail::vacant(entries.owner_at(index));
+            // SAFETY: the entry is in the ring, and with no work outstanding the NIC is not writing.
+            unsafe { entries.at(index).tail_pointer().write_volatile(vacant) };
+        }
+        Ok(entries)
+    }
+
+    pub fn len(&self) -> u32 {
+        self.len
+    }
+
+    /// Limits how many entries, at least 1, may be read before they are handed back.
+    pub fn set_burst(&mut self, burst: u32) {
+        self.burst = burst;
+        self.plan_run();
+    }
+
+    #[inline(always)]
+    pub fn at(&self, index: u32) -> EntryRef {
+        let slot = (index & (self.len - 1)) as usize;
+        EntryRef(self.first.0.wrapping_byte_add(slot * self.stride))
+    }
+
+    #[inline(always)]
+    fn owner_at(&self, index: u32) -> u64 {
+        if index & self.len == 0 {
+            0
+        } else {
+            Tail::OWNER
+        }
+    }
+
+    /// The last word of the entry at `index`, which is less than a lap ahead, if that is ready.
+    #[inline(always)]
+    pub fn ready(&self, index: u32) -> Option<Tail> {
+        let tail = self.at(index).tail();
+        (tail.has_owner(self.owner_at(index)) && tail.opcode() != opcode::INVALID).then_some(tail)
+    }
+
+    #[inline(always)]
+    fn plan_run(&mut self) {
+        self.next = self.at(self.index);
+        self.owner = self.owner_at(self.index);
+        let rest_of_lap = !self.index & (self.len - 1);
+        self.last_of_run = self.index.wrapping_add(rest_of_lap.min(self.burst - 1));
+    }
+
+    /// Tells the NIC that all entries before `next`, whose index is `index`, have been read.
+    #[inline(always)]
+    pub fn hand_back(&mut self, next: EntryRef, index: u32) {
+        (self.next, self.index) = (next, index);
+        self.publish(index);
+        if self.last_of_run.wrapping_sub(index).cast_signed() < 0 {
+            arch::rarely();
+            self.plan_run();
+        }
+    }
+
+    /// Hands back `count` entries, from anywhere in a run.
+    #[inline]
+    pub fn skip(&mut self, count: u32) {
+        self.index = self.index.wrapping_add(count);
+        self.publish(self.index);
+        self.plan_run();
+    }
+
+    #[inline(always)]
+    fn publish(&self, index: u32) {
+        arch::before_consumer_index();
+        // SAFETY: the record lives as long as the ring.
+        unsafe { self.record.write_volatile(consumer_record(index)) };
+    }
+
+    /// Overwrites the entry at `to` with the one at `from`, and keeps it ready.
+    ///
+    /// # Safety
+    /// Both were seen ready and have not been handed back, and they differ.
+    pub unsafe fn move_entry(&mut self, from: u32, to: u32) {
+        let start = |index| (self.at(index).0.cast::<u8>()).wrapping_sub(self.stride - CQE_BYTES);
+        let tail = self.at(from).tail().with_owner(self.owner_at(to));
+        // SAFETY: the NIC leaves ready entries alone, and two entries do not overlap.
+        unsafe {
+            start(to).copy_from_nonoverlapping(start(from), self.stride);
+            self.at(to).tail_pointer().write_volatile(tail);
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! Handles any one entry: errors, payloads inside it, and whatever a faulty device may write.
+
+use core::sync::atomic::Ordering::Relaxed;
+
+use super::entries::EntryRef;
+use super::{
+    BadEntry, Completion, CompletionError, CompletionQueue, Defect, Failure, Outcome, Undelivered,
+};
+use crate::arch::Segment;
+use crate::mlx5::cqe::{CQE_BYTES, Cqe, Format, Tail, opcode};
+use crate::mlx5::wqe::{Control, Data};
+use crate::queue::ledger::{Audience, Kind, Ledger, in_window};
+use crate::queue::{receive, shared};
+use crate::{Operation, Status};
+
+/// The work queue of a QP that an entry is about.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Side {
+    Send,
+    Receive,
+}
+
+impl Side {
+    #[inline]
+    pub fn of(tail: Tail) -> Result<Self, Defect> {
+        if tail.format() == Format::Compressed {
+            return Err(Defect::Compressed);
+        }
+        match tail.opcode() {
+            opcode::REQUESTER | opcode::REQUESTER_ERROR => Ok(Self::Send),
+            opcode::WRITE_IMMEDIATE..=opcode::SEND_INVALIDATE | opcode::RESPONDER_ERROR => {
+                Ok(Self::Receive)
+            }
+            opcode::RESIZE => Err(Defect::Resize),
+            opcode::TAG_MATCHING => Err(Defect::TagMatching),
+            opcode::SIGNATURE_ERROR => Err(Defect::Signature),
+            _ => Err(Defect::UnknownOpcode),
+        }
+    }
+}
+
+/// The control segment of the outstanding send request at `index`.
+#[inline]
+pub(super) fn control_at(ledger: Ledger, index: u32) -> Control {
+    // SAFETY: the block is in the ring, and the poster leaves it alone until it is retired.
+    Control::decode(unsafe { ledger.header().wqes.block(index).read() }.words())
+}
+
+impl CompletionQueue<'_> {
+    /// Takes the next entry if it is ready. The inner `None` is one that the caller need not see.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn take_unusual(&mut self) -> Option<Option<Outcome>> {
+        let tail = self.entries.ready(self.entries.index)?;
+        // SAFETY: the entry is ready, and is handed back only afterwards.
+        let outcome = unsafe { self.settle(self.entries.next, tail) };
+        self.entries.skip(1);
+        Some(outcome)
+    }
+
+    /// Retires the request that an entry names, unless the entry is bad.
+    ///
+    /// # Safety
+    /// `tail` is the entry's, shows it ready, and the entry has not been handed back.
+    #[inline]
+    pub(super) unsafe fn settle(&self, entry: EntryRef, tail: Tail) -> Option<Outcome> {
+        // SAFETY: passed on to the caller.
+        let fields = unsafe { entry.fields() };
+        let ready = Ready {
+            cq: self,
+            entry,
+            tail,
+            fields,
+        };
+        let settled = match Side::of(tail) {
+            Ok(Side::Send) => ready.settle_send(),
+            Ok(Side::Receive) => ready.settle_receive().map(Some),
+            Err(defect) => Err(defect),
+        };
+        settled.unwrap_or_else(|defect| {
+            Some(Err(CompletionError::BadEntry(BadEntry::new(defect, tail))))
+        })
+    }
+}
+
+/// An entry that the NIC has finished writing.
+struct Ready<'e> {
+    cq: &'e CompletionQueue<'e>,
+    entry: EntryRef,
+    tail: Tail,
+    fields: &'e Cqe,
+}
+
+impl Ready<'_> {
+    #[inline]
+    fn settle_send(&self) -> Result<Option<Outcome>, Defect> {
+        let ledger = (self.cq.senders.find(self.tail.qp_number())).ok_or(Defect::UnknownQp)?;
+        let index = in_window(self.tail.counter(), ledger.retired(), ledger.published())
+            .ok_or(Defect::NotOutstanding)?;
+        let sent = ledger
+            .slot(index)
+            .sent(index)
+            .ok_or(Defect::NotOutstanding)?;
+        // An error entry's own copy of the opcode is not to be trusted.
+        let control = control_at(ledger, index);
+        let operation = Operation::of_wqe(control.opcode);
+
+        let outcome = if self.tail.opcode() == opcode::REQUESTER_ERROR {
+            let failure = Failure::new(sent.id, operation, self.tail, self.fields);
+            let own_flush = sent.audience == Audience::Drain && failure.status == Status::Flushed;
+            (!own_flush).then_some(Err(CompletionError::Failed(failure)))
+        } else {
+            let completion = Completion::new(sent.id, self.tail, self.fields);
+            let (operands, len) = match operation {
+                Operation::Read => (1, completion.byte_count()),
+                Operation::CompareSwap | Operation::FetchAdd => (2, 8),
+                _ => (0, 0),
+            };
+            let wqes = ledger.header().wqes;
+            let list = (1 + operands..control.segments).map(|at| wqes.segment(index, at));
+            let outcome = self.deliver_payload(completion, len, list)?;
+            (sent.audience == Audience::Caller || outcome.is_err()).then_some(outcome)
+        };
+        ledger.retire(sent.end);
+        Ok(outcome)
+    }
+
+    #[inline]
+    fn settle_receive(&self) -> Result<Outcome, Defect> {
+        let ledger = (self.cq.receivers.find(self.tail.qp_number())).ok_or(Defect::UnknownQp)?;
+        let (wqes, is_shared) = (ledger.header().wqes, ledger.header().kind != Kind::Receive);
+        let index = if is_shared {
+            shared::outstanding_index(ledger, self.tail.counter())
+        } else {
+            receive::outstanding_index(ledger, self.tail.counter())
+        };
+        let index = index.ok_or(Defect::NotOutstanding)?;
+        let id = ledger.slot(index).id.load(Relaxed);
+
+        let outcome = if self.tail.opcode() == opcode::RESPONDER_ERROR {
+            let failure = Failure::new(id, Operation::Receive, self.tail, self.fields);
+            Err(CompletionError::Failed(failure))
+        } else {
+            let completion = Completion::new(id, self.tail, self.fields);
+            // A shared queue's entries start with their link.
+            let list = (u32::from(is_shared)..wqes.stride)
+                .map(|at| wqes.entry(index).wrapping_add(at as usize));
+            self.deliver_payload(completion, completion.byte_count(), list)?
+        };
+        if is_shared {
+            // SAFETY: the ledger is a shared queue's.
+            unsafe { shared::retire(ledger, index) };
+        } else {
+            receive::retire(ledger, index);
+        }
+        Ok(outcome)
+    }
+
+    /// Copies a payload of `len` bytes out of the entry, if it is there, into the buffers that
+    /// `list` points to. That is the scatter list of a request that is not retired yet.
+    #[inline]
+    fn deliver_payload(
+        &self,
+        completion: Completion,
+        len: u32,
+        list: impl Iterator<Item = *mut Segment>,
+    ) -> Result<Outcome, Defect> {
+        let before = match (self.tail.format(), len) {
+            (Format::Plain, _) => return Ok(Ok(completion)),
+            (Format::Payload32, ..=32) => 0,
+            (Format::Payload64, ..=64) if self.cq.entries.stride > CQE_BYTES => CQE_BYTES,
+            _ => return Err(Defect::PayloadTooLong),
+        };
+        // SAFETY: the entry is ready, and the match kept the range within it.
+        let payload = unsafe { self.entry.bytes(before, len as usize) };
+
+        let (mut rest, mut delivered) = (payload, true);
+        for segment in list {
+            // SAFETY: the segment is in the ring, and the poster leaves it alone until it is retired.
+            let buffer = Data::decode(unsafe { segment.read() }.words());
+            if rest.is_empty() || buffer.len == 0 {
+                break;
+            }
+            let (part, later) = rest.split_at(rest.len().min(buffer.len as usize));
+            delivered &= (self.cq.regions).copy_in(self.cq.lane, buffer.key, buffer.address, part);
+            rest = later;
+        }
+        Ok(if delivered && rest.is_empty() {
+            Ok(completion)
+        } else {
+            let undelivered = Undelivered::new(completion, payload, !rest.is_empty());
+            Err(CompletionError::Undelivered(undelivered))
+        })
+    }
+}

@@ -1,0 +1,103 @@
+//! The register that tells the NIC about new send work.
+
+use core::cell::Cell;
+
+use crate::arch::{self, Segment};
+use crate::error::{AttachError, aligned, geometry};
+use crate::mlx5::wqe::{BLOCK_BYTES, SEGMENTS_PER_BLOCK};
+
+/// A doorbell register.
+///
+/// A BlueFlame register takes a lone request whole, which saves the NIC a read over PCIe. Its two
+/// halves are written in turn and copies must not interleave, so one `Doorbell` stands for it and
+/// cannot be shared between threads. A [`SendQueue`](crate::SendQueue) either owns its doorbell, or
+/// borrows it together with the other QPs of a thread domain.
+#[derive(Debug)]
+pub struct Doorbell {
+    next_half: Cell<*mut Segment>,
+    /// 0 without BlueFlame.
+    half_bytes: usize,
+}
+
+// SAFETY: the register is tied to no thread, and `Cell` keeps two from ringing it at once.
+unsafe impl Send for Doorbell {}
+
+impl Doorbell {
+    /// Takes sole charge of a register whose halves have `half_bytes` each (`mlx5dv_qp::bf`).
+    ///
+    /// A size of 0 means that the device offers no BlueFlame, and gives a [plain](Self::plain)
+    /// doorbell.
+    ///
+    /// # Safety
+    /// The register stays mapped while this exists, and nothing else writes it: neither libmlx5,
+    /// for another QP, nor another `Doorbell`. A thread domain's register can be had that way.
+    pub unsafe fn blueflame(register: *mut u8, half_bytes: usize) -> Result<Self, AttachError> {
+        geometry(
+            matches!(half_bytes, 0 | 64 | 128 | 256 | 512 | 1024),
+            "a BlueFlame half must be 0 bytes, or a power of two from 64 to 1024",
+        )?;
+        geometry(
+            aligned(register, (2 * half_bytes).max(8)),
+            "a doorbell register must be non-null, and aligned to 8 bytes and to its two halves",
+        )?;
+        Ok(Self {
+            next_half: Cell::new(register.cast()),
+            half_bytes,
+        })
+    }
+
+    /// Rings a register with single 8-byte stores, which any number of threads may do at once.
+    ///
+    /// # Safety
+    /// The register stays mapped while this exists, and no other thread copies a request to it by
+    /// BlueFlame meanwhile. libmlx5 does that for each QP that it still drives.
+    pub unsafe fn plain(register: *mut u8) -> Result<Self, AttachError> {
+        // SAFETY: with no halves, the only writes are the 8-byte ones that the caller allows.
+        unsafe { Self::blueflame(register, 0) }
+    }
+
+    /// Whether lone requests go by BlueFlame.
+    pub fn has_blueflame(&self) -> bool {
+        self.half_bytes != 0
+    }
+
+    #[inline(always)]
+    pub(super) fn holds(&self, blocks: u32) -> bool {
+        blocks as usize * BLOCK_BYTES <= self.half_bytes
+    }
+
+    #[inline(always)]
+    fn ring_with(&self, write: impl FnOnce(*mut Segment)) {
+        let half = self.next_half.get();
+        self.next_half
+            .set(half.map_addr(|address| address ^ self.half_bytes));
+        arch::flush_stores();
+        write(half);
+        // Without this the write can linger in the CPU, or merge with the next one.
+        arch::flush_stores();
+    }
+
+    /// Rings with the first word of the last WQE's control segment.
+    #[inline(always)]
+    pub(super) fn ring(&self, control: u64) {
+        // SAFETY: the register is mapped and aligned, by the constructor's contract.
+        self.ring_with(|half| unsafe { arch::write_register(half.cast(), control) });
+    }
+
+    /// Copies a whole WQE, in ascending order.
+    ///
+    /// # Safety
+    /// The register [`holds`](Self::holds) that many blocks.
+    #[inline(always)]
+    pub(super) unsafe fn copy(&self, blocks: u32, block: impl Fn(u32) -> [Segment; 4]) {
+        self.ring_with(|half| {
+            for index in 0..blocks {
+                let first = (index * SEGMENTS_PER_BLOCK) as usize;
+                for (offset, segment) in block(index).into_iter().enumerate() {
+                    // SAFETY: the half is mapped, ours alone and, as the caller says, long enough.
+                    unsafe { arch::write_register(half.add(first + offset), segment) };
+                }
+            }
+        });
+    }
+}

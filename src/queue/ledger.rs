@@ -1,0 +1,337 @@
+//! What a work queue's poster and poller share, laid out in the caller's storage.
+//!
+//! The poster fills a slot for each request and then advances `published`. The poller reads slots
+//! below `published` and advances `retired`, which hands them and their ring space back. Each word
+//! has one writer and a cache line of its own, so the two sides need no lock.
+
+use core::ptr::NonNull;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicU32, AtomicU64};
+
+use crate::arch::Segment;
+use crate::mlx5::wqe::{MAX_BLOCKS, SEGMENTS_PER_BLOCK};
+use crate::{AttachError, Storage};
+
+/// A point in a queue's history.
+///
+/// It is the sum of one for each ring entry and 2^32 for each request, so the difference of two
+/// positions gives both counts, and its low bits are the index that the NIC sees.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Position(pub u64);
+
+impl Position {
+    /// What a request of one entry adds.
+    pub const STEP: u64 = 1 << 32 | 1;
+
+    #[inline(always)]
+    pub fn first(index: u32) -> Self {
+        Self(index.into())
+    }
+
+    #[inline(always)]
+    pub fn index(self) -> u32 {
+        self.0 as u32
+    }
+
+    /// The position after one request of this many entries.
+    #[inline(always)]
+    pub fn after(self, entries: u32) -> Self {
+        Self(self.0.wrapping_add(1 << 32 | u64::from(entries)))
+    }
+
+    /// The position after this many requests of one entry each.
+    #[inline(always)]
+    pub fn after_each(self, requests: u32) -> Self {
+        Self(
+            self.0
+                .wrapping_add(Self::STEP.wrapping_mul(requests.into())),
+        )
+    }
+
+    #[inline(always)]
+    pub fn entries_since(self, earlier: Self) -> u32 {
+        self.index().wrapping_sub(earlier.index())
+    }
+
+    #[inline(always)]
+    pub fn requests_since(self, earlier: Self) -> u32 {
+        (self.0.wrapping_sub(earlier.0) >> 32) as u32
+    }
+}
+
+/// Who asked for a send request's completion. It is added to the end position in the slot, where
+/// anything but `Caller` fails the poller's quick test at no extra cost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub(super) enum Audience {
+    /// The caller did, or nobody did.
+    Caller = 0,
+    /// ringbell signalled the caller's request. Only a failure is reported.
+    Queue = 1 << 30,
+    /// The request itself is ringbell's own no-op. Not even its flush is reported.
+    Drain = 1 << 31,
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct Slot {
+    pub id: AtomicU64,
+    /// Send: the end position and audience. Receive: 1 if completed ahead of its turn. Shared
+    /// receive: the position after it while posted, else 0.
+    pub state: AtomicU64,
+}
+
+/// A send request as its slot describes it.
+#[derive(Clone, Copy)]
+pub(super) struct Sent {
+    pub id: u64,
+    pub end: Position,
+    pub audience: Audience,
+}
+
+impl Slot {
+    #[inline(always)]
+    pub fn record(&self, id: u64, end: Position, audience: Audience) {
+        self.id.store(id, Relaxed);
+        self.state
+            .store(end.0.wrapping_add(audience as u64), Relaxed);
+    }
+
+    /// The request that starts at `index`, if one does and it is the caller's to hear of.
+    #[inline(always)]
+    pub fn sent_for_caller(&self, index: u32) -> Option<Sent> {
+        self.sent_for(index, Audience::Caller)
+    }
+
+    /// The request that starts at `index`, if one does.
+    #[inline]
+    pub fn sent(&self, index: u32) -> Option<Sent> {
+        self.sent_for_caller(index)
+            .or_else(|| self.sent_for(index, Audience::Queue))
+            .or_else(|| self.sent_for(index, Audience::Drain))
+    }
+
+    #[inline(always)]
+    fn sent_for(&self, index: u32, audience: Audience) -> Option<Sent> {
+        let end = Position(self.state.load(Relaxed).wrapping_sub(audience as u64));
+        // A slot from an earlier lap ends at or before `index`.
+        let blocks = end.index().wrapping_sub(index);
+        (1..=MAX_BLOCKS).contains(&blocks).then(|| Sent {
+            id: self.id.load(Relaxed),
+            end,
+            audience,
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Send,
+    Receive,
+    Shared { several_cqs: bool },
+}
+
+/// A work queue's ring as the NIC sees it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Wqes {
+    pub first: *mut Segment,
+    /// The number of entries, less one.
+    pub mask: u32,
+    /// Segments from one entry to the next.
+    pub stride: u32,
+}
+
+impl Wqes {
+    #[inline(always)]
+    pub fn entry(self, index: u32) -> *mut Segment {
+        self.first
+            .wrapping_add((index & self.mask) as usize * self.stride as usize)
+    }
+
+    /// A send ring's block.
+    #[inline(always)]
+    pub fn block(self, index: u32) -> *mut Segment {
+        self.first
+            .wrapping_add((index & self.mask) as usize * SEGMENTS_PER_BLOCK as usize)
+    }
+
+    /// A segment of the send WQE that starts at `index`, following the ring's wrap.
+    #[inline(always)]
+    pub fn segment(self, index: u32, segment: u32) -> *mut Segment {
+        self.block(index.wrapping_add(segment / SEGMENTS_PER_BLOCK))
+            .wrapping_add((segment % SEGMENTS_PER_BLOCK) as usize)
+    }
+}
+
+#[repr(C, align(64))]
+pub(super) struct Header {
+    retired: AtomicU64,
+    pub wqes: Wqes,
+    pub kind: Kind,
+    /// The most completions that the queue can have outstanding.
+    pub depth: u32,
+    /// Receive queues: how many have completed ahead of their turn.
+    pub out_of_turn: AtomicU32,
+    /// Shared receive queues: how many completion queues deliver for it.
+    pub pollers: AtomicU32,
+    storage_lines: usize,
+    published: OwnLine,
+}
+
+#[repr(align(64))]
+struct OwnLine(AtomicU64);
+
+/// A [`Header`], then a [`Slot`] for each ring entry, then for a shared receive queue a word for
+/// each entry. Whoever holds one also holds the lifetime of its storage.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Ledger(NonNull<Header>);
+
+impl Ledger {
+    pub const fn lines(entries: u32, shared: bool) -> usize {
+        let per_entry = size_of::<Slot>() + if shared { size_of::<AtomicU64>() } else { 0 };
+        Storage::lines_for_bytes(size_of::<Header>() + entries as usize * per_entry)
+    }
+
+    /// # Safety
+    /// No copy of the result is used after the borrow of `storage` ends.
+    pub unsafe fn create(
+        storage: &mut [Storage],
+        kind: Kind,
+        wqes: Wqes,
+        depth: u32,
+        start: Position,
+    ) -> Result<Self, AttachError> {
+        let lines = Self::lines(wqes.mask + 1, matches!(kind, Kind::Shared { .. }));
+        Storage::require(storage, lines)?;
+        let header = Header {
+            retired: AtomicU64::new(start.0),
+            wqes,
+            kind,
+            depth,
+            out_of_turn: AtomicU32::new(0),
+            pollers: AtomicU32::new(0),
+            storage_lines: storage.len(),
+            published: OwnLine(AtomicU64::new(start.0)),
+        };
+        let first = NonNull::from(storage).cast::<Storage>();
+        // SAFETY: the storage is exclusive, aligned and long enough. Zero is a valid slot or word.
+        unsafe {
+            first.write_bytes(0, lines);
+            first.cast().write(header);
+        }
+        let ledger = Self(first.cast());
+        ledger.restart(start);
+        Ok(ledger)
+    }
+
+    /// Forgets every request. Neither side may be at work.
+    pub fn restart(self, start: Position) {
+        let header = self.header();
+        // Zero would read as a live send request just before the index wraps.
+        let idle = if header.kind == Kind::Send {
+            start.0
+        } else {
+            0
+        };
+        for index in 0..=header.wqes.mask {
+            self.slot(index).state.store(idle, Relaxed);
+        }
+        header.out_of_turn.store(0, Relaxed);
+        self.retire(start);
+        self.publish(start);
+    }
+
+    /// # Safety
+    /// `'a` is within the borrow that this was made from, and no copy of it is used again.
+    pub unsafe fn into_storage<'a>(self) -> &'a mut [Storage] {
+        let lines = self.header().storage_lines;
+        // SAFETY: this is the slice that `create` was given, and its last user is gone.
+        unsafe { core::slice::from_raw_parts_mut(self.0.as_ptr().cast(), lines) }
+    }
+
+    #[inline(always)]
+    pub fn header(&self) -> &Header {
+        // SAFETY: `create` wrote it, the storage is still borrowed, and only its atomics change.
+        unsafe { self.0.as_ref() }
+    }
+
+    #[inline(always)]
+    fn slots(self) -> *mut Slot {
+        self.0.as_ptr().wrapping_add(1).cast()
+    }
+
+    #[inline(always)]
+    pub fn slot(&self, index: u32) -> &Slot {
+        // SAFETY: the mask is the ledger's own.
+        unsafe { self.slot_masked(index, self.header().wqes.mask) }
+    }
+
+    /// [`slot`](Self::slot), for a caller that keeps the mask in a register.
+    ///
+    /// # Safety
+    /// `mask` is this ledger's.
+    #[inline(always)]
+    pub unsafe fn slot_masked(&self, index: u32, mask: u32) -> &Slot {
+        // SAFETY: `create` initialised a slot for each masked index.
+        unsafe { &*self.slots().add((index & mask) as usize) }
+    }
+
+    /// The address of a slot, for vector code to fill it and those after it.
+    #[inline(always)]
+    pub fn slot_address(self, index: u32) -> *mut Segment {
+        let index = index & self.header().wqes.mask;
+        self.slots().wrapping_add(index as usize).cast()
+    }
+
+    /// # Safety
+    /// The ledger is a shared receive queue's.
+    #[inline(always)]
+    pub unsafe fn word(&self, index: u32) -> &AtomicU64 {
+        let mask = self.header().wqes.mask;
+        // SAFETY: such a ledger has an initialised word for each entry, straight after the slots.
+        unsafe {
+            let words = self.slots().add(mask as usize + 1).cast::<AtomicU64>();
+            &*words.add((index & mask) as usize)
+        }
+    }
+
+    #[inline(always)]
+    pub fn publish(self, position: Position) {
+        self.header().published.0.store(position.0, Release);
+    }
+
+    #[inline(always)]
+    pub fn published(self) -> Position {
+        Position(self.header().published.0.load(Acquire))
+    }
+
+    #[inline(always)]
+    pub fn retire(self, position: Position) {
+        self.header().retired.store(position.0, Release);
+    }
+
+    #[inline(always)]
+    pub fn retired(self) -> Position {
+        Position(self.header().retired.load(Acquire))
+    }
+
+    /// Moves `retired` on by one receive, and returns where it was.
+    #[inline(always)]
+    pub fn retire_next(self) -> Position {
+        if self.header().kind == (Kind::Shared { several_cqs: true }) {
+            return Position(self.header().retired.fetch_add(Position::STEP, Relaxed));
+        }
+        let position = self.retired();
+        self.retire(position.after(1));
+        position
+    }
+}
+
+/// The full index that a CQE's 16-bit `counter` means, if it is at or after `retired` and before
+/// `published`.
+#[inline(always)]
+pub(super) fn in_window(counter: u16, retired: Position, published: Position) -> Option<u32> {
+    let distance = counter.wrapping_sub(retired.index() as u16);
+    let index = retired.index().wrapping_add(distance.into());
+    (index.wrapping_sub(published.index()).cast_signed() < 0).then_some(index)
+}

@@ -1,0 +1,324 @@
+//! A QP's own receive queue.
+
+use core::fmt;
+use core::marker::PhantomData;
+use core::sync::atomic::Ordering::Relaxed;
+
+use super::ledger::{Kind, Ledger, Position, Wqes, in_window};
+use super::payload::{Direction, PayloadLimits};
+use super::{check_qp_number, check_ring};
+use crate::arch::{self, Segment};
+use crate::error::{aligned, geometry};
+use crate::mlx5::producer_record;
+use crate::mlx5::wqe::{Data, SEGMENT_BYTES};
+use crate::{AttachError, PostError, Sink, Storage};
+
+/// A QP's receive ring, in plain addresses and sizes.
+///
+/// Fill it in with `..Default::default()`, so that later fields can be added.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ReceiveRing {
+    /// The QP's number.
+    pub qp_number: u32,
+    /// The ring (`mlx5dv_qp::rq.buf`), aligned to 16 bytes.
+    pub buffer: *mut u8,
+    /// Its size in entries (`rq.wqe_cnt`): a power of two, at most 32768.
+    pub entries: u32,
+    /// The bytes in an entry (`rq.stride`): a power of two from 16 to 512, at 16 for each slice.
+    pub stride: u32,
+    /// The receive word of the doorbell record (`&dbrec[0]`).
+    pub record: *mut u32,
+    /// The most receives outstanding at once (`max_recv_wr`).
+    pub depth: u32,
+    /// The index of the next entry that the NIC expects: 0 on a new QP.
+    pub first_index: u32,
+}
+
+impl ReceiveRing {
+    /// The lines of [`Storage`] that a ring of this many entries needs.
+    pub const fn lines(entries: u32) -> usize {
+        Ledger::lines(entries, false)
+    }
+}
+
+/// Checks a ring of scatter lists, which has passed [`check_ring`].
+pub(super) fn scatter_ring(
+    buffer: *mut u8,
+    entries: u32,
+    stride: u32,
+) -> Result<Wqes, AttachError> {
+    geometry(
+        aligned(buffer, SEGMENT_BYTES),
+        "a receive ring must be non-null and aligned to 16 bytes",
+    )?;
+    geometry(
+        stride.is_power_of_two() && (16..=512).contains(&stride),
+        "a receive ring's stride must be a power of two from 16 to 512 bytes",
+    )?;
+    Ok(Wqes {
+        first: buffer.cast(),
+        mask: entries - 1,
+        stride: stride / SEGMENT_BYTES as u32,
+    })
+}
+
+/// Counts the segments of `buffers`, for an entry with room for `slices`.
+#[inline(always)]
+pub(super) fn count_segments(buffers: impl Sink, slices: u32) -> Result<u32, PostError> {
+    let limits = PayloadLimits { slices, inline: 0 };
+    let size = buffers.estimate(Direction::In, &limits);
+    if size.bytes <= u32::MAX.into() {
+        return Ok(size.segments);
+    }
+    arch::rarely();
+    Ok(buffers.measure(Direction::In, &limits)?.segments)
+}
+
+/// Writes a scatter list, and ends it if it leaves room. Otherwise stale entries would be live.
+///
+/// # Safety
+/// `list` has `room` free segments, and `segments` is what [`count_segments`] gave for that room.
+#[inline(always)]
+pub(super) unsafe fn write_list(
+    mut list: *mut Segment,
+    room: u32,
+    buffers: impl Sink,
+    segments: u32,
+) {
+    let mut put = |segment| {
+        // SAFETY: at most `room` segments are put.
+        unsafe { list.write(segment) };
+        list = list.wrapping_add(1);
+    };
+    if segments != 0 {
+        buffers.encode(&mut put);
+    }
+    if segments < room {
+        put(Segment::new(Data::TERMINATOR.encode()));
+    }
+}
+
+/// The posting side of a QP's receive ring, from
+/// [`CompletionQueue::attach_receive`](crate::CompletionQueue::attach_receive).
+pub struct ReceiveQueue<'a> {
+    pub(super) ledger: Ledger,
+    wqes: Wqes,
+    record: *mut u32,
+    /// Receives posted since the start. Being 64 bits, it tells whether the ring was ever filled.
+    posted: u64,
+    /// `posted` may reach this without another look at the ledger.
+    stop: u64,
+    /// The index of the first receive.
+    first_index: u32,
+    qp_number: u32,
+    storage: PhantomData<&'a mut [Storage]>,
+}
+
+// SAFETY: the ring is tied to no thread, and the ledger is shared through atomics.
+unsafe impl Send for ReceiveQueue<'_> {}
+
+impl<'a> ReceiveQueue<'a> {
+    /// # Safety
+    /// As for `CompletionQueue::attach_receive`.
+    pub(super) unsafe fn new(
+        ring: &ReceiveRing,
+        storage: &'a mut [Storage],
+    ) -> Result<Self, AttachError> {
+        check_qp_number(ring.qp_number)?;
+        // SAFETY: the caller vouches for the record.
+        unsafe { check_ring(ring.entries, ring.depth, ring.record, ring.first_index) }?;
+        let wqes = scatter_ring(ring.buffer, ring.entries, ring.stride)?;
+        let start = Position::first(ring.first_index);
+        Ok(Self {
+            // SAFETY: this queue and its completion queue both carry the storage's lifetime.
+            ledger: unsafe { Ledger::create(storage, Kind::Receive, wqes, ring.depth, start) }?,
+            wqes,
+            record: ring.record,
+            posted: start.0,
+            stop: start.0,
+            first_index: ring.first_index,
+            qp_number: ring.qp_number,
+            storage: PhantomData,
+        })
+    }
+
+    /// Starts again from index 0, as the NIC does after a reset.
+    pub(super) fn restart(&mut self) {
+        (self.posted, self.stop, self.first_index) = (0, 0, 0);
+        self.ledger.restart(Position::first(0));
+        // SAFETY: the record lives as long as the queue.
+        unsafe { self.record.write_volatile(0) };
+    }
+
+    /// Starts a run of receives that the NIC will be told of together.
+    #[inline(always)]
+    pub fn batch(&mut self) -> ReceiveBatch<'_, 'a> {
+        ReceiveBatch {
+            ledger: self.ledger,
+            wqes: self.wqes,
+            posted: self.posted,
+            queue: self,
+        }
+    }
+
+    /// Posts again the `count` oldest completed receives, with the same buffers and ids.
+    ///
+    /// Think of the queue as a circle of [`depth`](Self::depth) receives. Once that many have been
+    /// posted, each later post takes the place of the oldest: a push replaces it, and this keeps
+    /// it. Where the depth is the ring's size, no entry is even rewritten.
+    #[inline(always)]
+    pub fn rearm(&mut self, count: u32) -> Result<(), PostError> {
+        let depth = self.depth();
+        if self.posted < u64::from(self.first_index) + u64::from(depth) {
+            arch::rarely();
+            return Err(PostError::NothingToRearm);
+        }
+        let end = self.posted + u64::from(count);
+        if end > self.stop && end > self.find_room(self.posted) {
+            arch::rarely();
+            return Err(PostError::Full);
+        }
+        if depth <= self.wqes.mask {
+            self.copy_forward(count, depth);
+        }
+        self.publish(end);
+        Ok(())
+    }
+
+    /// Copies the next `count` entries from `depth` entries back.
+    fn copy_forward(&self, count: u32, depth: u32) {
+        for to in (0..count).map(|offset| offset.wrapping_add(self.posted as u32)) {
+            let from = to.wrapping_sub(depth);
+            let id = self.ledger.slot(from).id.load(Relaxed);
+            self.ledger.slot(to).id.store(id, Relaxed);
+            let (list, segments) = (self.wqes.entry(from), self.wqes.stride as usize);
+            // SAFETY: both entries are in the ring and free, and `depth` is less than a lap.
+            unsafe { self.wqes.entry(to).copy_from_nonoverlapping(list, segments) };
+        }
+    }
+
+    /// Moves `stop` as far as the poller allows, and returns it.
+    #[inline(always)]
+    fn find_room(&mut self, posted: u64) -> u64 {
+        let outstanding = Position(posted).entries_since(self.ledger.retired());
+        self.stop = posted + u64::from(self.depth() - outstanding);
+        self.stop
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, posted: u64) {
+        self.posted = posted;
+        self.ledger.publish(Position(posted));
+        // SAFETY: the record lives as long as the queue.
+        unsafe { arch::publish(self.record, producer_record(posted as u32)) };
+    }
+
+    /// The QP's number.
+    pub fn qp_number(&self) -> u32 {
+        self.qp_number
+    }
+
+    /// The most receives outstanding at once.
+    #[inline(always)]
+    pub fn depth(&self) -> u32 {
+        self.ledger.header().depth
+    }
+
+    /// Receives that have been posted and not yet retired by a poll.
+    ///
+    /// One that completes ahead of its turn counts until all before it have completed.
+    pub fn outstanding(&self) -> u32 {
+        Position(self.posted).entries_since(self.ledger.retired())
+    }
+
+    /// The most slices in one receive.
+    pub fn max_slices(&self) -> u32 {
+        self.wqes.stride
+    }
+}
+
+impl fmt::Debug for ReceiveQueue<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ReceiveQueue")
+            .field("qp_number", &self.qp_number)
+            .field("depth", &self.depth())
+            .field("outstanding", &self.outstanding())
+            .finish_non_exhaustive()
+    }
+}
+
+/// A run of receives that the NIC is told of together, at [`ring`](Self::ring) or on drop.
+///
+/// If it is forgotten instead, its receives are not posted.
+#[derive(Debug)]
+#[must_use = "a batch does nothing until receives are pushed and it is rung"]
+pub struct ReceiveBatch<'q, 'a> {
+    queue: &'q mut ReceiveQueue<'a>,
+    // Copies, which stay in registers.
+    ledger: Ledger,
+    wqes: Wqes,
+    posted: u64,
+}
+
+impl ReceiveBatch<'_, '_> {
+    /// Adds a receive whose completion will carry `id`. If it is refused, nothing has changed.
+    ///
+    /// An empty list is a receive for a WRITE with immediate, which needs no buffer.
+    #[inline(always)]
+    pub fn push(&mut self, buffers: impl Sink, id: u64) -> Result<(), PostError> {
+        let segments = count_segments(buffers, self.wqes.stride)?;
+        if self.posted == self.queue.stop {
+            arch::rarely();
+            if self.posted == self.queue.find_room(self.posted) {
+                return Err(PostError::Full);
+            }
+        }
+        let index = self.posted as u32;
+        // SAFETY: the ring and its ledger have one mask, and entries before `stop` are free.
+        unsafe {
+            let slot = self.ledger.slot_masked(index, self.wqes.mask);
+            slot.id.store(id, Relaxed);
+            write_list(self.wqes.entry(index), self.wqes.stride, buffers, segments);
+        }
+        self.posted += 1;
+        Ok(())
+    }
+
+    /// Tells the NIC about the batch, with one store to memory.
+    #[inline(always)]
+    pub fn ring(self) {}
+}
+
+impl Drop for ReceiveBatch<'_, '_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.queue.publish(self.posted);
+    }
+}
+
+/// The index that a CQE's counter names, if that receive is outstanding.
+#[inline]
+pub(super) fn outstanding_index(ledger: Ledger, counter: u16) -> Option<u32> {
+    in_window(counter, ledger.retired(), ledger.published())
+        .filter(|&index| ledger.slot(index).state.load(Relaxed) == 0)
+}
+
+/// Retires the outstanding receive at `index`. Space is freed in ring order only, so one that is
+/// ahead of its turn is marked and waits for those before it.
+#[inline]
+pub(super) fn retire(ledger: Ledger, index: u32) {
+    let out_of_turn = &ledger.header().out_of_turn;
+    let (mut retired, mut waiting) = (ledger.retired(), out_of_turn.load(Relaxed));
+    if index == retired.index() {
+        retired = retired.after(1);
+        while waiting != 0 && ledger.slot(retired.index()).state.load(Relaxed) != 0 {
+            ledger.slot(retired.index()).state.store(0, Relaxed);
+            (retired, waiting) = (retired.after(1), waiting - 1);
+        }
+    } else {
+        ledger.slot(index).state.store(1, Relaxed);
+        waiting += 1;
+    }
+    out_of_turn.store(waiting, Relaxed);
+    ledger.retire(retired);
+}

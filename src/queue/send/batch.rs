@@ -1,0 +1,182 @@
+//! A run of requests that share one doorbell.
+
+use core::fmt;
+use core::marker::PhantomData;
+use core::mem::ManuallyDrop;
+
+use super::op::{self, Destination, Operands};
+use super::poster::{Encoder, Poster, Work};
+use super::request::Request;
+use crate::mlx5::wqe::opcode;
+use crate::queue::ledger::{Audience, Position};
+use crate::queue::payload::Payload;
+use crate::{Connected, Doorbell, Inline, PostError, RC, RemoteAddress, Sink, Slice, Source, UD};
+
+/// A run of requests that share one doorbell.
+///
+/// Each method starts a [`Request`], and its `push` writes it straight into the ring. The NIC hears
+/// of them at [`ring`](Self::ring). A batch that is dropped rings too, so an early return strands
+/// nothing; the requests of one that is forgotten go with the next.
+#[must_use = "a batch does nothing until requests are pushed and it is rung"]
+pub struct Batch<'q, T = RC> {
+    pub(super) poster: &'q mut Poster,
+    doorbell: &'q Doorbell,
+    encoder: Encoder,
+    /// Where the batch starts, where its last request starts, and where it ends.
+    start: Position,
+    pub(super) last: Position,
+    pub(super) head: Position,
+    transport: PhantomData<T>,
+}
+
+impl<'q, T> Batch<'q, T> {
+    #[inline(always)]
+    pub(super) fn new(poster: &'q mut Poster, doorbell: &'q Doorbell) -> Self {
+        Self {
+            encoder: poster.encoder,
+            start: poster.head,
+            last: poster.head,
+            head: poster.head,
+            poster,
+            doorbell,
+            transport: PhantomData,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn push<O: Operands, P: Payload>(
+        &mut self,
+        work: Work<O, P>,
+    ) -> Result<(), PostError> {
+        let (start, limits) = (self.head, &self.poster.limits);
+        let size = work.payload.estimate(O::DIRECTION, &limits.payload);
+        let usual = work.operands.admits(size.bytes, limits)
+            && Work::<O, P>::blocks(size.segments) <= self.poster.stop.wrapping_sub(start.index())
+            && !work.needs_unasked_cqe(limits);
+        if usual {
+            // SAFETY: blocks before `stop` are free, and an estimate that is admitted is exact.
+            self.head =
+                unsafe { (self.encoder).write(start, work, size.segments, Audience::Caller) };
+            self.poster.head = self.head;
+        } else {
+            self.poster.push_slowly(work)?;
+            self.head = self.poster.head;
+        }
+        self.last = start;
+        Ok(())
+    }
+
+    /// Tells the NIC about the batch: by BlueFlame if it is one request that fits the register,
+    /// and otherwise by one 8-byte doorbell.
+    #[inline(always)]
+    pub fn ring(self) {
+        let batch = ManuallyDrop::new(self);
+        if batch.head == batch.start {
+            return batch.poster.ring_pending(batch.doorbell);
+        }
+        let positions = [batch.start, batch.last, batch.head];
+        batch.poster.ring(batch.encoder, batch.doorbell, positions);
+    }
+
+    /// A request that does nothing. Signalled, it reports that all before it have completed.
+    #[inline(always)]
+    pub fn nop(&mut self) -> Request<'_, 'q, T, op::Nop, Inline<'static>> {
+        Request::new(self, opcode::NOP, op::Nop(()), Inline(&[]))
+    }
+}
+
+impl<'q, T: Connected> Batch<'q, T> {
+    /// A SEND, which fills the peer's next receive.
+    #[inline(always)]
+    pub fn send<P: Source>(&mut self, data: P) -> Request<'_, 'q, T, op::Send, P> {
+        Request::new(self, opcode::SEND, op::Send(()), data)
+    }
+
+    /// A WRITE of `data` into the peer's memory.
+    #[inline(always)]
+    pub fn write<P: Source>(
+        &mut self,
+        data: P,
+        to: RemoteAddress,
+    ) -> Request<'_, 'q, T, op::Write, P> {
+        Request::new(self, opcode::WRITE, op::Write(to), data)
+    }
+}
+
+impl<'q> Batch<'q, RC> {
+    /// A READ of the peer's memory that fills `buffers`.
+    ///
+    /// A later request that sends those bytes needs [`fence`](Request::fence).
+    #[inline(always)]
+    pub fn read<P: Sink>(
+        &mut self,
+        buffers: P,
+        from: RemoteAddress,
+    ) -> Request<'_, 'q, RC, op::Read, P> {
+        Request::new(self, opcode::READ, op::Read(from), buffers)
+    }
+
+    /// Atomically adds to the peer's 8-byte word.
+    ///
+    /// `result` gets the old value: see [`AtomicOrder::decode`](crate::AtomicOrder::decode).
+    #[inline(always)]
+    pub fn fetch_add<'r>(
+        &mut self,
+        result: Slice<'r>,
+        target: RemoteAddress,
+        addend: u64,
+    ) -> Request<'_, 'q, RC, op::Atomic, Slice<'r>> {
+        let operands = op::Atomic {
+            target,
+            swap_or_add: addend,
+            compare: 0,
+        };
+        Request::new(self, opcode::FETCH_ADD, operands, result)
+    }
+
+    /// Atomically sets the peer's 8-byte word to `new` if it equals `expected`.
+    ///
+    /// `result` gets the old value: see [`AtomicOrder::decode`](crate::AtomicOrder::decode).
+    #[inline(always)]
+    pub fn compare_swap<'r>(
+        &mut self,
+        result: Slice<'r>,
+        target: RemoteAddress,
+        expected: u64,
+        new: u64,
+    ) -> Request<'_, 'q, RC, op::Atomic, Slice<'r>> {
+        let operands = op::Atomic {
+            target,
+            swap_or_add: new,
+            compare: expected,
+        };
+        Request::new(self, opcode::COMPARE_SWAP, operands, result)
+    }
+}
+
+impl<'q> Batch<'q, UD> {
+    /// A datagram, which fills the destination's next receive after a 40-byte header area.
+    #[inline(always)]
+    pub fn send_to<'d, P: Source>(
+        &mut self,
+        data: P,
+        to: &'d Destination,
+    ) -> Request<'_, 'q, UD, op::SendTo<'d>, P> {
+        Request::new(self, opcode::SEND, op::SendTo(to), data)
+    }
+}
+
+impl<T> Drop for Batch<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.poster.ring_pending(self.doorbell);
+    }
+}
+
+impl<T> fmt::Debug for Batch<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Batch")
+            .field("requests", &self.head.requests_since(self.start))
+            .finish_non_exhaustive()
+    }
+}

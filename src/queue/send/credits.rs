@@ -1,0 +1,158 @@
+//! Ring space and automatic signalling, folded into one number for the fast path.
+
+use core::num::NonZeroU32;
+
+use crate::PostError;
+use crate::queue::ledger::{Audience, Ledger, Position};
+
+/// Which requests are signalled although the caller did not ask.
+///
+/// Ring space comes back only with a completion, so a ring full of unsignalled work would stall.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Signalling {
+    /// About one in each half ring. These free space, and are not reported unless they fail.
+    #[default]
+    KeepAlive,
+    /// As `KeepAlive`, and every Nth request is signalled and reported with its id. A bulk call
+    /// signals its own last request instead, and starts the count again.
+    Every(NonZeroU32),
+    /// None: the caller signals often enough. A ring filled without a signal cannot even drain.
+    Manual,
+}
+
+pub(super) struct Credits {
+    ring_blocks: u32,
+    depth: u32,
+    /// The longest unsignalled run that is sure to leave room for a request that can be signalled.
+    quiet_blocks: u32,
+    quiet_requests: u32,
+    pub ready: bool,
+    signalling: Signalling,
+    /// The poller's position when last read. Reading it costs a cache miss if it is another thread.
+    retired: Position,
+    /// The end of the last request known to be signalled. The fast path does not report its own.
+    pub last_signal: Position,
+    period_start: Position,
+}
+
+impl Credits {
+    pub fn new(ring_blocks: u32, depth: u32, largest_request: u32, start: Position) -> Self {
+        Self {
+            ring_blocks,
+            depth,
+            quiet_blocks: (ring_blocks / 2).min(ring_blocks - largest_request),
+            quiet_requests: (depth - 1) / 2,
+            ready: true,
+            signalling: Signalling::default(),
+            retired: start,
+            last_signal: start,
+            period_start: start,
+        }
+    }
+
+    pub fn restart(&mut self, start: Position) {
+        self.ready = false;
+        self.retired = start;
+        self.signalled_through(start);
+    }
+
+    pub fn set_signalling(&mut self, signalling: Signalling, ledger: Ledger, head: Position) {
+        self.signalling = signalling;
+        self.last_signal = ledger.retired();
+        self.period_start = head;
+    }
+
+    /// Free blocks and free requests.
+    #[inline(always)]
+    fn free(&self, head: Position) -> (u32, u32) {
+        (
+            self.ring_blocks - head.entries_since(self.retired),
+            self.depth - head.requests_since(self.retired),
+        )
+    }
+
+    /// How many one-block requests fit, up to `wanted`.
+    #[inline]
+    pub fn room(&mut self, ledger: Ledger, head: Position, wanted: u32) -> Result<u32, PostError> {
+        if !self.ready {
+            return Err(PostError::NotReady);
+        }
+        let fitting = |(blocks, requests): (u32, u32)| blocks.min(requests).min(wanted);
+        if fitting(self.free(head)) < wanted {
+            self.retired = ledger.retired();
+        }
+        match fitting(self.free(head)) {
+            0 => Err(PostError::Full),
+            count => Ok(count),
+        }
+    }
+
+    /// Finds room for a request of `blocks`, and says who needs its completion if anyone does.
+    #[inline]
+    pub fn admit(
+        &mut self,
+        ledger: Ledger,
+        head: Position,
+        blocks: u32,
+        asked: Option<Audience>,
+    ) -> Result<Option<Audience>, PostError> {
+        if !self.ready {
+            return Err(PostError::NotReady);
+        }
+        let fits = |(free_blocks, requests): (u32, u32)| blocks <= free_blocks && requests != 0;
+        if !fits(self.free(head)) {
+            self.retired = ledger.retired();
+            if !fits(self.free(head)) {
+                return Err(PostError::Full);
+            }
+        }
+
+        let end = head.after(blocks);
+        let mut audience = asked;
+        if asked == Some(Audience::Drain) {
+            self.period_start = end;
+        } else if let Signalling::Every(period) = self.signalling
+            && end.requests_since(self.period_start) >= period.get()
+        {
+            self.period_start = end;
+            audience = Some(Audience::Caller);
+        }
+        let overdue = end.entries_since(self.last_signal) > self.quiet_blocks
+            || end.requests_since(self.last_signal) > self.quiet_requests;
+        if overdue && self.signalling != Signalling::Manual {
+            audience = audience.or(Some(Audience::Queue));
+        }
+        if audience.is_some() {
+            self.last_signal = end;
+        }
+        Ok(audience)
+    }
+
+    /// Notes that the request that ends at `end` is signalled and reported.
+    #[inline(always)]
+    pub fn signalled_through(&mut self, end: Position) {
+        self.last_signal = end;
+        self.period_start = end;
+    }
+
+    /// Blocks that may be filled after `head` with no further thought. A request takes at least
+    /// one, so limits on requests are met too.
+    #[inline]
+    pub fn budget(&self, head: Position) -> u32 {
+        let (blocks, requests) = self.free(head);
+        let mut budget = blocks.min(requests);
+        if self.signalling != Signalling::Manual {
+            let (quiet_blocks, quiet_requests) = (
+                (self.quiet_blocks).saturating_sub(head.entries_since(self.last_signal)),
+                (self.quiet_requests).saturating_sub(head.requests_since(self.last_signal)),
+            );
+            budget = budget.min(quiet_blocks).min(quiet_requests);
+        }
+        if let Signalling::Every(period) = self.signalling {
+            let before_due = period.get() - 1;
+            budget = budget.min(before_due.saturating_sub(head.requests_since(self.period_start)));
+        }
+        budget
+    }
+}

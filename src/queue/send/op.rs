@@ -1,0 +1,224 @@
+//! The operations that a [`Request`](crate::Request) can be. They appear only in its type.
+
+use core::fmt;
+
+use super::AtomicOrder;
+use crate::arch::Segment;
+use crate::mlx5::wqe::{self, ADDRESS_VECTOR_BYTES, SEGMENT_BYTES};
+use crate::queue::payload::{Direction, PayloadLimits};
+use crate::{Access, PostError, RemoteAddress};
+
+pub(super) use private::{Limits, Operands};
+
+mod private {
+    use super::*;
+
+    /// What one queue allows in a request.
+    #[derive(Clone, Copy)]
+    pub struct Limits {
+        pub payload: PayloadLimits,
+        pub message: u32,
+        pub atomics: Option<AtomicOrder>,
+        pub results_in_cqe: bool,
+    }
+
+    /// The segments between an operation's control segment and its payload.
+    pub trait Operands: Copy {
+        const SEGMENTS: u32;
+        const DIRECTION: Direction = Direction::Out;
+
+        /// A quick test that implies `check`.
+        fn admits(&self, bytes: u64, limits: &Limits) -> bool;
+        /// Says why a payload of `bytes`, within the queue's message limit, cannot be posted.
+        fn check(&self, bytes: u32, limits: &Limits) -> Result<(), PostError>;
+        /// Yields `SEGMENTS` segments.
+        fn encode(&self, put: impl FnMut(Segment));
+    }
+}
+
+/// Any operation.
+pub trait Op: Operands {}
+impl<O: Operands> Op for O {}
+
+/// An operation that can carry an immediate: a SEND or a WRITE.
+#[diagnostic::on_unimplemented(message = "only a SEND or a WRITE carries an immediate")]
+pub trait Message: Op {}
+impl Message for Send {}
+impl Message for SendTo<'_> {}
+impl Message for Write {}
+
+/// A SEND to the connected peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Send(pub(super) ());
+
+/// A datagram.
+#[derive(Clone, Copy, Debug)]
+pub struct SendTo<'d>(pub(super) &'d Destination);
+
+/// An RDMA WRITE.
+#[derive(Clone, Copy, Debug)]
+pub struct Write(pub(super) RemoteAddress);
+
+/// An RDMA READ.
+#[derive(Clone, Copy, Debug)]
+pub struct Read(pub(super) RemoteAddress);
+
+/// A compare-and-swap or a fetch-and-add.
+#[derive(Clone, Copy, Debug)]
+pub struct Atomic {
+    pub(super) target: RemoteAddress,
+    pub(super) swap_or_add: u64,
+    pub(super) compare: u64,
+}
+
+/// A request that does nothing.
+#[derive(Clone, Copy, Debug)]
+pub struct Nop(pub(super) ());
+
+impl Operands for Send {
+    const SEGMENTS: u32 = 0;
+
+    #[inline(always)]
+    fn admits(&self, bytes: u64, _: &Limits) -> bool {
+        bytes <= wqe::MAX_MESSAGE.into()
+    }
+
+    #[inline(always)]
+    fn check(&self, _: u32, _: &Limits) -> Result<(), PostError> {
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn encode(&self, _: impl FnMut(Segment)) {}
+}
+
+impl Operands for Nop {
+    const SEGMENTS: u32 = 0;
+
+    #[inline(always)]
+    fn admits(&self, _: u64, _: &Limits) -> bool {
+        true
+    }
+
+    #[inline(always)]
+    fn check(&self, _: u32, _: &Limits) -> Result<(), PostError> {
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn encode(&self, _: impl FnMut(Segment)) {}
+}
+
+impl Operands for SendTo<'_> {
+    const SEGMENTS: u32 = 3;
+
+    #[inline(always)]
+    fn admits(&self, bytes: u64, limits: &Limits) -> bool {
+        bytes <= limits.message.into()
+    }
+
+    #[inline(always)]
+    fn check(&self, _: u32, _: &Limits) -> Result<(), PostError> {
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn encode(&self, put: impl FnMut(Segment)) {
+        self.0.segments.into_iter().for_each(put);
+    }
+}
+
+impl Operands for Write {
+    const SEGMENTS: u32 = 1;
+
+    #[inline(always)]
+    fn admits(&self, bytes: u64, _: &Limits) -> bool {
+        bytes <= self.0.room_to_write.into()
+    }
+
+    #[inline(always)]
+    fn check(&self, bytes: u32, _: &Limits) -> Result<(), PostError> {
+        self.0.check(Access::REMOTE_WRITE, bytes)
+    }
+
+    #[inline(always)]
+    fn encode(&self, mut put: impl FnMut(Segment)) {
+        put(self.0.segment);
+    }
+}
+
+impl Operands for Read {
+    const SEGMENTS: u32 = 1;
+    const DIRECTION: Direction = Direction::In;
+
+    #[inline(always)]
+    fn admits(&self, bytes: u64, _: &Limits) -> bool {
+        bytes <= self.0.room_to_read.into()
+    }
+
+    #[inline(always)]
+    fn check(&self, bytes: u32, _: &Limits) -> Result<(), PostError> {
+        self.0.check(Access::REMOTE_READ, bytes)
+    }
+
+    #[inline(always)]
+    fn encode(&self, mut put: impl FnMut(Segment)) {
+        put(self.0.segment);
+    }
+}
+
+impl Operands for Atomic {
+    const SEGMENTS: u32 = 2;
+    const DIRECTION: Direction = Direction::In;
+
+    #[inline(always)]
+    fn admits(&self, bytes: u64, limits: &Limits) -> bool {
+        bytes == 8 && self.target.takes_atomics && limits.atomics.is_some()
+    }
+
+    #[inline(always)]
+    fn check(&self, bytes: u32, limits: &Limits) -> Result<(), PostError> {
+        if limits.atomics.is_none() {
+            return Err(PostError::AtomicsUnsupported);
+        }
+        if bytes != 8 {
+            return Err(PostError::AtomicLength);
+        }
+        self.target.check(Access::REMOTE_ATOMIC, bytes)?;
+        if !self.target.takes_atomics {
+            return Err(PostError::AtomicAlignment);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn encode(&self, mut put: impl FnMut(Segment)) {
+        put(self.target.segment);
+        put(Segment::new(wqe::atomic(self.swap_or_add, self.compare)));
+    }
+}
+
+/// Where a datagram goes, ready to be copied into requests.
+#[derive(Clone, Copy)]
+pub struct Destination {
+    segments: [Segment; 3],
+}
+
+impl Destination {
+    /// Joins an address handle's vector (`*mlx5dv_ah::av`) with a QP's number and queue key.
+    pub fn new(address_vector: [u8; ADDRESS_VECTOR_BYTES], qp_number: u32, queue_key: u32) -> Self {
+        let vector = wqe::address_datagram(address_vector, qp_number, queue_key);
+        let word = |at: usize| u64::from_le_bytes(core::array::from_fn(|i| vector[at + i]));
+        let segment = |at: usize| Segment::new([word(at), word(at + 8)]);
+        Self {
+            segments: core::array::from_fn(|index| segment(index * SEGMENT_BYTES)),
+        }
+    }
+}
+
+impl fmt::Debug for Destination {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let qp_number = u32::from_be(self.segments[0].words()[1] as u32) & crate::mlx5::MASK_24;
+        write!(f, "Destination(QP {qp_number:#x})")
+    }
+}

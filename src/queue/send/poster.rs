@@ -1,0 +1,327 @@
+//! Writes WQEs into the send ring and rings for them, whatever the transport.
+
+use super::SendRing;
+use super::credits::{Credits, Signalling};
+use super::op::{self, Limits, Operands};
+use crate::arch::{self, Segment};
+use crate::error::{aligned, geometry};
+use crate::mlx5::producer_record;
+use crate::mlx5::wqe::{self, Control, flag, opcode};
+use crate::queue::ledger::{Audience, Kind, Ledger, Position, Wqes};
+use crate::queue::payload::{Direction, Payload, PayloadLimits};
+use crate::queue::{check_qp_number, check_ring};
+use crate::{AttachError, Doorbell, Inline, PostError, Simd, Storage, Transport};
+
+/// One request, as the builder leaves it.
+#[derive(Clone, Copy)]
+pub(super) struct Work<O, P> {
+    pub operands: O,
+    pub payload: P,
+    pub opcode: u8,
+    pub flags: u8,
+    pub immediate: u32,
+    pub id: u64,
+}
+
+impl<O: Operands, P: Payload> Work<O, P> {
+    #[inline(always)]
+    pub fn new(opcode: u8, operands: O, payload: P) -> Self {
+        Self {
+            operands,
+            payload,
+            opcode,
+            flags: 0,
+            immediate: 0,
+            id: 0,
+        }
+    }
+
+    #[inline(always)]
+    pub fn blocks(payload_segments: u32) -> u32 {
+        wqe::blocks(1 + O::SEGMENTS + payload_segments)
+    }
+
+    /// Whether the NIC may want to put the result in a CQE that nobody has asked for.
+    #[inline(always)]
+    pub fn needs_unasked_cqe(&self, limits: &Limits) -> bool {
+        O::DIRECTION == Direction::In && self.flags & flag::SIGNAL == 0 && limits.results_in_cqe
+    }
+}
+
+/// The fixed facts that writing a WQE needs. A batch copies them, to keep them in registers.
+#[derive(Clone, Copy)]
+pub(super) struct Encoder {
+    pub wqes: Wqes,
+    pub ledger: Ledger,
+    pub control_qp: Segment,
+}
+
+impl Encoder {
+    /// Writes `work` and its slot at `start`, and returns the position after it.
+    ///
+    /// # Safety
+    /// The blocks that it takes are free, and `payload_segments` is the payload's true count.
+    #[inline(always)]
+    pub unsafe fn write<O: Operands, P: Payload>(
+        self,
+        start: Position,
+        work: Work<O, P>,
+        payload_segments: u32,
+        audience: Audience,
+    ) -> Position {
+        let index = start.index();
+        let end = start.after(Work::<O, P>::blocks(payload_segments));
+        // SAFETY: the ring and its ledger have one mask.
+        unsafe { self.ledger.slot_masked(index, self.wqes.mask) }.record(work.id, end, audience);
+
+        let control = Control {
+            opcode: work.opcode,
+            segments: 1 + O::SEGMENTS + payload_segments,
+            flags: work.flags,
+            immediate: work.immediate,
+        };
+        let mut written = 0;
+        let mut put = |segment| {
+            // SAFETY: the address is masked into the ring, and the caller found its block free.
+            unsafe { self.wqes.segment(index, written).write(segment) };
+            written += 1;
+        };
+        let fixed = self.control_qp.or(Segment::new(control.encode()));
+        put(fixed.or(Segment::new(wqe::control_index(index))));
+        work.operands.encode(&mut put);
+        if payload_segments != 0 {
+            work.payload.encode(&mut put);
+        }
+        end
+    }
+
+    #[inline(always)]
+    pub fn read_block(self, index: u32) -> [Segment; 4] {
+        // SAFETY: the address is masked into the ring, which only the poster writes.
+        unsafe { self.wqes.block(index).cast::<[Segment; 4]>().read() }
+    }
+}
+
+pub(in crate::queue) struct Poster {
+    pub(super) encoder: Encoder,
+    /// The position after the last request pushed, rung or not.
+    pub head: Position,
+    /// Up to this index requests need no look at `credits`. Never before `head`.
+    pub(super) stop: u32,
+    record: *mut u32,
+    pub(super) limits: Limits,
+    pub(super) credits: Credits,
+    pub(super) simd: Simd,
+    pub ledger: Ledger,
+    pub qp_number: u32,
+}
+
+// SAFETY: the ring is tied to no thread, and the ledger is shared through atomics.
+unsafe impl Send for Poster {}
+
+impl Poster {
+    /// # Safety
+    /// As for `CompletionQueue::attach_send`, and the poster does not outlive `storage`'s borrow.
+    pub unsafe fn new<T: Transport>(
+        ring: &SendRing,
+        storage: &mut [Storage],
+    ) -> Result<Self, AttachError> {
+        check_qp_number(ring.qp_number)?;
+        geometry(
+            aligned(ring.buffer, wqe::BLOCK_BYTES),
+            "a send ring must be non-null and aligned to 64 bytes",
+        )?;
+        geometry(
+            ring.max_slices != 0,
+            "a send queue must allow at least one slice in a request",
+        )?;
+        geometry(
+            !T::DATAGRAM || (1..=wqe::MAX_MESSAGE).contains(&ring.mtu),
+            "a datagram queue needs its port's MTU",
+        )?;
+        // SAFETY: the caller vouches for the record.
+        unsafe { check_ring(ring.blocks, ring.depth, ring.record, ring.first_index) }?;
+
+        let header = 1 + if T::DATAGRAM {
+            op::SendTo::SEGMENTS
+        } else {
+            op::Write::SEGMENTS
+        };
+        let spare = wqe::MAX_SEGMENTS - header;
+        let spare_bytes = spare * wqe::SEGMENT_BYTES as u32 - wqe::INLINE_HEADER_BYTES as u32;
+        let payload = PayloadLimits {
+            slices: ring.max_slices.min(spare),
+            inline: ring.max_inline.min(spare_bytes),
+        };
+        let largest =
+            wqe::blocks(header + payload.slices.max(wqe::inline_segments(payload.inline)));
+        geometry(
+            largest <= ring.blocks,
+            "a send ring must hold the largest request that its limits allow",
+        )?;
+
+        let wqes = Wqes {
+            first: ring.buffer.cast(),
+            mask: ring.blocks - 1,
+            stride: wqe::SEGMENTS_PER_BLOCK,
+        };
+        let start = Position::first(ring.first_index);
+        // SAFETY: the caller keeps the storage borrowed.
+        let ledger = unsafe { Ledger::create(storage, Kind::Send, wqes, ring.depth, start) }?;
+        Ok(Self {
+            encoder: Encoder {
+                wqes,
+                ledger,
+                control_qp: Segment::new(wqe::control_qp(ring.qp_number)),
+            },
+            head: start,
+            stop: start.index(),
+            record: ring.record,
+            limits: Limits {
+                payload,
+                message: if T::DATAGRAM {
+                    ring.mtu
+                } else {
+                    wqe::MAX_MESSAGE
+                },
+                atomics: ring.atomics.filter(|_| T::RELIABLE),
+                results_in_cqe: ring.results_in_cqe,
+            },
+            credits: Credits::new(ring.blocks, ring.depth, largest, start),
+            simd: Simd::detect(),
+            ledger,
+            qp_number: ring.qp_number,
+        })
+    }
+
+    /// Starts again from index 0, as the NIC does after a reset.
+    pub fn restart(&mut self) {
+        self.head = Position::first(0);
+        self.stop = 0;
+        self.credits.restart(self.head);
+        self.ledger.restart(self.head);
+        // SAFETY: the record lives as long as the poster.
+        unsafe { self.record.write_volatile(0) };
+    }
+
+    pub(super) fn set_signalling(&mut self, signalling: Signalling) {
+        (self.credits).set_signalling(signalling, self.ledger, self.head);
+        self.stop = self.head.index();
+    }
+
+    pub(super) fn set_ready(&mut self, ready: bool) {
+        self.credits.ready = ready;
+        self.stop = self.head.index();
+    }
+
+    /// Pushes what the fast path would not: it names the fault, or finds room, or signals.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn push_slowly<O: Operands, P: Payload>(
+        &mut self,
+        work: Work<O, P>,
+    ) -> Result<(), PostError> {
+        let asked = if work.needs_unasked_cqe(&self.limits) {
+            Some(Audience::Queue)
+        } else {
+            (work.flags & flag::SIGNAL != 0).then_some(Audience::Caller)
+        };
+        self.push_for(work, asked)
+    }
+
+    #[inline(always)]
+    fn push_for<O: Operands, P: Payload>(
+        &mut self,
+        mut work: Work<O, P>,
+        asked: Option<Audience>,
+    ) -> Result<(), PostError> {
+        let size = work.payload.measure(O::DIRECTION, &self.limits.payload)?;
+        if size.bytes > self.limits.message.into() {
+            return Err(PostError::MessageTooLong);
+        }
+        work.operands.check(size.bytes as u32, &self.limits)?;
+        let blocks = Work::<O, P>::blocks(size.segments);
+        let audience = self.credits.admit(self.ledger, self.head, blocks, asked)?;
+        if audience.is_some() {
+            work.flags |= flag::SIGNAL;
+        }
+        let audience = audience.unwrap_or(Audience::Caller);
+        // SAFETY: `admit` found the blocks free, and the size was just measured.
+        self.head = unsafe { self.encoder.write(self.head, work, size.segments, audience) };
+        self.stop = (self.head.index()).wrapping_add(self.credits.budget(self.head));
+        Ok(())
+    }
+
+    /// Hands the NIC everything up to `head`. The last WQE starts at `last`, and goes by BlueFlame
+    /// if it is the only one since `start`.
+    #[inline(always)]
+    pub(super) fn ring(
+        &self,
+        encoder: Encoder,
+        doorbell: &Doorbell,
+        [start, last, head]: [Position; 3],
+    ) {
+        let publish = || {
+            encoder.ledger.publish(head);
+            // SAFETY: the record lives as long as the poster.
+            unsafe { arch::publish(self.record, producer_record(head.index())) };
+        };
+        let blocks = head.entries_since(start);
+        if blocks == 1 && doorbell.holds(1) {
+            // Read before any barrier, so that the compiler still has the segments in registers.
+            let block = encoder.read_block(last.index());
+            publish();
+            // SAFETY: the register holds a block.
+            unsafe { doorbell.copy(1, |_| block) };
+        } else if last == start && doorbell.holds(blocks) {
+            publish();
+            let block = |offset| encoder.read_block(last.index().wrapping_add(offset));
+            // SAFETY: the register holds these blocks.
+            unsafe { doorbell.copy(blocks, block) };
+        } else {
+            let [control, _] = encoder.read_block(last.index())[0].words();
+            publish();
+            doorbell.ring(control);
+        }
+    }
+
+    /// Where the last request starts, found by following the slots from an earlier request.
+    fn last_request(&self, mut from: Position) -> Position {
+        while let Some(sent) = self.ledger.slot(from.index()).sent(from.index())
+            && sent.end != self.head
+        {
+            from = sent.end;
+        }
+        from
+    }
+
+    /// Rings for whatever has been pushed and not rung, when no batch remembers what that is.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn ring_pending(&self, doorbell: &Doorbell) {
+        let start = self.ledger.published();
+        if start != self.head {
+            let positions = [start, self.last_request(start), self.head];
+            self.ring(self.encoder, doorbell, positions);
+        }
+    }
+
+    pub(super) fn drain(&mut self, doorbell: &Doorbell) -> bool {
+        let retired = self.ledger.retired();
+        if retired == self.head {
+            return true;
+        }
+        if self.credits.last_signal != self.head {
+            let [control, ..] = self.encoder.read_block(self.last_request(retired).index());
+            if Control::decode(control.words()).flags & flag::SIGNAL != 0 {
+                self.credits.last_signal = self.head;
+            } else {
+                let nop = Work::new(opcode::NOP, op::Nop(()), Inline(&[]));
+                // A full ring holds a signalled request, so a later call will find room.
+                let _full = self.push_for(nop, Some(Audience::Drain));
+            }
+        }
+        self.ring_pending(doorbell);
+        false
+    }
+}

@@ -1,0 +1,264 @@
+//! This machine's regions.
+
+use core::fmt;
+use core::marker::PhantomData;
+use core::ops::{Bound, RangeBounds};
+
+use super::table::{Listing, RegionTable};
+use super::{Access, LocalKey, RemoteKey, RemoteRegion, within};
+use crate::arch::{self, Segment};
+use crate::error::{AttachError, PostError, geometry};
+use crate::mlx5::wqe::{Data, MAX_MESSAGE};
+
+/// Marks a region that the CPU can read and write.
+#[derive(Debug)]
+pub enum HostMemory {}
+
+/// Marks a region that only the NIC may touch, such as GPU memory.
+#[derive(Debug)]
+pub enum DeviceMemory {}
+
+/// What registering memory with the NIC gave.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Registration {
+    /// The address by which the NIC knows the first byte. It need not be the CPU's address.
+    pub address: u64,
+    /// The length in bytes.
+    pub len: usize,
+    /// The key for this machine's requests.
+    pub local_key: LocalKey,
+    /// The key for peers.
+    pub remote_key: RemoteKey,
+    /// The rights it was registered with.
+    pub access: Access,
+}
+
+/// Registered memory, on the host or on a device.
+///
+/// The NIC may write a region at any time, so safe code copies bytes in and out and never holds a
+/// reference to them. Only host regions offer that.
+///
+/// A region may be dropped while requests still name it. They fail, and neither the NIC nor the
+/// poller touches the memory again.
+#[derive(Debug)]
+pub struct Region<'t, M = HostMemory> {
+    registration: Registration,
+    /// Null for device memory.
+    host: *mut u8,
+    /// Lets pollers copy into the region for as long as it is held.
+    _listing: Option<Listing<'t>>,
+    memory: PhantomData<M>,
+}
+
+// SAFETY: the memory is tied to no thread.
+unsafe impl<M> Send for Region<'_, M> {}
+// SAFETY: safe methods reach the memory only through `copy_shared`, which tolerates races.
+unsafe impl<M> Sync for Region<'_, M> {}
+
+fn check(registration: &Registration) -> Result<(), AttachError> {
+    let Registration { address, len, .. } = *registration;
+    geometry(
+        address.checked_add(len as u64).is_some() && len <= isize::MAX as usize,
+        "a region must end within the address space",
+    )
+}
+
+impl<'t> Region<'t, HostMemory> {
+    /// Wraps registered host memory, which the CPU sees at `host`.
+    ///
+    /// `table` is the one that the device's completion queues were attached with.
+    ///
+    /// # Safety
+    /// - `registration` is true, and the NIC's view of it is the memory at `host`.
+    /// - That memory is initialised, readable and writable until the region is dropped, and is not
+    ///   freed before it is deregistered.
+    /// - No reference to it is used while a request, a peer or this region may write it.
+    pub unsafe fn host(
+        table: &'t RegionTable<'t>,
+        registration: Registration,
+        host: *mut u8,
+    ) -> Result<Self, AttachError> {
+        check(&registration)?;
+        geometry(!host.is_null(), "a host region needs a non-null pointer")?;
+        let listing = if registration.access.contains(Access::LOCAL_WRITE) {
+            // SAFETY: the caller keeps the memory writable until the region, and so this, drops.
+            Some(unsafe { table.list(&registration, host) }?)
+        } else {
+            None
+        };
+        Ok(Self {
+            registration,
+            host,
+            _listing: listing,
+            memory: PhantomData,
+        })
+    }
+
+    #[inline]
+    fn pointer(&self, offset: usize, len: usize) -> Result<*mut u8, PostError> {
+        if !within(offset as u64, len as u64, self.len() as u64) {
+            return Err(PostError::OutOfBounds);
+        }
+        Ok(self.host.wrapping_add(offset))
+    }
+
+    /// Copies `bytes` into the region at `offset`.
+    #[inline]
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), PostError> {
+        let to = self.pointer(offset, bytes.len())?;
+        // SAFETY: the range is in bounds, and no reference may cover bytes that are being written.
+        unsafe { arch::copy_shared(bytes.as_ptr(), to, bytes.len()) };
+        Ok(())
+    }
+
+    /// Fills `bytes` from the region at `offset`.
+    ///
+    /// Bytes that the NIC is writing meanwhile may each be old or new.
+    #[inline]
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), PostError> {
+        let from = self.pointer(offset, bytes.len())?;
+        // SAFETY: the range is in bounds, and `bytes` is exclusive so it cannot overlap it.
+        unsafe { arch::copy_shared(from, bytes.as_mut_ptr(), bytes.len()) };
+        Ok(())
+    }
+
+    /// Borrows part of the region without copying it.
+    ///
+    /// # Safety
+    /// While the borrow lasts nothing writes the range: no unfinished receive, READ or atomic
+    /// names it, no peer writes it, and neither does this program.
+    #[inline]
+    pub unsafe fn bytes(&self, range: impl RangeBounds<usize>) -> Result<&[u8], PostError> {
+        let (offset, len) = self.locate(range)?;
+        // SAFETY: the range is in bounds and initialised, and the caller keeps writers away.
+        Ok(unsafe { core::slice::from_raw_parts(self.host.add(offset), len) })
+    }
+
+    /// The CPU's address of the first byte, for filling the region in place.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.host
+    }
+}
+
+impl Region<'_, DeviceMemory> {
+    /// Wraps registered memory that the CPU must not touch.
+    ///
+    /// # Safety
+    /// `registration` is true, and the memory is not freed before it is deregistered.
+    pub unsafe fn device(registration: Registration) -> Result<Self, AttachError> {
+        check(&registration)?;
+        Ok(Self {
+            registration,
+            host: core::ptr::null_mut(),
+            _listing: None,
+            memory: PhantomData,
+        })
+    }
+}
+
+impl<M> Region<'_, M> {
+    /// The address, length, keys and rights.
+    #[inline]
+    pub fn registration(&self) -> &Registration {
+        &self.registration
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.registration.len
+    }
+
+    /// Whether the length is 0.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// What a peer needs in order to reach this region.
+    pub fn remote(&self) -> RemoteRegion {
+        RemoteRegion {
+            address: self.registration.address,
+            len: self.len() as u64,
+            key: self.registration.remote_key,
+            access: self.registration.access,
+        }
+    }
+
+    /// The offset and length of `range`.
+    #[inline(always)]
+    fn locate(&self, range: impl RangeBounds<usize>) -> Result<(usize, usize), PostError> {
+        // Saturating is enough, since no region is `usize::MAX` bytes long.
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&start) => start.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&end) => end.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len(),
+        };
+        if start > end || end > self.len() {
+            arch::rarely();
+            return Err(PostError::OutOfBounds);
+        }
+        Ok((start, end - start))
+    }
+
+    /// Checks a range of at most 1 GiB once, for any number of requests.
+    #[inline(always)]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Slice<'_>, PostError> {
+        let (offset, len) = self.locate(range)?;
+        if len > MAX_MESSAGE as usize {
+            arch::rarely();
+            return Err(PostError::MessageTooLong);
+        }
+        let data = Data {
+            len: len as u32,
+            key: self.registration.local_key.0,
+            address: self.registration.address.wrapping_add(offset as u64),
+        };
+        let last_to_read = data.len.wrapping_sub(1);
+        let writable = self.registration.access.contains(Access::LOCAL_WRITE);
+        Ok(Slice {
+            segment: Segment::new(data.encode()),
+            last_to_read,
+            last_to_write: if writable { last_to_read } else { u32::MAX },
+            region: PhantomData,
+        })
+    }
+}
+
+/// A checked range of a [`Region`], ready to be copied into requests.
+#[derive(Clone, Copy)]
+pub struct Slice<'r> {
+    pub(crate) segment: Segment,
+    /// The last byte's offset, or `u32::MAX` if the slice is empty or lacks the right. So one
+    /// comparison with a limit checks length, emptiness and rights together.
+    pub(crate) last_to_read: u32,
+    pub(crate) last_to_write: u32,
+    region: PhantomData<&'r ()>,
+}
+
+impl Slice<'_> {
+    /// The length in bytes.
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.last_to_read.wrapping_add(1) as usize
+    }
+
+    /// Whether the length is 0.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+}
+
+impl fmt::Debug for Slice<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Data { len, key, address } = Data::decode(self.segment.words());
+        write!(f, "Slice({len} bytes at {address:#x}, key {key:#x})")
+    }
+}

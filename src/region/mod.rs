@@ -1,0 +1,40 @@
+//! Registered memory, here and at a peer: keys, rights, bounds and slices.
+
+mod local;
+mod remote;
+mod table;
+
+pub use local::{DeviceMemory, HostMemory, Region, Registration, Slice};
+pub use remote::{RemoteAddress, RemoteRegion};
+pub use table::RegionTable;
+
+bitflags::bitflags! {
+    /// What the NIC may do to a region. It may always read it for this machine's own requests.
+    ///
+    /// The values are those of `ibv_access_flags`.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    pub struct Access: u32 {
+        /// Receives, READs and atomics may put their results here.
+        const LOCAL_WRITE = 1;
+        /// Peers may WRITE here.
+        const REMOTE_WRITE = 2;
+        /// Peers may READ from here.
+        const REMOTE_READ = 4;
+        /// Peers may aim atomics here.
+        const REMOTE_ATOMIC = 8;
+    }
+}
+
+/// The key by which this machine's requests name one of its regions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LocalKey(pub u32);
+
+/// The key by which a peer names a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RemoteKey(pub u32);
+
+/// Whether `len` bytes from `offset` lie within `limit` bytes.
+#[inline(always)]
+pub(crate) const fn within(offset: u64, len: u64, limit: u64) -> bool {
+    offset <= limit && len <= limit - offset
+}

@@ -1,0 +1,105 @@
+//! A peer's regions.
+
+use core::fmt;
+
+use super::{Access, RemoteKey};
+use crate::arch::{self, Segment};
+use crate::error::PostError;
+use crate::mlx5::wqe::{self, MAX_MESSAGE};
+
+/// A region as its owner describes it to a peer.
+///
+/// The peer's NIC enforces the true bounds and rights, by failing the connection. This copy lets a
+/// mistake be refused here instead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RemoteRegion {
+    /// The address by which the owner's NIC knows the first byte.
+    pub address: u64,
+    /// The length in bytes.
+    pub len: u64,
+    /// The key that grants access.
+    pub key: RemoteKey,
+    /// The rights it was registered with.
+    pub access: Access,
+}
+
+impl RemoteRegion {
+    /// The length of [`to_bytes`](Self::to_bytes).
+    pub const BYTES: usize = 24;
+
+    /// The address, length, key and rights, each big-endian.
+    pub fn to_bytes(&self) -> [u8; Self::BYTES] {
+        let mut bytes = [0; Self::BYTES];
+        bytes[0..8].copy_from_slice(&self.address.to_be_bytes());
+        bytes[8..16].copy_from_slice(&self.len.to_be_bytes());
+        bytes[16..20].copy_from_slice(&self.key.0.to_be_bytes());
+        bytes[20..24].copy_from_slice(&self.access.bits().to_be_bytes());
+        bytes
+    }
+
+    /// Reads what [`to_bytes`](Self::to_bytes) wrote.
+    pub fn from_bytes(bytes: &[u8; Self::BYTES]) -> Self {
+        let word = |at: usize| u64::from_be_bytes(core::array::from_fn(|i| bytes[at + i]));
+        Self {
+            address: word(0),
+            len: word(8),
+            key: RemoteKey((word(16) >> 32) as u32),
+            access: Access::from_bits_truncate(word(16) as u32),
+        }
+    }
+
+    /// Checks an offset once, for any number of requests.
+    #[inline(always)]
+    pub fn at(&self, offset: u64) -> Result<RemoteAddress, PostError> {
+        let Some(remaining) = self.len.checked_sub(offset) else {
+            arch::rarely();
+            return Err(PostError::RemoteOutOfBounds);
+        };
+        let address = self.address.wrapping_add(offset);
+        let room = remaining.min(MAX_MESSAGE.into()) as u32;
+        let room_for = |right| if self.access.contains(right) { room } else { 0 };
+        Ok(RemoteAddress {
+            segment: Segment::new(wqe::remote_address(address, self.key.0)),
+            room_to_write: room_for(Access::REMOTE_WRITE),
+            room_to_read: room_for(Access::REMOTE_READ),
+            takes_atomics: room_for(Access::REMOTE_ATOMIC) >= 8 && address.is_multiple_of(8),
+            access: self.access.bits() as u8,
+            room,
+        })
+    }
+}
+
+/// A checked place in a [`RemoteRegion`], ready to be copied into requests.
+#[derive(Clone, Copy)]
+pub struct RemoteAddress {
+    pub(crate) segment: Segment,
+    /// The longest message that fits, or 0 without the right.
+    pub(crate) room_to_write: u32,
+    pub(crate) room_to_read: u32,
+    pub(crate) takes_atomics: bool,
+    // These two only explain a refusal.
+    access: u8,
+    room: u32,
+}
+
+impl RemoteAddress {
+    /// Says why `len` bytes cannot be accessed with `right`.
+    pub(crate) fn check(&self, right: Access, len: u32) -> Result<(), PostError> {
+        // An empty message touches no memory, so the peer does not look at its key.
+        if len != 0 && !Access::from_bits_retain(self.access.into()).contains(right) {
+            return Err(PostError::RemoteAccessDenied);
+        }
+        if len > self.room {
+            return Err(PostError::RemoteOutOfBounds);
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for RemoteAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [address, key] = self.segment.words();
+        let (address, key) = (u64::from_be(address), u32::from_be(key as u32));
+        write!(f, "RemoteAddress({address:#x}, key {key:#x})")
+    }
+}

@@ -1,0 +1,165 @@
+//! Tells a poller which memory it may copy into.
+
+use core::fmt;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
+
+use super::{Registration, within};
+use crate::{AttachError, Storage, arch};
+
+const FREE: u64 = 0;
+/// Being filled in or being removed.
+const CLAIMED: u64 = 1;
+
+const fn listed(key: u32) -> u64 {
+    (key as u64) << 32 | 2
+}
+
+#[derive(Default)]
+struct Entry {
+    state: AtomicU64,
+    address: AtomicU64,
+    len: AtomicU64,
+    host: AtomicPtr<u8>,
+}
+
+/// Counts copies in progress, on a cache line of its own.
+#[repr(align(64))]
+struct Copiers(AtomicU32);
+
+const LANES: usize = 16;
+
+/// The writable host regions of one device.
+///
+/// The NIC may put a small payload inside its completion and leave the copy to the CPU. The poller
+/// copies only into regions that are listed here, so it never touches GPU memory or memory that
+/// has been released. Pollers never wait for the table; dropping a region waits out any copy that
+/// has begun.
+pub struct RegionTable<'a> {
+    entries: &'a [Entry],
+    /// The furthest that any entry has been placed from its home.
+    longest_probe: AtomicUsize,
+    /// Completion queues take these in turn, so that their threads seldom share a line.
+    lanes: [Copiers; LANES],
+    next_lane: AtomicUsize,
+}
+
+impl<'a> RegionTable<'a> {
+    /// The lines of [`Storage`] that keep look-ups short with this many regions.
+    pub const fn lines(regions: usize) -> usize {
+        Storage::lines_for_bytes(2 * regions * size_of::<Entry>())
+    }
+
+    /// Makes an empty table.
+    pub fn new(storage: &'a mut [Storage]) -> Self {
+        let len = size_of_val(storage) / size_of::<Entry>();
+        let first = storage.as_mut_ptr().cast::<Entry>();
+        // SAFETY: the storage is ours for 'a, aligned for entries and long enough for `len`, and
+        // each is written before the slice is formed.
+        let entries = unsafe {
+            (0..len).for_each(|index| first.add(index).write(Entry::default()));
+            core::slice::from_raw_parts(first, len)
+        };
+        Self {
+            entries,
+            longest_probe: AtomicUsize::new(0),
+            lanes: [const { Copiers(AtomicU32::new(0)) }; LANES],
+            next_lane: AtomicUsize::new(0),
+        }
+    }
+
+    /// Every entry, starting at the key's home.
+    #[inline]
+    fn probe(&self, key: u32) -> impl Iterator<Item = &Entry> {
+        let hash = u64::from(key.wrapping_mul(0x9e37_79b1));
+        let home = (hash.wrapping_mul(self.entries.len() as u64) >> 32) as usize;
+        let (before, from_home) = self.entries.split_at(home.min(self.entries.len()));
+        from_home.iter().chain(before)
+    }
+
+    /// # Safety
+    /// The memory at `host` is writable, for the registration's length, until the listing drops.
+    pub(super) unsafe fn list(
+        &'a self,
+        registration: &Registration,
+        host: *mut u8,
+    ) -> Result<Listing<'a>, AttachError> {
+        let key = registration.local_key.0;
+        let claim = |entry: &Entry| {
+            entry
+                .state
+                .compare_exchange(FREE, CLAIMED, Acquire, Relaxed)
+        };
+        let (distance, entry) = (self.probe(key).enumerate())
+            .find(|(_, entry)| claim(entry).is_ok())
+            .ok_or(AttachError::TooManyRegions)?;
+        entry.address.store(registration.address, Relaxed);
+        entry.len.store(registration.len as u64, Relaxed);
+        entry.host.store(host, Relaxed);
+        self.longest_probe.fetch_max(distance, Relaxed);
+        entry.state.store(listed(key), Release);
+        Ok(Listing { table: self, entry })
+    }
+
+    /// A lane for one completion queue to pass to [`copy_in`](Self::copy_in).
+    pub(crate) fn assign_lane(&self) -> usize {
+        self.next_lane.fetch_add(1, Relaxed)
+    }
+
+    /// Copies `bytes` to the NIC's `address` under `key`, if that is listed memory.
+    #[inline]
+    pub(crate) fn copy_in(&self, lane: usize, key: u32, address: u64, bytes: &[u8]) -> bool {
+        let Copiers(copiers) = &self.lanes[lane % LANES];
+        // Both this pair and its mirror in `Listing::drop` are SeqCst, so either the entry is seen
+        // withdrawn here or this copy is seen there.
+        copiers.fetch_add(1, SeqCst);
+        let mut copied = false;
+        for entry in self.probe(key).take(self.longest_probe.load(Relaxed) + 1) {
+            if entry.state.load(SeqCst) != listed(key) {
+                continue;
+            }
+            let offset = address.wrapping_sub(entry.address.load(Relaxed));
+            if within(offset, bytes.len() as u64, entry.len.load(Relaxed)) {
+                let to = entry.host.load(Relaxed).wrapping_add(offset as usize);
+                // SAFETY: the range is within a listed region, whose release waits for us.
+                unsafe { arch::copy_shared(bytes.as_ptr(), to, bytes.len()) };
+                copied = true;
+                break;
+            }
+        }
+        copiers.fetch_sub(1, Release);
+        copied
+    }
+}
+
+impl fmt::Debug for RegionTable<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RegionTable")
+            .field("capacity", &self.entries.len())
+            .finish_non_exhaustive()
+    }
+}
+
+/// A region's place in the table.
+pub(super) struct Listing<'t> {
+    table: &'t RegionTable<'t>,
+    entry: &'t Entry,
+}
+
+impl Drop for Listing<'_> {
+    fn drop(&mut self) {
+        self.entry.state.store(CLAIMED, SeqCst);
+        for Copiers(copiers) in &self.table.lanes {
+            while copiers.load(SeqCst) != 0 {
+                core::hint::spin_loop();
+            }
+        }
+        self.entry.state.store(FREE, Release);
+    }
+}
+
+impl fmt::Debug for Listing<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Listing")
+    }
+}
