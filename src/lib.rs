@@ -38,6 +38,9 @@ mod queue;
 #[allow(unsafe_code)]
 mod region;
 mod storage;
+#[cfg(feature = "verbs")]
+#[allow(unsafe_code)]
+pub mod verbs;
 
 pub use arch::Simd;
 #[cfg(feature = "trace")]
