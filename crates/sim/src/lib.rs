@@ -26,8 +26,10 @@ mod direct;
 mod engine;
 mod error;
 mod fault;
+mod fd_set;
 mod mapping;
 mod sim;
+pub mod verbs;
 mod violation;
 mod wire;
 

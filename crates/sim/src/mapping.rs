@@ -2,10 +2,19 @@
 
 use crate::engine::Dma;
 use crate::error::{Error, Result};
+use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
+use std::os::fd::OwnedFd;
 use std::ptr;
 
 pub(crate) use rustix::param::page_size;
+
+pub(crate) fn memory_file(name: &str, len: u64) -> Result<OwnedFd> {
+    let file = memfd_create(name, MemfdFlags::CLOEXEC)
+        .map_err(|error| Error::os("create a memory file", error))?;
+    ftruncate(&file, len).map_err(|error| Error::os("size a memory file", error))?;
+    Ok(file)
+}
 
 pub(crate) struct Mapping {
     address: usize,

@@ -116,7 +116,8 @@ impl Sim {
         })
     }
 
-    /// The completion and asynchronous events since the last call.
+    /// The completion and asynchronous events since the last call. Those of queues made through
+    /// libibverbs go to its descriptors instead.
     pub fn take_events(&self) -> Vec<Event> {
         self.drive(|engine| std::mem::take(&mut engine.shared.report.events))
     }
@@ -134,6 +135,12 @@ impl Sim {
     /// What bytes 33 to 35 of this QP's CQEs hold. libmlx5 finds the QP by it.
     pub fn user_index(&self, qpn: u32) -> Result<u32> {
         Ok(self.lock().engine.qp(qpn)?.setup.user_index)
+    }
+
+    /// The numbers of a QP's send CQ and receive CQ.
+    pub fn cqs_of(&self, qpn: u32) -> Result<(u32, u32)> {
+        let setup = self.lock().engine.qp(qpn)?.setup;
+        Ok((setup.send_cq, setup.receive_cq))
     }
 
     /// Appends a raw entry to a CQ, setting its owner bit. For a CQ of 128-byte entries it takes

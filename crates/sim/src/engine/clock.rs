@@ -7,7 +7,7 @@ pub(crate) struct Clock {
     base: u64,
     real_since: Option<Instant>,
     /// The Unix time at which the clock read 0.
-    epoch: Duration,
+    pub epoch: Duration,
 }
 
 impl Clock {

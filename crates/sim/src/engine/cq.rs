@@ -2,7 +2,8 @@
 
 use super::{Dma, Event, Report};
 use crate::Rule;
-use crate::wire::MASK_24;
+use crate::error::{Result, require};
+use crate::wire::{MASK_24, cqe};
 
 /// How the device learns that a CQ is armed.
 #[derive(Clone, Copy, Debug)]
@@ -12,6 +13,9 @@ pub(crate) enum Arming {
     /// From the record, once this register holds anything. The first arm of a new CQ stores 0 in
     /// the record, so the record alone cannot show it.
     Register(Dma),
+    /// From the record alone, whose arm word the device first sets to a value that no driver stores.
+    /// This serves CQs that share one register.
+    Record,
 }
 
 pub(crate) struct CqSetup {
@@ -47,6 +51,9 @@ fn ahead(from: u32, to: u32) -> i32 {
 impl Cq {
     pub fn new(cqn: u32, setup: CqSetup) -> Self {
         let first = setup.first_index;
+        if let Arming::Record = setup.arming {
+            setup.record.store_word(1, u32::MAX);
+        }
         Self {
             cqn,
             setup,
@@ -109,6 +116,11 @@ impl Cq {
             self.dead = true;
             return;
         }
+        self.append(entry, urgent);
+        self.fire_if_armed(report);
+    }
+
+    fn append(&mut self, entry: &[u8], urgent: bool) {
         let (slot, last) = (self.slot(self.produced), entry.len() - 1);
         slot.write(0, &entry[..last]);
         slot.release_byte(
@@ -119,7 +131,32 @@ impl Cq {
             self.last_urgent = Some(self.produced);
         }
         self.produced = self.produced.wrapping_add(1);
-        self.fire_if_armed(report);
+    }
+
+    /// Ends the ring with a marker and goes on in `ring`. The driver moves the entries before the
+    /// marker across.
+    pub fn resize(&mut self, ring: Dma, report: &mut Report) -> Result<()> {
+        let size = self.setup.entry_bytes;
+        let (waiting, room) = (self.unconsumed(report), (ring.len() / size) as u32 - 1);
+        require!(
+            waiting <= room,
+            "CQ {:#x} holds {waiting} completions, more than the new size of {room}",
+            self.cqn
+        );
+        require!(
+            !self.dead && waiting < self.entries(),
+            "CQ {:#x} is full or overrun",
+            self.cqn
+        );
+        let marker = &mut [0; 128][..size];
+        marker[size - 1] = cqe::RESIZED;
+        self.append(marker, false);
+        self.setup.ring = ring;
+        self.destroyed = self.produced;
+        // The driver skips the marker, but publishes that only at its next poll.
+        let consumed = self.produced.wrapping_sub(waiting);
+        self.setup.record.store_word(0, consumed & MASK_24);
+        Ok(())
     }
 
     /// Follows the record between completions.
@@ -152,6 +189,7 @@ impl Cq {
     fn fire_if_armed(&mut self, report: &mut Report) {
         let request = match self.setup.arming {
             Arming::Told => self.told_arm,
+            Arming::Record => Some(self.setup.record.load_word(1)),
             Arming::Register(register) => {
                 (register.load_word(1) != 0).then(|| self.setup.record.load_word(1))
             }

@@ -189,6 +189,22 @@ impl Engine {
             .sum()
     }
 
+    /// Catches up with a QP, or with all, before a command takes something away. Hardware would
+    /// have started long ago on what was posted before the command.
+    pub fn catch_up(&mut self, only_qpn: Option<u32>) {
+        if !self.shared.clock.is_real() {
+            return;
+        }
+        match only_qpn.and_then(|qpn| self.qps.get_mut(&qpn)) {
+            Some(qp) => {
+                qp.observe(&mut self.shared);
+                let qpn = qp.qpn;
+                self.work(qpn, usize::MAX)
+            }
+            None => self.pass(),
+        };
+    }
+
     /// Moves virtual time to the next timer that is sure to lead somewhere, if there is one.
     fn skip_to_next_timer(&mut self) -> bool {
         let waits = self

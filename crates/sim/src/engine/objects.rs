@@ -1,7 +1,7 @@
 //! Creates, finds and destroys the engine's objects.
 
 use super::receive_queue::Owner;
-use super::{Cq, CqSetup, Engine, Keys, Pd, Qp, QpSetup, ReceiveQueue, ReceiveSetup, Region};
+use super::{Cq, CqSetup, Dma, Engine, Keys, Pd, Qp, QpSetup, ReceiveQueue, ReceiveSetup, Region};
 use crate::QpState;
 use crate::error::{Error, Result, require};
 use crate::wire::MASK_24;
@@ -110,6 +110,15 @@ impl Engine {
             &mut self.shared.report,
         );
         Ok(())
+    }
+
+    pub fn resize_cq(&mut self, cqn: u32, ring: Dma) -> Result<()> {
+        let cq = self
+            .shared
+            .cqs
+            .get_mut(&cqn)
+            .ok_or_else(|| unknown("CQ", cqn))?;
+        cq.resize(ring, &mut self.shared.report)
     }
 
     pub fn destroy_cq(&mut self, cqn: u32) -> Result<()> {

@@ -1,6 +1,7 @@
 //! What the device tells its user: violations, events and the log.
 
 use crate::{Config, Log, Rule, Violation};
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::Write;
 
@@ -32,12 +33,42 @@ pub enum Event {
     PortUp(u8),
 }
 
+/// What an event is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Subject {
+    Cq(u32),
+    Qp(u32),
+    Srq(u32),
+    Port(u8),
+}
+
+impl Event {
+    fn subject(self) -> Subject {
+        match self {
+            Self::Completion(cqn) | Self::CqError(cqn) => Subject::Cq(cqn),
+            Self::QpFatal(qpn)
+            | Self::QpRequestError(qpn)
+            | Self::QpAccessError(qpn)
+            | Self::Established(qpn)
+            | Self::SendQueueDrained(qpn)
+            | Self::LastWqeReached(qpn) => Subject::Qp(qpn),
+            Self::SrqLimitReached(srqn) => Subject::Srq(srqn),
+            Self::PortDown(device) | Self::PortUp(device) => Subject::Port(device),
+        }
+    }
+}
+
+pub(crate) type Listener = Box<dyn Fn(Event) + Send>;
+
 /// Keeps memory flat under a driver that breaks a rule on every request.
 const KEPT_VIOLATIONS: usize = 1000;
 
 pub(crate) struct Report {
     pub violations: Vec<Violation>,
+    /// The events that had no listener.
     pub events: Vec<Event>,
+    /// By subject, and by a number that tells the listeners of one subject apart.
+    pub listeners: BTreeMap<(Subject, i32), Listener>,
     pub lines: Vec<String>,
     log: Log,
     print_violations: bool,
@@ -54,6 +85,7 @@ impl Report {
         Self {
             violations: Vec::new(),
             events: Vec::new(),
+            listeners: BTreeMap::new(),
             lines: Vec::new(),
             log: config.log,
             print_violations: config.print_violations,
@@ -95,6 +127,23 @@ impl Report {
 
     pub fn event(&mut self, event: Event) {
         self.log(format_args!("event {event:x?}"));
-        self.events.push(event);
+        let subject = event.subject();
+        let mut listeners = self
+            .listeners
+            .range((subject, i32::MIN)..=(subject, i32::MAX))
+            .peekable();
+        if listeners.peek().is_none() {
+            self.events.push(event);
+        }
+        listeners.for_each(|(_, listener)| listener(event));
+    }
+
+    /// Explains a refused command, of which a program sees only the `errno`.
+    pub fn refusal(&mut self, line: impl Display) {
+        if self.print_violations {
+            print(line)
+        } else {
+            self.log(line)
+        }
     }
 }

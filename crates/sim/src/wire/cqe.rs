@@ -6,6 +6,8 @@ use std::fmt;
 
 /// The last byte of a slot that has never been written.
 pub(crate) const EMPTY: u8 = 0xf0;
+/// The last byte of the entry that ends a resized CQ's old ring, less its owner bit.
+pub(crate) const RESIZED: u8 = 0x50;
 
 /// Who sent a received message.
 #[derive(Clone, Copy, Debug)]

@@ -1,0 +1,32 @@
+//! The `ringbell` command. Each subcommand is a module with `Args` and `run`.
+
+mod sim;
+
+use clap::{Parser, Subcommand};
+use std::process::ExitCode;
+
+// Lets a subcommand show the sim to the libibverbs of this process. Passive until one does.
+ringbell_sim::libc_hooks!();
+
+/// An RDMA datapath for mlx5 (NVIDIA ConnectX), and the tools around it.
+#[derive(Parser)]
+#[command(name = "ringbell", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Sim(sim::Args),
+}
+
+fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Sim(args) => sim::run(args),
+    };
+    result.unwrap_or_else(|error| {
+        eprintln!("ringbell: {error:#}");
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,134 @@
+//! `ringbell sim`: runs a program on the software ConnectX.
+
+mod supervise;
+
+use clap::ValueEnum;
+use ringbell_sim::verbs::{Launcher, Settings};
+use ringbell_sim::{AtomicReply, Config, Fault, LinkLayer, Log, Profile};
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::process::{Command, ExitCode};
+
+const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libringbell_sim_preload.so"));
+
+/// Run a program on a software ConnectX, with no NIC, root or kernel module
+///
+/// CMD and its children see the device mlx5_0 through the stock libibverbs and libmlx5. Processes
+/// of one user on the same fabric reach each other, also across separate `ringbell sim` commands.
+#[derive(clap::Args)]
+pub struct Args {
+    /// The group of processes that reach each other
+    #[arg(long, value_name = "NAME", default_value = "default")]
+    fabric: String,
+
+    /// The kind of device; traits combine, as in `roce,no-blueflame`
+    #[arg(long, value_name = "TRAIT", value_delimiter = ',')]
+    profile: Vec<Trait>,
+
+    /// A fault to inject; may be repeated
+    ///
+    /// Each process counts its own send requests from 1. A TIME is like 50us, 20ms or 2s, and a
+    /// STATUS like rem_access_err or 0x13.
+    ///
+    ///   fail:N:STATUS      request N completes in error
+    ///   flaky:N:STATUS     each request fails with a chance of one in N
+    ///   stall:N[:TIME]     request N and its QP wait, by default for ever
+    ///   delay:TIME[:TIME]  each request waits for this time, or a random one in this range
+    ///   cut:N[:TIME]       the link goes down at request N, by default for ever
+    #[arg(long, value_name = "FAULT", verbatim_doc_comment)]
+    fault: Vec<Fault>,
+
+    /// The seed of random faults
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    seed: u64,
+
+    /// Print each WQE and CQE, decoded, on standard error
+    #[arg(long)]
+    trace: bool,
+
+    /// Do not report buffers that change while a request is reading them
+    #[arg(long)]
+    allow_buffer_changes: bool,
+
+    /// The program and its arguments
+    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Trait {
+    /// An InfiniBand port (the default)
+    #[value(alias = "ib")]
+    Infiniband,
+    /// An Ethernet port
+    Roce,
+    /// Plain doorbells only, as on many virtual functions
+    NoBlueflame,
+    /// Free-running completion timestamps only
+    NoRealTime,
+    /// Atomics return their old value big-endian
+    BigEndianAtomics,
+    /// mlx5_0 and mlx5_1, on one link
+    TwoDevices,
+}
+
+impl Args {
+    fn settings(&self) -> anyhow::Result<Settings> {
+        let has = |wanted| self.profile.contains(&wanted);
+        anyhow::ensure!(
+            !(has(Trait::Infiniband) && has(Trait::Roce)),
+            "a profile is infiniband or roce, not both"
+        );
+        let profile = Profile {
+            link_layer: if has(Trait::Roce) {
+                LinkLayer::Roce
+            } else {
+                LinkLayer::InfiniBand
+            },
+            blueflame: !has(Trait::NoBlueflame),
+            real_time_timestamps: !has(Trait::NoRealTime),
+            atomic_reply: if has(Trait::BigEndianAtomics) {
+                AtomicReply::BigEndian
+            } else {
+                AtomicReply::HostOrder
+            },
+            devices: if has(Trait::TwoDevices) { 2 } else { 1 },
+        };
+        let config = Config {
+            log: if self.trace { Log::Stderr } else { Log::Off },
+            print_violations: true,
+            watch_buffers: !self.allow_buffer_changes,
+            faults: self.fault.clone(),
+            seed: self.seed,
+            ..profile.into()
+        };
+        Ok(Settings {
+            fabric: self.fabric.clone(),
+            config,
+        })
+    }
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let signals = supervise::Signals::hold();
+    let launcher = Launcher::new(args.settings()?, LIBRARY)?;
+    let mut command = Command::new(&args.command[0]);
+    launcher.configure(command.args(&args.command[1..]));
+    let status = signals.run(&mut command);
+    drop(launcher);
+    Ok(match status {
+        Ok(status) => supervise::end_like(status),
+        Err(error) => {
+            eprintln!(
+                "ringbell: cannot run {}: {error}",
+                args.command[0].display()
+            );
+            // The codes that shells use.
+            ExitCode::from(if error.kind() == ErrorKind::NotFound {
+                127
+            } else {
+                126
+            })
+        }
+    })
+}

@@ -1,0 +1,248 @@
+//! Opening and querying the device, and its doorbell pages.
+
+use super::{Command, Object, unsupported};
+use crate::LinkLayer;
+use crate::engine::MAX_MESSAGE;
+use crate::engine::report::Subject;
+use crate::error::{Error, Result, require};
+use crate::mapping::{memory_file, page_size};
+use crate::verbs::abi;
+use crate::verbs::event_file::EventFile;
+use crate::verbs::host::{Driver, sysfs};
+use crate::verbs::ioctl::{Call, bytes_of};
+use rustix::fs::{FallocateFlags, fallocate};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
+
+pub(crate) const MAX_QP: u32 = 1 << 14;
+pub(super) const MAX_WQES: u32 = 1 << 15;
+pub(super) const MAX_CQE: u32 = (1 << 22) - 1;
+pub(super) const MAX_FETCHES: u8 = 16;
+pub(super) const COMPLETION_VECTORS: u32 = 8;
+/// libmlx5 maps the clock's page at a fixed offset. Doorbell pages lie above all such offsets.
+const CLOCK_INFO_PAGE: u64 = (abi::MLX5_IB_MMAP_CLOCK_INFO as u64) << 8;
+const FIRST_UAR_PAGE: u64 = 1 << 16;
+
+fn uar_offset(handle: u32) -> u64 {
+    (FIRST_UAR_PAGE + u64::from(handle)) * page_size() as u64
+}
+
+/// Puts a memory file in the place of the program's descriptor, which has passed for a character
+/// device by now. Its `mmap` calls then need no hook, which UCX's own hooks would bypass.
+fn install_pages(command: &Command<'_>) -> Result<OwnedFd> {
+    let pages = memory_file("ringbell-sim-doorbells", uar_offset(0))?;
+    let clock = abi::mlx5_ib_clock_info {
+        nsec: command.engine.shared.clock.epoch.as_nanos() as u64,
+        mult: 1,
+        mask: u64::MAX,
+        overflow_period: u64::MAX / 2,
+        ..Default::default()
+    };
+    rustix::io::pwrite(
+        &pages,
+        bytes_of(&clock),
+        CLOCK_INFO_PAGE * page_size() as u64,
+    )
+    .map_err(|error| Error::os("write the clock's page", error))?;
+    // SAFETY: the target is the descriptor that the program opened on this device.
+    if unsafe { libc::dup3(pages.as_raw_fd(), command.context.fd, libc::O_CLOEXEC) } < 0 {
+        return Err(Error::os(
+            "replace the device's descriptor",
+            std::io::Error::last_os_error(),
+        ));
+    }
+    Ok(pages)
+}
+
+pub(crate) fn open(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
+    require!(
+        command.context.events.is_none(),
+        "the descriptor already has a context"
+    );
+    let request: abi::mlx5_ib_alloc_ucontext_req_v2 = call.driver_request();
+    if request.flags & abi::MLX5_IB_ALLOC_UCTX_DEVX != 0 {
+        return Err(unsupported("DevX"));
+    }
+    command.context.pages = Some(install_pages(command)?);
+    let (events, async_fd) = EventFile::for_asynchronous_events()?;
+    command.context.events = Some(Arc::new(events));
+    let port_number = 1;
+    command.subscribe(
+        Subject::Port(command.context.node.device),
+        port_number,
+        None,
+    );
+    call.reply(&abi::ib_uverbs_get_context_resp {
+        async_fd: async_fd as u32,
+        num_comp_vectors: COMPLETION_VECTORS,
+        ..Default::default()
+    });
+    let profile = command.engine.shared.config.profile;
+    let reply = abi::mlx5_ib_alloc_ucontext_resp {
+        qp_tab_size: 1 << 24,
+        bf_reg_size: if profile.blueflame { 512 } else { 0 },
+        // With no fixed registers, libmlx5 asks for doorbell pages as it needs them.
+        tot_bfregs: 0,
+        cache_line_size: 64,
+        max_sq_desc_sz: 1024,
+        max_rq_desc_sz: 512,
+        max_send_wqebb: MAX_WQES,
+        max_recv_wr: MAX_WQES,
+        max_srq_recv_wr: MAX_WQES,
+        num_ports: 1,
+        comp_mask: if profile.real_time_timestamps {
+            abi::MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_REAL_TIME_TS
+        } else {
+            0
+        },
+        response_length: call
+            .reply_length::<abi::mlx5_ib_alloc_ucontext_resp>(abi::UVERBS_ATTR_UHW_OUT),
+        cqe_version: 1,
+        cmds_supp_uhw: (abi::MLX5_USER_CMDS_SUPP_UHW_QUERY_DEVICE
+            | abi::MLX5_USER_CMDS_SUPP_UHW_CREATE_AH) as u8,
+        clock_info_versions: 1,
+        log_uar_size: page_size().ilog2(),
+        num_uars_per_page: 1,
+        ..Default::default()
+    };
+    call.driver_reply(&reply);
+    Ok(())
+}
+
+pub(crate) fn query(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
+    const ATOMIC_HCA: u32 = 1;
+    let is_mlx5 = command.context.node.driver == Driver::Mlx5;
+    let guid = command.port().guid().to_be();
+    let flags = abi::IB_UVERBS_DEVICE_PORT_ACTIVE_EVENT
+        | abi::IB_UVERBS_DEVICE_SYS_IMAGE_GUID
+        | abi::IB_UVERBS_DEVICE_RC_RNR_NAK_GEN;
+    let base = abi::ib_uverbs_query_device_resp {
+        fw_ver: 20 << 32 | 39 << 16 | 1002,
+        node_guid: guid,
+        sys_image_guid: guid,
+        max_mr_size: u64::MAX,
+        page_size_cap: !0xfff,
+        vendor_id: if is_mlx5 { 0x02c9 } else { 0xff_ffff },
+        vendor_part_id: if is_mlx5 { sysfs::PART_ID } else { 0 },
+        max_qp: MAX_QP,
+        max_qp_wr: MAX_WQES,
+        device_cap_flags: flags as u32,
+        max_sge: 30,
+        max_sge_rd: 30,
+        max_cq: 1 << 22,
+        max_cqe: MAX_CQE,
+        max_mr: 1 << 22,
+        max_pd: 1 << 22,
+        max_qp_rd_atom: MAX_FETCHES.into(),
+        max_res_rd_atom: MAX_QP * u32::from(MAX_FETCHES),
+        max_qp_init_rd_atom: MAX_FETCHES.into(),
+        atomic_cap: ATOMIC_HCA,
+        max_ah: i32::MAX as u32,
+        max_srq: 1 << 22,
+        max_srq_wr: MAX_WQES - 1,
+        max_srq_sge: 31,
+        max_pkeys: 1,
+        local_ca_ack_delay: 16,
+        phys_port_cnt: 1,
+        ..Default::default()
+    };
+    let reply = abi::ib_uverbs_ex_query_device_resp {
+        base,
+        response_length: call
+            .reply_length::<abi::ib_uverbs_ex_query_device_resp>(abi::UVERBS_ATTR_CORE_OUT),
+        timestamp_mask: i64::MAX as u64,
+        hca_core_clock: 1_000_000,
+        device_cap_flags_ex: flags,
+        ..Default::default()
+    };
+    call.reply(&reply);
+    let response_length =
+        call.reply_length::<abi::mlx5_ib_query_device_resp>(abi::UVERBS_ATTR_UHW_OUT);
+    call.driver_reply(&abi::mlx5_ib_query_device_resp {
+        response_length,
+        ..Default::default()
+    });
+    Ok(())
+}
+
+pub(super) fn check_port(number: u8) -> Result<()> {
+    require!(
+        number == 1,
+        "there is no port {number}; the device has only port 1"
+    );
+    Ok(())
+}
+
+pub(crate) fn query_port(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
+    const DOWN_AND_POLLING: (u8, u8) = (1, 2);
+    const ACTIVE_AND_UP: (u8, u8) = (4, 5);
+    const MTU_4096: u8 = 5;
+    const WIDTH_4X: u8 = 2;
+    const SPEED_HDR: u8 = 64;
+    const IP_BASED_GIDS: u32 = 1 << 26;
+    check_port(call.request::<abi::ib_uverbs_query_port>().port_num)?;
+    let port = command.port();
+    let roce = port.link_layer == LinkLayer::Roce;
+    let (state, phys_state) = if command.engine.shared.link_is_up(port.device) {
+        ACTIVE_AND_UP
+    } else {
+        DOWN_AND_POLLING
+    };
+    call.reply(&abi::ib_uverbs_query_port_resp {
+        port_cap_flags: if roce { IP_BASED_GIDS } else { 0 },
+        max_msg_sz: MAX_MESSAGE,
+        gid_tbl_len: sysfs::GID_TABLE.into(),
+        pkey_tbl_len: 1,
+        lid: port.lid(),
+        sm_lid: u16::from(!roce),
+        state,
+        max_mtu: MTU_4096,
+        active_mtu: MTU_4096,
+        max_vl_num: 3,
+        subnet_timeout: 18,
+        active_width: WIDTH_4X,
+        active_speed: SPEED_HDR,
+        phys_state,
+        link_layer: if roce { 2 } else { 1 },
+        // Bit 0: every address needs a global route.
+        flags: u8::from(roce),
+        ..Default::default()
+    });
+    Ok(())
+}
+
+pub(crate) fn alloc_uar(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
+    let handle = command.add(Object::Uar);
+    let pages = command
+        .context
+        .pages
+        .as_ref()
+        .ok_or_else(|| Error::invalid("the descriptor has no context yet"))?;
+    rustix::fs::ftruncate(pages, uar_offset(handle) + page_size() as u64)
+        .map_err(|error| Error::os("add a doorbell page", error))?;
+    call.set_word(abi::MLX5_IB_ATTR_UAR_OBJ_ALLOC_HANDLE, handle.into());
+    call.write(
+        abi::MLX5_IB_ATTR_UAR_OBJ_ALLOC_MMAP_OFFSET,
+        &uar_offset(handle),
+    );
+    call.write(
+        abi::MLX5_IB_ATTR_UAR_OBJ_ALLOC_MMAP_LENGTH,
+        &(page_size() as u32),
+    );
+    call.write(abi::MLX5_IB_ATTR_UAR_OBJ_ALLOC_PAGE_ID, &handle);
+    Ok(())
+}
+
+pub(crate) fn free_uar(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
+    let handle = call.word(abi::MLX5_IB_ATTR_UAR_OBJ_DESTROY_HANDLE)? as u32;
+    command.uar(handle)?;
+    if let Some(pages) = &command.context.pages {
+        let _ = fallocate(
+            pages,
+            FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
+            uar_offset(handle),
+            page_size() as u64,
+        );
+    }
+    command.destroy(handle).map(drop)
+}

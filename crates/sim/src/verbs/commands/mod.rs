@@ -1,0 +1,181 @@
+//! The kernel's commands, one module for each kind of object.
+
+pub(super) mod address;
+pub(super) mod cq;
+pub(super) mod device;
+pub(super) mod memory;
+pub(super) mod modify_qp;
+pub(super) mod qp;
+pub(super) mod srq;
+
+use super::context::Context;
+use super::event_file::EventFile;
+use super::host::Channels;
+use crate::Pd;
+use crate::direct::Arena;
+use crate::engine::Engine;
+use crate::engine::report::Subject;
+use crate::error::{Error, Result};
+use crate::wire::address::Port;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+/// Where the events of a queue go.
+#[derive(Clone)]
+pub(super) struct Subscription {
+    subject: Subject,
+    user_handle: u64,
+    asynchronous: Option<Arc<EventFile>>,
+    channel: Option<Arc<EventFile>>,
+}
+
+/// How many events of a destroyed queue the program has read.
+#[derive(Default)]
+pub(super) struct EventsRead {
+    completion: u32,
+    asynchronous: u32,
+}
+
+/// What a handle stands for.
+pub(super) enum Object {
+    Qp(Box<qp::Record>, Subscription),
+    Srq(u32, Subscription),
+    Cq(u32, Subscription),
+    Mr(memory::Registration),
+    Ah(Pd),
+    Pd(Pd),
+    Uar,
+}
+
+impl Object {
+    pub fn teardown_order(&self) -> u8 {
+        match self {
+            Self::Qp(..) => 0,
+            Self::Pd(_) => 2,
+            _ => 1,
+        }
+    }
+}
+
+/// All that a command works on.
+pub(super) struct Command<'a> {
+    pub context: &'a mut Context,
+    pub engine: &'a mut Engine,
+    pub arena: &'a Arena,
+    pub channels: &'a mut Channels,
+}
+
+fn unsupported(what: impl std::fmt::Display) -> Error {
+    Error::new(libc::EOPNOTSUPP, format!("the sim has no {what}"))
+}
+
+macro_rules! lookup {
+    ($($name:ident: $kind:literal, $pattern:pat => $value:expr, $type:ty;)*) => {$(
+        fn $name(&mut self, handle: u32) -> Result<$type> {
+            match self.context.objects.get_mut(&handle) {
+                Some($pattern) => Ok($value),
+                _ => Err(Error::invalid(format!("handle {handle} is not {} of this context", $kind))),
+            }
+        }
+    )*};
+}
+
+impl Command<'_> {
+    lookup! {
+        pd: "a protection domain", Object::Pd(pd) => *pd, Pd;
+        mr: "a memory region", Object::Mr(registration) => registration, &mut memory::Registration;
+        ah: "an address handle", Object::Ah(_) => (), ();
+        uar: "a doorbell page", Object::Uar => (), ();
+        cq: "a CQ", Object::Cq(cqn, _) => *cqn, u32;
+        srq: "an SRQ", Object::Srq(srqn, _) => *srqn, u32;
+        qp: "a QP", Object::Qp(record, _) => record, &mut qp::Record;
+    }
+
+    fn port(&self) -> Port {
+        self.engine.shared.port(self.context.node.device)
+    }
+
+    fn add(&mut self, object: Object) -> u32 {
+        let context = &mut *self.context;
+        context.last_handle = context.last_handle.wrapping_add(1);
+        while context.objects.contains_key(&context.last_handle) {
+            context.last_handle = context.last_handle.wrapping_add(1);
+        }
+        context.objects.insert(context.last_handle, object);
+        context.last_handle
+    }
+
+    fn subscribe(
+        &mut self,
+        subject: Subject,
+        user_handle: u64,
+        channel: Option<Arc<EventFile>>,
+    ) -> Subscription {
+        let subscription = Subscription {
+            subject,
+            user_handle,
+            asynchronous: self.context.events.clone(),
+            channel,
+        };
+        let to = subscription.clone();
+        let listener = move |event| {
+            to.asynchronous
+                .iter()
+                .chain(&to.channel)
+                .for_each(|file| file.post(user_handle, event))
+        };
+        self.engine
+            .shared
+            .report
+            .listeners
+            .insert((subject, self.context.fd), Box::new(listener));
+        subscription
+    }
+
+    /// Destroys an object, unless another one still uses it.
+    pub fn destroy(&mut self, handle: u32) -> Result<EventsRead> {
+        let (engine, context) = (&mut *self.engine, &mut *self.context);
+        match context.objects.get(&handle) {
+            Some(Object::Qp(record, _)) => engine.destroy_qp(record.qpn)?,
+            Some(Object::Srq(srqn, _)) => engine.destroy_srq(*srqn)?,
+            Some(Object::Cq(cqn, _)) => engine.destroy_cq(*cqn)?,
+            Some(Object::Mr(registration)) => {
+                engine.shared.regions.remove(registration.key)?;
+                context
+                    .node
+                    .memlock
+                    .used
+                    .fetch_sub(registration.pinned, Ordering::Relaxed);
+            }
+            Some(Object::Pd(pd)) => {
+                if context
+                    .objects
+                    .values()
+                    .any(|object| matches!(object, Object::Ah(owner) if owner == pd))
+                {
+                    return Err(Error::busy(
+                        "the protection domain still has address handles",
+                    ));
+                }
+                engine.dealloc_pd(*pd)?;
+            }
+            Some(Object::Ah(_) | Object::Uar) | None => {}
+        }
+        let Some(Object::Qp(_, events) | Object::Srq(_, events) | Object::Cq(_, events)) =
+            context.objects.remove(&handle)
+        else {
+            return Ok(EventsRead::default());
+        };
+        engine
+            .shared
+            .report
+            .listeners
+            .remove(&(events.subject, context.fd));
+        let read =
+            |file: Option<Arc<EventFile>>| file.map_or(0, |file| file.forget(events.user_handle));
+        Ok(EventsRead {
+            completion: read(events.channel),
+            asynchronous: read(events.asynchronous),
+        })
+    }
+}

@@ -1,0 +1,203 @@
+//! Creating, querying and destroying queue pairs.
+
+use super::device::MAX_WQES;
+use super::{Command, Object, unsupported};
+use crate::engine::QpSetup;
+use crate::engine::report::Subject;
+use crate::error::{Result, require};
+use crate::verbs::ioctl::Call;
+use crate::verbs::{abi, pin};
+use crate::wire::{BLOCK, SEGMENT};
+use crate::{QpState, Transport};
+
+pub(crate) struct Record {
+    pub qpn: u32,
+    /// What a query reports, apart from what the engine keeps.
+    pub reported: abi::ib_uverbs_query_qp_resp,
+}
+
+pub(crate) fn create(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
+    let classic: abi::ib_uverbs_create_qp = call.request();
+    let request = abi::ib_uverbs_ex_create_qp {
+        user_handle: classic.user_handle,
+        pd_handle: classic.pd_handle,
+        send_cq_handle: classic.send_cq_handle,
+        recv_cq_handle: classic.recv_cq_handle,
+        srq_handle: classic.srq_handle,
+        max_send_wr: classic.max_send_wr,
+        max_recv_wr: classic.max_recv_wr,
+        max_send_sge: classic.max_send_sge,
+        max_recv_sge: classic.max_recv_sge,
+        max_inline_data: classic.max_inline_data,
+        sq_sig_all: classic.sq_sig_all,
+        qp_type: classic.qp_type,
+        is_srq: classic.is_srq,
+        ..Default::default()
+    };
+    create_from(command, call, request)
+}
+
+pub(crate) fn create_extended(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
+    let request = call.request();
+    create_from(command, call, request)
+}
+
+fn transport(request: &abi::ib_uverbs_ex_create_qp, driver_flags: u32) -> Result<Transport> {
+    const BLOCK_SELF_MULTICAST: u32 = 2;
+    let transport = match request.qp_type.into() {
+        abi::IB_UVERBS_QPT_RC => Transport::Rc,
+        abi::IB_UVERBS_QPT_UC => Transport::Uc,
+        abi::IB_UVERBS_QPT_UD => Transport::Ud,
+        other => {
+            return Err(unsupported(format_args!(
+                "QPs of type {other}, only RC, UC and UD"
+            )));
+        }
+    };
+    let known = abi::MLX5_QP_FLAG_SCATTER_CQE
+        | abi::MLX5_QP_FLAG_ALLOW_SCATTER_CQE
+        | abi::MLX5_QP_FLAG_BFREG_INDEX
+        | abi::MLX5_QP_FLAG_UAR_PAGE_INDEX;
+    if driver_flags & !known != 0 {
+        return Err(unsupported(format_args!(
+            "mlx5 QP flags {:#x}",
+            driver_flags & !known
+        )));
+    }
+    if request.create_flags & !BLOCK_SELF_MULTICAST != 0 || request.comp_mask != 0 {
+        return Err(unsupported(format_args!(
+            "QP creation flags {:#x} or indirection tables",
+            request.create_flags
+        )));
+    }
+    Ok(transport)
+}
+
+fn create_from(
+    command: &mut Command<'_>,
+    call: &mut Call,
+    request: abi::ib_uverbs_ex_create_qp,
+) -> Result<()> {
+    let driver: abi::mlx5_ib_create_qp = call.driver_request();
+    let transport = transport(&request, driver.flags)?;
+    for count in [driver.sq_wqe_count, driver.rq_wqe_count] {
+        require!(
+            count == 0 || count.is_power_of_two() && count <= MAX_WQES,
+            "a ring of {count} is not a power of two up to {MAX_WQES}"
+        );
+    }
+    require!(
+        driver.rq_wqe_shift <= 9,
+        "a receive WQE has at most 512 bytes"
+    );
+    let receive_stride = SEGMENT.max(1 << driver.rq_wqe_shift);
+    let (receive_bytes, send_bytes) = (
+        driver.rq_wqe_count as usize * receive_stride,
+        driver.sq_wqe_count as usize * BLOCK,
+    );
+    let rings = pin::pin(driver.buf_addr, (receive_bytes + send_bytes) as u64, false)?;
+    let scatter = driver.flags & abi::MLX5_QP_FLAG_SCATTER_CQE != 0;
+    let always_signalled =
+        request.sq_sig_all != 0 || driver.flags & abi::MLX5_QP_FLAG_ALLOW_SCATTER_CQE != 0;
+    let setup = QpSetup {
+        transport,
+        pd: command.pd(request.pd_handle)?,
+        send_cq: command.cq(request.send_cq_handle)?,
+        receive_cq: command.cq(request.recv_cq_handle)?,
+        srq: (request.is_srq != 0)
+            .then(|| command.srq(request.srq_handle))
+            .transpose()?,
+        user_index: driver.uidx,
+        record: pin::record(driver.db_addr, 2)?,
+        send_ring: rings.part(receive_bytes, send_bytes),
+        receive_ring: rings.part(0, receive_bytes),
+        receive_stride,
+        first_send_index: 0,
+        first_receive_count: 0,
+        responder_scatter: scatter,
+        requester_scatter: scatter && always_signalled,
+        register: None,
+    };
+    let qpn = command.engine.create_qp(setup, None)?;
+    let abi::ib_uverbs_ex_create_qp {
+        max_send_wr,
+        max_send_sge,
+        max_inline_data,
+        sq_sig_all,
+        ..
+    } = request;
+    let max_recv_wr = driver.rq_wqe_count;
+    let max_recv_sge = if max_recv_wr == 0 {
+        0
+    } else {
+        (receive_stride / SEGMENT) as u32
+    };
+    let reported = abi::ib_uverbs_query_qp_resp {
+        max_send_wr,
+        max_recv_wr,
+        max_send_sge,
+        max_recv_sge,
+        max_inline_data,
+        sq_sig_all,
+        ..Default::default()
+    };
+    let events = command.subscribe(Subject::Qp(qpn), request.user_handle, None);
+    let qp_handle = command.add(Object::Qp(Box::new(Record { qpn, reported }), events));
+    let base = abi::ib_uverbs_create_qp_resp {
+        qp_handle,
+        qpn,
+        max_send_wr,
+        max_recv_wr,
+        max_send_sge,
+        max_recv_sge,
+        max_inline_data,
+        ..Default::default()
+    };
+    let response_length =
+        call.reply_length::<abi::ib_uverbs_ex_create_qp_resp>(abi::UVERBS_ATTR_CORE_OUT);
+    call.reply(&abi::ib_uverbs_ex_create_qp_resp {
+        base,
+        comp_mask: 0,
+        response_length,
+    });
+    call.driver_reply(&0u32);
+    Ok(())
+}
+
+pub(crate) fn query(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
+    let handle = call.request::<abi::ib_uverbs_query_qp>().qp_handle;
+    let qpn = command.qp(handle)?.qpn;
+    let qp = command.engine.qp(qpn)?;
+    let (state, attributes, drained) = (qp.state, qp.attributes, qp.is_drained());
+    call.reply(&abi::ib_uverbs_query_qp_resp {
+        qkey: attributes.qkey,
+        rq_psn: attributes.receive_psn,
+        sq_psn: attributes.send_psn,
+        dest_qp_num: attributes.peer_qpn,
+        qp_access_flags: attributes.access.bits(),
+        qp_state: state as u8,
+        cur_qp_state: state as u8,
+        path_mtu: attributes
+            .mtu
+            .checked_ilog2()
+            .map_or(0, |bits| bits as u8 - 7),
+        sq_draining: u8::from(state == QpState::Draining && !drained),
+        max_rd_atomic: attributes.max_fetches_out,
+        max_dest_rd_atomic: attributes.max_fetches_in,
+        min_rnr_timer: attributes.retries.min_rnr_timer,
+        timeout: attributes.retries.timeout,
+        retry_cnt: attributes.retries.retry_count,
+        rnr_retry: attributes.retries.rnr_retry,
+        driver_data: Default::default(),
+        ..command.qp(handle)?.reported
+    });
+    Ok(())
+}
+
+pub(crate) fn destroy(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
+    let handle = call.request::<abi::ib_uverbs_destroy_qp>().qp_handle;
+    let qpn = command.qp(handle)?.qpn;
+    command.engine.catch_up(Some(qpn));
+    call.reply(&command.destroy(handle)?.asynchronous);
+    Ok(())
+}

@@ -1,0 +1,164 @@
+//! One open device: its objects, and the dispatch of its commands.
+
+use super::abi;
+use super::commands::{Command, Object};
+use super::event_file::EventFile;
+use super::host::{Channels, Driver, Node};
+use super::ioctl::Call;
+use crate::engine::report::Subject;
+use crate::error::{Error, Result};
+use std::collections::BTreeMap;
+use std::os::fd::{OwnedFd, RawFd};
+use std::sync::Arc;
+
+pub(super) struct Context {
+    pub fd: RawFd,
+    pub node: Node,
+    pub objects: BTreeMap<u32, Object>,
+    pub last_handle: u32,
+    /// The file behind the program's mappings of doorbell and clock pages.
+    pub pages: Option<OwnedFd>,
+    pub events: Option<Arc<EventFile>>,
+}
+
+type Handler = fn(&mut Command<'_>, &mut Call) -> Result<()>;
+
+/// The name and the handler of a classic command.
+fn classic(command: u32, driver: Driver) -> Option<(&'static str, Handler)> {
+    use super::commands::*;
+    let extended = command & abi::IB_USER_VERBS_CMD_FLAG_EXTENDED != 0;
+    Some(
+        match (command & !abi::IB_USER_VERBS_CMD_FLAG_EXTENDED, extended) {
+            (abi::IB_USER_VERBS_CMD_GET_CONTEXT, false) => ("ibv_open_device", device::open),
+            (abi::IB_USER_VERBS_CMD_QUERY_DEVICE, _) => ("ibv_query_device", device::query),
+            (abi::IB_USER_VERBS_CMD_QUERY_PORT, false) => ("ibv_query_port", device::query_port),
+            (abi::IB_USER_VERBS_CMD_ALLOC_PD, false) => ("ibv_alloc_pd", memory::alloc_pd),
+            (abi::IB_USER_VERBS_CMD_DEALLOC_PD, false) => ("ibv_dealloc_pd", memory::dealloc_pd),
+            (abi::IB_USER_VERBS_CMD_REG_MR, false) => ("ibv_reg_mr", memory::register),
+            (abi::IB_USER_VERBS_CMD_REREG_MR, false) => ("ibv_rereg_mr", memory::reregister),
+            (abi::IB_USER_VERBS_CMD_DEREG_MR, false) => ("ibv_dereg_mr", memory::deregister),
+            _ if driver != Driver::Mlx5 => return None,
+            (abi::IB_USER_VERBS_CMD_CREATE_AH, false) => ("ibv_create_ah", address::create),
+            (abi::IB_USER_VERBS_CMD_DESTROY_AH, false) => ("ibv_destroy_ah", address::destroy),
+            (abi::IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL, false) => {
+                ("ibv_create_comp_channel", cq::create_channel)
+            }
+            (abi::IB_USER_VERBS_CMD_CREATE_CQ, false) => ("ibv_create_cq", cq::create),
+            (abi::IB_USER_VERBS_CMD_CREATE_CQ, true) => ("ibv_create_cq_ex", cq::create_extended),
+            (abi::IB_USER_VERBS_CMD_RESIZE_CQ, false) => ("ibv_resize_cq", cq::resize),
+            (abi::IB_USER_VERBS_CMD_DESTROY_CQ, false) => ("ibv_destroy_cq", cq::destroy),
+            (abi::IB_USER_VERBS_CMD_CREATE_SRQ, false) => ("ibv_create_srq", srq::create),
+            (abi::IB_USER_VERBS_CMD_CREATE_XSRQ, false) => {
+                ("ibv_create_srq_ex", srq::create_extended)
+            }
+            (abi::IB_USER_VERBS_CMD_MODIFY_SRQ, false) => ("ibv_modify_srq", srq::modify),
+            (abi::IB_USER_VERBS_CMD_QUERY_SRQ, false) => ("ibv_query_srq", srq::query),
+            (abi::IB_USER_VERBS_CMD_DESTROY_SRQ, false) => ("ibv_destroy_srq", srq::destroy),
+            (abi::IB_USER_VERBS_CMD_CREATE_QP, false) => ("ibv_create_qp", qp::create),
+            (abi::IB_USER_VERBS_CMD_CREATE_QP, true) => ("ibv_create_qp_ex", qp::create_extended),
+            (abi::IB_USER_VERBS_CMD_MODIFY_QP, _) => ("ibv_modify_qp", modify_qp::modify),
+            (abi::IB_USER_VERBS_CMD_QUERY_QP, false) => ("ibv_query_qp", qp::query),
+            (abi::IB_USER_VERBS_CMD_DESTROY_QP, false) => ("ibv_destroy_qp", qp::destroy),
+            _ => return None,
+        },
+    )
+}
+
+impl Context {
+    pub fn new(fd: RawFd, node: Node) -> Self {
+        Self {
+            fd,
+            node,
+            objects: BTreeMap::new(),
+            last_handle: 0,
+            pages: None,
+            events: None,
+        }
+    }
+
+    fn find_handler(&self, call: &mut Call) -> Result<(&'static str, Handler)> {
+        use super::commands::device;
+        match call.method() {
+            (abi::UVERBS_OBJECT_DEVICE, abi::UVERBS_METHOD_INVOKE_WRITE) => {
+                let command = call.word(abi::UVERBS_ATTR_WRITE_CMD)? as u32;
+                if call.len(abi::UVERBS_ATTR_CORE_IN) == 0 {
+                    // libibverbs probes with an empty command; this answer makes it send the rest.
+                    return Err(Error::new(libc::ENOSPC, "the command is empty"));
+                }
+                classic(command, self.node.driver).ok_or_else(|| {
+                    Error::new(
+                        libc::EOPNOTSUPP,
+                        format!("command {command:#x} is not supported"),
+                    )
+                })
+            }
+            (abi::MLX5_IB_OBJECT_UAR, abi::MLX5_IB_METHOD_UAR_OBJ_ALLOC) => {
+                Ok(("allocating a doorbell page", device::alloc_uar))
+            }
+            (abi::MLX5_IB_OBJECT_UAR, abi::MLX5_IB_METHOD_UAR_OBJ_DESTROY) => {
+                Ok(("freeing a doorbell page", device::free_uar))
+            }
+            // On this answer libibverbs falls back to the classic command, or to sysfs.
+            _ => Err(Error::new(libc::EPROTONOSUPPORT, "the method is unknown")),
+        }
+    }
+
+    pub fn serve(&mut self, call: &mut Call, channels: &mut Channels) -> Result<()> {
+        let (name, handler) = self.find_handler(call)?;
+        let sim = self.node.sim.clone();
+        let state = &mut *sim.lock();
+        let result = handler(
+            &mut Command {
+                context: self,
+                engine: &mut state.engine,
+                arena: &state.arena,
+                channels,
+            },
+            call,
+        );
+        match &result {
+            // Libraries find out what a device can do by trying.
+            Err(error) if error.errno() == libc::EOPNOTSUPP => state
+                .engine
+                .shared
+                .report
+                .log(format_args!("{name} is refused: {error}")),
+            Err(error) => state
+                .engine
+                .shared
+                .report
+                .refusal(format_args!("{name} is refused: {error}")),
+            Ok(()) => {}
+        }
+        result
+    }
+}
+
+/// Closing the device destroys what the program left behind, users before what they use.
+impl Drop for Context {
+    fn drop(&mut self) {
+        let sim = self.node.sim.clone();
+        let state = &mut *sim.lock();
+        state
+            .engine
+            .shared
+            .report
+            .listeners
+            .remove(&(Subject::Port(self.node.device), self.fd));
+        let mut handles: Vec<_> = self
+            .objects
+            .iter()
+            .map(|(handle, object)| (object.teardown_order(), *handle))
+            .collect();
+        handles.sort_unstable();
+        let mut command = Command {
+            context: self,
+            engine: &mut state.engine,
+            arena: &state.arena,
+            channels: &mut Channels::new(),
+        };
+        for (_, handle) in handles {
+            let _ = command.destroy(handle);
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! The libc calls through which libibverbs reaches the kernel. Each passes on to the next
+//! definition unless it concerns a simulated device.
+//!
+//! # Safety
+//! Every unsafe function here has the contract of the libc function that it stands in for.
+#![allow(clippy::missing_safety_doc)]
+
+use super::host;
+use crate::Error;
+use std::ffi::{CStr, c_char, c_int, c_uint, c_ulong, c_void};
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+
+/// Defines the libc functions through which [`verbs::Device`](crate::verbs::Device) reaches
+/// libibverbs. Use it once, in the crate of the executable. They change nothing until a device is
+/// attached.
+#[macro_export]
+macro_rules! libc_hooks {
+    () => { $crate::libc_hooks!(@define false); };
+    (preloaded) => { $crate::libc_hooks!(@define true); };
+    (@define $preloaded:literal) => {
+        const _: () = {
+            use ::std::ffi::{c_char, c_int, c_uint, c_ulong, c_void};
+            $crate::libc_hooks! { @each $preloaded
+                open => open(path: *const c_char, flags: c_int, mode: c_uint);
+                open64 => open(path: *const c_char, flags: c_int, mode: c_uint);
+                __open_2 => open_checked(path: *const c_char, flags: c_int);
+                __open64_2 => open_checked(path: *const c_char, flags: c_int);
+                stat => stat(path: *const c_char, status: *mut c_void);
+                stat64 => stat(path: *const c_char, status: *mut c_void);
+                __xstat => versioned_stat(version: c_int, path: *const c_char, status: *mut c_void);
+                __xstat64 => versioned_stat(version: c_int, path: *const c_char, status: *mut c_void);
+                access => access(path: *const c_char, mode: c_int);
+                ioctl => ioctl(fd: c_int, request: c_ulong, argument: *mut c_void);
+                close => close(fd: c_int);
+                socket => socket(domain: c_int, kind: c_int, protocol: c_int);
+            }
+        };
+    };
+    (@each $preloaded:literal $($symbol:ident => $hook:ident($($name:ident: $type:ty),*);)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $symbol($($name: $type),*) -> c_int {
+            use $crate::verbs::hooks;
+            static NEXT: hooks::Next = hooks::Next::new(concat!(stringify!($symbol), "\0"), $preloaded);
+            // SAFETY: the caller keeps the contract of the libc function.
+            unsafe { hooks::$hook(&NEXT, $($name),*) }
+        }
+    )*};
+}
+
+/// The definition of a symbol that a hook hides.
+pub struct Next {
+    name: &'static str,
+    address: AtomicPtr<c_void>,
+    preloaded: bool,
+}
+
+impl Next {
+    pub const fn new(name: &'static str, preloaded: bool) -> Self {
+        Self {
+            name,
+            address: AtomicPtr::new(std::ptr::null_mut()),
+            preloaded,
+        }
+    }
+
+    /// `F` is the function's pointer type.
+    unsafe fn get<F: Copy>(&self) -> Option<F> {
+        let mut address = self.address.load(Relaxed);
+        if address.is_null() {
+            // SAFETY: the macro ends the name with a NUL.
+            address = unsafe { libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr().cast()) };
+            self.address.store(address, Relaxed);
+        }
+        // SAFETY: the caller names the right type, and null becomes `None`.
+        unsafe { std::mem::transmute_copy(&address) }
+    }
+
+    fn is_active(&self) -> bool {
+        host::is_active(self.preloaded)
+    }
+
+    /// The simulated device that `path` names, if any, and the path to pass on. `/dev/null` plays
+    /// each device node: it is a character device, and the simulated sysfs gives its number.
+    unsafe fn redirect(&self, path: *const c_char) -> (Option<u32>, *const c_char) {
+        // SAFETY: the path is a C string.
+        let text = (!path.is_null()).then(|| unsafe { CStr::from_ptr(path) }.to_bytes());
+        let minor = text
+            .and_then(|text| text.strip_prefix(b"/dev/infiniband/uverbs"))
+            .and_then(|digits| std::str::from_utf8(digits).ok()?.parse().ok())
+            .filter(|&minor| self.is_active() && host::has_node(minor, self.preloaded));
+        (
+            minor,
+            if minor.is_some() {
+                c"/dev/null".as_ptr()
+            } else {
+                path
+            },
+        )
+    }
+}
+
+fn fail(errno: c_int) -> c_int {
+    // SAFETY: the location is this thread's own.
+    unsafe { *libc::__errno_location() = errno };
+    -1
+}
+
+macro_rules! pass_on {
+    ($next:ident as fn($($type:tt)*), $($argument:expr),*) => {
+        // SAFETY: the type is that of the libc function, and the arguments are its caller's.
+        unsafe { $next.get::<unsafe extern "C" fn($($type)*) -> c_int>().map(|next| next($($argument),*)) }
+    };
+}
+
+fn opened(minor: Option<u32>, fd: Option<c_int>) -> c_int {
+    let fd = fd.unwrap_or_else(|| fail(libc::ENOSYS));
+    if let Some(minor) = minor.filter(|_| fd >= 0) {
+        host::opened(fd, minor);
+    }
+    fd
+}
+
+pub unsafe fn open(next: &Next, path: *const c_char, flags: c_int, mode: c_uint) -> c_int {
+    // SAFETY: the path is the caller's C string.
+    let (minor, path) = unsafe { next.redirect(path) };
+    opened(
+        minor,
+        pass_on!(next as fn(*const c_char, c_int, ...), path, flags, mode),
+    )
+}
+
+pub unsafe fn open_checked(next: &Next, path: *const c_char, flags: c_int) -> c_int {
+    // SAFETY: the path is the caller's C string.
+    let (minor, path) = unsafe { next.redirect(path) };
+    opened(
+        minor,
+        pass_on!(next as fn(*const c_char, c_int), path, flags),
+    )
+}
+
+/// glibc offers `stat` from 2.33 on, and `__xstat` only before.
+unsafe fn stat_directly(path: *const c_char, status: *mut c_void) -> c_int {
+    // SAFETY: the arguments are those of `stat`.
+    unsafe { libc::fstatat(libc::AT_FDCWD, path, status.cast(), 0) }
+}
+
+pub unsafe fn stat(next: &Next, path: *const c_char, status: *mut c_void) -> c_int {
+    // SAFETY: the path is the caller's C string.
+    let (_, path) = unsafe { next.redirect(path) };
+    let result = pass_on!(next as fn(*const c_char, *mut c_void), path, status);
+    // SAFETY: the arguments are the caller's.
+    result.unwrap_or_else(|| unsafe { stat_directly(path, status) })
+}
+
+pub unsafe fn versioned_stat(
+    next: &Next,
+    version: c_int,
+    path: *const c_char,
+    status: *mut c_void,
+) -> c_int {
+    // SAFETY: the path is the caller's C string.
+    let (_, path) = unsafe { next.redirect(path) };
+    let result = pass_on!(
+        next as fn(c_int, *const c_char, *mut c_void),
+        version,
+        path,
+        status
+    );
+    // SAFETY: the arguments are the caller's.
+    result.unwrap_or_else(|| unsafe { stat_directly(path, status) })
+}
+
+pub unsafe fn access(next: &Next, path: *const c_char, mode: c_int) -> c_int {
+    // SAFETY: the path is the caller's C string.
+    let (_, path) = unsafe { next.redirect(path) };
+    pass_on!(next as fn(*const c_char, c_int), path, mode).unwrap_or_else(|| fail(libc::ENOSYS))
+}
+
+pub unsafe fn ioctl(next: &Next, fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
+    // Callers may have widened the request from a signed int.
+    if request as u32 == super::ioctl::REQUEST && host::watches(fd) {
+        let errno = std::io::Error::last_os_error().raw_os_error().unwrap_or(0);
+        // SAFETY: this request's argument is a header and its attributes.
+        let call = unsafe { super::ioctl::Call::new(argument) };
+        if let Some(result) = host::ioctl(fd, call) {
+            fail(result.as_ref().err().map_or(errno, Error::errno));
+            return if result.is_ok() { 0 } else { -1 };
+        }
+    }
+    pass_on!(next as fn(c_int, c_ulong, ...), fd, request, argument)
+        .unwrap_or_else(|| fail(libc::ENOSYS))
+}
+
+pub unsafe fn close(next: &Next, fd: c_int) -> c_int {
+    if host::watches(fd) {
+        host::closing(fd);
+    }
+    pass_on!(next as fn(c_int), fd).unwrap_or_else(|| fail(libc::ENOSYS))
+}
+
+pub unsafe fn socket(next: &Next, domain: c_int, kind: c_int, protocol: c_int) -> c_int {
+    // If RDMA netlink answers, libibverbs never looks at sysfs.
+    if (domain, protocol) == (libc::AF_NETLINK, libc::NETLINK_RDMA) && next.is_active() {
+        return fail(libc::EPROTONOSUPPORT);
+    }
+    pass_on!(next as fn(c_int, c_int, c_int), domain, kind, protocol)
+        .unwrap_or_else(|| fail(libc::ENOSYS))
+}

@@ -1,0 +1,160 @@
+//! The process's simulated devices, and the descriptors that it has open on them.
+
+mod scratch;
+pub(super) mod sysfs;
+
+pub(super) use scratch::Scratch;
+
+use super::context::Context;
+use super::event_file::EventFile;
+use super::ioctl::Call;
+use super::launcher;
+use crate::Sim;
+use crate::error::Result;
+use crate::fd_set::FdSet;
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+/// The driver that a device asks for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Driver {
+    Mlx5,
+    SoftRoce,
+}
+
+/// The bytes that a device's users have registered, and how many they may.
+pub(super) struct Memlock {
+    pub used: AtomicU64,
+    pub limit: AtomicU64,
+}
+
+impl Default for Memlock {
+    fn default() -> Self {
+        Self {
+            used: 0.into(),
+            limit: u64::MAX.into(),
+        }
+    }
+}
+
+/// What stands behind one `/dev/infiniband/uverbsN`.
+#[derive(Clone)]
+pub(super) struct Node {
+    pub sim: Sim,
+    pub device: u8,
+    pub driver: Driver,
+    pub memlock: Arc<Memlock>,
+}
+
+/// Completion channels by the program's descriptor.
+pub(super) type Channels = BTreeMap<RawFd, Arc<EventFile>>;
+
+#[derive(Default)]
+pub(super) struct Host {
+    pub nodes: BTreeMap<u32, Node>,
+    pub nodes_made: u32,
+    /// The sysfs tree of the devices that this process attached itself.
+    pub scratch: Option<Scratch>,
+    contexts: BTreeMap<RawFd, Context>,
+    channels: Channels,
+}
+
+/// A forked child has neither the parent's threads nor the use of its locks, so it starts afresh.
+struct Process {
+    pid: u32,
+    host: Mutex<Host>,
+}
+
+static PROCESS: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
+/// Lets `close` and `ioctl` pass other descriptors on without taking a lock.
+static WATCHED: FdSet = FdSet::new();
+
+thread_local! {
+    /// The sim's own libc calls come through the hooks too.
+    static INSIDE: Cell<bool> = const { Cell::new(false) };
+}
+
+fn process(create: bool) -> Option<&'static Process> {
+    loop {
+        let current = PROCESS.load(Ordering::Acquire);
+        // SAFETY: a published `Process` is never freed.
+        let ours = unsafe { current.as_ref() }.filter(|process| process.pid == std::process::id());
+        if ours.is_some() || !create {
+            return ours;
+        }
+        let fresh = Box::leak(Box::new(Process {
+            pid: std::process::id(),
+            host: Mutex::default(),
+        }));
+        let _ = PROCESS.compare_exchange(current, fresh, Ordering::AcqRel, Ordering::Acquire);
+    }
+}
+
+/// Runs `work` on this process's host, if it has one or `create` is set.
+pub(super) fn with<T>(create: bool, work: impl FnOnce(&mut Host) -> T) -> Option<T> {
+    let process = process(create)?;
+    if INSIDE.replace(true) {
+        return None;
+    }
+    let result = work(&mut process.host.lock().unwrap_or_else(PoisonError::into_inner));
+    INSIDE.set(false);
+    Some(result)
+}
+
+pub(super) fn is_active(preloaded: bool) -> bool {
+    if preloaded {
+        launcher::is_launched()
+    } else {
+        process(false).is_some()
+    }
+}
+
+pub(super) fn has_node(minor: u32, preloaded: bool) -> bool {
+    let found = with(preloaded, |host| {
+        if preloaded && host.nodes.is_empty() {
+            host.nodes = launcher::inherited_nodes();
+        }
+        host.nodes.contains_key(&minor)
+    });
+    found == Some(true)
+}
+
+pub(super) fn watch(fd: RawFd) {
+    WATCHED.insert(fd);
+}
+
+pub(super) fn watches(fd: RawFd) -> bool {
+    WATCHED.contains(fd)
+}
+
+pub(super) fn opened(fd: RawFd, minor: u32) {
+    with(false, |host| {
+        if let Some(node) = host.nodes.get(&minor) {
+            // A descriptor can be closed behind the hooks' back, by `dup2` for one.
+            drop(host.contexts.remove(&fd));
+            host.contexts.insert(fd, Context::new(fd, node.clone()));
+            watch(fd);
+        }
+    });
+}
+
+pub(super) fn ioctl(fd: RawFd, mut call: Call) -> Option<Result<()>> {
+    with(false, |host| {
+        Some(
+            host.contexts
+                .get_mut(&fd)?
+                .serve(&mut call, &mut host.channels),
+        )
+    })?
+}
+
+pub(super) fn closing(fd: RawFd) {
+    with(false, |host| {
+        WATCHED.remove(fd);
+        host.contexts.remove(&fd);
+        host.channels.remove(&fd);
+    });
+}

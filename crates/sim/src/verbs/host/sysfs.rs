@@ -1,0 +1,125 @@
+//! The files by which libibverbs and UCX discover a device.
+
+use super::Driver;
+use crate::LinkLayer;
+use crate::error::{Error, Result};
+use crate::wire::address::Port;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+pub(crate) const GID_TABLE: u8 = 8;
+pub(crate) const PART_ID: u32 = 0x101b;
+
+pub(crate) fn device_name(driver: Driver, minor: u32) -> String {
+    match driver {
+        Driver::Mlx5 => format!("mlx5_{minor}"),
+        Driver::SoftRoce => format!("rxe{minor}"),
+    }
+}
+
+fn put(directory: &Path, name: &str, text: &str) -> io::Result<()> {
+    let path = directory.join(name);
+    fs::create_dir_all(path.parent().unwrap_or(directory))?;
+    fs::write(path, format!("{text}\n"))
+}
+
+fn groups(bytes: &[u8]) -> String {
+    let groups: Vec<_> = bytes
+        .chunks(2)
+        .map(|pair| format!("{:02x}{:02x}", pair[0], pair[1]))
+        .collect();
+    groups.join(":")
+}
+
+fn node_entry(root: &Path, minor: u32) -> PathBuf {
+    root.join(format!("class/infiniband_verbs/uverbs{minor}"))
+}
+
+fn describe_port(directory: &Path, port: Port) -> io::Result<()> {
+    let roce = port.link_layer == LinkLayer::Roce;
+    put(
+        directory,
+        "link_layer",
+        if roce { "Ethernet" } else { "InfiniBand" },
+    )?;
+    put(directory, "lid", &format!("{:#x}", port.lid()))?;
+    put(directory, "pkeys/0", "0xffff")?;
+    for index in 0..GID_TABLE {
+        put(
+            directory,
+            &format!("gids/{index}"),
+            &groups(&port.gid(index).unwrap_or_default()),
+        )?;
+        if roce {
+            let kind = if port.is_roce_v2(index) {
+                "RoCE v2"
+            } else {
+                "IB/RoCE v1"
+            };
+            put(directory, &format!("gid_attrs/types/{index}"), kind)?;
+        }
+        if roce && port.gid(index).is_some() {
+            put(directory, &format!("gid_attrs/ndevs/{index}"), "lo")?;
+        }
+    }
+    Ok(())
+}
+
+fn write_device(root: &Path, minor: u32, driver: Driver, port: Port) -> io::Result<()> {
+    let name = device_name(driver, minor);
+    // UCX resolves the class link, and reads the PCI identity two levels above its target.
+    let pci = format!("devices/pci0000:00/0000:{:02x}:00.0", minor + 0x51);
+    let device = root.join(&pci).join("infiniband").join(&name);
+    put(&device, "node_type", "1: CA")?;
+    put(&device, "node_desc", "ringbell software ConnectX")?;
+    put(&device, "node_guid", &groups(&port.guid().to_be_bytes()))?;
+    put(&device, "board_id", "RINGBELL_SIM")?;
+    describe_port(&device.join("ports/1"), port)?;
+    symlink("../..", device.join("device"))?;
+    if driver == Driver::Mlx5 {
+        let pci = root.join(&pci);
+        put(&pci, "vendor", "0x15b3")?;
+        put(&pci, "device", &format!("{PART_ID:#x}"))?;
+        put(
+            &pci,
+            "modalias",
+            &format!("pci:v000015B3d{PART_ID:08X}sv000015B3sd00000001bc02sc07i00"),
+        )?;
+    }
+    symlink(
+        format!("../../{pci}/infiniband/{name}"),
+        root.join("class/infiniband").join(&name),
+    )?;
+    // Another thread may be listing devices, and skips an entry until it has `ibdev`.
+    let node = node_entry(root, minor);
+    put(
+        &node,
+        "abi_version",
+        if driver == Driver::Mlx5 { "1" } else { "2" },
+    )?;
+    let null = rustix::fs::stat("/dev/null")?.st_rdev;
+    put(
+        &node,
+        "dev",
+        &format!("{}:{}", rustix::fs::major(null), rustix::fs::minor(null)),
+    )?;
+    put(&node, "ibdev", &name)
+}
+
+/// Makes a tree with no devices.
+pub(crate) fn create(root: &Path) -> Result<()> {
+    fs::create_dir_all(root.join("class/infiniband"))
+        .and_then(|()| put(root, "class/infiniband_verbs/abi_version", "6"))
+        .map_err(|error| Error::os(format_args!("write under {}", root.display()), error))
+}
+
+pub(crate) fn add_device(root: &Path, minor: u32, driver: Driver, port: Port) -> Result<()> {
+    write_device(root, minor, driver, port)
+        .map_err(|error| Error::os(format_args!("write under {}", root.display()), error))
+}
+
+/// Takes a device off the list. Contexts that are open on it can still read its files.
+pub(crate) fn hide_device(root: &Path, minor: u32) {
+    let _ = fs::remove_dir_all(node_entry(root, minor));
+}

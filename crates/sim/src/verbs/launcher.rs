@@ -1,0 +1,248 @@
+//! Gives the device to other programs: a sysfs tree, a preload library and an environment.
+
+use super::host::{Driver, Node, Scratch, sysfs};
+use crate::engine::report;
+use crate::error::{Error, Result, require};
+use crate::wire::address::Port;
+use crate::{AtomicReply, Config, LinkLayer, Log, Sim};
+use rustix::fs::{StatVfsMountFlags, statvfs};
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::Arc;
+
+const SETTINGS_VARIABLE: &str = "RINGBELL_SIM";
+
+/// What a launched program's device is like.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    /// The group of processes that reach each other: 1 to 48 letters, digits, `-`, `_` or `.`.
+    pub fabric: String,
+    /// The configuration of each process's engine.
+    pub config: Config,
+}
+
+impl Settings {
+    fn check(&self) -> Result<()> {
+        let Self { fabric, config } = self;
+        let plain = fabric
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+        require!(
+            plain && (1..=48).contains(&fabric.len()),
+            "the fabric name `{fabric}` must be 1 to 48 letters, digits, `-`, `_` or `.`"
+        );
+        require!(config.profile.devices > 0, "the profile has no devices");
+        Ok(())
+    }
+
+    fn encode(&self) -> String {
+        let Config { profile, seed, .. } = self.config;
+        let switches = [
+            ("roce", profile.link_layer == LinkLayer::Roce),
+            ("no-blueflame", !profile.blueflame),
+            ("no-real-time", !profile.real_time_timestamps),
+            (
+                "big-endian-atomics",
+                profile.atomic_reply == AtomicReply::BigEndian,
+            ),
+            ("trace", self.config.log == Log::Stderr),
+            ("print-violations", self.config.print_violations),
+            ("ignore-buffers", !self.config.watch_buffers),
+        ];
+        let mut words = vec![format!(
+            "fabric={} devices={} seed={seed}",
+            self.fabric, profile.devices
+        )];
+        words.extend(
+            switches
+                .iter()
+                .filter(|switch| switch.1)
+                .map(|switch| switch.0.to_owned()),
+        );
+        words.extend(
+            self.config
+                .faults
+                .iter()
+                .map(|fault| format!("fault={fault}")),
+        );
+        words.join(" ")
+    }
+
+    fn decode(text: &str) -> Result<Self> {
+        let (mut fabric, mut config) = (String::new(), Config::default());
+        for word in text.split_whitespace() {
+            let bad =
+                || Error::invalid(format!("`{word}` in {SETTINGS_VARIABLE} is not a setting"));
+            match word.split_once('=').unwrap_or((word, "")) {
+                ("fabric", name) => fabric = name.to_owned(),
+                ("devices", count) => config.profile.devices = count.parse().map_err(|_| bad())?,
+                ("seed", seed) => config.seed = seed.parse().map_err(|_| bad())?,
+                ("fault", fault) => config.faults.push(fault.parse()?),
+                ("roce", "") => config.profile.link_layer = LinkLayer::Roce,
+                ("no-blueflame", "") => config.profile.blueflame = false,
+                ("no-real-time", "") => config.profile.real_time_timestamps = false,
+                ("big-endian-atomics", "") => config.profile.atomic_reply = AtomicReply::BigEndian,
+                ("trace", "") => config.log = Log::Stderr,
+                ("print-violations", "") => config.print_violations = true,
+                ("ignore-buffers", "") => config.watch_buffers = false,
+                _ => return Err(bad()),
+            }
+        }
+        let settings = Self { fabric, config };
+        settings.check().map(|()| settings)
+    }
+}
+
+/// The files that launched programs need. They are removed when this is dropped, or when the last
+/// such program has ended if that is later.
+pub struct Launcher {
+    scratch: Scratch,
+    library: PathBuf,
+    settings: Settings,
+}
+
+impl Launcher {
+    /// `library` is the contents of the shared library that `ringbell-sim-preload` builds.
+    pub fn new(settings: Settings, library: &[u8]) -> Result<Self> {
+        settings.check()?;
+        let scratch = Scratch::create()?;
+        let place = scratch.path().display().to_string();
+        let cure = "set TMPDIR to another directory";
+        require!(
+            !place.contains([' ', ':']),
+            "LD_PRELOAD cannot name a file in {place}, which has a space or a colon; {cure}"
+        );
+        let no_exec = statvfs(scratch.path())
+            .is_ok_and(|mount| mount.f_flag.contains(StatVfsMountFlags::NOEXEC));
+        require!(
+            !no_exec,
+            "no library can be loaded from {place}, which is mounted noexec; {cure}"
+        );
+        let path = scratch.path().join("libringbell_sim.so");
+        std::fs::write(&path, library)
+            .map_err(|error| Error::os(format_args!("write {}", path.display()), error))?;
+        sysfs::create(&scratch.sysfs())?;
+        let profile = settings.config.profile;
+        for device in 0..profile.devices {
+            sysfs::add_device(
+                &scratch.sysfs(),
+                device.into(),
+                Driver::Mlx5,
+                Port {
+                    link_layer: profile.link_layer,
+                    device,
+                },
+            )?;
+        }
+        Ok(Self {
+            scratch,
+            library: path,
+            settings,
+        })
+    }
+
+    /// Makes `command` and its descendants see the device. Spawn it while `self` lives.
+    pub fn configure(&self, command: &mut Command) {
+        let chosen = command
+            .get_envs()
+            .find(|(name, _)| *name == "LD_PRELOAD")
+            .map(|(_, value)| value.map(OsString::from));
+        // Ours goes last: sanitizers insist on being first.
+        let mut preload = chosen
+            .unwrap_or_else(|| std::env::var_os("LD_PRELOAD"))
+            .unwrap_or_default();
+        if !preload.is_empty() {
+            preload.push(":");
+        }
+        preload.push(&self.library);
+        command
+            .env("LD_PRELOAD", preload)
+            .env("SYSFS_PATH", self.scratch.sysfs())
+            .env(SETTINGS_VARIABLE, self.settings.encode());
+        if let Some(lifeline) = self.scratch.lifeline().map(|fd| fd.as_raw_fd()) {
+            // A copy survives the exec. It sits above the numbers that shell scripts redirect.
+            let inherit = move || {
+                // SAFETY: `self` keeps the descriptor open, and `fcntl` is a bare system call.
+                match unsafe { libc::fcntl(lifeline, libc::F_DUPFD, 40) } {
+                    ..0 => Err(std::io::Error::last_os_error()),
+                    _ => Ok(()),
+                }
+            };
+            // SAFETY: the closure makes one system call, and neither allocates nor locks.
+            unsafe { command.pre_exec(inherit) };
+        }
+    }
+}
+
+pub(super) fn is_launched() -> bool {
+    std::env::var_os(SETTINGS_VARIABLE).is_some()
+}
+
+/// The devices that the launcher of this process asked for, on a running engine.
+pub(super) fn inherited_nodes() -> BTreeMap<u32, Node> {
+    let start = || {
+        let Settings { config, .. } =
+            Settings::decode(&std::env::var(SETTINGS_VARIABLE).unwrap_or_default())?;
+        let (devices, memlock) = (config.profile.devices, Arc::default());
+        let sim = Sim::new(config);
+        std::mem::forget(sim.spawn());
+        let node = |device| Node {
+            sim: sim.clone(),
+            device,
+            driver: Driver::Mlx5,
+            memlock: Arc::clone(&memlock),
+        };
+        Ok((0..devices)
+            .map(|device| (device.into(), node(device)))
+            .collect())
+    };
+    start()
+        .inspect_err(|error: &Error| report::print(error))
+        .unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Profile;
+
+    #[test]
+    fn settings_survive_the_environment() {
+        let profile = Profile {
+            blueflame: false,
+            real_time_timestamps: false,
+            atomic_reply: AtomicReply::BigEndian,
+            devices: 2,
+            ..Profile::ROCE
+        };
+        let faults = [
+            "fail:3:rem_access_err",
+            "flaky:9:0x77",
+            "stall:1",
+            "stall:2:5ms",
+            "delay:1us:2s",
+            "cut:4:1ms",
+        ];
+        let faults = faults.map(|fault| fault.parse().unwrap()).to_vec();
+        let unusual = Config {
+            profile,
+            log: Log::Stderr,
+            print_violations: true,
+            watch_buffers: false,
+            faults,
+            seed: 77,
+            ..Config::default()
+        };
+        for config in [Config::default(), unusual] {
+            let settings = Settings {
+                fabric: "lab-1".into(),
+                config,
+            };
+            assert_eq!(Settings::decode(&settings.encode()), Ok(settings));
+        }
+    }
+}
