@@ -32,6 +32,21 @@ impl FdSet {
             .map(|(word, bit)| word.fetch_and(!bit, Relaxed));
     }
 
+    /// Empties the set, passing each member to `take`.
+    pub fn drain(&self, mut take: impl FnMut(RawFd)) {
+        for (index, word) in self
+            .words
+            .iter()
+            .enumerate()
+            .filter(|(_, word)| word.load(Relaxed) != 0)
+        {
+            let members = word.swap(0, Relaxed);
+            (0..64)
+                .filter(|bit| members >> bit & 1 != 0)
+                .for_each(|bit| take((64 * index + bit) as RawFd));
+        }
+    }
+
     pub fn contains(&self, fd: RawFd) -> bool {
         self.place(fd)
             .is_some_and(|(word, bit)| word.load(Relaxed) & bit != 0)

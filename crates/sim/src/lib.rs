@@ -25,6 +25,7 @@ mod config;
 mod direct;
 mod engine;
 mod error;
+mod fabric;
 mod fault;
 mod fd_set;
 mod mapping;

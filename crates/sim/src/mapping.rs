@@ -3,7 +3,7 @@
 use crate::engine::Dma;
 use crate::error::{Error, Result};
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
-use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
+use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap, mmap_anonymous, mprotect, munmap};
 use std::os::fd::OwnedFd;
 use std::ptr;
 
@@ -53,6 +53,27 @@ impl Mapping {
             mapping.usable = Dma::new(start, pages);
         }
         Ok(mapping)
+    }
+
+    pub fn shared(file: &OwnedFd, len: usize) -> Result<Self> {
+        // SAFETY: as in `inaccessible`; the mapping lives as long as `usable` is offered.
+        unsafe {
+            let address = mmap(
+                ptr::null_mut(),
+                len,
+                ProtFlags::READ | ProtFlags::WRITE,
+                MapFlags::SHARED,
+                file,
+                0,
+            )
+            .map_err(|error| Error::os(format_args!("map {len} shared bytes"), error))?
+            .expose_provenance();
+            Ok(Self {
+                address,
+                len,
+                usable: Dma::new(address, len),
+            })
+        }
     }
 
     pub fn address(&self) -> usize {

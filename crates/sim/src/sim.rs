@@ -4,10 +4,10 @@ use crate::direct::Arena;
 use crate::engine::Engine;
 use crate::error::{Result, require};
 use crate::{Config, Event, Fault, QpState, Status, TraceEvent, Violation};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub(crate) struct State {
     pub engine: Engine,
@@ -18,7 +18,11 @@ pub(crate) struct State {
 ///
 /// The rings, records and registers that it hands out stay mapped until the last clone is dropped.
 #[derive(Clone)]
-pub struct Sim(Arc<Mutex<State>>);
+pub struct Sim {
+    state: Arc<Mutex<State>>,
+    /// Threads waiting for the lock. It is not fair, so a busy device's thread must step aside.
+    waiting: Arc<AtomicUsize>,
+}
 
 impl Default for Sim {
     fn default() -> Self {
@@ -29,14 +33,40 @@ impl Default for Sim {
 impl Sim {
     /// A device with no queues. It takes a [`Config`] or just a [`Profile`](crate::Profile).
     pub fn new(config: impl Into<Config>) -> Self {
-        Self(Arc::new(Mutex::new(State {
+        let state = State {
             engine: Engine::new(config.into()),
             arena: Arena::default(),
-        })))
+        };
+        Self {
+            state: Arc::new(Mutex::new(state)),
+            waiting: Arc::default(),
+        }
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.try_lock().unwrap_or_else(|refusal| {
+            drop(refusal);
+            self.waiting.fetch_add(1, Ordering::Relaxed);
+            let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+            self.waiting.fetch_sub(1, Ordering::Relaxed);
+            state
+        })
+    }
+
+    pub(crate) fn lock_within(&self, time: Duration) -> Option<MutexGuard<'_, State>> {
+        let start = Instant::now();
+        self.waiting.fetch_add(1, Ordering::Relaxed);
+        let mut state = self.state.try_lock().ok();
+        while state.is_none() && start.elapsed() < time {
+            thread::sleep(Duration::from_micros(10));
+            state = self.state.try_lock().ok();
+        }
+        self.waiting.fetch_sub(1, Ordering::Relaxed);
+        state
+    }
+
+    pub(crate) fn is_wanted(&self) -> bool {
+        self.waiting.load(Ordering::Relaxed) > 0
     }
 
     fn drive<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> T {
@@ -71,7 +101,7 @@ impl Sim {
         self.lock().engine.shared.clock.set_real(true);
         let thread = thread::spawn(move || {
             while !stopped.load(Ordering::Relaxed) {
-                if sim.drive(Engine::pass) == 0 {
+                if sim.drive(Engine::pass) == 0 || sim.is_wanted() {
                     thread::sleep(Duration::from_micros(20));
                 }
             }

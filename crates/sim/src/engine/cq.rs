@@ -80,7 +80,7 @@ impl Cq {
 
     /// Reads the consumer index, destroys the entries that it has released, and returns how many
     /// are still the driver's to read.
-    fn unconsumed(&mut self, report: &mut Report) -> u32 {
+    pub fn unconsumed(&mut self, report: &mut Report) -> u32 {
         let consumed = self.setup.record.load_word(0) & MASK_24;
         let mut waiting = ahead(consumed, self.produced);
         if waiting < 0 {

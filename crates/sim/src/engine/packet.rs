@@ -1,5 +1,6 @@
 //! What travels between a requester and a responder.
 
+use super::Engine;
 use crate::Transport;
 use crate::wire::Status;
 use crate::wire::address::{Path, Port};
@@ -40,13 +41,19 @@ impl Request {
         (self.length - self.offset) as usize <= PACKET_BYTES
     }
 
-    pub fn answer(&self, outcome: Outcome) -> Response {
-        Response {
+    /// An unreliable sender learns only that its message has been dealt with. A real one does not
+    /// wait even for that, but a real wire is faster than anything its program does next.
+    pub fn answer(&self, outcome: Outcome) -> Option<Response> {
+        let outcome = match self.transport {
+            Transport::Rc => outcome,
+            _ => self.is_last().then_some(Outcome::Done)?,
+        };
+        Some(Response {
             ticket: self.ticket,
             to_qpn: self.from_qpn,
             offset: self.offset,
             outcome,
-        }
+        })
     }
 }
 
@@ -64,7 +71,7 @@ pub(crate) enum Outcome {
     Silence,
 }
 
-/// The answer to a reliable [`Request`]. Fetched data travels beside it.
+/// The answer to a [`Request`]. Fetched data travels beside it.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub(crate) struct Response {
@@ -72,4 +79,31 @@ pub(crate) struct Response {
     pub to_qpn: u32,
     pub offset: u32,
     pub outcome: Outcome,
+}
+
+/// Where a packet for some QP would go now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Route {
+    Local,
+    Open,
+    /// Try again later.
+    Full,
+    Unreachable,
+}
+
+/// The way to other engines. It keeps packets in order, and loses them only if an engine dies.
+pub(crate) trait Wire: Send {
+    fn route(&mut self, qpn: u32) -> Route;
+
+    /// Sends a packet whose route is open.
+    fn send(&mut self, request: &Request, payload: &[u8]);
+
+    /// Wakes the engines that have been sent something.
+    fn notify(&mut self);
+
+    /// Hands `engine` the packets that have arrived, and returns how many.
+    fn deliver(&mut self, engine: &mut Engine) -> usize;
+
+    /// Asks the other engines for a wake-up, and returns whether there is still nothing to do.
+    fn prepare_to_sleep(&mut self) -> bool;
 }

@@ -177,6 +177,11 @@ impl ReceiveQueue {
             .collect();
     }
 
+    pub fn is_empty(&mut self, report: &mut Report) -> bool {
+        self.observe(report);
+        self.posted.is_empty()
+    }
+
     pub fn take(&mut self, report: &mut Report) -> Option<Receive> {
         self.observe(report);
         let receive = self

@@ -7,6 +7,7 @@ use crate::wire::cqe::Kind;
 use crate::wire::wqe::{Opcode, Piece, Pointer, Rejection, Wqe};
 use crate::wire::{MASK_24, Status, array};
 use crate::{AtomicReply, QpState, Rule, Transport};
+use std::ops::Range;
 
 /// The wait that an RNR timer code stands for, in nanoseconds.
 fn rnr_wait(code: u8) -> u64 {
@@ -153,12 +154,7 @@ impl Qp {
         let waiting = self.is_waiting(shared);
         let posted = &self.sq.posted[self.sq.next];
         let ready = matches!(posted.stage, Stage::Sending { .. }) && !waiting;
-        ready.then(|| {
-            posted
-                .wqe
-                .datagram
-                .map_or(self.attributes.peer_qpn, |datagram| datagram.qpn)
-        })
+        ready.then(|| self.peer_of(&posted.wqe))
     }
 
     /// Builds the packet that [`prepare`](Self::prepare) readied. A no-op has none.
@@ -183,9 +179,7 @@ impl Qp {
                 .datagram
                 .map_or(self.attributes.path, |datagram| datagram.path),
             from_qpn: self.qpn,
-            to_qpn: wqe
-                .datagram
-                .map_or(self.attributes.peer_qpn, |datagram| datagram.qpn),
+            to_qpn: self.peer_of(wqe),
             // A key with its top bit set stands for the QP's own.
             qkey: wqe
                 .datagram
@@ -216,12 +210,12 @@ impl Qp {
         let posted = &mut self.sq.posted[position];
         let is_nop = request.opcode == Opcode::Nop;
         posted.ticket = request.ticket;
-        posted.stage = match request.transport {
-            _ if !request.is_last() => Stage::Sending {
+        posted.stage = match request.is_last() {
+            false => Stage::Sending {
                 sent: sent + PACKET_BYTES,
             },
-            Transport::Rc if !is_nop => Stage::Sent,
-            _ => Stage::Done,
+            true if is_nop => Stage::Done,
+            true => Stage::Sent,
         };
         self.sq.next += usize::from(request.is_last());
         (!is_nop).then_some(request)
@@ -308,6 +302,38 @@ impl Qp {
                 }
             }
         }
+    }
+
+    pub(super) fn lose_peers(&mut self, qpns: &Range<u32>, shared: &mut Shared) {
+        let reliable = self.setup.transport == Transport::Rc;
+        let outcome = if reliable {
+            Outcome::Silence
+        } else {
+            Outcome::Done
+        };
+        let unanswered = self.sq.posted.iter().filter(|posted| {
+            let has_left = posted.stage == Stage::Sent
+                || reliable && matches!(posted.stage, Stage::Sending { sent: 1.. });
+            has_left && qpns.contains(&self.peer_of(&posted.wqe))
+        });
+        let tickets: Vec<_> = unanswered.map(|posted| posted.ticket).collect();
+        for ticket in tickets {
+            self.take_response(
+                Response {
+                    ticket,
+                    to_qpn: self.qpn,
+                    offset: 0,
+                    outcome,
+                },
+                &[],
+                shared,
+            );
+        }
+    }
+
+    fn peer_of(&self, wqe: &Wqe) -> u32 {
+        wqe.datagram
+            .map_or(self.attributes.peer_qpn, |datagram| datagram.qpn)
     }
 
     fn store_result(

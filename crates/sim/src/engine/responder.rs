@@ -37,7 +37,7 @@ fn describe(request: &Request) -> String {
 }
 
 impl Qp {
-    /// Serves one packet. The answer leaves before any CQE appears, because a process may exit as
+    /// Serves one packet. The answer is given before any CQE appears, because a process may exit as
     /// soon as it sees the CQE.
     pub(super) fn respond(
         &mut self,
@@ -48,8 +48,8 @@ impl Qp {
     ) {
         let reliable = request.transport == Transport::Rc;
         let mut answer = |outcome, data: &[u8]| {
-            if reliable {
-                reply(request.answer(outcome), data);
+            if let Some(response) = request.answer(outcome) {
+                reply(response, data);
             }
         };
         let mut fetched = std::mem::take(&mut shared.fetched);
@@ -125,6 +125,27 @@ impl Qp {
         }
         shared.fetched = fetched;
         self.flush_receives(shared);
+    }
+
+    pub(super) fn is_overtaken_by(&mut self, request: &Request, shared: &mut Shared) -> bool {
+        /// Unread completions that show a stream, not a test of what a missing receive does.
+        const BACKLOG: u32 = 16;
+        let needs_receive = request.opcode.is_send() || request.opcode == Opcode::WriteImm;
+        if request.transport == Transport::Rc || !needs_receive || self.filling.is_some() {
+            return false;
+        }
+        // The backlog is read first: a program posts new receives after it has polled.
+        let cq = shared
+            .cqs
+            .get_mut(&self.setup.receive_cq)
+            .filter(|cq| !cq.setup.ignore_overrun);
+        let behind = cq.is_some_and(|cq| cq.unconsumed(&mut shared.report) >= BACKLOG);
+        let queue = self
+            .setup
+            .srq
+            .and_then(|srqn| shared.srqs.get_mut(&srqn))
+            .unwrap_or(&mut self.rq);
+        behind && self.state != QpState::Reset && queue.is_empty(&mut shared.report)
     }
 
     fn reason_to_ignore(&self, request: &Request, shared: &Shared) -> Option<&'static str> {

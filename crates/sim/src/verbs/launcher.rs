@@ -185,11 +185,11 @@ pub(super) fn is_launched() -> bool {
 /// The devices that the launcher of this process asked for, on a running engine.
 pub(super) fn inherited_nodes() -> BTreeMap<u32, Node> {
     let start = || {
-        let Settings { config, .. } =
+        let Settings { fabric, config } =
             Settings::decode(&std::env::var(SETTINGS_VARIABLE).unwrap_or_default())?;
         let (devices, memlock) = (config.profile.devices, Arc::default());
         let sim = Sim::new(config);
-        std::mem::forget(sim.spawn());
+        crate::fabric::service::start(&sim, &fabric)?;
         let node = |device| Node {
             sim: sim.clone(),
             device,

@@ -14,7 +14,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 
-pub(crate) const MAX_QP: u32 = 1 << 14;
+const MAX_QP: u32 = crate::fabric::QPS_PER_PROCESS;
 pub(super) const MAX_WQES: u32 = 1 << 15;
 pub(super) const MAX_CQE: u32 = (1 << 22) - 1;
 pub(super) const MAX_FETCHES: u8 = 16;

@@ -1,0 +1,256 @@
+//! Decides whose turn it is, and carries packets from requesters to responders.
+
+use super::packet::{Outcome, Request, Response};
+use super::{Engine, Route, Wire};
+use std::ops::Range;
+
+/// How many fetched packets are held back before they are delivered regardless.
+const HELD_RESPONSES: usize = 64;
+
+impl Engine {
+    /// Reads every doorbell record, and returns the QPs that have requests, next in turn first.
+    pub fn observe(&mut self) -> Vec<u32> {
+        let shared = &mut self.shared;
+        while let Some((&device, _)) = shared
+            .cut_links
+            .iter()
+            .find(|(_, until)| **until <= shared.clock.now())
+        {
+            shared.mend_link(device);
+        }
+        let mut dead_cqs = Vec::new();
+        for cq in shared.cqs.values_mut() {
+            cq.observe(&mut shared.report);
+            dead_cqs.extend(cq.dead.then_some(cq.cqn));
+        }
+        shared
+            .srqs
+            .values_mut()
+            .for_each(|srq| srq.observe(&mut shared.report));
+        let mut busy = Vec::new();
+        for qp in self.qps.values_mut() {
+            if dead_cqs.contains(&qp.setup.send_cq) || dead_cqs.contains(&qp.setup.receive_cq) {
+                qp.fail_fatally(shared);
+            }
+            qp.observe(shared);
+            if qp.sq.rung > 0 || qp.attributes.announce_drained {
+                busy.push(qp.qpn);
+            }
+        }
+        let served = busy.partition_point(|&qpn| qpn <= self.last_served);
+        busy.rotate_left(served);
+        busy
+    }
+
+    /// Serves a packet that has arrived.
+    pub fn receive(
+        &mut self,
+        request: &Request,
+        payload: &[u8],
+        reply: &mut dyn FnMut(Response, &[u8]),
+    ) {
+        if let Some(qp) = self.qps.get_mut(&request.to_qpn) {
+            return qp.respond(request, payload, reply, &mut self.shared);
+        }
+        self.shared.report.log(format_args!(
+            "a packet from qp {:#x} finds no qp {:#x}",
+            request.from_qpn, request.to_qpn
+        ));
+        if let Some(response) = request.answer(Outcome::Silence) {
+            reply(response, &[]);
+        }
+    }
+
+    /// Whether this unreliable packet would be dropped only because the receiving program has not
+    /// had the CPU. With a core of its own, as beside a real NIC, it would have kept up.
+    pub fn is_overtaking_receiver(&mut self, request: &Request) -> bool {
+        self.qps
+            .get_mut(&request.to_qpn)
+            .is_some_and(|qp| qp.is_overtaken_by(request, &mut self.shared))
+    }
+
+    /// Gives a QP the answer to one of its requests.
+    pub fn take_response(&mut self, response: Response, data: &[u8]) {
+        if let Some(qp) = self.qps.get_mut(&response.to_qpn) {
+            qp.take_response(response, data, &mut self.shared);
+        }
+    }
+
+    /// No answer will come from these QP numbers: their process is dead.
+    pub fn lose_peers(&mut self, qpns: Range<u32>) {
+        self.qps
+            .values_mut()
+            .for_each(|qp| qp.lose_peers(&qpns, &mut self.shared));
+    }
+
+    /// Sends a packet, and returns its answer if that is known at once.
+    fn carry(
+        &mut self,
+        route: Route,
+        request: &Request,
+        payload: &[u8],
+    ) -> Option<(Response, Vec<u8>)> {
+        let mut answer = None;
+        match (route, &mut self.wire) {
+            (Route::Open, Some(wire)) => {
+                wire.send(request, payload);
+                (self.last_served, self.sent_out) = (request.from_qpn, true);
+            }
+            (Route::Local, _) => self.receive(request, payload, &mut |response, data| {
+                answer = Some((response, data.to_vec()))
+            }),
+            _ => {
+                answer = request
+                    .answer(Outcome::Silence)
+                    .map(|response| (response, Vec::new()))
+            }
+        }
+        answer
+    }
+
+    /// Sends what one QP may send now, and completes up to `limit` of its WQEs. Returns how many.
+    fn work(&mut self, qpn: u32, limit: usize) -> usize {
+        // Fetched data lands only after later WQEs have read their buffers, as it may on a real
+        // link, so that a missing fence shows.
+        let mut held: Vec<(Response, Vec<u8>)> = Vec::new();
+        let mut payload = std::mem::take(&mut self.payload);
+        let mut retired = 0;
+        while let Some(qp) = self.qps.get_mut(&qpn) {
+            retired += qp.retire(limit - retired, &mut self.shared);
+            let Some(peer) = (retired + qp.sq.next < limit)
+                .then(|| qp.prepare(&mut self.shared))
+                .flatten()
+            else {
+                break;
+            };
+            let route = match &mut self.wire {
+                _ if !self.shared.link_is_up(qp.port.device) => Route::Unreachable,
+                Some(wire) => wire.route(peer),
+                None => Route::Local,
+            };
+            if route == Route::Full {
+                break;
+            }
+            let Some(request) = qp.emit(&mut payload, &mut self.shared) else {
+                continue;
+            };
+            let Some((response, data)) = self.carry(route, &request, &payload) else {
+                continue;
+            };
+            let accepted = matches!(response.outcome, Outcome::Done | Outcome::Partial);
+            if accepted && data.is_empty() {
+                self.take_response(response, &[]);
+                continue;
+            }
+            held.push((response, data));
+            if !accepted {
+                break;
+            }
+            if held.len() == HELD_RESPONSES {
+                held.drain(..)
+                    .for_each(|(response, data)| self.take_response(response, &data));
+            }
+        }
+        self.payload = payload;
+        held.into_iter()
+            .for_each(|(response, data)| self.take_response(response, &data));
+        if let Some(qp) = self.qps.get_mut(&qpn) {
+            retired += qp.retire(limit - retired, &mut self.shared);
+            qp.flush_receives(&mut self.shared);
+        }
+        retired
+    }
+
+    /// Gives every QP one turn, and returns how many WQEs completed.
+    pub fn pass(&mut self) -> usize {
+        self.observe()
+            .into_iter()
+            .map(|qpn| self.work(qpn, usize::MAX))
+            .sum()
+    }
+
+    /// Makes this engine one of a fabric's, with these QP numbers and in real time.
+    pub fn connect_to(&mut self, qpns: Range<u32>, wire: Box<dyn Wire>) {
+        (self.qpns, self.wire) = (qpns, Some(wire));
+        self.shared.clock.set_real(true);
+    }
+
+    /// Takes what has arrived over the wire, and makes a pass. Returns whether anything happened,
+    /// and whether the caller may sleep until the wire wakes it.
+    pub fn turn(&mut self) -> (bool, bool) {
+        let arrived = self.wire.take().map_or(0, |mut wire| {
+            let arrived = wire.deliver(self);
+            self.wire = Some(wire);
+            arrived
+        });
+        let worked = (arrived + self.pass() > 0) | std::mem::take(&mut self.sent_out);
+        let may_sleep = self.wire.as_mut().is_none_or(|wire| {
+            wire.notify();
+            !worked && wire.prepare_to_sleep()
+        });
+        (worked, may_sleep)
+    }
+
+    /// Catches up with a QP, or with all, before a command takes something away. Hardware would
+    /// have started long ago on what was posted before the command.
+    pub fn catch_up(&mut self, only_qpn: Option<u32>) {
+        if !self.shared.clock.is_real() {
+            return;
+        }
+        match only_qpn.and_then(|qpn| self.qps.get_mut(&qpn)) {
+            Some(qp) => {
+                qp.observe(&mut self.shared);
+                let qpn = qp.qpn;
+                self.work(qpn, usize::MAX)
+            }
+            None => self.pass(),
+        };
+        self.wire.iter_mut().for_each(|wire| wire.notify());
+    }
+
+    /// Moves virtual time to the next timer that is sure to lead somewhere, if there is one.
+    fn skip_to_next_timer(&mut self) -> bool {
+        let waits = self
+            .qps
+            .values()
+            .filter(|qp| !qp.sq.stalled)
+            .filter_map(|qp| qp.sq.wait);
+        let now = self.shared.clock.now();
+        let next = waits
+            .filter(|wait| !wait.endless && (now + 1..u64::MAX).contains(&wait.until))
+            .map(|wait| wait.until)
+            .min();
+        let Some(time) = next.filter(|_| !self.shared.clock.is_real()) else {
+            return false;
+        };
+        self.shared.clock.jump_to(time);
+        true
+    }
+
+    pub fn run(&mut self) -> usize {
+        let mut total = 0;
+        loop {
+            let retired = self.pass();
+            total += retired;
+            if retired == 0 && !self.skip_to_next_timer() {
+                return total;
+            }
+        }
+    }
+
+    pub fn step(&mut self) -> bool {
+        loop {
+            if let Some(qpn) = self
+                .observe()
+                .into_iter()
+                .find(|&qpn| self.work(qpn, 1) == 1)
+            {
+                self.last_served = qpn;
+                return true;
+            }
+            if !self.skip_to_next_timer() {
+                return false;
+            }
+        }
+    }
+}
