@@ -1,4 +1,38 @@
-//! Devices, regions and queues through rdma-core.
+//! Devices, regions and queues through rdma-core, which is loaded at run time.
+//!
+//! rdma-core sets things up and tears them down. Every post and poll is ringbell's own.
+//!
+//! ```no_run
+//! use ringbell::verbs::Device;
+//! use ringbell::{Access, RC};
+//!
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let device = Device::open()?;
+//! let buffer = device.allocate(4096, Access::LOCAL_WRITE)?;
+//! let mut cq = device.completion_queue(256)?;
+//! let (mut qp, mut receives) = device.queue_pair::<RC>().create(&mut cq)?;
+//!
+//! receives.batch().push(buffer.slice(..)?, 1)?;
+//! qp.connect_over(&mut std::net::TcpStream::connect("localhost:18515")?)?;
+//! while cq.poll(1, |outcome| println!("{outcome:?}")) == 0 {}
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! Objects keep alive whatever they need, so they may be dropped in any order.
+
+mod address;
+mod adopt;
+mod completion;
+mod connect;
+mod create;
+mod device;
+mod error;
+mod handle;
+mod port;
+mod queue_pair;
+mod receive;
+mod region;
 
 /// Generated bindings to libibverbs and libmlx5, for adopting objects and for calls that ringbell
 /// does not wrap.
@@ -10,3 +44,15 @@
 )]
 #[path = "bindings.rs"]
 pub mod sys;
+
+pub use address::Address;
+pub use adopt::Adoption;
+pub use completion::CompletionQueue;
+pub use connect::Path;
+pub use create::{QueuePairBuilder, ThreadDomain};
+pub use device::{Device, DeviceOptions};
+pub use error::Error;
+pub use port::{LinkLayer, Port};
+pub use queue_pair::QueuePair;
+pub use receive::{ReceiveQueue, SharedOptions, SharedReceiveQueue};
+pub use region::Region;

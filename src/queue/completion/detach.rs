@@ -139,6 +139,14 @@ impl<'a> CompletionQueue<'a> {
         }
     }
 
+    /// Whether any of a QP's receive completions is waiting to be polled.
+    #[cfg(feature = "verbs")]
+    pub(crate) fn holds_receives_of(&self, qp_number: u32) -> bool {
+        (0..self.entries.len())
+            .map_while(|ahead| self.entries.ready(self.entries.index.wrapping_add(ahead)))
+            .any(|tail| tail.qp_number() == qp_number && Side::of(tail) == Ok(Side::Receive))
+    }
+
     fn finish_sends(&mut self, qp_number: u32, ledger: Ledger, report: &mut dyn FnMut(Outcome)) {
         self.extract(qp_number, Side::Send, report);
         let published = ledger.published();

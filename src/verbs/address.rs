@@ -1,0 +1,153 @@
+//! What two QPs must tell each other.
+
+use core::borrow::Borrow;
+use std::io::{Read, Write};
+use std::net::Ipv6Addr;
+
+use super::adopt::qp_type;
+use super::error::matching;
+use super::{Error, LinkLayer, QueuePair};
+use crate::mlx5::MASK_24;
+use crate::{Doorbell, Transport};
+
+/// "ringbell address, format 1".
+const MAGIC: [u8; 4] = *b"RBA1";
+
+/// All that a peer needs in order to connect to a QP, or to send it datagrams.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Address {
+    /// The QP's number.
+    pub qp_number: u32,
+    /// The sequence number of the first packet that it will send.
+    pub first_psn: u32,
+    /// The key that datagrams to it must carry.
+    pub queue_key: u32,
+    /// Its transport, as an `ibv_qp_type`.
+    pub qp_type: u8,
+    /// How many READs and atomics it can answer at once.
+    pub max_reads: u8,
+    /// Its port's network.
+    pub link_layer: LinkLayer,
+    /// Whether its port needs a routing header on every packet.
+    pub global: bool,
+    /// Its port's LID, on InfiniBand.
+    pub lid: u16,
+    /// Its port's MTU in bytes.
+    pub mtu: u16,
+    /// Its port's GID.
+    pub gid: Ipv6Addr,
+}
+
+impl Address {
+    /// The length of [`to_bytes`](Self::to_bytes).
+    pub const BYTES: usize = 40;
+
+    /// `RBA1`, then the fields in their order, big-endian. `link_layer` is 1 for Ethernet.
+    pub fn to_bytes(&self) -> [u8; Self::BYTES] {
+        let ethernet = self.link_layer == LinkLayer::Ethernet;
+        let mut bytes = [0; Self::BYTES];
+        bytes[0..4].copy_from_slice(&MAGIC);
+        bytes[4..8].copy_from_slice(&self.qp_number.to_be_bytes());
+        bytes[8..12].copy_from_slice(&self.first_psn.to_be_bytes());
+        bytes[12..16].copy_from_slice(&self.queue_key.to_be_bytes());
+        bytes[16..20].copy_from_slice(&[
+            self.qp_type,
+            self.max_reads,
+            ethernet.into(),
+            self.global.into(),
+        ]);
+        bytes[20..22].copy_from_slice(&self.lid.to_be_bytes());
+        bytes[22..24].copy_from_slice(&self.mtu.to_be_bytes());
+        bytes[24..40].copy_from_slice(&self.gid.octets());
+        bytes
+    }
+
+    /// Reads what [`to_bytes`](Self::to_bytes) wrote.
+    pub fn from_bytes(bytes: &[u8; Self::BYTES]) -> Result<Self, Error> {
+        fn field<const N: usize>(bytes: &[u8; Address::BYTES], at: usize) -> [u8; N] {
+            core::array::from_fn(|index| bytes[at + index])
+        }
+        matching(
+            field(bytes, 0) == MAGIC,
+            "the peer sent something other than a ringbell address: check the host and port",
+        )?;
+        let [qp_type, max_reads, ethernet, global] = field(bytes, 16);
+        Ok(Self {
+            qp_number: u32::from_be_bytes(field(bytes, 4)),
+            first_psn: u32::from_be_bytes(field(bytes, 8)),
+            queue_key: u32::from_be_bytes(field(bytes, 12)),
+            qp_type,
+            max_reads,
+            link_layer: if ethernet != 0 {
+                LinkLayer::Ethernet
+            } else {
+                LinkLayer::InfiniBand
+            },
+            global: global != 0,
+            lid: u16::from_be_bytes(field(bytes, 20)),
+            mtu: u16::from_be_bytes(field(bytes, 22)),
+            gid: field::<16>(bytes, 24).into(),
+        })
+    }
+
+    /// Sends this address over `stream`, and returns the one that the peer sends likewise.
+    pub fn exchange(&self, stream: &mut (impl Read + Write)) -> Result<Self, Error> {
+        Self::from_bytes(&swap(stream, self.to_bytes())?)
+    }
+
+    /// Checks that a QP at `self` can talk to one at `peer`.
+    pub(super) fn check_peer(&self, peer: &Self) -> Result<(), Error> {
+        matching(
+            peer.qp_number <= MASK_24 && peer.first_psn <= MASK_24,
+            "the peer's QP number and first sequence number must each fit in 24 bits",
+        )?;
+        matching(
+            peer.mtu.is_power_of_two() && (256..=4096).contains(&peer.mtu),
+            "the peer's MTU must be a power of two from 256 to 4096",
+        )?;
+        matching(
+            self.qp_type == peer.qp_type,
+            "the peer's QP has another transport: both must be RC, UC or UD",
+        )?;
+        matching(
+            self.link_layer == peer.link_layer,
+            "one port is InfiniBand and the other Ethernet: open devices on the same network",
+        )?;
+        matching(
+            self.gid.to_ipv4_mapped().is_some() == peer.gid.to_ipv4_mapped().is_some(),
+            "one GID is IPv4 and the other IPv6: set `gid_index` to an address of the same family",
+        )
+    }
+}
+
+/// Writes `ours`, and reads as many bytes back.
+pub(super) fn swap<const N: usize>(
+    stream: &mut (impl Read + Write),
+    ours: [u8; N],
+) -> Result<[u8; N], Error> {
+    let mut theirs = [0; N];
+    (stream.write_all(&ours))
+        .and_then(|()| stream.flush())
+        .and_then(|()| stream.read_exact(&mut theirs))
+        .map_err(Error::Exchange)?;
+    Ok(theirs)
+}
+
+impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
+    /// What to tell the peer.
+    pub fn address(&self) -> Address {
+        let context = &self.parts.device.0;
+        Address {
+            qp_number: self.parts.number,
+            first_psn: self.first_psn,
+            queue_key: self.queue_key,
+            qp_type: qp_type::<T>() as u8,
+            max_reads: context.limits.max_qp_rd_atom.clamp(0, 128) as u8,
+            link_layer: context.port.link_layer,
+            global: context.port.global,
+            lid: context.port.lid,
+            mtu: context.port.mtu as u16,
+            gid: context.port.gid,
+        }
+    }
+}

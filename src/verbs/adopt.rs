@@ -1,0 +1,202 @@
+//! Taking over a QP's rings from libmlx5. QPs that ringbell creates come this way too.
+
+use core::borrow::Borrow;
+use core::hash::BuildHasher;
+use core::num::NonZeroU32;
+use core::sync::atomic::AtomicBool;
+use std::hash::RandomState;
+use std::sync::Arc;
+
+use super::create::DomainParts;
+use super::error::matching;
+use super::handle::{Handle, Lines};
+use super::queue_pair::{QpParts, query};
+use super::{CompletionQueue, Device, Error, QueuePair, ReceiveQueue, SharedReceiveQueue, sys};
+use crate::mlx5::MASK_24;
+use crate::{AttachError, Doorbell, ReceiveRing, SendRing, Signalling, Transport};
+
+/// What an adopted QP was created with, besides its send completion queue. Fill it in with
+/// `..Default::default()`.
+#[derive(Debug, Default)]
+pub struct Adoption<'q> {
+    /// Its receive completion queue, if that is another one.
+    pub receive_cq: Option<&'q mut CompletionQueue>,
+    /// Its shared receive queue, if it has one.
+    pub shared: Option<&'q SharedReceiveQueue>,
+    /// It was created with `MLX5DV_QP_CREATE_ALLOW_SCATTER_TO_CQE`, which no query reveals.
+    pub results_in_cqe: bool,
+}
+
+pub(super) type Adopted<T, D> = (QueuePair<T, D>, Option<ReceiveQueue>);
+
+pub(super) fn qp_type<T: Transport>() -> sys::ibv_qp_type {
+    match (T::DATAGRAM, T::RELIABLE) {
+        (true, _) => sys::IBV_QPT_UD,
+        (false, true) => sys::IBV_QPT_RC,
+        (false, false) => sys::IBV_QPT_UC,
+    }
+}
+
+/// libmlx5 changes the WQE format under these variables, and no query reveals it.
+pub(super) fn refuse_signatures(variable: &str) -> Result<(), Error> {
+    matching(
+        std::env::var_os(variable).is_none(),
+        "WQE signatures are not supported: unset MLX5_QP_SIGNATURE and MLX5_SRQ_SIGNATURE",
+    )
+}
+
+impl Device {
+    /// Takes over posting to a new QP that was made elsewhere, and gives its receive queue if it
+    /// has its own. Dropping the result resets the QP, and does not destroy it.
+    ///
+    /// `doorbell` gets the QP's register and the size of a BlueFlame half, and says who else rings
+    /// it: [`Doorbell::blueflame`] if nobody does, [`Doorbell::plain`] if other adopted QPs may,
+    /// or a reference to the `Doorbell` of the QP's thread domain.
+    ///
+    /// A QP that has not reached RTS refuses requests until [`connect`](QueuePair::connect) or
+    /// [`refresh`](QueuePair::refresh). One made with `sq_sig_all` reports every request.
+    ///
+    /// # Safety
+    /// `qp` is null, or outlives both results and stays until it has been
+    /// [reaped](CompletionQueue::reap) or its completion queues are dropped. Nothing else posts to
+    /// it or resets it meanwhile, and `doorbell` gives a register of its UAR page.
+    pub unsafe fn adopt_queue_pair<T: Transport, D: Borrow<Doorbell>>(
+        &self,
+        qp: *mut sys::ibv_qp,
+        cq: &mut CompletionQueue,
+        adoption: Adoption<'_>,
+        doorbell: impl FnOnce(*mut u8, usize) -> Result<D, AttachError>,
+    ) -> Result<(QueuePair<T, D>, Option<ReceiveQueue>), Error> {
+        let handle = Handle::foreign(qp)?;
+        // SAFETY: the caller vouches for the QP.
+        let made = unsafe { qp.read() };
+        self.require_own(made.context)?;
+        matching(
+            made.qp_type == qp_type::<T>(),
+            "the QP has another transport: adopt it as the RC, UC or UD that it was created as",
+        )?;
+        let (_, initial) = query(self, &handle)?;
+        let signal_all = initial.sq_sig_all != 0;
+        let adoption = Adoption {
+            results_in_cqe: adoption.results_in_cqe || signal_all,
+            ..adoption
+        };
+        // SAFETY: passed on to the caller.
+        let (mut qp, receives) =
+            unsafe { self.take_over(handle, initial.cap, None, cq, adoption, doorbell) }?;
+        if signal_all {
+            qp.set_signalling(Signalling::Every(NonZeroU32::MIN));
+        }
+        qp.refresh()?;
+        Ok((qp, receives))
+    }
+
+    /// Attaches a QP of this device and of transport `T`. It refuses requests until made ready.
+    ///
+    /// # Safety
+    /// As for [`adopt_queue_pair`](Self::adopt_queue_pair), and `limits` are within the QP's.
+    pub(super) unsafe fn take_over<T: Transport, D: Borrow<Doorbell>>(
+        &self,
+        handle: Handle<sys::ibv_qp>,
+        limits: sys::ibv_qp_cap,
+        domain: Option<Arc<DomainParts>>,
+        cq: &mut CompletionQueue,
+        adoption: Adoption<'_>,
+        doorbell: impl FnOnce(*mut u8, usize) -> Result<D, AttachError>,
+    ) -> Result<Adopted<T, D>, Error> {
+        refuse_signatures("MLX5_QP_SIGNATURE")?;
+        let Adoption {
+            mut receive_cq,
+            shared,
+            results_in_cqe,
+        } = adoption;
+        // SAFETY: the QP is live.
+        let made = unsafe { handle.raw().read() };
+        let cqs = [&*cq, receive_cq.as_deref().unwrap_or(cq)].map(|cq| cq.parts.clone());
+        matching(
+            [made.send_cq, made.recv_cq] == cqs.each_ref().map(|cq| cq.handle.raw())
+                && made.srq == shared.map_or(core::ptr::null_mut(), |srq| srq.as_raw()),
+            "the QP was created with other queues: pass the completion queues and the shared \
+             receive queue that it was created with",
+        )?;
+        cq.prepare()?;
+        if let Some(cq) = &mut receive_cq {
+            cq.prepare()?;
+        }
+
+        let (mut request, mut rings) = (sys::mlx5dv_obj::default(), sys::mlx5dv_qp::default());
+        (request.qp.in_, request.qp.out) = (handle.raw(), &raw mut rings);
+        // SAFETY: the QP is live, and the output is zeroed.
+        unsafe { self.0.expose(request, sys::MLX5DV_OBJ_QP) }?;
+        let send_ring = SendRing {
+            qp_number: made.qp_num,
+            buffer: rings.sq.buf.cast(),
+            blocks: rings.sq.wqe_cnt,
+            record: rings.dbrec.wrapping_add(1),
+            depth: limits.max_send_wr,
+            // Even the smallest WQE that libmlx5 plans for has room for one.
+            max_slices: limits.max_send_sge.max(1),
+            max_inline: limits.max_inline_data,
+            mtu: self.0.port.mtu,
+            atomics: self.0.atomics(),
+            results_in_cqe,
+            first_index: 0,
+        };
+        let receive_ring = ReceiveRing {
+            qp_number: made.qp_num,
+            buffer: rings.rq.buf.cast(),
+            entries: rings.rq.wqe_cnt,
+            stride: rings.rq.stride,
+            record: rings.dbrec,
+            depth: limits.max_recv_wr.min(rings.rq.wqe_cnt),
+            first_index: 0,
+        };
+        let doorbell = doorbell(rings.bf.reg.cast(), rings.bf.size as usize)?;
+        let parts = Arc::new(QpParts {
+            handle,
+            number: made.qp_num,
+            closed: AtomicBool::new(false),
+            send_storage: Lines::new(SendRing::lines(send_ring.blocks)),
+            receive_storage: Lines::new(ReceiveRing::lines(receive_ring.entries)),
+            shared: shared.map(|srq| srq.parts.clone()),
+            _domain: domain,
+            _cqs: cqs,
+            device: self.clone(),
+        });
+
+        // SAFETY: libmlx5 described the rings. `parts` keeps them and the storage, and each handle
+        // and completion queue that uses them keeps `parts`.
+        let (mut core, receives) = unsafe {
+            let core = (cq.core).attach_send(&send_ring, doorbell, parts.send_storage.lend())?;
+            let receiver = &mut receive_cq.as_deref_mut().unwrap_or(cq).core;
+            let receives = match shared {
+                Some(srq) => receiver
+                    .attach_shared(parts.number, &srq.core)
+                    .map(|()| None),
+                None if receive_ring.entries == 0 => Ok(None),
+                None => {
+                    (receiver.attach_receive(&receive_ring, parts.receive_storage.lend())).map(Some)
+                }
+            };
+            (core, receives)
+        };
+        let receives =
+            receives.inspect_err(|_| cq.core.detach_sender(parts.number, &mut |_| {}))?;
+        for cq in core::iter::once(cq).chain(receive_cq) {
+            cq.attached.push(parts.clone());
+        }
+
+        core.set_ready(false);
+        let receives = receives.map(|core| ReceiveQueue {
+            core,
+            _parts: parts.clone(),
+        });
+        let qp = QueuePair {
+            core,
+            first_psn: RandomState::new().hash_one(parts.number) as u32 & MASK_24,
+            queue_key: 0,
+            parts,
+        };
+        Ok((qp, receives))
+    }
+}

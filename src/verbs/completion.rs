@@ -1,0 +1,177 @@
+//! Completion queues that own their storage, and keep their QPs' rings alive.
+
+use core::fmt;
+use core::sync::atomic::Ordering::Acquire;
+use std::sync::Arc;
+use std::vec::Vec;
+
+use super::error::in_range;
+use super::handle::{Handle, Lines};
+use super::queue_pair::QpParts;
+use super::{Device, Error, sys};
+use crate::{Capacity, CompletionRing, Outcome};
+
+pub(super) struct CqParts {
+    pub handle: Handle<sys::ibv_cq>,
+    pub device: Device,
+}
+
+/// A completion queue.
+pub struct CompletionQueue {
+    pub(super) core: crate::CompletionQueue<'static>,
+    storage: Lines,
+    /// How many QPs `storage` has room for.
+    room: usize,
+    /// The poller reads these QPs' rings and ledgers, so they live until they are detached.
+    pub(super) attached: Vec<Arc<QpParts>>,
+    pub(super) parts: Arc<CqParts>,
+}
+
+impl Device {
+    /// Creates a completion queue that holds at least `capacity` completions.
+    ///
+    /// Each QP reserves its send and receive depths in it.
+    pub fn completion_queue(&self, capacity: u32) -> Result<CompletionQueue, Error> {
+        in_range(
+            "a completion queue's capacity",
+            capacity,
+            1,
+            self.0.limits.max_cqe as u64,
+        )?;
+        let (api, context) = (self.0.api, self.0.handle.raw());
+        let (no_user_data, no_channel) = (core::ptr::null_mut(), core::ptr::null_mut());
+        // SAFETY: the context is open, and the new queue is ours alone.
+        unsafe {
+            let cq = api.ibv_create_cq(context, capacity as i32, no_user_data, no_channel, 0);
+            let handle = Handle::own(cq, api.ibv_destroy_cq)
+                .ok_or_else(|| Error::last_pinning("ibv_create_cq"))?;
+            CompletionQueue::new(self, handle, Capacity::Reserved)
+        }
+    }
+
+    /// Takes over polling a new completion queue that was made elsewhere. It is not destroyed.
+    ///
+    /// Every QP that completes on it must be adopted too. Adopting cannot be undone: even if it
+    /// fails, libmlx5 stops removing a QP's entries when that is reset or destroyed.
+    ///
+    /// # Safety
+    /// `cq` is null, or outlives the result and each QP adopted onto it. Nothing else polls, arms
+    /// or resizes it from now on, and none of its QPs has work outstanding.
+    pub unsafe fn adopt_completion_queue(
+        &self,
+        cq: *mut sys::ibv_cq,
+        capacity: Capacity,
+    ) -> Result<CompletionQueue, Error> {
+        let handle = Handle::foreign(cq)?;
+        // SAFETY: the caller vouches for the queue.
+        unsafe {
+            self.require_own((*cq).context)?;
+            CompletionQueue::new(self, handle, capacity)
+        }
+    }
+}
+
+impl CompletionQueue {
+    /// # Safety
+    /// The queue is a live one of `device`, and is as `adopt_completion_queue` requires.
+    unsafe fn new(
+        device: &Device,
+        handle: Handle<sys::ibv_cq>,
+        capacity: Capacity,
+    ) -> Result<Self, Error> {
+        let (mut request, mut exposed) = (sys::mlx5dv_obj::default(), sys::mlx5dv_cq::default());
+        (request.cq.in_, request.cq.out) = (handle.raw(), &raw mut exposed);
+        // SAFETY: the queue is live, and the output is zeroed.
+        unsafe { device.0.expose(request, sys::MLX5DV_OBJ_CQ) }?;
+        let ring = CompletionRing {
+            buffer: exposed.buf.cast(),
+            entries: exposed.cqe_cnt,
+            entry_bytes: exposed.cqe_size,
+            record: exposed.dbrec,
+            capacity,
+            first_index: 0,
+        };
+        let room = 8;
+        let storage = Lines::new(CompletionRing::lines(room));
+        // SAFETY: libmlx5 described the ring. It, the table and the storage are all kept with the
+        // core, which is never given out.
+        let core = unsafe {
+            crate::CompletionQueue::attach(&ring, device.0.regions_unbounded(), storage.lend())
+        }?;
+        let device = device.clone();
+        Ok(Self {
+            core,
+            storage,
+            room,
+            attached: Vec::new(),
+            parts: Arc::new(CqParts { handle, device }),
+        })
+    }
+
+    /// Passes up to `max` outcomes to `deliver`, and returns how many: see
+    /// [`ringbell::CompletionQueue::poll`](crate::CompletionQueue::poll).
+    #[inline(always)]
+    pub fn poll(&mut self, max: usize, deliver: impl FnMut(Outcome)) -> usize {
+        self.core.poll(max, deliver)
+    }
+
+    /// Finishes closing the QPs that have been dropped, which frees them and their reservations.
+    ///
+    /// `report` gets their completions that have not been polled, and a failure with
+    /// [`Status::Abandoned`](crate::Status::Abandoned) for each request that is left.
+    ///
+    /// Creating a QP here does the same but reports nothing, as `ibv_destroy_qp` would. It passes
+    /// over a QP until its completions from a shared receive queue have been polled.
+    pub fn reap(&mut self, mut report: impl FnMut(Outcome)) {
+        self.reap_where(|_, _| true, &mut report);
+    }
+
+    fn reap_where(
+        &mut self,
+        wanted: impl Fn(&crate::CompletionQueue<'_>, &QpParts) -> bool,
+        report: &mut dyn FnMut(Outcome),
+    ) {
+        let mut index = 0;
+        while let Some(qp) = self.attached.get(index) {
+            if qp.closed.load(Acquire) && wanted(&self.core, qp) {
+                // If `report` panics, the QP is still listed and so still alive.
+                self.core.detach_sender(qp.number, report);
+                self.core.detach_receiver(qp.number, report);
+                self.attached.swap_remove(index);
+            } else {
+                index += 1;
+            }
+        }
+    }
+
+    /// Makes room for one more QP.
+    pub(super) fn prepare(&mut self) -> Result<(), Error> {
+        let loses_nothing = |core: &crate::CompletionQueue<'_>, qp: &QpParts| {
+            qp.shared.is_none() || !core.holds_receives_of(qp.number)
+        };
+        self.reap_where(loses_nothing, &mut |_| {});
+        if self.attached.len() == self.room {
+            let larger = Lines::new(CompletionRing::lines(2 * self.room));
+            // SAFETY: the storage is new, and replaces the old one, which the core lets go of.
+            self.core.relocate(unsafe { larger.lend() })?;
+            (self.storage, self.room) = (larger, 2 * self.room);
+        }
+        Ok(())
+    }
+
+    /// Completions that QPs created from now on can reserve.
+    pub fn unreserved(&self) -> u32 {
+        self.core.unreserved()
+    }
+
+    /// The verbs object, for calls that ringbell does not wrap. Do not poll, arm or resize it.
+    pub fn as_raw(&self) -> *mut sys::ibv_cq {
+        self.parts.handle.raw()
+    }
+}
+
+impl fmt::Debug for CompletionQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.core.fmt(f)
+    }
+}

@@ -1,0 +1,221 @@
+//! Taking a QP through INIT and RTR to RTS, and addressing datagrams.
+
+use core::borrow::Borrow;
+use std::io::{Read, Write};
+
+use super::address::swap;
+use super::error::{in_range, matching};
+use super::handle::Handle;
+use super::queue_pair::query;
+use super::{Address, Error, LinkLayer, QueuePair, sys};
+use crate::{Access, Connected, Destination, Doorbell, Transport, UD};
+
+/// How packets reach a peer, and how long a reliable connection keeps trying. Fill it in with
+/// `..Default::default()`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Path {
+    /// The InfiniBand service level, or the Ethernet priority. 0 by default.
+    pub service_level: u8,
+    /// The routing header's traffic class: on RoCE v2, the DSCP and ECN bits. 0 by default.
+    pub traffic_class: u8,
+    /// The routing header's hop limit, 64 by default.
+    pub hop_limit: u8,
+    /// An acknowledgement is awaited for 4.096 us times 2 to this power, or for ever if it is 0.
+    /// The default is 14, which is 67 ms.
+    pub timeout: u8,
+    /// Retries after a timeout, at most and by default 7.
+    pub retries: u8,
+    /// Retries while the peer has no receive posted. 7, the default, means for ever.
+    pub receiver_retries: u8,
+    /// The `min_rnr_timer` code for how long the peer waits before such a retry. The default is
+    /// 12, which is 0.64 ms.
+    pub receiver_delay: u8,
+}
+
+impl Default for Path {
+    fn default() -> Self {
+        Self {
+            service_level: 0,
+            traffic_class: 0,
+            hop_limit: 64,
+            timeout: 14,
+            retries: 7,
+            receiver_retries: 7,
+            receiver_delay: 12,
+        }
+    }
+}
+
+impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
+    /// Takes a QP in RESET as far as it can go with no peer.
+    pub(super) fn start(&mut self) -> Result<(), Error> {
+        let context = &self.parts.device.0;
+        let mut rights = Access::REMOTE_WRITE;
+        rights.set(Access::REMOTE_READ, T::RELIABLE);
+        rights.set(
+            Access::REMOTE_ATOMIC,
+            T::RELIABLE && context.atomics().is_some(),
+        );
+        let attributes = sys::ibv_qp_attr {
+            port_num: context.port.number,
+            qkey: self.queue_key,
+            qp_access_flags: rights.bits(),
+            sq_psn: self.first_psn,
+            ..Default::default()
+        };
+        let admission = if T::DATAGRAM {
+            sys::IBV_QP_QKEY
+        } else {
+            sys::IBV_QP_ACCESS_FLAGS
+        };
+        let mask = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | admission;
+        (self.parts).modify("ibv_modify_qp to INIT", sys::IBV_QPS_INIT, attributes, mask)?;
+        if T::DATAGRAM {
+            self.finish(attributes, 0, 0)?;
+        }
+        Ok(())
+    }
+
+    /// Goes from INIT to RTS, setting the attributes in one mask at each step.
+    fn finish(
+        &mut self,
+        attributes: sys::ibv_qp_attr,
+        to_receive: u32,
+        to_send: u32,
+    ) -> Result<(), Error> {
+        let to_send = to_send | sys::IBV_QP_SQ_PSN;
+        (self.parts).modify(
+            "ibv_modify_qp to RTR",
+            sys::IBV_QPS_RTR,
+            attributes,
+            to_receive,
+        )?;
+        (self.parts).modify(
+            "ibv_modify_qp to RTS",
+            sys::IBV_QPS_RTS,
+            attributes,
+            to_send,
+        )?;
+        self.core.set_ready(true);
+        Ok(())
+    }
+
+    fn route(&self, peer: &Address, path: &Path) -> Result<sys::ibv_ah_attr, Error> {
+        let (own, port) = (self.address(), &self.parts.device.0.port);
+        own.check_peer(peer)?;
+        let ethernet = port.link_layer == LinkLayer::Ethernet;
+        in_range(
+            "service_level",
+            path.service_level,
+            0,
+            if ethernet { 7 } else { 15 },
+        )?;
+        let other_subnet = own.gid.octets()[..8] != peer.gid.octets()[..8];
+        Ok(sys::ibv_ah_attr {
+            grh: sys::ibv_global_route {
+                dgid: sys::ibv_gid {
+                    raw: peer.gid.octets(),
+                },
+                flow_label: 0,
+                sgid_index: port.gid_index,
+                hop_limit: path.hop_limit,
+                traffic_class: path.traffic_class,
+            },
+            dlid: peer.lid,
+            sl: path.service_level,
+            is_global: (own.global || peer.global || other_subnet).into(),
+            port_num: port.number,
+            ..Default::default()
+        })
+    }
+}
+
+impl<T: Connected, D: Borrow<Doorbell>> QueuePair<T, D> {
+    /// Exchanges addresses over `stream` with a peer that does the same, and connects. On return
+    /// the peer is connected too, so it is safe to send.
+    pub fn connect_over(&mut self, stream: &mut (impl Read + Write)) -> Result<(), Error> {
+        let peer = self.address().exchange(stream)?;
+        let connected = self.connect(&peer);
+        let answer = swap(stream, [connected.is_ok().into()]);
+        connected?;
+        matching(
+            answer? == [1],
+            "the peer could not connect its QP: see its own error",
+        )
+    }
+
+    /// Connects to `peer` on the default path. Send only once the peer has connected too.
+    pub fn connect(&mut self, peer: &Address) -> Result<(), Error> {
+        self.connect_with(peer, &Path::default())
+    }
+
+    /// Connects to `peer` on `path`, with the smaller of the two ports' MTUs.
+    pub fn connect_with(&mut self, peer: &Address, path: &Path) -> Result<(), Error> {
+        let route = self.route(peer, path)?;
+        in_range("timeout", path.timeout, 0, 31)?;
+        in_range("retries", path.retries, 0, 7)?;
+        in_range("receiver_retries", path.receiver_retries, 0, 7)?;
+        in_range("receiver_delay", path.receiver_delay, 0, 31)?;
+        match query(&self.parts.device, &self.parts.handle)?.0.qp_state {
+            sys::IBV_QPS_RESET => self.start()?,
+            state => matching(
+                state == sys::IBV_QPS_INIT,
+                "the QP has been connected already: create a new one for a new connection",
+            )?,
+        }
+
+        let own = self.address();
+        let reads_at_once = self.parts.device.0.limits.max_qp_init_rd_atom.clamp(0, 128) as u8;
+        let attributes = sys::ibv_qp_attr {
+            ah_attr: route,
+            // 256 bytes is 1, and each doubling adds one.
+            path_mtu: own.mtu.min(peer.mtu).ilog2() - 7,
+            dest_qp_num: peer.qp_number,
+            rq_psn: peer.first_psn,
+            sq_psn: own.first_psn,
+            max_dest_rd_atomic: own.max_reads,
+            max_rd_atomic: reads_at_once.min(peer.max_reads),
+            min_rnr_timer: path.receiver_delay,
+            timeout: path.timeout,
+            retry_cnt: path.retries,
+            rnr_retry: path.receiver_retries,
+            ..Default::default()
+        };
+        let mut to_receive =
+            sys::IBV_QP_AV | sys::IBV_QP_PATH_MTU | sys::IBV_QP_DEST_QPN | sys::IBV_QP_RQ_PSN;
+        let mut to_send = 0;
+        if T::RELIABLE {
+            to_receive |= sys::IBV_QP_MAX_DEST_RD_ATOMIC | sys::IBV_QP_MIN_RNR_TIMER;
+            to_send |= sys::IBV_QP_TIMEOUT
+                | sys::IBV_QP_RETRY_CNT
+                | sys::IBV_QP_RNR_RETRY
+                | sys::IBV_QP_MAX_QP_RD_ATOMIC;
+        }
+        self.finish(attributes, to_receive, to_send)
+    }
+}
+
+impl<D: Borrow<Doorbell>> QueuePair<UD, D> {
+    /// Prepares to send datagrams to `peer` on the default path.
+    pub fn destination(&self, peer: &Address) -> Result<Destination, Error> {
+        self.destination_with(peer, &Path::default())
+    }
+
+    /// Prepares to send datagrams to `peer` on `path`. The result suits any datagram QP of this
+    /// device.
+    pub fn destination_with(&self, peer: &Address, path: &Path) -> Result<Destination, Error> {
+        let (mut route, context) = (self.route(peer, path)?, &self.parts.device.0);
+        let (mut request, mut exposed) = (sys::mlx5dv_obj::default(), sys::mlx5dv_ah::default());
+        // SAFETY: the domain is live. The vector is 48 bytes in the handle, and is copied before
+        // that is destroyed: the NIC knows nothing of handles.
+        unsafe {
+            let created = context.api.ibv_create_ah(context.pd.raw(), &mut route);
+            let handle = Handle::own(created, context.api.ibv_destroy_ah)
+                .ok_or_else(|| Error::last("ibv_create_ah"))?;
+            (request.ah.in_, request.ah.out) = (handle.raw(), &raw mut exposed);
+            context.expose(request, sys::MLX5DV_OBJ_AH)?;
+            let vector = exposed.av.cast::<[u8; 48]>().read();
+            Ok(Destination::new(vector, peer.qp_number, peer.queue_key))
+        }
+    }
+}

@@ -1,0 +1,261 @@
+//! Opening a device.
+
+use core::ffi::CStr;
+use core::fmt;
+use std::string::String;
+use std::sync::{Arc, Mutex};
+use std::vec::Vec;
+
+use super::error::{OTHER_DEVICE, in_range, matching, status};
+use super::handle::{Handle, Lines, api};
+use super::{Error, Port, sys};
+use crate::{AtomicOrder, RegionTable};
+
+/// Which device and port to use. Fill it in with `..Default::default()`.
+#[derive(Clone, Debug)]
+pub struct DeviceOptions {
+    /// The device, such as `mlx5_0`. The default is the first mlx5 device whose port is active.
+    pub name: Option<String>,
+    /// The port, 1 by default.
+    pub port: u8,
+    /// The GID to send from. On RoCE the default is the most routable RoCE v2 address. On
+    /// InfiniBand, naming one puts a routing header on every packet.
+    pub gid_index: Option<u8>,
+    /// How many writable host regions may exist at once, 16,384 by default.
+    pub max_regions: u32,
+}
+
+impl Default for DeviceOptions {
+    fn default() -> Self {
+        Self {
+            name: None,
+            port: 1,
+            gid_index: None,
+            max_regions: 1 << 14,
+        }
+    }
+}
+
+/// An open mlx5 device, with one protection domain and one port. Clones share them.
+#[derive(Clone)]
+pub struct Device(pub(super) Arc<Context>);
+
+/// Fields drop in order: each before what it depends on.
+pub(super) struct Context {
+    pub api: &'static sys::Api,
+    pub name: String,
+    pub limits: sys::ibv_device_attr,
+    pub port: Port,
+    /// Held while reading asynchronous events, so that one closing QP does not take another's.
+    pub events: Mutex<()>,
+    pub regions: RegionTable<'static>,
+    _region_storage: Lines,
+    pub pd: Handle<sys::ibv_pd>,
+    pub handle: Handle<sys::ibv_context>,
+}
+
+impl Context {
+    /// The kernel reports atomics only for a device that returns their results in host order.
+    pub fn atomics(&self) -> Option<AtomicOrder> {
+        (self.limits.atomic_cap != sys::IBV_ATOMIC_NONE).then_some(AtomicOrder::Host)
+    }
+
+    /// # Safety
+    /// The result is not used after this context drops.
+    pub unsafe fn regions_unbounded(&self) -> &'static RegionTable<'static> {
+        // SAFETY: the table does not move, being in an `Arc`, and the caller keeps it alive.
+        unsafe { &*core::ptr::from_ref(&self.regions) }
+    }
+
+    /// Asks libmlx5 for the rings of the objects that `request` points to.
+    ///
+    /// # Safety
+    /// For each bit of `kinds`, `request` has a live object of this device and a zeroed output.
+    pub unsafe fn expose(&self, mut request: sys::mlx5dv_obj, kinds: u32) -> Result<(), Error> {
+        // SAFETY: passed on to the caller.
+        let code = unsafe { self.api.mlx5dv_init_obj(&mut request, kinds.into()) };
+        status("mlx5dv_init_obj", code)
+    }
+}
+
+/// # Safety
+/// `device` is in a live device list, or is open.
+unsafe fn name_of(device: *mut sys::ibv_device) -> String {
+    // SAFETY: the device is live, and its name is terminated.
+    unsafe { CStr::from_ptr((*device).name.as_ptr()) }
+        .to_string_lossy()
+        .into()
+}
+
+impl Device {
+    /// Opens the first mlx5 device whose port 1 is active.
+    pub fn open() -> Result<Self, Error> {
+        Self::open_with(&DeviceOptions::default())
+    }
+
+    /// Opens the device and port that `options` names.
+    pub fn open_with(options: &DeviceOptions) -> Result<Self, Error> {
+        let api = api()?;
+        let mut count = 0;
+        // SAFETY: `count` is writable.
+        let list = unsafe { api.ibv_get_device_list(&mut count) };
+        if list.is_null() {
+            return Err(Error::NoDevice);
+        }
+        // SAFETY: the list holds `count` devices. It is freed after its last use, and a device that
+        // was opened outlives it.
+        unsafe {
+            let opened = Self::open_best(
+                api,
+                core::slice::from_raw_parts(list, count as usize),
+                options,
+            );
+            api.ibv_free_device_list(list);
+            opened
+        }
+    }
+
+    /// # Safety
+    /// `devices` is a live device list.
+    unsafe fn open_best(
+        api: &'static sys::Api,
+        devices: &[*mut sys::ibv_device],
+        options: &DeviceOptions,
+    ) -> Result<Self, Error> {
+        let (mut refusal, mut found) = (None, Vec::new());
+        for &device in devices {
+            // SAFETY: the device is in the list.
+            let name = unsafe { name_of(device) };
+            if options.name.as_ref().is_none_or(|wanted| *wanted == name) {
+                // SAFETY: likewise.
+                match unsafe { Self::open_one(api, device, options) } {
+                    Ok(device) => return Ok(device),
+                    // Why an mlx5 device failed says more than that another one is not mlx5.
+                    Err(error) if matches!(refusal, None | Some(Error::NotMlx5(_))) => {
+                        refusal = Some(error);
+                    }
+                    Err(_) => {}
+                }
+            }
+            found.push(name);
+        }
+        Err(match (refusal, options.name.clone()) {
+            (Some(error), _) => error,
+            (None, Some(wanted)) if !found.is_empty() => Error::UnknownDevice { wanted, found },
+            (None, _) => Error::NoDevice,
+        })
+    }
+
+    /// # Safety
+    /// `device` is in a live device list.
+    unsafe fn open_one(
+        api: &'static sys::Api,
+        device: *mut sys::ibv_device,
+        options: &DeviceOptions,
+    ) -> Result<Self, Error> {
+        // SAFETY: the device is live, and each handle is given its own kind's destroy call.
+        unsafe {
+            require_mlx5(api, device)?;
+            let context = Handle::own(api.ibv_open_device(device), api.ibv_close_device)
+                .ok_or_else(|| Error::last("ibv_open_device"))?;
+            let pd = Handle::own(api.ibv_alloc_pd(context.raw()), api.ibv_dealloc_pd)
+                .ok_or_else(|| Error::last("ibv_alloc_pd"))?;
+            Self::new(api, context, pd, options)
+        }
+    }
+
+    /// Wraps a protection domain that was made elsewhere, so that its queues can be adopted.
+    /// `options.name` is not used.
+    ///
+    /// # Safety
+    /// `pd` is null, or it and its context outlive this device and everything made from it.
+    pub unsafe fn adopt(pd: *mut sys::ibv_pd, options: &DeviceOptions) -> Result<Self, Error> {
+        let (api, pd) = (api()?, Handle::foreign(pd)?);
+        // SAFETY: the caller vouches for the domain and its context.
+        unsafe {
+            let context = Handle::foreign((*pd.raw()).context)?;
+            require_mlx5(api, (*context.raw()).device)?;
+            Self::new(api, context, pd, options)
+        }
+    }
+
+    /// # Safety
+    /// `handle` is an open mlx5 device, and `pd` is one of its domains.
+    unsafe fn new(
+        api: &'static sys::Api,
+        handle: Handle<sys::ibv_context>,
+        pd: Handle<sys::ibv_pd>,
+        options: &DeviceOptions,
+    ) -> Result<Self, Error> {
+        in_range("max_regions", options.max_regions, 1, 1 << 24)?;
+        let mut limits = sys::ibv_device_attr::default();
+        // SAFETY: the context is open, and `limits` is writable.
+        let (name, port) = unsafe {
+            status(
+                "ibv_query_device",
+                api.ibv_query_device(handle.raw(), &mut limits),
+            )?;
+            let name = name_of((*handle.raw()).device);
+            let port = Port::query(api, handle.raw(), (&name, limits.phys_port_cnt), options)?;
+            (name, port)
+        };
+        let storage = Lines::new(RegionTable::lines(options.max_regions as usize));
+        Ok(Self(Arc::new(Context {
+            api,
+            name,
+            limits,
+            port,
+            events: Mutex::new(()),
+            // SAFETY: the storage is new, and is dropped together with the table.
+            regions: RegionTable::new(unsafe { storage.lend() }),
+            _region_storage: storage,
+            pd,
+            handle,
+        })))
+    }
+
+    /// The device's name, such as `mlx5_0`.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The port in use.
+    pub fn port(&self) -> &Port {
+        &self.0.port
+    }
+
+    /// The table to give [`Region::host`](crate::Region::host) for memory registered elsewhere.
+    pub fn regions(&self) -> &RegionTable<'_> {
+        &self.0.regions
+    }
+
+    /// The protection domain, for verbs calls that ringbell does not wrap.
+    pub fn as_raw(&self) -> *mut sys::ibv_pd {
+        self.0.pd.raw()
+    }
+
+    pub(super) fn require_own(&self, context: *mut sys::ibv_context) -> Result<(), Error> {
+        matching(context == self.0.handle.raw(), OTHER_DEVICE)
+    }
+}
+
+/// # Safety
+/// `device` is live.
+unsafe fn require_mlx5(api: &sys::Api, device: *mut sys::ibv_device) -> Result<(), Error> {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        if api.mlx5dv_is_supported(device) {
+            return Ok(());
+        }
+        Err(Error::NotMlx5(name_of(device)))
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Device")
+            .field("name", &self.name())
+            .field("port", self.port())
+            .finish_non_exhaustive()
+    }
+}

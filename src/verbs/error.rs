@@ -1,0 +1,172 @@
+//! Why setting something up failed, and what to do about it.
+
+use std::io;
+use std::string::String;
+use std::vec::Vec;
+
+use crate::AttachError;
+
+/// Why setting something up failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// libmlx5 or libibverbs could not be loaded.
+    #[error(
+        "cannot load rdma-core ({0}): install version 32 or later, which is the packages \
+         libibverbs1 and ibverbs-providers on Debian and Ubuntu, and libibverbs on Fedora"
+    )]
+    LibraryMissing(String),
+    /// The machine has no RDMA device.
+    #[error(
+        "no RDMA device found: load the mlx5_ib module and check that /dev/infiniband is \
+         accessible, or try the software NIC with `ringbell sim -- COMMAND`"
+    )]
+    NoDevice,
+    /// No device has the name that was asked for.
+    #[error("no RDMA device is named {wanted}: choose from {}", found.join(", "))]
+    UnknownDevice {
+        /// The name asked for.
+        wanted: String,
+        /// The names that exist.
+        found: Vec<String>,
+    },
+    /// Another driver runs the device.
+    #[error(
+        "{0} is not an mlx5 device: ringbell needs a ConnectX-4 or later, so use libibverbs for \
+         this one"
+    )]
+    NotMlx5(String),
+    /// The port is not active.
+    #[error(
+        "port {port} of {device} is not active: check the cable and, on InfiniBand, that a subnet \
+         manager is running"
+    )]
+    PortDown {
+        /// The device's name.
+        device: String,
+        /// The port's number.
+        port: u8,
+    },
+    /// The port's GID table lacks the entry, or is empty.
+    #[error(
+        "port {port} of {device} has no usable GID: list them with `ibv_devinfo -v`, and on RoCE \
+         give the network interface an address"
+    )]
+    NoGid {
+        /// The device's name.
+        device: String,
+        /// The port's number.
+        port: u8,
+    },
+    /// Memory could not be pinned, and the process has a limit on locked memory.
+    #[error(
+        "{call} could not pin memory, and this process may lock only {limit} bytes in all: raise \
+         the memlock limit (`ulimit -l unlimited`, LimitMEMLOCK= under systemd, `--ulimit \
+         memlock=-1` under Docker)"
+    )]
+    MemoryLock {
+        /// The verbs call.
+        call: &'static str,
+        /// `RLIMIT_MEMLOCK`.
+        limit: u64,
+    },
+    /// A size or number is outside what the device allows.
+    #[error("{what} is {asked}, but must be from {least} to {most}")]
+    OutOfRange {
+        /// The setting.
+        what: &'static str,
+        /// Its value.
+        asked: u64,
+        /// The lowest allowed.
+        least: u64,
+        /// The highest allowed.
+        most: u64,
+    },
+    /// The device has run out of doorbell registers.
+    #[error(
+        "no doorbell register is left for a new thread domain ({0}): share one `ThreadDomain` \
+         among each thread's QPs, or create them with `blueflame(false)`"
+    )]
+    NoRegister(io::Error),
+    /// The objects or settings do not go together, as the text says.
+    #[error("{0}")]
+    Mismatch(&'static str),
+    /// The peer's address could not be exchanged.
+    #[error("cannot exchange addresses with the peer: {0}")]
+    Exchange(io::Error),
+    /// The core refused a queue or region.
+    #[error(transparent)]
+    Attach(#[from] AttachError),
+    /// Any other call failed.
+    #[error("{call} failed: {error}")]
+    Call {
+        /// Its name.
+        call: &'static str,
+        /// What it reported.
+        error: io::Error,
+    },
+}
+
+impl Error {
+    /// The error of a call that has just set `errno`.
+    pub(super) fn last(call: &'static str) -> Self {
+        let error = io::Error::last_os_error();
+        Self::Call { call, error }
+    }
+
+    /// As [`last`](Self::last), for a call that pins memory.
+    pub(super) fn last_pinning(call: &'static str) -> Self {
+        let error = io::Error::last_os_error();
+        let mut limit = libc::rlimit {
+            rlim_cur: libc::RLIM_INFINITY,
+            rlim_max: libc::RLIM_INFINITY,
+        };
+        // SAFETY: `limit` is writable. On failure it stays unlimited.
+        unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
+        // The kernel answers EPERM to a limit of 0, and ENOMEM to one that is exceeded.
+        match (error.raw_os_error(), limit.rlim_cur) {
+            (_, libc::RLIM_INFINITY) => Self::Call { call, error },
+            (Some(libc::ENOMEM), limit) | (Some(libc::EPERM), limit @ 0) => {
+                Self::MemoryLock { call, limit }
+            }
+            _ => Self::Call { call, error },
+        }
+    }
+}
+
+pub(super) const OTHER_DEVICE: &str = "the object belongs to another device: use one `Device`, or its clones, for a QP and all of its \
+     queues";
+
+/// Checks a call that returns 0 or an `errno` value.
+pub(super) fn status(call: &'static str, code: i32) -> Result<(), Error> {
+    match code {
+        0 => Ok(()),
+        ..0 => Err(Error::last(call)),
+        _ => Err(Error::Call {
+            call,
+            error: io::Error::from_raw_os_error(code),
+        }),
+    }
+}
+
+pub(super) fn in_range(
+    what: &'static str,
+    asked: impl Into<u64>,
+    least: u64,
+    most: u64,
+) -> Result<(), Error> {
+    let asked = asked.into();
+    if (least..=most).contains(&asked) {
+        return Ok(());
+    }
+    Err(Error::OutOfRange {
+        what,
+        asked,
+        least,
+        most,
+    })
+}
+
+pub(super) fn matching(holds: bool, otherwise: &'static str) -> Result<(), Error> {
+    holds.then_some(()).ok_or(Error::Mismatch(otherwise))
+}

@@ -1,0 +1,114 @@
+//! Owners of the library, of its objects, and of the storage lent to the core.
+
+use core::ffi::c_int;
+use core::mem::offset_of;
+use core::ptr::NonNull;
+use std::boxed::Box;
+use std::string::{String, ToString};
+use std::sync::OnceLock;
+
+use super::{Error, sys};
+use crate::Storage;
+
+/// libmlx5, and through it libibverbs. They are never unloaded.
+pub(super) fn api() -> Result<&'static sys::Api, Error> {
+    static API: OnceLock<Result<sys::Api, String>> = OnceLock::new();
+    // SAFETY: the bindings were generated from this library's headers, and its ABI is stable.
+    let loaded =
+        API.get_or_init(|| unsafe { sys::Api::new("libmlx5.so.1") }.map_err(|e| e.to_string()));
+    (loaded.as_ref()).map_err(|cause| Error::LibraryMissing(cause.clone()))
+}
+
+/// The table of calls that verbs.h reaches through inline functions.
+///
+/// Only its fields may be read: an older library has fewer of them, at the start.
+pub(super) fn extended(context: *mut sys::ibv_context) -> *const sys::verbs_context {
+    (context.wrapping_byte_sub(offset_of!(sys::verbs_context, context))).cast()
+}
+
+type Destroy<T> = unsafe extern "C" fn(*mut T) -> c_int;
+
+/// A verbs object, which is destroyed on drop unless it is someone else's.
+#[derive(Debug)]
+pub(super) struct Handle<T> {
+    object: NonNull<T>,
+    destroy: Option<Destroy<T>>,
+}
+
+// SAFETY: verbs objects are tied to no thread.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: a shared handle gives only the raw pointer.
+unsafe impl<T> Sync for Handle<T> {}
+
+impl<T> Handle<T> {
+    /// Takes what a create call returned, unless that is null.
+    ///
+    /// # Safety
+    /// `destroy` is the call that destroys such an object, and nothing else will.
+    pub unsafe fn own(object: *mut T, destroy: Destroy<T>) -> Option<Self> {
+        let (object, destroy) = (NonNull::new(object)?, Some(destroy));
+        Some(Self { object, destroy })
+    }
+
+    pub fn foreign(object: *mut T) -> Result<Self, Error> {
+        let object =
+            NonNull::new(object).ok_or(Error::Mismatch("a null pointer was given to adopt"))?;
+        let destroy = None;
+        Ok(Self { object, destroy })
+    }
+
+    pub fn raw(&self) -> *mut T {
+        self.object.as_ptr()
+    }
+
+    pub fn is_foreign(&self) -> bool {
+        self.destroy.is_none()
+    }
+
+    /// Destroys the object now, and says whether that worked.
+    pub fn close(mut self) -> bool {
+        self.destroy()
+    }
+
+    fn destroy(&mut self) -> bool {
+        // SAFETY: the object is ours, and taking `destroy` makes this its only call.
+        (self.destroy.take()).is_none_or(|destroy| unsafe { destroy(self.raw()) } == 0)
+    }
+}
+
+impl<T> Drop for Handle<T> {
+    fn drop(&mut self) {
+        self.destroy();
+    }
+}
+
+/// Heap storage that the core borrows for as long as its owner lives.
+#[derive(Debug)]
+pub(super) struct Lines(NonNull<[Storage]>);
+
+// SAFETY: it is plain memory.
+unsafe impl Send for Lines {}
+// SAFETY: only the unsafe `lend` reaches it.
+unsafe impl Sync for Lines {}
+
+impl Lines {
+    pub fn new(lines: usize) -> Self {
+        Self(NonNull::from(Box::leak(
+            std::vec![Storage::EMPTY; lines].into_boxed_slice(),
+        )))
+    }
+
+    /// # Safety
+    /// It is lent once, and the borrower is not used after this drops.
+    pub unsafe fn lend(&self) -> &'static mut [Storage] {
+        // SAFETY: passed on to the caller.
+        unsafe { &mut *self.0.as_ptr() }
+    }
+}
+
+impl Drop for Lines {
+    fn drop(&mut self) {
+        // SAFETY: `new` leaked this box, and its borrower is done.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}

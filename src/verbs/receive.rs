@@ -1,0 +1,209 @@
+//! Receive queues that keep their rings alive.
+
+use core::fmt;
+use core::ops::Deref;
+use std::sync::Arc;
+
+use super::adopt::refuse_signatures;
+use super::error::{in_range, status};
+use super::handle::{Handle, Lines};
+use super::queue_pair::QpParts;
+use super::{Device, Error, sys};
+use crate::{AttachError, PostError, ReceiveBatch, SharedReceiveBatch, SharedReceiveRing};
+
+/// The receive side of a [`QueuePair`](super::QueuePair), which may be used on another thread.
+///
+/// Once the QP is dropped, receives posted here never complete.
+pub struct ReceiveQueue {
+    pub(super) core: crate::ReceiveQueue<'static>,
+    pub(super) _parts: Arc<QpParts>,
+}
+
+impl ReceiveQueue {
+    /// Starts a run of receives that the NIC will be told of together.
+    #[inline(always)]
+    pub fn batch(&mut self) -> ReceiveBatch<'_, 'static> {
+        self.core.batch()
+    }
+
+    /// Posts completed receives again: see
+    /// [`ringbell::ReceiveQueue::rearm`](crate::ReceiveQueue::rearm).
+    #[inline(always)]
+    pub fn rearm(&mut self, count: u32) -> Result<(), PostError> {
+        self.core.rearm(count)
+    }
+}
+
+impl Deref for ReceiveQueue {
+    type Target = crate::ReceiveQueue<'static>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.core
+    }
+}
+
+impl fmt::Debug for ReceiveQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.core.fmt(f)
+    }
+}
+
+/// The shape of a shared receive queue. Fill it in with `..Default::default()`.
+#[derive(Clone, Copy, Debug)]
+pub struct SharedOptions {
+    /// The most receives outstanding at once, 128 by default.
+    pub depth: u32,
+    /// The most slices in one receive, 1 by default.
+    pub max_slices: u32,
+    /// Its QPs may complete on different completion queues. That costs an atomic add a receive.
+    pub several_cqs: bool,
+}
+
+impl Default for SharedOptions {
+    fn default() -> Self {
+        Self {
+            depth: 128,
+            max_slices: 1,
+            several_cqs: false,
+        }
+    }
+}
+
+pub(super) struct SrqParts {
+    pub handle: Handle<sys::ibv_srq>,
+    _storage: Lines,
+    pub device: Device,
+}
+
+/// A receive queue that several QPs share.
+pub struct SharedReceiveQueue {
+    pub(super) core: crate::SharedReceiveQueue<'static>,
+    pub(super) parts: Arc<SrqParts>,
+}
+
+impl Device {
+    /// Creates a shared receive queue.
+    pub fn shared_receive_queue(
+        &self,
+        options: &SharedOptions,
+    ) -> Result<SharedReceiveQueue, Error> {
+        let (api, limits) = (self.0.api, &self.0.limits);
+        in_range(
+            "a shared receive queue's depth",
+            options.depth,
+            1,
+            limits.max_srq_wr as u64,
+        )?;
+        in_range(
+            "max_slices",
+            options.max_slices,
+            1,
+            limits.max_srq_sge as u64,
+        )?;
+        let mut request = sys::ibv_srq_init_attr::default();
+        (request.attr.max_wr, request.attr.max_sge) = (options.depth, options.max_slices);
+        // SAFETY: the domain is live, and the new queue is ours alone.
+        unsafe {
+            let srq = api.ibv_create_srq(self.0.pd.raw(), &mut request);
+            let handle = Handle::own(srq, api.ibv_destroy_srq)
+                .ok_or_else(|| Error::last_pinning("ibv_create_srq"))?;
+            SharedReceiveQueue::new(self, handle, options.depth, options.several_cqs)
+        }
+    }
+
+    /// Takes over posting to a new shared receive queue that was made elsewhere. It is not
+    /// destroyed. `several_cqs` is as in [`SharedOptions`].
+    ///
+    /// # Safety
+    /// `srq` is null, or is a basic SRQ that outlives the result and stays until each QP that uses
+    /// it has been reaped. Nothing else posts to it, and each of its QPs is adopted too.
+    pub unsafe fn adopt_shared_receive_queue(
+        &self,
+        srq: *mut sys::ibv_srq,
+        several_cqs: bool,
+    ) -> Result<SharedReceiveQueue, Error> {
+        let handle = Handle::foreign(srq)?;
+        let mut attributes = sys::ibv_srq_attr::default();
+        // SAFETY: the caller vouches for the queue.
+        unsafe {
+            self.require_own((*srq).context)?;
+            status(
+                "ibv_query_srq",
+                self.0.api.ibv_query_srq(srq, &mut attributes),
+            )?;
+            SharedReceiveQueue::new(self, handle, attributes.max_wr, several_cqs)
+        }
+    }
+}
+
+impl SharedReceiveQueue {
+    /// # Safety
+    /// The queue is a live one of `device`, and is as `adopt_shared_receive_queue` requires.
+    unsafe fn new(
+        device: &Device,
+        handle: Handle<sys::ibv_srq>,
+        depth: u32,
+        several_cqs: bool,
+    ) -> Result<Self, Error> {
+        refuse_signatures("MLX5_SRQ_SIGNATURE")?;
+        let (mut request, mut exposed) = (sys::mlx5dv_obj::default(), sys::mlx5dv_srq::default());
+        (request.srq.in_, request.srq.out) = (handle.raw(), &raw mut exposed);
+        // SAFETY: the queue is live, and the output is zeroed.
+        unsafe { device.0.expose(request, sys::MLX5DV_OBJ_SRQ) }?;
+        // libmlx5 gives no size, and the tail shows it only while the list is in its first order.
+        let entries = exposed.tail + 1;
+        if exposed.head != 0 || !entries.is_power_of_two() {
+            return Err(AttachError::AlreadyUsed.into());
+        }
+        let ring = SharedReceiveRing {
+            buffer: exposed.buf.cast(),
+            entries,
+            stride: exposed.stride,
+            record: exposed.dbrec,
+            depth: depth.min(exposed.tail),
+            several_cqs,
+            first_index: 0,
+        };
+        let storage = Lines::new(SharedReceiveRing::lines(entries));
+        // SAFETY: libmlx5 described the ring. This handle and each QP keep it and the storage.
+        let core = unsafe { crate::SharedReceiveQueue::attach(&ring, storage.lend()) }?;
+        let parts = Arc::new(SrqParts {
+            handle,
+            _storage: storage,
+            device: device.clone(),
+        });
+        Ok(Self { core, parts })
+    }
+
+    /// Starts a run of receives that the NIC will be told of together.
+    #[inline(always)]
+    pub fn batch(&mut self) -> SharedReceiveBatch<'_, 'static> {
+        self.core.batch()
+    }
+
+    /// Posts completed receives again: see
+    /// [`ringbell::SharedReceiveQueue::rearm`](crate::SharedReceiveQueue::rearm).
+    #[inline(always)]
+    pub fn rearm(&mut self, count: u32) -> Result<(), PostError> {
+        self.core.rearm(count)
+    }
+
+    /// The verbs object, for calls that ringbell does not wrap. Do not post to it.
+    pub fn as_raw(&self) -> *mut sys::ibv_srq {
+        self.parts.handle.raw()
+    }
+}
+
+impl Deref for SharedReceiveQueue {
+    type Target = crate::SharedReceiveQueue<'static>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.core
+    }
+}
+
+impl fmt::Debug for SharedReceiveQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.core.fmt(f)
+    }
+}
