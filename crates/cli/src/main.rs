@@ -1,5 +1,6 @@
 //! The `ringbell` command. Each subcommand is a module with `Args` and `run`.
 
+mod bench;
 mod sim;
 
 use clap::{Parser, Subcommand};
@@ -18,11 +19,13 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Bench(bench::Args),
     Sim(sim::Args),
 }
 
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
+        Command::Bench(args) => bench::run(args),
         Command::Sim(args) => sim::run(args),
     };
     result.unwrap_or_else(|error| {

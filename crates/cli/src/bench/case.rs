@@ -1,0 +1,181 @@
+//! The cases, and the requests that every path posts for them.
+
+use std::fmt;
+
+/// Distinct requests in a case. With more, verbs' work-request lists would leave the L1 cache.
+pub const TABLE: usize = 64;
+/// Passes over the table in a round.
+pub const LAPS: usize = 4;
+/// Requests in a round, and the depth of the queues.
+pub const ROUND: usize = TABLE * LAPS;
+/// Bytes of each buffer that belong to one request.
+pub const SLOT: usize = 128;
+/// The most payload that a 64-byte CQE carries.
+pub const CQE_PAYLOAD: usize = 32;
+/// The area at the start of a datagram's receive buffer that is kept for a routing header.
+pub const DATAGRAM_HEADER: usize = 40;
+pub const QUEUE_KEY: u32 = 0x1234;
+
+const FIRST_ID: u64 = 0x5e4d_0000_0000_0100;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Operation {
+    Write,
+    Read,
+    FetchAdd,
+    Send,
+    Datagram,
+}
+
+/// How a request's data is named.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    /// By slices or scatter entries that are made beforehand.
+    Prebuilt,
+    /// Copied into the request.
+    Inline,
+    /// By offsets, which are checked and turned into slices in the timed part.
+    Sliced,
+    /// By offsets, in one call for the batch that signals only its last request.
+    Bulk,
+}
+
+/// The steps of a round, in order. The NIC works between the posts and the polls.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Step {
+    PostReceives,
+    PostSends,
+    PollSends,
+    PollReceives,
+    PollEmpty,
+}
+
+#[derive(Clone, Copy)]
+pub struct Case {
+    pub name: &'static str,
+    /// Requests for each doorbell, and completions for each poll.
+    pub batch: usize,
+    pub timed: Step,
+    pub operation: Operation,
+    pub form: Form,
+    /// The shortest and the longest payload.
+    pub bytes: (usize, usize),
+    /// QPs that share the table and the completion queue. Their completions alternate.
+    pub qps: usize,
+    pub shared_receives: bool,
+}
+
+/// Every case, in the order of the report.
+pub fn all() -> Vec<Case> {
+    use {Form::*, Operation::*, Step::*};
+    let case = |name, timed, operation| Case {
+        name,
+        batch: 0,
+        timed,
+        operation,
+        form: Prebuilt,
+        bytes: (CQE_PAYLOAD + 1, 64),
+        qps: 1,
+        shared_receives: false,
+    };
+    let post = |name, operation| case(name, PostSends, operation);
+    let write = |name, form| Case {
+        form,
+        ..post(name, Write)
+    };
+    let sized = |case, least, most| Case {
+        bytes: (least, most),
+        ..case
+    };
+    let shared = Case {
+        shared_receives: true,
+        ..case("srq-recv", PostReceives, Send)
+    };
+    let mixed = Case {
+        qps: 16,
+        ..case("poll-send-mixed", PollSends, Write)
+    };
+    let small = case("poll-recv-small", PollReceives, Send);
+    let rows: [(Case, &[usize]); _] = [
+        (write("write", Prebuilt), &[1, 16, 64]),
+        (write("write-sliced", Sliced), &[16]),
+        (write("write-bulk", Bulk), &[64]),
+        (sized(write("inline8", Inline), 8, 8), &[1]),
+        (sized(write("inline64", Inline), 64, 64), &[1]),
+        (sized(write("inline-varied", Inline), 1, 28), &[1]),
+        (post("send", Send), &[1]),
+        (post("read", Read), &[1]),
+        (sized(post("fetch-add", FetchAdd), 8, 8), &[1]),
+        (post("ud-send", Datagram), &[1]),
+        (case("recv", PostReceives, Send), &[16]),
+        (shared, &[16]),
+        (case("poll-send", PollSends, Write), &[1, 16]),
+        (mixed, &[16]),
+        (case("poll-recv", PollReceives, Send), &[1, 16]),
+        (sized(small, CQE_PAYLOAD, CQE_PAYLOAD), &[1, 16]),
+        (case("poll-empty", PollEmpty, Write), &[1]),
+    ];
+    rows.into_iter()
+        .flat_map(|(case, batches)| batches.iter().map(move |&batch| Case { batch, ..case }))
+        .collect()
+}
+
+/// One request. A SEND lands in a receive whose buffer is the [`SLOT`] at `remote`.
+#[derive(Clone, Copy)]
+pub struct Operands {
+    pub id: u64,
+    pub receive_id: u64,
+    /// Offsets in the two buffers.
+    pub local: usize,
+    pub remote: usize,
+    pub len: usize,
+    pub addend: u64,
+}
+
+impl Case {
+    pub fn table(&self) -> Vec<Operands> {
+        let (least, most) = self.bytes;
+        let operands = |index: usize| Operands {
+            id: FIRST_ID + index as u64,
+            receive_id: !FIRST_ID + index as u64,
+            local: index * SLOT,
+            // An odd factor shuffles the slots.
+            remote: (index * 29 + 7) % TABLE * SLOT,
+            len: least + index % (most - least + 1),
+            addend: 0x0101 * (index as u64 + 1),
+        };
+        (0..TABLE).map(operands).collect()
+    }
+
+    /// Consecutive entries of the table that go to one QP.
+    pub fn share(&self) -> usize {
+        TABLE / self.qps
+    }
+
+    /// Requests for each doorbell.
+    pub fn post_batch(&self) -> usize {
+        self.batch.min(self.share())
+    }
+
+    /// The depth of each send queue.
+    pub fn send_depth(&self) -> u32 {
+        (self.share() * LAPS) as u32
+    }
+
+    pub fn max_inline(&self) -> u32 {
+        match self.form {
+            Form::Inline => self.bytes.1 as u32,
+            _ => 0,
+        }
+    }
+
+    pub fn takes_receives(&self) -> bool {
+        matches!(self.operation, Operation::Send | Operation::Datagram)
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} x{}", self.name, self.batch)
+    }
+}

@@ -1,0 +1,100 @@
+//! What a path gives the benchmark, and the loop shapes that all paths share.
+
+use super::case::{LAPS, ROUND, SLOT, TABLE};
+use super::meter::Meter;
+use anyhow::Result;
+use ringbell_sim::{Config, Memory, Sim};
+
+/// Entries in each completion ring: the power of two that holds a round.
+pub const CQ_ENTRIES: usize = 2 * ROUND;
+
+/// Posts a round of requests.
+pub type Post = Box<dyn FnMut(&mut Meter) -> Result<()>>;
+
+/// A completion queue.
+pub trait Poll {
+    /// Takes `count` completions, at most a round, with exactly `batch` in each poll.
+    fn take(&mut self, count: usize, batch: usize, meter: &mut Meter) -> Result<Vec<Delivery>>;
+
+    /// Polls a round's worth of times, and fails if it finds anything.
+    fn find_nothing(&mut self, meter: &mut Meter) -> Result<()>;
+}
+
+/// What a poll must hand to its caller.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Delivery {
+    pub id: u64,
+    /// For receives only.
+    pub bytes: u32,
+}
+
+/// One path's queues for one case. Each QP is connected to itself.
+pub struct Endpoint {
+    pub sim: Sim,
+    pub local: Memory,
+    pub remote: Memory,
+    pub post_sends: Post,
+    pub post_receives: Post,
+    pub send_cq: Box<dyn Poll>,
+    pub receive_cq: Box<dyn Poll>,
+    /// The first QP's doorbell register.
+    pub register: *const u8,
+    /// The vector instructions of the path's bulk calls, if the case makes any.
+    pub simd: Option<String>,
+    /// Whatever else must live as long as the queues.
+    pub _owner: Box<dyn std::any::Any>,
+}
+
+pub fn sim_config() -> Config {
+    Config {
+        // Copying every buffer would only slow the sim: a round's data is compared anyway.
+        watch_buffers: false,
+        ..Config::default()
+    }
+}
+
+pub fn buffer(sim: &Sim) -> Result<Memory> {
+    Ok(sim.host_memory(TABLE * SLOT)?)
+}
+
+/// Calls `post` for each request of a round.
+#[inline(always)]
+pub fn each_request<R, E>(table: &[R], mut post: impl FnMut(&R) -> Result<(), E>) -> Result<(), E> {
+    for _ in 0..std::hint::black_box(LAPS) {
+        for request in table {
+            post(request)?;
+        }
+    }
+    Ok(())
+}
+
+/// Calls `post` for each batch of a round.
+#[inline(always)]
+pub fn each_batch<R, E>(
+    table: &[R],
+    batch: usize,
+    mut post: impl FnMut(&[R]) -> Result<(), E>,
+) -> Result<(), E> {
+    assert!(batch != 0);
+    for _ in 0..std::hint::black_box(LAPS) {
+        let mut rest = table;
+        while let Some((now, later)) = rest.split_at_checked(batch) {
+            post(now)?;
+            rest = later;
+        }
+    }
+    Ok(())
+}
+
+/// Calls `poll` with the place for each batch of completions, until it returns false.
+#[inline(always)]
+pub fn each_poll<D>(mut out: &mut [D], batch: usize, mut poll: impl FnMut(*mut D) -> bool) -> bool {
+    assert!(batch != 0);
+    while let Some((now, later)) = out.split_at_mut_checked(batch) {
+        if !poll(now.as_mut_ptr()) {
+            return false;
+        }
+        out = later;
+    }
+    true
+}

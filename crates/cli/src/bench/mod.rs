@@ -1,0 +1,128 @@
+//! `ringbell bench`: the CPU cost of posting and polling, beside the stock libmlx5.
+//!
+//! A [`case`] says what work is done and which step of it is timed. A [`path`] turns a case into an
+//! [`endpoint`], whose rounds a [`rig`] runs and verifies under a [`meter`].
+
+mod cache;
+mod callgrind;
+mod case;
+mod endpoint;
+mod libmlx5;
+mod meter;
+mod native;
+mod path;
+mod plan;
+mod report;
+mod rig;
+mod timing;
+
+use anyhow::{Result, ensure};
+use clap::builder::PossibleValuesParser;
+use libmlx5::Library;
+use path::Path;
+use plan::Plan;
+use report::Report;
+use std::ffi::OsString;
+use std::io::{ErrorKind, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+/// Measure the CPU cost of posting and polling, beside the stock libmlx5
+///
+/// Every path moves real data through the software ConnectX, never a real device, and all data and
+/// ids are verified. The NIC's work and the checks are outside the timed part.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Run only these cases
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = case_names())]
+    case: Vec<String>,
+
+    /// Run only these batch sizes
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    batch: Vec<usize>,
+
+    /// Run only these paths
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = Path::ALL.map(Path::name))]
+    path: Vec<String>,
+
+    /// How long to take samples [default: 0.5 for each row, and at least 2]
+    #[arg(long, value_name = "S", value_parser = seconds)]
+    seconds: Option<Duration>,
+
+    /// Also count instructions, with valgrind's callgrind
+    #[arg(long)]
+    instructions: bool,
+
+    /// Print JSON instead of tables
+    #[arg(long)]
+    json: bool,
+
+    /// The libmlx5 to compare with
+    #[arg(long, value_name = "FILE", default_value = "libmlx5.so.1")]
+    libmlx5: OsString,
+
+    /// Be the run that callgrind counts
+    #[arg(long, hide = true)]
+    counted: bool,
+}
+
+fn case_names() -> PossibleValuesParser {
+    let mut names: Vec<_> = case::all().iter().map(|case| case.name).collect();
+    names.dedup();
+    PossibleValuesParser::new(names)
+}
+
+fn seconds(text: &str) -> Result<Duration> {
+    Ok(Duration::try_from_secs_f64(text.parse()?)?)
+}
+
+/// An empty filter lets everything through.
+fn allows<T: PartialEq<U>, U>(filter: &[T], value: U) -> bool {
+    filter.is_empty() || filter.iter().any(|wanted| *wanted == value)
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let mut cases = case::all();
+    cases.retain(|case| allows(&args.case, case.name) && allows(&args.batch, case.batch));
+    let mut paths = Path::ALL.to_vec();
+    paths.retain(|path| allows(&args.path, path.name()));
+
+    let wants_library = paths.iter().any(|path| path.is_libmlx5());
+    let library = match wants_library.then(|| Library::load(&args.libmlx5)) {
+        // A path that was asked for by name is not left out.
+        Some(Err(missing)) if !args.path.is_empty() => return Err(missing),
+        Some(Err(missing)) => {
+            eprintln!("ringbell: {missing:#}");
+            None
+        }
+        loaded => loaded.transpose()?,
+    };
+    let plan = Plan::new(&cases, &paths, library);
+    ensure!(
+        !plan.jobs.is_empty(),
+        "nothing matches --case, --batch and --path together: run without them to see every row"
+    );
+    if args.counted {
+        callgrind::run_counted(&plan)?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    if cfg!(debug_assertions) {
+        eprintln!("ringbell: this is a debug build, so its figures mean little: use --release");
+    }
+
+    let same_again = std::env::args_os().skip(1).chain(["--counted".into()]);
+    let count = || callgrind::count(&plan.jobs, same_again.collect());
+    let counts = args.instructions.then(count).transpose()?;
+    let usual = Duration::from_millis(500) * cases.len().max(4) as u32;
+    let timings = timing::measure(&plan, args.seconds.unwrap_or(usual))?;
+
+    let report = Report::new(&plan, timings, counts);
+    let text = match args.json {
+        true => serde_json::to_string_pretty(&report)? + "\n",
+        false => report.to_string(),
+    };
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(ExitCode::SUCCESS),
+    }
+}

@@ -1,0 +1,253 @@
+//! The `ringbell` path: the public Rust API, on queues from the sim's in-process front.
+
+mod loops;
+mod queues;
+
+use super::cache::{self, HotRing};
+use super::case::{Case, Form, Operands, Operation, QUEUE_KEY, ROUND, SLOT, TABLE};
+use super::endpoint::{self, Delivery, Endpoint, Poll, Post};
+use super::meter::Meter;
+use anyhow::{Result, ensure};
+use loops::{InlineWrite, Receive, Regions, Request};
+use queues::{Cq, Queues};
+use ringbell::{Destination, PostError, RC, Region, Transfer};
+use ringbell_sim::Sim;
+use std::hint::black_box;
+
+pub fn open(case: &Case) -> Result<Endpoint> {
+    let sim = Sim::new(endpoint::sim_config());
+    let (local, remote) = (endpoint::buffer(&sim)?, endpoint::buffer(&sim)?);
+    let mut queues = Queues::new(&sim, case)?;
+    let remote_region: &Region = Box::leak(Box::new(queues.register(&remote)?));
+    let regions = Box::leak(Box::new(Regions {
+        local: queues.register(&local)?,
+        remote: remote_region.remote(),
+    }));
+    let mut simd = None;
+    let post_sends = match case.form {
+        Form::Bulk => bulk_sender(case, &mut queues, regions, &mut simd)?,
+        _ => choose_sender(case, &mut queues, regions)?,
+    };
+    let post_receives = receiver(case, &mut queues, remote_region)?;
+    let poller = |cq, receives| Box::new(Poller { cq, receives });
+    Ok(Endpoint {
+        register: std::ptr::with_exposed_provenance(queues.qps[0].register.address),
+        send_cq: poller(queues.send_cq, false),
+        receive_cq: poller(queues.receive_cq, true),
+        sim,
+        local,
+        remote,
+        post_sends,
+        post_receives,
+        simd,
+        _owner: Box::new(()),
+    })
+}
+
+fn choose_sender(case: &Case, queues: &mut Queues, regions: &'static Regions) -> Result<Post> {
+    let slice = |of: Operands| regions.local.slice(of.local..of.local + of.len);
+    let at = |of: Operands| regions.remote.at(of.remote as u64);
+    match (case.operation, case.form) {
+        (Operation::Write, Form::Inline) => match case.bytes {
+            (8, 8) => inline_sender::<8>(case, queues, regions),
+            (64, 64) => inline_sender::<64>(case, queues, regions),
+            _ => inline_sender::<0>(case, queues, regions),
+        },
+        (Operation::Write, Form::Sliced) => sender(case, queues, regions, |of| {
+            Ok(loops::SlicedWrite {
+                start: of.local,
+                end: of.local + of.len,
+                offset: of.remote as u64,
+                id: of.id,
+            })
+        }),
+        (Operation::Write, _) => sender(case, queues, regions, |of| {
+            Ok(loops::Write {
+                data: slice(of)?,
+                to: at(of)?,
+                id: of.id,
+            })
+        }),
+        (Operation::Read, _) => sender(case, queues, regions, |of| {
+            Ok(loops::Read {
+                buffer: slice(of)?,
+                from: at(of)?,
+                id: of.id,
+            })
+        }),
+        (Operation::FetchAdd, _) => sender(case, queues, regions, |of| {
+            Ok(loops::FetchAdd {
+                result: slice(of)?,
+                target: at(of)?,
+                addend: of.addend,
+                id: of.id,
+            })
+        }),
+        (Operation::Send, _) => sender(case, queues, regions, |of| {
+            Ok(loops::Send {
+                data: slice(of)?,
+                id: of.id,
+            })
+        }),
+        (Operation::Datagram, _) => {
+            let qpn = queues.qps[0].qpn;
+            let vector = queues.sim.address_vector(qpn)?;
+            let to: &Destination = Box::leak(Box::new(Destination::new(vector, qpn, QUEUE_KEY)));
+            sender(case, queues, regions, |of| {
+                Ok(loops::Datagram {
+                    data: slice(of)?,
+                    to,
+                    id: of.id,
+                })
+            })
+        }
+    }
+}
+
+fn inline_sender<const LEN: usize>(
+    case: &Case,
+    queues: &mut Queues,
+    regions: &'static Regions,
+) -> Result<Post> {
+    sender(case, queues, regions, |of| {
+        let data =
+            std::ptr::slice_from_raw_parts(regions.local.as_ptr().wrapping_add(of.local), of.len);
+        let to = regions.remote.at(of.remote as u64)?;
+        // SAFETY: the bytes are in the endpoint's buffer, which is written only between rounds.
+        Ok(unsafe { InlineWrite::<LEN>::new(data, to, of.id) })
+    })
+}
+
+fn sender<R: Request>(
+    case: &Case,
+    queues: &mut Queues,
+    regions: &'static Regions,
+    build: impl Fn(Operands) -> Result<R, PostError>,
+) -> Result<Post> {
+    let table = case
+        .table()
+        .into_iter()
+        .map(build)
+        .collect::<Result<Vec<_>, _>>()?;
+    let mut senders = queues.attach_senders::<R::Transport>(case)?;
+    let (share, batch, inline) = (case.share(), case.post_batch(), case.form == Form::Inline);
+    Ok(Box::new(move |meter| {
+        for ((queue, ring), table) in senders.iter_mut().zip(table.chunks(share)) {
+            if inline {
+                // SAFETY: nothing writes the buffer during this step.
+                cache::warm(unsafe { regions.local.bytes(..) }?);
+            }
+            ring.warm_all();
+            cache::warm(table);
+            let (table, regions, batch) = black_box((table, regions, batch));
+            match batch {
+                1 => meter.measure(|| loops::post_lone(queue, table, regions)),
+                _ => meter.measure(|| loops::post_batches(queue, table, regions, batch)),
+            }?;
+        }
+        Ok(())
+    }))
+}
+
+fn bulk_sender(
+    case: &Case,
+    queues: &mut Queues,
+    regions: &'static Regions,
+    simd: &mut Option<String>,
+) -> Result<Post> {
+    ensure!(
+        case.post_batch() == TABLE,
+        "a bulk call takes the whole table"
+    );
+    let transfer = |of: &Operands| Transfer {
+        local: of.local as u64,
+        remote: of.remote as u64,
+        len: of.len as u64,
+    };
+    let operands = case.table();
+    let table: Vec<_> = operands.iter().map(transfer).collect();
+    let (mut queue, ring) = queues.attach_senders::<RC>(case)?.remove(0);
+    *simd = Some(format!("{:?}", queue.simd()).to_lowercase());
+    Ok(Box::new(move |meter| {
+        ring.warm_all();
+        cache::warm(&table);
+        let (table, regions, first_id) = black_box((&table[..], regions, operands[0].id));
+        Ok(meter.measure(|| loops::post_bulk(&mut queue, table, regions, first_id))?)
+    }))
+}
+
+fn receiver(case: &Case, queues: &mut Queues, region: &'static Region) -> Result<Post> {
+    let receive = |of: Operands| {
+        Ok(Receive {
+            buffer: region.slice(of.remote..of.remote + SLOT)?,
+            id: of.receive_id,
+        })
+    };
+    let table = case
+        .table()
+        .into_iter()
+        .map(receive)
+        .collect::<Result<_>>()?;
+    Ok(match case.shared_receives {
+        true => post_with(
+            queues.attach_shared()?,
+            table,
+            case.batch,
+            loops::post_shared_receives,
+        ),
+        false => post_with(
+            queues.attach_receiver()?,
+            table,
+            case.batch,
+            loops::post_receives,
+        ),
+    })
+}
+
+fn post_with<Q: 'static>(
+    (mut queue, mut ring): (Q, HotRing),
+    table: Vec<Receive>,
+    batch: usize,
+    post: impl Fn(&mut Q, &[Receive], usize) -> Result<(), PostError> + 'static,
+) -> Post {
+    Box::new(move |meter| {
+        ring.warm_next(ROUND);
+        cache::warm(&table);
+        let (table, batch) = black_box((&table[..], batch));
+        Ok(meter.measure(|| post(&mut queue, table, batch))?)
+    })
+}
+
+struct Poller {
+    cq: Cq,
+    receives: bool,
+}
+
+impl Poll for Poller {
+    fn take(&mut self, count: usize, batch: usize, meter: &mut Meter) -> Result<Vec<Delivery>> {
+        let (mut deliveries, mut failure) = (vec![Delivery::default(); count], None);
+        self.cq.ring.warm_next(count);
+        let (cq, out, batch) = black_box((&mut self.cq.queue, &mut deliveries[..], batch));
+        let whole = match (self.receives, batch) {
+            (false, 1) => meter.measure(|| loops::poll::<false, true>(cq, out, 1, &mut failure)),
+            (false, _) => {
+                meter.measure(|| loops::poll::<false, false>(cq, out, batch, &mut failure))
+            }
+            (true, 1) => meter.measure(|| loops::poll::<true, true>(cq, out, 1, &mut failure)),
+            (true, _) => meter.measure(|| loops::poll::<true, false>(cq, out, batch, &mut failure)),
+        };
+        failure.map_or(Ok(()), Err)?;
+        ensure!(whole, "a poll gave fewer than {batch} completions");
+        Ok(deliveries)
+    }
+
+    fn find_nothing(&mut self, meter: &mut Meter) -> Result<()> {
+        let mut found = None;
+        let empty = meter.measure(|| loops::poll_empty(&mut self.cq.queue, &mut found));
+        ensure!(
+            empty,
+            "there is a completion too many, with the id {found:x?}"
+        );
+        Ok(())
+    }
+}

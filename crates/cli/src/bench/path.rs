@@ -1,0 +1,61 @@
+//! The ways of driving the queues that are compared.
+
+use super::case::{Case, Form, Step};
+use super::endpoint::Endpoint;
+use super::libmlx5::{self, Interface, Library, Locking};
+use super::native;
+use anyhow::{Context, Result};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Path {
+    Ringbell,
+    Libmlx5(Interface, Locking),
+}
+
+impl Path {
+    pub const ALL: [Self; 5] = [
+        Self::Ringbell,
+        Self::Libmlx5(Interface::Classic, Locking::Locked),
+        Self::Libmlx5(Interface::Extended, Locking::Locked),
+        Self::Libmlx5(Interface::Classic, Locking::Lockless),
+        Self::Libmlx5(Interface::Extended, Locking::Lockless),
+    ];
+
+    pub fn name(self) -> &'static str {
+        use {Interface::*, Locking::*};
+        match self {
+            Self::Ringbell => "ringbell",
+            Self::Libmlx5(Classic, Locked) => "libmlx5-classic",
+            Self::Libmlx5(Extended, Locked) => "libmlx5-ex",
+            Self::Libmlx5(Classic, Lockless) => "libmlx5-classic-lockless",
+            Self::Libmlx5(Extended, Lockless) => "libmlx5-ex-lockless",
+        }
+    }
+
+    pub fn is_libmlx5(self) -> bool {
+        matches!(self, Self::Libmlx5(..))
+    }
+
+    /// The work that this path does for `case`, if it has calls for it.
+    pub fn version_of(self, case: Case) -> Option<Case> {
+        match (self, case.form) {
+            (Self::Libmlx5(Interface::Extended, _), _) if case.timed == Step::PostReceives => None,
+            (Self::Libmlx5(..), Form::Sliced | Form::Bulk) => Some(Case {
+                form: Form::Prebuilt,
+                ..case
+            }),
+            _ => Some(case),
+        }
+    }
+
+    /// Makes connected queues on a sim of their own.
+    pub fn open(self, case: &Case, library: Option<&'static Library>) -> Result<Endpoint> {
+        match self {
+            Self::Ringbell => native::open(case),
+            Self::Libmlx5(interface, locking) => {
+                let library = library.context("libmlx5 is not loaded")?;
+                libmlx5::open(library, case, interface, locking)
+            }
+        }
+    }
+}
