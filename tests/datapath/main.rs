@@ -1,0 +1,16 @@
+//! The core, run on the software ConnectX. Every test also fails if a hardware rule is broken.
+
+#[path = "../rig/mod.rs"]
+mod rig;
+
+mod attach;
+mod bulk;
+mod completions;
+mod credits;
+mod encoding;
+mod memory;
+mod receives;
+mod refusals;
+mod teardown;
+mod threads;
+mod wrap;
