@@ -1,6 +1,6 @@
 //! The ends of rings and of counters.
 
-use ringbell::{CompletionError, Defect, Inline, PostError, RC, Signalling, UD};
+use ringbell::{CompletionError, Defect, Inline, PostError, RC, Signalling, Transfer, UD};
 
 use crate::rig::{Cqe, GRH, Link, Shape, ids, only, pattern};
 
@@ -136,6 +136,24 @@ fn a_cqe_outside_the_rung_and_unfinished_window_frees_nothing() {
         assert_frees_nothing(&mut link, Cqe::RECEIVE_ERROR, counter);
     }
     assert_eq!(ids(link.a_cq.drain(&mut link.a.sq)), [2, 3, 4]);
+}
+
+#[test]
+fn a_refused_bulk_call_leaves_no_request_for_a_cqe_to_name() {
+    let mut link = Link::<RC>::new(Shape::DEFAULT);
+    let (long, remote) = (pattern(0..200), link.remote.region.remote());
+    let too_long = Transfer {
+        len: 1 << 20,
+        ..Transfer::default()
+    };
+    let refused =
+        (link.a).try_post(|b| b.write_bulk(&link.local.region, &remote, &[too_long; 4], 0));
+    assert_eq!(refused, Err(PostError::OutOfBounds));
+    (link.a).post(|b| b.write(Inline(&long), link.remote.at(0)).signal(1).push());
+    for inside in 1..4 {
+        assert_frees_nothing(&mut link, Cqe::SENT, inside);
+    }
+    assert_eq!(ids(link.a_cq.run()), [1]);
 }
 
 #[test]

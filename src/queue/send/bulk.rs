@@ -72,6 +72,16 @@ impl Batch<'_, RC> {
     }
 }
 
+/// Undoes the slots of a run that was not taken. A longer request may come to cover their blocks,
+/// and a bad CQE could then name one as if a request started there.
+#[cold]
+#[inline(never)]
+fn forget_slots(poster: &Poster, start: Position, count: u32) {
+    for index in (0..count).map(|ahead| start.index().wrapping_add(ahead)) {
+        poster.ledger.slot(index).record(0, start, Audience::Caller);
+    }
+}
+
 /// What the transfers of one call have in common.
 struct Call<'c, M, F> {
     local: &'c Region<'c, M>,
@@ -195,6 +205,7 @@ impl<'c, M, O: Operands, F: Fn(RemoteAddress) -> O> Call<'c, M, F> {
             };
             // SAFETY: the caller vouches for the CPU and the blocks, and the run does not wrap.
             if !unsafe { arch::encode_run(&run) } {
+                forget_slots(poster, start, now.len() as u32);
                 break;
             }
             taken += now.len() as u32;
