@@ -168,6 +168,35 @@ fn a_thousand_closes_with_work_pending_leak_no_slot_or_credit() {
 }
 
 #[test]
+fn refilling_a_shared_queue_while_a_qp_is_detached_cannot_overrun_the_cq() {
+    let rig = Rig::new();
+    let shape = Shape::with(|s| (s.cq_entries, s.receive_entries) = (8, 8));
+    let (mut cq, mut srq, memory) = (rig.cq(&shape), rig.srq(&shape, false), rig.host(8));
+    let mut client_cq = rig.cq(&Shape::DEFAULT);
+    let mut clients = [(); 2].map(|()| rig.qp(&mut client_cq, &Shape::DEFAULT));
+    let [leaves, stays] = clients.each_ref().map(|qp| rig.serve(&srq, &mut cq, qp));
+    (0..7).for_each(|id| srq.queue.batch().push(memory.slice(0, 8), id).unwrap());
+    let mut send = |client: usize| {
+        clients[client].post(|b| b.send(Inline(b"hi")).push());
+        rig.sim.run();
+    };
+    [0, 1, 0, 0, 1, 0, 0].into_iter().for_each(&mut send);
+
+    rig.sim.error_qp(leaves).unwrap();
+    let mut reported = Vec::new();
+    let refill = |outcome| {
+        reported.push(outcome);
+        srq.queue.rearm(1).unwrap();
+        send(1);
+    };
+    cq.queue.detach_shared(leaves, refill).unwrap();
+    assert_eq!(ids(reported), [0, 2, 3, 5, 6]);
+    let left = cq.take();
+    assert!(left.iter().flatten().all(|done| done.qp_number() == stays));
+    assert_eq!(ids(left), [1, 4, 0, 2, 3, 5, 6]);
+}
+
+#[test]
 fn thousands_of_qps_on_one_cq_are_told_apart_as_they_come_and_go() {
     const QPS: usize = 4096;
     let (rig, mut random) = (Rig::new(), seeded());

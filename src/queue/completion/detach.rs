@@ -177,25 +177,36 @@ impl<'a> CompletionQueue<'a> {
     /// Reports one queue's ready entries, and closes the gaps that they leave among the others.
     fn extract(&mut self, qp_number: u32, side: Side, report: &mut dyn FnMut(Outcome)) {
         let is_ours = |tail: Tail| tail.qp_number() == qp_number && Side::of(tail) == Ok(side);
-        let first = self.entries.index;
-
-        let mut ready = 0;
-        while ready < self.entries.len()
-            && let index = first.wrapping_add(ready)
+        let (first, mut seen) = (self.entries.index, 0);
+        // A shared queue may be refilled at once, so entries are handed back in a poll's bursts.
+        let burst = self.entries.len() - self.reserved;
+        let mut settled = 0;
+        while seen < self.entries.len()
+            && let index = first.wrapping_add(seen)
             && let Some(tail) = self.entries.ready(index)
         {
+            seen += 1;
             if is_ours(tail) {
-                // SAFETY: the entry is ready, and nothing is handed back before the end.
+                // SAFETY: the entry is ready, and only those before it have been handed back.
                 let outcome = unsafe { self.settle(self.entries.at(index), tail) };
                 outcome.into_iter().for_each(&mut *report);
+                settled += 1;
+                if settled == burst {
+                    self.remove_before(first.wrapping_add(seen), is_ours);
+                    settled = 0;
+                }
             }
-            ready += 1;
         }
+        self.remove_before(first.wrapping_add(seen), is_ours);
+    }
 
+    /// Hands back the entries that `is_gone` picks among those before `end`, which are all ready.
+    fn remove_before(&mut self, end: u32, is_gone: impl Fn(Tail) -> bool) {
         crate::arch::after_owner_read();
-        let mut gap = 0;
-        for index in (0..ready).rev().map(|ahead| first.wrapping_add(ahead)) {
-            if is_ours(self.entries.at(index).tail()) {
+        let (first, mut gap) = (self.entries.index, 0);
+        for ahead in (0..end.wrapping_sub(first)).rev() {
+            let index = first.wrapping_add(ahead);
+            if is_gone(self.entries.at(index).tail()) {
                 gap += 1;
             } else if gap != 0 {
                 // SAFETY: both are among the ready entries, `gap` apart.
