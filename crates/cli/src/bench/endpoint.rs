@@ -57,10 +57,16 @@ pub fn buffer(sim: &Sim) -> Result<Memory> {
     Ok(sim.host_memory(TABLE * SLOT)?)
 }
 
+/// A count that the compiler can neither see nor unroll, and that takes one register.
+#[inline(always)]
+pub fn countdown(count: usize) -> impl Iterator {
+    (0..std::hint::black_box(count)).rev()
+}
+
 /// Calls `post` for each request of a round.
 #[inline(always)]
 pub fn each_request<R, E>(table: &[R], mut post: impl FnMut(&R) -> Result<(), E>) -> Result<(), E> {
-    for _ in 0..std::hint::black_box(LAPS) {
+    for _ in countdown(LAPS) {
         for request in table {
             post(request)?;
         }
@@ -76,7 +82,7 @@ pub fn each_batch<R, E>(
     mut post: impl FnMut(&[R]) -> Result<(), E>,
 ) -> Result<(), E> {
     assert!(batch != 0);
-    for _ in 0..std::hint::black_box(LAPS) {
+    for _ in countdown(LAPS) {
         let mut rest = table;
         while let Some((now, later)) = rest.split_at_checked(batch) {
             post(now)?;

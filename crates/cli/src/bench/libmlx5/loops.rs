@@ -4,10 +4,9 @@
 //! Every function here needs live verbs objects, and requests that name live memory.
 
 use crate::bench::case::{QUEUE_KEY, ROUND};
-use crate::bench::endpoint::{Delivery, each_batch, each_poll, each_request};
+use crate::bench::endpoint::{Delivery, countdown, each_batch, each_poll, each_request};
 use ringbell::verbs::sys::*;
 use std::ffi::c_int;
-use std::hint::black_box;
 use std::ptr::{from_ref, null_mut};
 
 /// The error number of a refused call.
@@ -170,7 +169,7 @@ pub unsafe fn poll_ex<const RECEIVES: bool, const LONE: bool>(
 pub unsafe fn poll_cq_empty(cq: *mut ibv_cq) -> bool {
     let mut completion = ibv_wc::default();
     // SAFETY: the caller vouches for the queue.
-    (0..black_box(ROUND))
+    countdown(ROUND)
         .all(|_| unsafe { call!((*(*cq).context).ops.poll_cq, cq, 1, &mut completion) == 0 })
 }
 
@@ -179,6 +178,6 @@ pub unsafe fn poll_cq_empty(cq: *mut ibv_cq) -> bool {
 pub unsafe fn poll_ex_empty(cq: *mut ibv_cq_ex) -> bool {
     let mut attributes = ibv_poll_cq_attr::default();
     // SAFETY: the caller vouches for the queue.
-    (0..black_box(ROUND))
+    countdown(ROUND)
         .all(|_| unsafe { call!((*cq).start_poll, cq, &mut attributes) == libc::ENOENT })
 }

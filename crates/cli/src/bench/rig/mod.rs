@@ -7,6 +7,9 @@ use super::plan::Job;
 use anyhow::{Context, Result, bail, ensure};
 use ringbell_sim::Memory;
 
+#[cfg(test)]
+mod tests;
+
 pub struct Rig {
     job: Job,
     table: Vec<Operands>,
