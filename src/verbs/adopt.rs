@@ -67,6 +67,7 @@ impl Device {
         adoption: Adoption<'_>,
         doorbell: impl FnOnce(*mut u8, usize) -> Result<D, AttachError>,
     ) -> Result<(QueuePair<T, D>, Option<ReceiveQueue>), Error> {
+        refuse_signatures("MLX5_QP_SIGNATURE")?;
         let handle = Handle::foreign(qp)?;
         // SAFETY: the caller vouches for the QP.
         let made = unsafe { qp.read() };
@@ -104,7 +105,6 @@ impl Device {
         adoption: Adoption<'_>,
         doorbell: impl FnOnce(*mut u8, usize) -> Result<D, AttachError>,
     ) -> Result<Adopted<T, D>, Error> {
-        refuse_signatures("MLX5_QP_SIGNATURE")?;
         let Adoption {
             mut receive_cq,
             shared,

@@ -9,7 +9,7 @@ use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::adopt::{Adopted, qp_type};
+use super::adopt::{Adopted, qp_type, refuse_signatures};
 use super::error::{OTHER_DEVICE, in_range, matching};
 use super::handle::{Handle, extended};
 use super::{
@@ -252,6 +252,7 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
         cq: &mut CompletionQueue,
         shared: Option<&SharedReceiveQueue>,
     ) -> Result<Adopted<T, D>, Error> {
+        refuse_signatures("MLX5_QP_SIGNATURE")?;
         let (device, shape) = (self.device, self.shape);
         let most = &device.0.limits;
         in_range(

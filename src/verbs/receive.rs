@@ -87,6 +87,7 @@ impl Device {
         &self,
         options: &SharedOptions,
     ) -> Result<SharedReceiveQueue, Error> {
+        refuse_signatures("MLX5_SRQ_SIGNATURE")?;
         let (api, limits) = (self.0.api, &self.0.limits);
         in_range(
             "a shared receive queue's depth",
@@ -122,6 +123,7 @@ impl Device {
         srq: *mut sys::ibv_srq,
         several_cqs: bool,
     ) -> Result<SharedReceiveQueue, Error> {
+        refuse_signatures("MLX5_SRQ_SIGNATURE")?;
         let handle = Handle::foreign(srq)?;
         let mut attributes = sys::ibv_srq_attr::default();
         // SAFETY: the caller vouches for the queue.
@@ -145,7 +147,6 @@ impl SharedReceiveQueue {
         depth: u32,
         several_cqs: bool,
     ) -> Result<Self, Error> {
-        refuse_signatures("MLX5_SRQ_SIGNATURE")?;
         let (mut request, mut exposed) = (sys::mlx5dv_obj::default(), sys::mlx5dv_srq::default());
         (request.srq.in_, request.srq.out) = (handle.raw(), &raw mut exposed);
         // SAFETY: the queue is live, and the output is zeroed.

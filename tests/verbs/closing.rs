@@ -1,0 +1,134 @@
+//! Dropping things with work outstanding, and in any order.
+
+use std::any::Any;
+
+use ringbell::verbs::SharedOptions;
+use ringbell::{Access, CompletionError, Inline, RC, Status};
+use ringbell_sim::Profile;
+
+use crate::{Rig, connect};
+
+#[test]
+fn reaping_gives_each_request_of_a_dropped_qp_one_outcome() {
+    let rig = Rig::new(Profile::INFINIBAND);
+    let mut cq = rig.device.completion_queue(256).unwrap();
+    let at_first = cq.unreserved();
+    let (mut qp, mut receives) = rig.device.queue_pair::<RC>().create(&mut cq).unwrap();
+    qp.connect(&qp.address()).unwrap();
+    qp.batch().nop().signal(1).push().unwrap();
+    rig.nic.sim().run();
+    rig.nic.sim().stall(qp.qp_number()).unwrap();
+    let mut forgotten = qp.batch();
+    forgotten.nop().id(2).push().unwrap();
+    std::mem::forget(forgotten);
+    receives.batch().push(&[], 3).unwrap();
+
+    drop(qp);
+    let mut outcomes = Vec::new();
+    cq.reap(|outcome| match outcome {
+        Ok(done) => outcomes.push((done.id(), None)),
+        Err(CompletionError::Failed(failure)) => outcomes.push((failure.id, Some(failure.status))),
+        Err(other) => panic!("{other}"),
+    });
+    let abandoned = Some(Status::Abandoned);
+    assert_eq!(outcomes, [(1, None), (2, abandoned), (3, abandoned)]);
+    assert_eq!((cq.unreserved(), rig.settle(&mut cq)), (at_first, vec![]));
+}
+
+#[test]
+fn closing_qps_with_work_pending_loses_no_shared_receive_and_no_capacity() {
+    let rig = Rig::new(Profile::INFINIBAND);
+    let mut cq = rig.device.completion_queue(300).unwrap();
+    let at_first = cq.unreserved();
+    let options = SharedOptions {
+        depth: 4,
+        ..Default::default()
+    };
+    let mut shared = rig.device.shared_receive_queue(&options).unwrap();
+    (0..4).for_each(|id| shared.batch().push(&[], id).unwrap());
+
+    for _ in 0..200 {
+        let mut qp = rig
+            .device
+            .queue_pair::<RC>()
+            .create_on(&shared, &mut cq)
+            .unwrap();
+        qp.connect(&qp.address()).unwrap();
+        (0..3).for_each(|_| qp.batch().send(Inline(&[])).push().unwrap());
+        rig.nic.sim().run();
+        drop(qp);
+
+        // Creating a QP reaps, and must not discard what the dropped one received.
+        drop(
+            rig.device
+                .queue_pair::<RC>()
+                .send_depth(1)
+                .receive_depth(1)
+                .create(&mut cq)
+                .unwrap(),
+        );
+        assert_eq!(rig.succeeded(&mut cq).len(), 3);
+        shared.rearm(3).unwrap();
+    }
+    cq.reap(drop);
+    assert_eq!((cq.unreserved(), shared.outstanding()), (at_first, 4));
+}
+
+#[test]
+fn objects_drop_in_any_order_while_the_nic_runs() {
+    let mut random = fastrand::Rng::with_seed(2);
+    for _ in 0..40 {
+        let Rig { device, nic } = Rig::new(Profile::INFINIBAND);
+        let memory = device.allocate(4096, Access::all()).unwrap();
+        let mut cq = device.completion_queue(1024).unwrap();
+        let mut shared = device
+            .shared_receive_queue(&SharedOptions::default())
+            .unwrap();
+        let domain = device.thread_domain().unwrap();
+        let (mut a, receives) = device
+            .queue_pair::<RC>()
+            .thread_domain(&domain)
+            .create(&mut cq)
+            .unwrap();
+        let mut b = device
+            .queue_pair::<RC>()
+            .create_on(&shared, &mut cq)
+            .unwrap();
+        let numbers = [a.qp_number(), b.qp_number()];
+        connect(&mut a, &mut b);
+        shared.batch().push(memory.slice(..).unwrap(), 1).unwrap();
+        a.batch()
+            .send(Inline(b"in the CQE"))
+            .signal(2)
+            .push()
+            .unwrap();
+
+        let mut objects: Vec<Box<dyn Any>> = vec![
+            Box::new(device),
+            Box::new(memory),
+            Box::new(cq),
+            Box::new(shared),
+            Box::new(domain),
+            Box::new(a),
+            Box::new(receives),
+            Box::new(b),
+        ];
+        random.shuffle(&mut objects);
+        while objects.pop().is_some() {
+            nic.sim().run();
+            if let Some(cq) = objects
+                .iter_mut()
+                .find_map(|object| object.downcast_mut::<ringbell::verbs::CompletionQueue>())
+                && random.bool()
+            {
+                cq.poll(8, |outcome| {
+                    assert!(!matches!(outcome, Err(CompletionError::BadEntry(_))))
+                });
+            }
+        }
+        assert!(
+            numbers.iter().all(|&qp| nic.sim().qp_state(qp).is_err()),
+            "a QP was leaked"
+        );
+    }
+}
