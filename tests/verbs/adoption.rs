@@ -86,10 +86,8 @@ impl Foreign {
         };
         let mask = (mask | sys::IBV_QP_STATE) as i32;
         // SAFETY: the QP is live.
-        assert_eq!(
-            unsafe { self.api.ibv_modify_qp(self.qp, &mut attributes, mask) },
-            0
-        );
+        let code = unsafe { self.api.ibv_modify_qp(self.qp, &mut attributes, mask) };
+        assert_eq!(code, 0);
     }
 
     /// Posts an empty receive through libmlx5.

@@ -1,0 +1,49 @@
+# `make test` runs every check that fits in CI. Files in mk/ add their targets to TESTS or LINTS.
+
+.PHONY: all deps test lint test-cargo test-trace test-examples test-aarch64 lint-rust bindings
+.NOTPARALLEL:
+
+TESTS := test-cargo test-trace test-examples test-aarch64
+LINTS := lint-rust
+TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
+
+all:
+	cargo build --release
+
+include $(wildcard mk/*.mk)
+
+deps:
+ifneq ($(DEPS),skip)
+	scripts/install-deps.sh
+endif
+
+test: deps $(TESTS)
+
+lint: deps $(LINTS)
+
+lint-rust:
+	cargo fmt --all --check
+	cargo clippy --package ringbell -- -D warnings
+	cargo clippy --workspace --all-targets --all-features -- -D warnings
+	RUSTDOCFLAGS='-D warnings' cargo doc --package ringbell --all-features --no-deps
+
+test-cargo:
+	cargo test --workspace --features ringbell/verbs
+
+# Apart, so that everything else is tested as it ships.
+test-trace:
+	cargo test --package ringbell --features trace --test doorbells
+
+ON_SIM = $(TARGET_DIR)/debug/ringbell sim --fabric examples-$$$$ -- $(TARGET_DIR)/debug/examples
+test-examples:
+	cargo build --workspace --features ringbell/verbs --bins --examples
+	$(ON_SIM)/write_with_immediate >$(TARGET_DIR)/example.out
+	grep 'at offset 128: written straight into your memory' $(TARGET_DIR)/example.out
+	$(ON_SIM)/ud_pingpong >$(TARGET_DIR)/example.out
+	grep 'the counter is 1000 after 1000 round trips' $(TARGET_DIR)/example.out
+
+test-aarch64:
+	scripts/cross-aarch64.sh
+
+bindings:
+	scripts/verbs-bindings.sh
