@@ -31,6 +31,9 @@ extern crate std;
 
 #[allow(unsafe_code)]
 mod arch;
+#[cfg(feature = "capi")]
+#[allow(unsafe_code)]
+mod capi;
 mod error;
 mod mlx5;
 #[allow(unsafe_code)]
