@@ -13,7 +13,7 @@ pub struct Config {
     pub log: Log,
     /// Print each violation on standard error, besides keeping it.
     pub print_violations: bool,
-    /// Report a gather buffer that changes between publication and completion.
+    /// Report a gather buffer that changes after publication, before it has been sent.
     pub watch_buffers: bool,
     /// Faults that are active from the start.
     pub faults: Vec<Fault>,

@@ -46,9 +46,9 @@ pub struct Args {
     #[arg(long)]
     trace: bool,
 
-    /// Do not report buffers that change while a request is reading them
+    /// Report a buffer that changes after it is posted and before it is sent
     #[arg(long)]
-    allow_buffer_changes: bool,
+    watch_buffers: bool,
 
     /// The program and its arguments
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
@@ -97,7 +97,7 @@ impl Args {
         let config = Config {
             log: if self.trace { Log::Stderr } else { Log::Off },
             print_violations: true,
-            watch_buffers: !self.allow_buffer_changes,
+            watch_buffers: self.watch_buffers,
             faults: self.fault.clone(),
             seed: self.seed,
             ..profile.into()

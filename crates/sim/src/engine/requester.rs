@@ -207,6 +207,16 @@ impl Qp {
             );
             return None;
         }
+        // Once the data has left, a change is harmless; UCX reuses a buffer on the peer's word.
+        if request.is_last()
+            && let Some(buffers) = &posted.buffers
+            && let Some(buffer) = shared.regions.changed_since(self.setup.pd, buffers)
+        {
+            let detail = format_args!("{buffer} changed after publication, before it was sent");
+            shared
+                .report
+                .bad_wqe(Rule::Ownership, self.qpn, detail, wqe);
+        }
         let posted = &mut self.sq.posted[position];
         let is_nop = request.opcode == Opcode::Nop;
         posted.ticket = request.ticket;
@@ -435,15 +445,6 @@ impl Qp {
                 "the WQE changed between publication and completion",
                 wqe,
             );
-        }
-        if failure.is_none()
-            && let Some(buffers) = &posted.buffers
-            && let Some(buffer) = shared.regions.changed_since(self.setup.pd, buffers)
-        {
-            let detail = format_args!("{buffer} changed between publication and completion");
-            shared
-                .report
-                .bad_wqe(Rule::Ownership, self.qpn, detail, wqe);
         }
         let (kind, payload) = match failure {
             Some(status) => (

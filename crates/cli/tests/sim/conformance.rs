@@ -1,0 +1,104 @@
+//! The verbs behave as their man pages say. Each case is a C function in `verbs/`.
+
+use crate::rig::{Outcome, Running, sim};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
+    let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/sim/verbs");
+    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join("verbs-cases");
+    // Test processes that run side by side each build it, and swap it in whole.
+    let fresh = program.with_extension(std::process::id().to_string());
+    let mut cc = Command::new("cc");
+    cc.args(["-Wall", "-Werror", "-rdynamic", "-o"])
+        .arg(&fresh)
+        .current_dir(sources);
+    cc.args([
+        "rig.c",
+        "objects.c",
+        "events.c",
+        "errors.c",
+        "processes.c",
+        "-libverbs",
+        "-lmlx5",
+        "-ldl",
+    ]);
+    assert!(
+        cc.status().expect("cannot run cc").success(),
+        "the tests need libibverbs-dev and ibverbs-providers"
+    );
+    std::fs::rename(fresh, &program).unwrap();
+    program
+});
+
+fn run(case: &str, options: &str) -> Outcome {
+    let mut command = sim(&format!(
+        "--fabric test-{}-{case:.30} {options}",
+        std::process::id()
+    ));
+    command.arg(&*PROGRAM).arg(case);
+    Running::start(command)
+        .finish()
+        .succeeded()
+        .says("case passed")
+}
+
+/// Each case runs on InfiniBand and on RoCE. The sim must say the listed things, or else nothing.
+macro_rules! cases {
+    ($($case:ident $(with $options:literal)? $(says $($message:literal),+)?;)*) => {$(
+        #[test]
+        fn $case() {
+            for link in ["infiniband", "roce"] {
+                let outcome = run(stringify!($case), &format!(concat!("--profile {} ", $($options)?), link));
+                match &[$($($message),+)?] as &[&str] {
+                    [] => outcome.clean(),
+                    messages => messages.iter().fold(outcome, |outcome, message| outcome.says(message)),
+                };
+            }
+        }
+    )*};
+}
+
+cases! {
+    device_port_gid_and_pkey_queries says "there is no port 2";
+    transitions_need_their_attributes says "from RESET to INIT needs IBV_QP_PORT", "does not take IBV_QP_SQ_PSN", "not a valid transition";
+    a_qp_reports_what_was_set;
+    objects_in_use_are_busy says "still uses CQ", "still uses SRQ";
+    registration_checks_its_arguments says "need the local write right", "are not all mapped and writable";
+    a_region_is_addressed_by_its_iova;
+    reregistration_changes_range_rights_and_domain says "lacks the REMOTE_WRITE right", "another protection domain";
+    thread_and_parent_domains_carry_traffic;
+    a_reply_goes_back_through_an_ah_made_from_the_completion;
+    unsupported_verbs_fail_like_the_kernel;
+    churn_leaks_no_descriptor;
+    two_devices_reach_each_other with "--profile two-devices";
+    blueflame_is_there;
+    blueflame_is_absent with "--profile no-blueflame";
+    timestamps_are_real_time;
+    timestamps_are_only_free_running with "--profile no-real-time";
+
+    completion_events_are_one_shot;
+    solicited_arming_ignores_other_completions;
+    destroying_a_queue_withdraws_its_unread_events;
+    an_srq_reports_its_limit_and_the_last_wqe says "cannot be resized";
+    a_drained_qp_holds_its_sends;
+    a_cq_resizes_with_its_completions says "more than the new size";
+    a_cq_overrun_is_fatal says "rule 14 (CQ overrun)";
+    a_cut_link_is_a_port_event with "--fault cut:1";
+
+    small_sends_arrive_inside_the_cqe;
+    a_bad_rkey_fails_both_sides says "rule 7 (protection)", "no region has rkey 0xbad", "WRITE 8 bytes remote[";
+    a_short_receive_fails_both_sides says "a message of 100 bytes arrived for a receive of 99";
+    rnr_retries_run_out;
+    endless_rnr_retries_wait_for_the_receive;
+    a_wrong_psn_or_address_exhausts_the_retries;
+    a_reset_qp_works_again;
+    a_malformed_wqe_is_named says "rule 2 (data segment)", "a byte count of 0", "index 0 SEND ds 2 signalled data[0 bytes";
+
+    every_operation_crosses_processes;
+    atomics_from_several_processes_add_up;
+    a_dead_peer_means_retry_exceeded;
+    a_peer_may_exit_as_soon_as_it_has_received;
+    a_send_posted_just_before_exit_arrives;
+}

@@ -1,0 +1,9 @@
+//! `ringbell sim` with real programs on the stock libibverbs and libmlx5.
+//!
+//! `RDMA_PREFIX` names another installation of rdma-core and UCX to use in place of the system's.
+
+mod conformance;
+mod faults;
+mod launch;
+mod rig;
+mod stock;

@@ -1,0 +1,178 @@
+//! Unmodified programs run to completion, and the sim finds no fault with them.
+
+use crate::rig::{Running, pair, sim};
+
+#[test]
+fn devinfo_describes_each_profile() {
+    let devinfo = |options| {
+        let mut command = sim(options);
+        command.args(["ibv_devinfo", "-v"]);
+        Running::start(command)
+            .finish()
+            .clean()
+            .says("mlx5_0")
+            .says("PORT_ACTIVE")
+    };
+    assert!(
+        !devinfo("")
+            .says("link_layer:\t\tInfiniBand")
+            .text
+            .contains("mlx5_1")
+    );
+    devinfo("--profile roce")
+        .says("link_layer:\t\tEthernet")
+        .says("::ffff:192.0.2.1, RoCE v2");
+    devinfo("--profile two-devices")
+        .says("mlx5_1")
+        .says("port_lid:\t\t2");
+}
+
+#[test]
+fn pingpongs() {
+    for line in [
+        "ibv_rc_pingpong",
+        "ibv_rc_pingpong -c",
+        "ibv_rc_pingpong -e",
+        "ibv_rc_pingpong -N",
+        "ibv_rc_pingpong -t",
+        "ibv_uc_pingpong",
+        "ibv_ud_pingpong",
+        "ibv_srq_pingpong",
+    ] {
+        let client = pair("", line).says("1000 iters in");
+        assert!(!client.text.contains("invalid data"), "{}", client.text);
+    }
+}
+
+#[test]
+fn pingpongs_on_other_profiles() {
+    for (options, line) in [
+        ("--profile roce", "ibv_rc_pingpong -g 1"),
+        ("--profile roce", "ibv_ud_pingpong -g 3"),
+        ("--profile no-blueflame,no-real-time", "ibv_rc_pingpong -t"),
+        ("--profile two-devices", "ibv_rc_pingpong -d mlx5_1"),
+    ] {
+        pair(options, line).says("1000 iters in");
+    }
+}
+
+/// Runs a perftest program for 64 iterations, and returns the message sizes that it reports.
+fn perftest(line: &str) -> Vec<f64> {
+    // -F: a changing CPU frequency is no reason to withhold the report.
+    let client = pair("", &format!("{line} -n 64 -F"));
+    let rows = client.rows(5);
+    assert!(
+        !rows.is_empty() && rows.iter().all(|row| row[1] >= 64.0 && row[3] > 0.0),
+        "{}",
+        client.text
+    );
+    rows.iter().map(|row| row[0]).collect()
+}
+
+#[test]
+fn perftest_with_both_posting_apis() {
+    for operation in ["write", "read", "send", "atomic"] {
+        for measure in ["bw", "lat"] {
+            for api in ["", "--use_old_post_send"] {
+                perftest(&format!("ib_{operation}_{measure} {api}"));
+            }
+        }
+    }
+}
+
+fn bandwidth_options(program: &str) {
+    assert_eq!(
+        perftest(&format!("{program} -a")).last(),
+        Some(&8_388_608.0)
+    );
+    // Only a message that fits is sent inline, hence the second -I.
+    for options in ["-q 4", "-l 16", "-I 220", "-I 220 -s 220", "-b", "-c UC"] {
+        perftest(&format!("{program} {options}"));
+    }
+}
+
+#[test]
+fn ib_write_bw_options() {
+    bandwidth_options("ib_write_bw");
+}
+
+#[test]
+fn ib_send_bw_options() {
+    bandwidth_options("ib_send_bw");
+    for options in ["-e", "--use-srq", "-c UD"] {
+        perftest(&format!("ib_send_bw {options}"));
+    }
+}
+
+#[test]
+fn a_long_datagram_stream_loses_nothing() {
+    // The server ends only when it has received them all.
+    assert_eq!(
+        pair("", "ib_send_bw -c UD -s 64 -n 20000 -F").rows(5)[0][1],
+        20_000.0
+    );
+}
+
+/// UCX sets up an RC connection over a UD transport, so it needs one of those too.
+fn ucx(transports: &str) {
+    for test in ["tag_lat", "tag_bw", "ucp_put_lat", "ucp_put_bw", "ucp_get"] {
+        for size in [8, 40_000] {
+            let client = pair(
+                "",
+                &format!("env UCX_TLS={transports} ucx_perftest -t {test} -s {size} -n 64 -w 8"),
+            );
+            assert_eq!(
+                client.rows(8).last().map(|row| row[0]),
+                Some(64.0),
+                "{}",
+                client.text
+            );
+        }
+    }
+}
+
+/// The same transport by name, so that UCX cannot have chosen another.
+fn uct(transport: &str, tests: &[&str]) {
+    for test in tests {
+        let client = pair(
+            "",
+            &format!("ucx_perftest -d mlx5_0:1 -x {transport} -t {test} -n 64 -w 8"),
+        );
+        assert_eq!(
+            client.rows(8).last().map(|row| row[0]),
+            Some(64.0),
+            "{}",
+            client.text
+        );
+    }
+}
+
+const RC_TESTS: [&str; 5] = [
+    "am_lat",
+    "put_lat",
+    "put_bw -D zcopy -s 4096",
+    "get -D bcopy",
+    "fadd",
+];
+
+#[test]
+fn ucx_rc_verbs() {
+    ucx("rc_verbs,ud_verbs:aux");
+    uct("rc_verbs", &RC_TESTS);
+}
+
+#[test]
+fn ucx_ud_verbs() {
+    ucx("ud_verbs");
+}
+
+#[test]
+fn ucx_rc_mlx5() {
+    ucx("rc_mlx5,ud_mlx5:aux");
+    uct("rc_mlx5", &RC_TESTS);
+}
+
+#[test]
+fn ucx_ud_mlx5() {
+    ucx("ud_mlx5");
+}
