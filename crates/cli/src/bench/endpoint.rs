@@ -59,7 +59,7 @@ pub fn buffer(sim: &Sim) -> Result<Memory> {
 
 /// A count that the compiler can neither see nor unroll, and that takes one register.
 #[inline(always)]
-pub fn countdown(count: usize) -> impl Iterator {
+fn countdown(count: usize) -> impl Iterator {
     (0..std::hint::black_box(count)).rev()
 }
 
@@ -101,6 +101,19 @@ pub fn each_poll<D>(mut out: &mut [D], batch: usize, mut poll: impl FnMut(*mut D
             return false;
         }
         out = later;
+    }
+    true
+}
+
+/// Calls `poll` a round's worth of times, until it returns false.
+///
+/// Four calls share each count. A count that is kept in memory takes longer than an empty poll.
+#[inline(always)]
+pub fn each_empty_poll(mut poll: impl FnMut() -> bool) -> bool {
+    for _ in countdown(ROUND / 4) {
+        if !(poll() && poll() && poll() && poll()) {
+            return false;
+        }
     }
     true
 }

@@ -3,8 +3,8 @@
 //!
 //! Every function here needs live verbs objects, and requests that name live memory.
 
-use crate::bench::case::{QUEUE_KEY, ROUND};
-use crate::bench::endpoint::{Delivery, countdown, each_batch, each_poll, each_request};
+use crate::bench::case::QUEUE_KEY;
+use crate::bench::endpoint::{Delivery, each_batch, each_empty_poll, each_poll, each_request};
 use ringbell::verbs::sys::*;
 use std::ffi::c_int;
 use std::ptr::{from_ref, null_mut};
@@ -169,8 +169,7 @@ pub unsafe fn poll_ex<const RECEIVES: bool, const LONE: bool>(
 pub unsafe fn poll_cq_empty(cq: *mut ibv_cq) -> bool {
     let mut completion = ibv_wc::default();
     // SAFETY: the caller vouches for the queue.
-    countdown(ROUND)
-        .all(|_| unsafe { call!((*(*cq).context).ops.poll_cq, cq, 1, &mut completion) == 0 })
+    each_empty_poll(|| unsafe { call!((*(*cq).context).ops.poll_cq, cq, 1, &mut completion) == 0 })
 }
 
 /// Says whether every poll found nothing. If not, the queue is left in the middle of a poll.
@@ -178,6 +177,5 @@ pub unsafe fn poll_cq_empty(cq: *mut ibv_cq) -> bool {
 pub unsafe fn poll_ex_empty(cq: *mut ibv_cq_ex) -> bool {
     let mut attributes = ibv_poll_cq_attr::default();
     // SAFETY: the caller vouches for the queue.
-    countdown(ROUND)
-        .all(|_| unsafe { call!((*cq).start_poll, cq, &mut attributes) == libc::ENOENT })
+    each_empty_poll(|| unsafe { call!((*cq).start_poll, cq, &mut attributes) == libc::ENOENT })
 }

@@ -1,7 +1,6 @@
 //! The timed loops of the `ringbell` path.
 
-use crate::bench::case::ROUND;
-use crate::bench::endpoint::{Delivery, countdown, each_batch, each_poll, each_request};
+use crate::bench::endpoint::{Delivery, each_batch, each_empty_poll, each_poll, each_request};
 use crate::bench::meter::forget_contents;
 use ringbell::{
     Batch, CompletionError, CompletionQueue, Destination, Inline, PostError, RC, ReceiveQueue,
@@ -224,14 +223,11 @@ pub fn poll<const RECEIVES: bool, const LONE: bool>(
 /// Says whether every poll found nothing.
 #[inline(never)]
 pub fn poll_empty(cq: &mut CompletionQueue<'_>, found: &mut Option<u64>) -> bool {
-    for _ in countdown(ROUND) {
-        forget_contents(cq);
-        if cq.poll(1, |outcome| {
-            *found = outcome.ok().map(|completion| completion.id())
-        }) != 0
-        {
-            return false;
-        }
-    }
-    true
+    each_empty_poll(
+        #[inline(always)]
+        || {
+            forget_contents(cq);
+            cq.poll(1, |outcome| *found = outcome.ok().map(|done| done.id())) == 0
+        },
+    )
 }
