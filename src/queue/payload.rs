@@ -239,14 +239,21 @@ impl<F: FnMut(Segment)> Packer<F> {
     }
 }
 
+/// The first and the last `N` bytes. `last_chunk` holds a panic that is not always optimised away.
+#[inline(always)]
+fn ends<const N: usize>(bytes: &[u8]) -> Option<[[u8; N]; 2]> {
+    let first = bytes.first_chunk()?;
+    Some([*first, *bytes.get(bytes.len() - N..)?.first_chunk()?])
+}
+
 /// Loads fewer than 16 bytes, by overlapping loads that stay within them.
 #[inline(always)]
 fn load_short(bytes: &[u8]) -> u128 {
     let len = bytes.len();
-    if let (Some(&first), Some(&last)) = (bytes.first_chunk(), bytes.last_chunk()) {
+    if let Some([first, last]) = ends(bytes) {
         let high = u64::from_le_bytes(last) >> 8 >> (8 * (15 - len));
         u128::from(u64::from_le_bytes(first)) | u128::from(high) << 64
-    } else if let (Some(&first), Some(&last)) = (bytes.first_chunk(), bytes.last_chunk()) {
+    } else if let Some([first, last]) = ends(bytes) {
         let [first, last] = [first, last].map(|four| u64::from(u32::from_le_bytes(four)));
         (first | last << (8 * (len - 4))).into()
     } else {

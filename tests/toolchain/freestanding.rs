@@ -1,0 +1,120 @@
+//! A program that is linked and never run. Every argument is hidden from the optimiser.
+#![no_std]
+#![no_main]
+
+#[cfg(adds_an_allocation)]
+extern crate alloc;
+
+use core::hint::black_box as keep;
+
+use ringbell::*;
+
+#[link(name = "c")]
+unsafe extern "C" {
+    safe fn the_datapath_can_panic() -> !;
+    safe fn malloc(bytes: usize) -> *mut u8;
+}
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    the_datapath_can_panic()
+}
+
+/// A value about which nothing is known.
+fn any<T>() -> T {
+    // SAFETY: the program is never run.
+    unsafe { keep(malloc(size_of::<T>())).cast::<T>().read() }
+}
+
+/// Pushes `$request` bare and with every option, and ends its batch in each way.
+macro_rules! post {
+    ($transport:ty, $request:ident, $arguments:tt $(, $immediate:ident)?) => {{
+        let queue: &mut SendQueue<$transport> = any();
+        keep(&queue.batch().$request $arguments.push());
+        let mut batch = queue.batch();
+        let request = batch.$request $arguments.fence().solicit().signal(any());
+        keep(&request$(.$immediate(any()))?.push());
+        batch.ring();
+    }};
+}
+
+fn messages<P: Source>() {
+    post!(RC, send, (any::<P>()), immediate);
+    post!(RC, write, (any::<P>(), any()), immediate);
+    post!(UC, send, (any::<P>()), immediate);
+    post!(UC, write, (any::<P>(), any()), immediate);
+    post!(UD, send_to, (any::<P>(), any()), immediate);
+}
+
+fn fills<P: Sink>() {
+    post!(RC, read, (any::<P>(), any()));
+    keep(&any::<&mut ReceiveQueue>().batch().push(any::<P>(), any()));
+    keep(
+        &any::<&mut SharedReceiveQueue>()
+            .batch()
+            .push(any::<P>(), any()),
+    );
+}
+
+fn posts() {
+    messages::<Slice>();
+    messages::<&[Slice]>();
+    messages::<&[Slice; 3]>();
+    messages::<Inline>();
+    messages::<InlineGather>();
+    fills::<Slice>();
+    fills::<&[Slice]>();
+    fills::<&[Slice; 3]>();
+    post!(RC, nop, ());
+    post!(RC, fetch_add, (any(), any(), any()));
+    post!(RC, compare_swap, (any(), any(), any(), any()));
+
+    let (queue, region): (&mut SendQueue, &Region) = any();
+    keep(&queue.batch().write_bulk(region, any(), any(), any()));
+    keep(&queue.batch().read_bulk(region, any(), any(), any()));
+    queue.set_signalling(any());
+    keep(queue.drain());
+    keep(&any::<&mut ReceiveQueue>().rearm(any()));
+    keep(&any::<&mut SharedReceiveQueue>().rearm(any()));
+}
+
+fn operands() {
+    let region: &Region = any();
+    keep(&region.slice(any::<(core::ops::Bound<usize>, core::ops::Bound<usize>)>()));
+    keep(&(region.read(any(), any()), region.write(any(), any())));
+    keep(&RemoteRegion::from_bytes(any()).at(any()));
+    keep(&Destination::new(any(), any(), any()));
+    drop(any::<Region>());
+}
+
+fn inspect(outcome: Outcome) {
+    #[cfg(adds_a_panic)]
+    outcome.unwrap();
+    #[cfg(adds_an_allocation)]
+    keep(alloc::boxed::Box::new(outcome));
+    match outcome {
+        Ok(done) => {
+            keep(&(done.id(), done.qp_number(), done.operation(), done.bytes()));
+            keep(&(done.immediate(), done.invalidated(), done.origin()));
+        }
+        Err(CompletionError::Failed(failure)) => _ = keep(failure.status.message()),
+        Err(CompletionError::Undelivered(held)) => _ = keep(held.payload()),
+        Err(other) => _ = keep(other),
+    }
+}
+
+fn polls() {
+    let cq: &mut CompletionQueue = any();
+    keep(cq.poll(any(), inspect));
+    keep(&cq.detach_send(any::<SendQueue>(), inspect));
+    keep(&cq.detach_receive(any(), inspect));
+    keep(&cq.detach_shared(any(), inspect));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn main() -> i32 {
+    posts();
+    operands();
+    polls();
+    0
+}
