@@ -9,7 +9,7 @@ use std::fmt::Debug;
 
 pub use buffer::{Buffer, pattern};
 pub use queues::{Cq, Qp, Shape, Srq};
-pub use raw::{Cqe, ring_bytes, snapshot};
+pub use raw::{Cqe, bytes_at, ring_bytes, snapshot};
 use ringbell::{
     Completion, CompletionError, Destination, Failure, Outcome, RC, RegionTable, Status, Storage,
     Transport, UD,

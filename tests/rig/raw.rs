@@ -2,7 +2,7 @@
 
 use ringbell_sim::{Qp, Ring};
 
-fn bytes_at(address: usize, len: usize) -> Vec<u8> {
+pub fn bytes_at(address: usize, len: usize) -> Vec<u8> {
     if len == 0 {
         return Vec::new();
     }
