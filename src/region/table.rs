@@ -163,3 +163,42 @@ impl fmt::Debug for Listing<'_> {
         f.write_str("Listing")
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::thread::{scope, yield_now};
+
+    use super::*;
+    use crate::{Access, LocalKey, RemoteKey};
+
+    #[test]
+    fn a_release_stops_new_copies_and_waits_for_one_that_has_begun() {
+        let (mut storage, mut byte) = ([Storage::EMPTY], 0);
+        let table = RegionTable::new(&mut storage);
+        let registration = Registration {
+            address: 0,
+            len: 1,
+            local_key: LocalKey(7),
+            remote_key: RemoteKey(8),
+            access: Access::all(),
+        };
+        // SAFETY: the byte outlives the listing.
+        let listing = unsafe { table.list(&registration, &raw mut byte) }.unwrap();
+        assert!(table.copy_in(0, 7, 0, &[1]));
+
+        let (entry, Copiers(begun)) = (listing.entry, &table.lanes[LANES - 1]);
+        begun.fetch_add(1, SeqCst);
+        let (copied, state) = scope(|threads| {
+            threads.spawn(|| drop(listing));
+            while entry.state.load(SeqCst) == listed(7) {
+                yield_now();
+            }
+            (0..10).for_each(|_| yield_now());
+            let seen = (table.copy_in(0, 7, 0, &[2]), entry.state.load(SeqCst));
+            begun.fetch_sub(1, SeqCst);
+            seen
+        });
+        assert_eq!((copied, state, byte), (false, CLAIMED, 1));
+        assert_eq!(entry.state.load(SeqCst), FREE);
+    }
+}

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use ringbell::{CompletionError, Inline, PostError, RC, Slice};
 
-use crate::rig::{Link, Rig, Shape, ids, link, pattern};
+use crate::rig::{Cqe, Link, Rig, Shape, ids, link, pattern};
 
 /// Repeats `step` until it is done. The limit only keeps one thread's failure from hanging the rest.
 #[track_caller]
@@ -120,6 +120,45 @@ fn pollers_on_several_threads_return_a_shared_queues_entries() {
         }
     });
     assert_eq!(srq.queue.outstanding() as usize, DEPTH);
+}
+
+#[test]
+fn pollers_that_retire_shared_receives_at_the_same_moment_lose_none() {
+    const EACH: u16 = 16_000;
+    let rig = Rig::new();
+    let shape = Shape::with(|s| {
+        (s.receive_entries, s.receive_depth) = (1 << 15, 2 * u32::from(EACH));
+        s.cq_entries = 1 << 15;
+    });
+    let (mut srq, mut client_cq) = (rig.srq(&shape, true), rig.cq(&Shape::DEFAULT));
+    for id in 0..2 * EACH {
+        let nothing: &[Slice<'_>] = &[];
+        srq.queue.batch().push(nothing, id.into()).unwrap();
+    }
+    // Every CQE is written beforehand, so that the threads do nothing but poll.
+    let cqs = [0, EACH].map(|first| {
+        let (mut cq, client) = (rig.cq(&shape), rig.qp(&mut client_cq, &Shape::DEFAULT));
+        let server = rig.serve(&srq, &mut cq, &client);
+        for counter in first..first + EACH {
+            let entry = Cqe::new(Cqe::RECEIVED, server, counter);
+            rig.sim.inject_cqe(cq.raw.cqn, &entry.0).unwrap();
+        }
+        cq
+    });
+    let started = &AtomicUsize::new(0);
+    scope(|threads| {
+        for mut cq in cqs {
+            threads.spawn(move || {
+                started.fetch_add(1, Release);
+                while started.load(Acquire) < 2 {
+                    std::hint::spin_loop();
+                }
+                assert_eq!(ids(cq.take()).len(), EACH.into());
+            });
+        }
+    });
+    assert_eq!(srq.queue.outstanding(), 0);
+    srq.queue.rearm(2 * u32::from(EACH)).unwrap();
 }
 
 #[test]
