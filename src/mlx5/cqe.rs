@@ -54,6 +54,14 @@ pub(crate) struct Cqe {
     pub tail: Tail,
 }
 
+impl Cqe {
+    /// [`Tail::counter`], by a load of its own: that is cheaper than keeping the word.
+    #[inline(always)]
+    pub fn counter(&self) -> u16 {
+        u16::from_be_bytes([self.tail.0.to_le_bytes()[4], self.tail.0.to_le_bytes()[5]])
+    }
+}
+
 pub(crate) const CQE_BYTES: usize = 64;
 const _: () = {
     assert!(size_of::<Cqe>() == CQE_BYTES);
@@ -90,24 +98,9 @@ impl Tail {
         Self(self.0 & !Self::OWNER | owner)
     }
 
-    /// Ready, and a send-side success with no payload inside.
     #[inline(always)]
-    pub const fn is_plain_requester(self, owner: u64) -> bool {
-        (self.0 ^ owner) & Self::KIND_AND_OWNER == 0
-    }
-
-    /// Ready, and a receive-side success with no payload inside.
-    #[inline(always)]
-    pub const fn is_plain_responder(self, owner: u64) -> bool {
-        // The four responder opcodes, less the first, fit in two bits.
-        let from_first = (self.0 ^ owner).wrapping_sub((opcode::WRITE_IMMEDIATE as u64) << 60);
-        from_first & Self::KIND_AND_OWNER & !(3 << 60) == 0
-    }
-
-    /// Whether owner, opcode, format and QP all equal those of `other`.
-    #[inline(always)]
-    pub const fn continues(self, other: Self) -> bool {
-        (self.0 ^ other.0) & (Self::KIND_AND_OWNER | Self::QP_NUMBER) == 0
+    pub const fn pattern(self) -> Pattern {
+        Pattern(self.0 & (Self::KIND_AND_OWNER | Self::QP_NUMBER))
     }
 
     #[inline(always)]
@@ -141,14 +134,54 @@ impl Tail {
         (self.0.swap_bytes() >> 16) as u16
     }
 
-    /// What a successful entry completed.
+    /// The opcode of the WQE that a send-side success completed.
     #[inline(always)]
-    pub const fn operation(self) -> Operation {
-        match self.opcode() {
-            opcode::REQUESTER => Operation::of_wqe(self.0 as u8),
-            opcode::WRITE_IMMEDIATE => Operation::ReceiveWrite,
-            _ => Operation::Receive,
-        }
+    pub const fn wqe_opcode(self) -> u8 {
+        self.0 as u8
+    }
+}
+
+/// The owner bit, opcode, format and QP of a CQE, which one comparison then tests together.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Pattern(u64);
+
+impl Pattern {
+    /// Equal to no CQE's, on either lap.
+    pub const NONE: Self = Self(1);
+
+    #[inline(always)]
+    pub const fn with_owner(self, owner: u64) -> Self {
+        Self(Tail(self.0).with_owner(owner).0)
+    }
+
+    #[inline(always)]
+    pub const fn same_lap(self, other: Self) -> bool {
+        Tail(self.0).has_owner(other.0)
+    }
+
+    #[inline(always)]
+    pub const fn qp_number(self) -> u32 {
+        // The byte below the number is clear.
+        u32::from_be(self.0 as u32)
+    }
+
+    /// With no payload inside, and not compressed.
+    #[inline(always)]
+    pub const fn is_plain(self) -> bool {
+        matches!(Tail(self.0).format(), Format::Plain)
+    }
+
+    /// A send-side success with no payload inside.
+    #[inline(always)]
+    pub const fn is_plain_requester(self) -> bool {
+        self.0 >> 58 == 0
+    }
+
+    /// A receive-side success with no payload inside.
+    #[inline(always)]
+    pub const fn is_plain_responder(self) -> bool {
+        // The four responder opcodes, less the first, fit in two bits above the format's.
+        (self.0 >> 58).wrapping_sub((opcode::WRITE_IMMEDIATE as u64) << 2) & !0b1100 == 0
     }
 }
 
@@ -224,12 +257,13 @@ mod tests {
 
     #[test]
     fn the_quick_tests_agree_with_the_fields_for_every_last_byte() {
-        for (last, owner) in (0..=255u64).flat_map(|last| [(last, 0), (last, Tail::OWNER)]) {
+        for last in 0..=255 {
             let tail = Tail(last << 56 | 0x00ff_ffff_ffff_ffff);
-            let plain = tail.has_owner(owner) && tail.format() == Format::Plain;
-            assert_eq!(tail.is_plain_requester(owner), plain && tail.opcode() == 0);
+            let (pattern, plain) = (tail.pattern(), tail.format() == Format::Plain);
+            assert_eq!(pattern.is_plain_requester(), plain && tail.opcode() == 0);
             let responder = (1..=4).contains(&tail.opcode());
-            assert_eq!(tail.is_plain_responder(owner), plain && responder);
+            assert_eq!(pattern.is_plain_responder(), plain && responder);
+            assert_eq!(pattern.qp_number(), tail.qp_number());
         }
     }
 }

@@ -39,6 +39,12 @@ impl Position {
         Self(self.0.wrapping_add(1 << 32 | u64::from(entries)))
     }
 
+    /// The position after one receive. Receive queues count only entries.
+    #[inline(always)]
+    pub fn next_receive(self) -> Self {
+        Self(self.0.wrapping_add(1))
+    }
+
     /// The position after this many requests of one entry each.
     #[inline(always)]
     pub fn after_each(self, requests: u32) -> Self {
@@ -319,10 +325,10 @@ impl Ledger {
     #[inline(always)]
     pub fn retire_next(self) -> Position {
         if self.header().kind == (Kind::Shared { several_cqs: true }) {
-            return Position(self.header().retired.fetch_add(Position::STEP, Relaxed));
+            return Position(self.header().retired.fetch_add(1, Relaxed));
         }
         let position = self.retired();
-        self.retire(position.after(1));
+        self.retire(position.next_receive());
         position
     }
 }

@@ -310,10 +310,10 @@ pub(super) fn retire(ledger: Ledger, index: u32) {
     let out_of_turn = &ledger.header().out_of_turn;
     let (mut retired, mut waiting) = (ledger.retired(), out_of_turn.load(Relaxed));
     if index == retired.index() {
-        retired = retired.after(1);
+        retired = retired.next_receive();
         while waiting != 0 && ledger.slot(retired.index()).state.load(Relaxed) != 0 {
             ledger.slot(retired.index()).state.store(0, Relaxed);
-            (retired, waiting) = (retired.after(1), waiting - 1);
+            (retired, waiting) = (retired.next_receive(), waiting - 1);
         }
     } else {
         ledger.slot(index).state.store(1, Relaxed);

@@ -177,6 +177,8 @@ impl<'a> CompletionQueue<'a> {
     /// Reports one queue's ready entries, and closes the gaps that they leave among the others.
     fn extract(&mut self, qp_number: u32, side: Side, report: &mut dyn FnMut(Outcome)) {
         let is_ours = |tail: Tail| tail.qp_number() == qp_number && Side::of(tail) == Ok(side);
+        // The queue is about to go, and its ledger with it.
+        self.entries.forget_recent();
         let (first, mut seen) = (self.entries.index, 0);
         // A shared queue may be refilled at once, so entries are handed back in a poll's bursts.
         let burst = self.entries.len() - self.reserved;

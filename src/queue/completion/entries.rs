@@ -3,6 +3,7 @@
 use core::mem::offset_of;
 
 use super::CompletionRing;
+use super::poll::Recent;
 use crate::arch;
 use crate::error::{AttachError, aligned, geometry};
 use crate::mlx5::consumer_record;
@@ -53,13 +54,16 @@ impl EntryRef {
 }
 
 pub(super) struct Entries {
-    /// The next entry to read, its index, and the owner bit that makes it ready.
+    /// The next entry to read, and its index.
     pub next: EntryRef,
     pub index: u32,
-    pub owner: u64,
-    /// The last index that may be read before [`hand_back`](Self::hand_back). It is never before
-    /// `index`, nor in a later lap.
-    pub last_of_run: u32,
+    /// Where reading must pause for [`hand_back`](Self::hand_back): after `next`, and at the latest
+    /// at the ring's end.
+    pub stop: EntryRef,
+    /// These spare most entries a look-up. Their patterns always have this lap's owner bit.
+    pub sender: Recent,
+    pub receiver: Recent,
+    pub sharer: Recent,
     pub stride: usize,
     record: *mut u32,
     first: EntryRef,
@@ -92,8 +96,10 @@ impl Entries {
         let mut entries = Self {
             next: first,
             index: ring.first_index,
-            owner: 0,
-            last_of_run: 0,
+            stop: first,
+            sender: Recent::NONE,
+            receiver: Recent::NONE,
+            sharer: Recent::NONE,
             stride,
             record: ring.record,
             first,
@@ -151,27 +157,45 @@ impl Entries {
         (tail.has_owner(self.owner_at(index)) && tail.opcode() != opcode::INVALID).then_some(tail)
     }
 
-    #[inline(always)]
+    #[cold]
+    #[inline(never)]
     fn plan_run(&mut self) {
+        let rest_of_lap = self.len - (self.index & (self.len - 1));
         self.next = self.at(self.index);
-        self.owner = self.owner_at(self.index);
-        let rest_of_lap = !self.index & (self.len - 1);
-        self.last_of_run = self.index.wrapping_add(rest_of_lap.min(self.burst - 1));
+        // SAFETY: it is only compared.
+        self.stop =
+            unsafe { (self.next).following(rest_of_lap.min(self.burst) as usize * self.stride) };
+        let owner = self.owner_at(self.index);
+        for recent in [&mut self.sender, &mut self.receiver, &mut self.sharer] {
+            recent.pattern = recent.pattern.with_owner(owner);
+        }
     }
 
-    /// Tells the NIC that all entries before `next`, whose index is `index`, have been read.
+    /// Makes the next entry of each queue take the look-up, and its checks.
+    pub fn forget_recent(&mut self) {
+        (self.sender, self.receiver, self.sharer) = (Recent::NONE, Recent::NONE, Recent::NONE);
+        self.plan_run();
+    }
+
+    /// Tells the NIC that `count` more entries have been read, which are those before `next`.
     #[inline(always)]
-    pub fn hand_back(&mut self, next: EntryRef, index: u32) {
+    pub fn hand_back(&mut self, next: EntryRef, count: usize) {
+        let index = self.index.wrapping_add(count as u32);
         (self.next, self.index) = (next, index);
         self.publish(index);
-        if self.last_of_run.wrapping_sub(index).cast_signed() < 0 {
-            arch::rarely();
+        if next == self.stop {
             self.plan_run();
         }
     }
 
-    /// Hands back `count` entries, from anywhere in a run.
-    #[inline]
+    /// Hands back the next entry.
+    #[inline(always)]
+    pub fn hand_back_one(&mut self) {
+        // SAFETY: `hand_back` replaces it at the ring's end.
+        self.hand_back(unsafe { self.next.following(self.stride) }, 1);
+    }
+
+    /// Hands back `count` entries, which may reach past `stop`.
     pub fn skip(&mut self, count: u32) {
         self.index = self.index.wrapping_add(count);
         self.publish(self.index);

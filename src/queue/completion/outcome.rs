@@ -20,14 +20,17 @@ pub struct Completion {
     source: [u8; 4],
     source_lid: [u8; 2],
     path_bits: u8,
+    /// The opcode says this too, but here the compiler knows it.
+    received: bool,
 }
 
 impl Completion {
     #[inline(always)]
-    pub(super) fn new(id: u64, tail: Tail, fields: &Cqe) -> Self {
+    pub(super) fn new(id: u64, received: bool, fields: &Cqe) -> Self {
         Self {
             id,
-            tail,
+            received,
+            tail: fields.tail,
             byte_count: fields.byte_count,
             immediate: fields.immediate,
             source: fields.source,
@@ -56,7 +59,11 @@ impl Completion {
     /// What was done.
     #[inline(always)]
     pub fn operation(&self) -> Operation {
-        self.tail.operation()
+        match (self.received, self.tail.opcode()) {
+            (false, _) => Operation::of_wqe(self.tail.wqe_opcode()),
+            (true, opcode::WRITE_IMMEDIATE) => Operation::ReceiveWrite,
+            (true, _) => Operation::Receive,
+        }
     }
 
     /// The bytes that arrived, for a receive, a READ or an atomic; otherwise 0.
@@ -91,14 +98,14 @@ impl Completion {
     /// Whether the sender marked a received message as solicited.
     #[inline(always)]
     pub fn is_solicited(&self) -> bool {
-        self.tail.opcode() != opcode::REQUESTER && self.tail.is_solicited()
+        self.received && self.tail.is_solicited()
     }
 
     /// Who sent a received message. It is meant for datagrams, and is absent where the payload came
     /// inside the CQE in its place.
     #[inline(always)]
     pub fn origin(&self) -> Option<Origin> {
-        if self.tail.opcode() == opcode::REQUESTER || self.tail.format() == Format::Payload32 {
+        if !self.received || self.tail.format() == Format::Payload32 {
             return None;
         }
         let source = u32::from_be_bytes(self.source);

@@ -47,15 +47,81 @@ pub(super) fn control_at(ledger: Ledger, index: u32) -> Control {
 }
 
 impl CompletionQueue<'_> {
-    /// Takes the next entry if it is ready. The inner `None` is one that the caller need not see.
+    /// Takes the next entry, unless it is not ready after all. It may be one with no outcome.
     #[cold]
     #[inline(never)]
-    pub(super) fn take_unusual(&mut self) -> Option<Option<Outcome>> {
-        let tail = self.entries.ready(self.entries.index)?;
+    pub(super) fn take_unusual(&mut self, outcome: &mut Option<Outcome>) -> bool {
+        // SAFETY: the poll saw the entry's owner bit, and it is handed back only afterwards.
+        if let Some(completion) = unsafe { self.take_small_message() } {
+            *outcome = Some(Ok(completion));
+            self.entries.hand_back_one();
+            return true;
+        }
+        self.take_any(outcome)
+    }
+
+    #[inline(never)]
+    fn take_any(&mut self, outcome: &mut Option<Outcome>) -> bool {
+        let Some(tail) = self.entries.ready(self.entries.index) else {
+            return false;
+        };
         // SAFETY: the entry is ready, and is handed back only afterwards.
-        let outcome = unsafe { self.settle(self.entries.next, tail) };
-        self.entries.skip(1);
-        Some(outcome)
+        *outcome = unsafe { self.settle(self.entries.next, tail) };
+        if Side::of(tail) == Ok(Side::Receive) {
+            // It may have completed ahead of its turn, which the hot loop does not expect.
+            self.entries.forget_recent();
+        }
+        self.entries.hand_back_one();
+        true
+    }
+
+    /// A short cut for the commonest unusual entry: a message inside the CQE, for the receive whose
+    /// turn it is, that fits that receive's first buffer. If it declines, nothing has changed.
+    ///
+    /// # Safety
+    /// The next entry has this lap's owner bit.
+    #[inline(always)]
+    unsafe fn take_small_message(&self) -> Option<Completion> {
+        // SAFETY: passed on to the caller.
+        let fields = unsafe { self.entries.next.fields() };
+        let (tail, len) = (fields.tail, u32::from_be_bytes(fields.byte_count));
+        let is_message =
+            (opcode::WRITE_IMMEDIATE..=opcode::SEND_INVALIDATE).contains(&tail.opcode());
+        if !is_message || tail.format() != Format::Payload32 || len > 32 {
+            return None;
+        }
+        let ledger = self.receivers.find(tail.qp_number())?;
+        let (header, retired) = (ledger.header(), ledger.retired());
+        let is_shared = header.kind != Kind::Receive;
+        let index = if is_shared {
+            shared::outstanding_index(ledger, tail.counter())?
+        } else {
+            in_window(tail.counter(), retired, ledger.published()).filter(|&index| {
+                index == retired.index() && header.out_of_turn.load(Relaxed) == 0
+            })?
+        };
+        // SAFETY: the segment is in an outstanding entry, after the link if that has one. The
+        // payload is within the CQE.
+        let (buffer, payload) = unsafe {
+            let first = header.wqes.entry(index).add(is_shared.into());
+            (
+                Data::decode(first.read().words()),
+                self.entries.next.bytes(0, len as usize),
+            )
+        };
+        if len > buffer.len
+            || !(self.regions).copy_in(self.lane, buffer.key, buffer.address, payload)
+        {
+            return None;
+        }
+        let id = ledger.slot(index).id.load(Relaxed);
+        if is_shared {
+            // SAFETY: the ledger is a shared queue's.
+            unsafe { shared::retire(ledger, index) };
+        } else {
+            ledger.retire(retired.next_receive());
+        }
+        Some(Completion::new(id, true, fields))
     }
 
     /// Retires the request that an entry names, unless the entry is bad.
@@ -110,7 +176,7 @@ impl Ready<'_> {
             let own_flush = sent.audience == Audience::Drain && failure.status == Status::Flushed;
             (!own_flush).then_some(Err(CompletionError::Failed(failure)))
         } else {
-            let completion = Completion::new(sent.id, self.tail, self.fields);
+            let completion = Completion::new(sent.id, false, self.fields);
             let (operands, len) = match operation {
                 Operation::Read => (1, completion.byte_count()),
                 Operation::CompareSwap | Operation::FetchAdd => (2, 8),
@@ -141,7 +207,7 @@ impl Ready<'_> {
             let failure = Failure::new(id, Operation::Receive, self.tail, self.fields);
             Err(CompletionError::Failed(failure))
         } else {
-            let completion = Completion::new(id, self.tail, self.fields);
+            let completion = Completion::new(id, true, self.fields);
             // A shared queue's entries start with their link.
             let list = (u32::from(is_shared)..wqes.stride)
                 .map(|at| wqes.entry(index).wrapping_add(at as usize));
