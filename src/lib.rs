@@ -53,7 +53,7 @@ pub use mlx5::cqe::Operation;
 pub use mlx5::syndrome::Status;
 pub use queue::completion::{
     BadEntry, Capacity, Completion, CompletionError, CompletionQueue, CompletionRing, Defect,
-    Failure, Origin, Outcome, Syndromes, Undelivered,
+    Failure, Origin, Outcome, Syndromes, Undelivered, Wake,
 };
 pub use queue::doorbell::Doorbell;
 pub use queue::payload::{Inline, InlineGather, Sink, Source};

@@ -20,3 +20,17 @@ pub(crate) const fn producer_record(index: u32) -> u32 {
 pub(crate) const fn consumer_record(index: u32) -> u32 {
     (index & MASK_24).to_be()
 }
+
+/// Where a UAR page has the register that arms completion queues.
+pub(crate) const ARM_REGISTER: usize = 0x20;
+
+/// The second word of a completion queue's record: a request for an event. The NIC honours it only
+/// if `events` is its own count, modulo 4.
+pub(crate) const fn arm_record(events: u32, solicited_only: bool, index: u32) -> u32 {
+    ((events & 3) << 28 | (solicited_only as u32) << 24 | index & MASK_24).to_be()
+}
+
+/// The doorbell that follows an [`arm_record`].
+pub(crate) const fn arm_doorbell(record: u32, cq_number: u32) -> u64 {
+    record as u64 | (cq_number.to_be() as u64) << 32
+}

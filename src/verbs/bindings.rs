@@ -2641,6 +2641,10 @@ pub struct Api {
         access: ::core::ffi::c_int,
     ) -> *mut ibv_mr,
     pub ibv_dereg_mr: unsafe extern "C" fn(mr: *mut ibv_mr) -> ::core::ffi::c_int,
+    pub ibv_create_comp_channel:
+        unsafe extern "C" fn(context: *mut ibv_context) -> *mut ibv_comp_channel,
+    pub ibv_destroy_comp_channel:
+        unsafe extern "C" fn(channel: *mut ibv_comp_channel) -> ::core::ffi::c_int,
     pub ibv_create_cq: unsafe extern "C" fn(
         context: *mut ibv_context,
         cqe: ::core::ffi::c_int,
@@ -2648,7 +2652,15 @@ pub struct Api {
         channel: *mut ibv_comp_channel,
         comp_vector: ::core::ffi::c_int,
     ) -> *mut ibv_cq,
+    pub ibv_resize_cq:
+        unsafe extern "C" fn(cq: *mut ibv_cq, cqe: ::core::ffi::c_int) -> ::core::ffi::c_int,
     pub ibv_destroy_cq: unsafe extern "C" fn(cq: *mut ibv_cq) -> ::core::ffi::c_int,
+    pub ibv_get_cq_event: unsafe extern "C" fn(
+        channel: *mut ibv_comp_channel,
+        cq: *mut *mut ibv_cq,
+        cq_context: *mut *mut ::core::ffi::c_void,
+    ) -> ::core::ffi::c_int,
+    pub ibv_ack_cq_events: unsafe extern "C" fn(cq: *mut ibv_cq, nevents: ::core::ffi::c_uint),
     pub ibv_create_srq: unsafe extern "C" fn(
         pd: *mut ibv_pd,
         srq_init_attr: *mut ibv_srq_init_attr,
@@ -2719,8 +2731,15 @@ impl Api {
         let ibv_reg_mr_iova2 = unsafe { __library.get(b"ibv_reg_mr_iova2\0") }.map(|sym| *sym)?;
         let ibv_reg_mr = unsafe { __library.get(b"ibv_reg_mr\0") }.map(|sym| *sym)?;
         let ibv_dereg_mr = unsafe { __library.get(b"ibv_dereg_mr\0") }.map(|sym| *sym)?;
+        let ibv_create_comp_channel =
+            unsafe { __library.get(b"ibv_create_comp_channel\0") }.map(|sym| *sym)?;
+        let ibv_destroy_comp_channel =
+            unsafe { __library.get(b"ibv_destroy_comp_channel\0") }.map(|sym| *sym)?;
         let ibv_create_cq = unsafe { __library.get(b"ibv_create_cq\0") }.map(|sym| *sym)?;
+        let ibv_resize_cq = unsafe { __library.get(b"ibv_resize_cq\0") }.map(|sym| *sym)?;
         let ibv_destroy_cq = unsafe { __library.get(b"ibv_destroy_cq\0") }.map(|sym| *sym)?;
+        let ibv_get_cq_event = unsafe { __library.get(b"ibv_get_cq_event\0") }.map(|sym| *sym)?;
+        let ibv_ack_cq_events = unsafe { __library.get(b"ibv_ack_cq_events\0") }.map(|sym| *sym)?;
         let ibv_create_srq = unsafe { __library.get(b"ibv_create_srq\0") }.map(|sym| *sym)?;
         let ibv_query_srq = unsafe { __library.get(b"ibv_query_srq\0") }.map(|sym| *sym)?;
         let ibv_destroy_srq = unsafe { __library.get(b"ibv_destroy_srq\0") }.map(|sym| *sym)?;
@@ -2752,8 +2771,13 @@ impl Api {
             ibv_reg_mr_iova2,
             ibv_reg_mr,
             ibv_dereg_mr,
+            ibv_create_comp_channel,
+            ibv_destroy_comp_channel,
             ibv_create_cq,
+            ibv_resize_cq,
             ibv_destroy_cq,
+            ibv_get_cq_event,
+            ibv_ack_cq_events,
             ibv_create_srq,
             ibv_query_srq,
             ibv_destroy_srq,
@@ -2851,6 +2875,18 @@ impl Api {
     pub unsafe fn ibv_dereg_mr(&self, mr: *mut ibv_mr) -> ::core::ffi::c_int {
         unsafe { (self.ibv_dereg_mr)(mr) }
     }
+    pub unsafe fn ibv_create_comp_channel(
+        &self,
+        context: *mut ibv_context,
+    ) -> *mut ibv_comp_channel {
+        unsafe { (self.ibv_create_comp_channel)(context) }
+    }
+    pub unsafe fn ibv_destroy_comp_channel(
+        &self,
+        channel: *mut ibv_comp_channel,
+    ) -> ::core::ffi::c_int {
+        unsafe { (self.ibv_destroy_comp_channel)(channel) }
+    }
     pub unsafe fn ibv_create_cq(
         &self,
         context: *mut ibv_context,
@@ -2861,8 +2897,26 @@ impl Api {
     ) -> *mut ibv_cq {
         unsafe { (self.ibv_create_cq)(context, cqe, cq_context, channel, comp_vector) }
     }
+    pub unsafe fn ibv_resize_cq(
+        &self,
+        cq: *mut ibv_cq,
+        cqe: ::core::ffi::c_int,
+    ) -> ::core::ffi::c_int {
+        unsafe { (self.ibv_resize_cq)(cq, cqe) }
+    }
     pub unsafe fn ibv_destroy_cq(&self, cq: *mut ibv_cq) -> ::core::ffi::c_int {
         unsafe { (self.ibv_destroy_cq)(cq) }
+    }
+    pub unsafe fn ibv_get_cq_event(
+        &self,
+        channel: *mut ibv_comp_channel,
+        cq: *mut *mut ibv_cq,
+        cq_context: *mut *mut ::core::ffi::c_void,
+    ) -> ::core::ffi::c_int {
+        unsafe { (self.ibv_get_cq_event)(channel, cq, cq_context) }
+    }
+    pub unsafe fn ibv_ack_cq_events(&self, cq: *mut ibv_cq, nevents: ::core::ffi::c_uint) {
+        unsafe { (self.ibv_ack_cq_events)(cq, nevents) }
     }
     pub unsafe fn ibv_create_srq(
         &self,

@@ -2,17 +2,21 @@
 
 use core::fmt;
 use core::sync::atomic::Ordering::Acquire;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::vec::Vec;
 
+use super::channel::Channel;
 use super::error::in_range;
 use super::handle::{Handle, Lines};
 use super::queue_pair::QpParts;
 use super::{Device, Error, sys};
-use crate::{Capacity, CompletionRing, Outcome};
+use crate::{Capacity, CompletionRing, Outcome, Wake};
 
+/// Fields drop in order: each before what it depends on.
 pub(super) struct CqParts {
     pub handle: Handle<sys::ibv_cq>,
+    channel: Option<Channel>,
     pub device: Device,
 }
 
@@ -32,6 +36,20 @@ impl Device {
     ///
     /// Each QP reserves its send and receive depths in it.
     pub fn completion_queue(&self, capacity: u32) -> Result<CompletionQueue, Error> {
+        self.create_completion_queue(capacity, None)
+    }
+
+    /// As [`completion_queue`](Self::completion_queue), with a descriptor of its own to sleep on:
+    /// see [`CompletionQueue::arm`].
+    pub fn completion_queue_with_events(&self, capacity: u32) -> Result<CompletionQueue, Error> {
+        self.create_completion_queue(capacity, Some(Channel::open(self)?))
+    }
+
+    fn create_completion_queue(
+        &self,
+        capacity: u32,
+        channel: Option<Channel>,
+    ) -> Result<CompletionQueue, Error> {
         in_range(
             "a completion queue's capacity",
             capacity,
@@ -39,13 +57,14 @@ impl Device {
             self.0.limits.max_cqe as u64,
         )?;
         let (api, context) = (self.0.api, self.0.handle.raw());
-        let (no_user_data, no_channel) = (core::ptr::null_mut(), core::ptr::null_mut());
+        let no_user_data = core::ptr::null_mut();
+        let events = (channel.as_ref()).map_or(core::ptr::null_mut(), |open| open.handle.raw());
         // SAFETY: the context is open, and the new queue is ours alone.
         unsafe {
-            let cq = api.ibv_create_cq(context, capacity as i32, no_user_data, no_channel, 0);
+            let cq = api.ibv_create_cq(context, capacity as i32, no_user_data, events, 0);
             let handle = Handle::own(cq, api.ibv_destroy_cq)
                 .ok_or_else(|| Error::last_pinning("ibv_create_cq"))?;
-            CompletionQueue::new(self, handle, Capacity::Reserved)
+            CompletionQueue::new(self, handle, channel, Capacity::Reserved)
         }
     }
 
@@ -66,7 +85,7 @@ impl Device {
         // SAFETY: the caller vouches for the queue.
         unsafe {
             self.require_own((*cq).context)?;
-            CompletionQueue::new(self, handle, capacity)
+            CompletionQueue::new(self, handle, None, capacity)
         }
     }
 }
@@ -77,6 +96,7 @@ impl CompletionQueue {
     unsafe fn new(
         device: &Device,
         handle: Handle<sys::ibv_cq>,
+        channel: Option<Channel>,
         capacity: Capacity,
     ) -> Result<Self, Error> {
         let (mut request, mut exposed) = (sys::mlx5dv_obj::default(), sys::mlx5dv_cq::default());
@@ -90,6 +110,8 @@ impl CompletionQueue {
             record: exposed.dbrec,
             capacity,
             first_index: 0,
+            uar: exposed.cq_uar.cast(),
+            cq_number: exposed.cqn,
         };
         let room = 8;
         let storage = Lines::new(CompletionRing::lines(room));
@@ -104,7 +126,11 @@ impl CompletionQueue {
             storage,
             room,
             attached: Vec::new(),
-            parts: Arc::new(CqParts { handle, device }),
+            parts: Arc::new(CqParts {
+                handle,
+                channel,
+                device,
+            }),
         })
     }
 
@@ -113,6 +139,42 @@ impl CompletionQueue {
     #[inline(always)]
     pub fn poll(&mut self, max: usize, deliver: impl FnMut(Outcome)) -> usize {
         self.core.poll(max, deliver)
+    }
+
+    /// Asks for [`event_fd`](Self::event_fd) to become readable at the next completion that `wake`
+    /// names, and says whether it is safe to sleep until then. If not, completions are waiting.
+    ///
+    /// It first reads all earlier events, so the caller never reads the descriptor, and may wait
+    /// on it by level or by edge. A wake-up can find the queue empty.
+    ///
+    /// ```no_run
+    /// # use ringbell::{Wake, verbs::{CompletionQueue, Error}};
+    /// # fn wait_until_readable(_: std::os::fd::BorrowedFd<'_>) {}
+    /// # fn next(cq: &mut CompletionQueue) -> Result<(), Error> {
+    /// while cq.poll(16, |outcome| println!("{outcome:?}")) == 0 {
+    ///     if cq.arm(Wake::Any)? {
+    ///         wait_until_readable(cq.event_fd()?);
+    ///     }
+    /// }
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub fn arm(&mut self, wake: Wake) -> Result<bool, Error> {
+        while self.channel()?.take_event()? {
+            self.core.count_events(1);
+        }
+        Ok(self.core.arm(wake)?)
+    }
+
+    /// The descriptor to sleep on after [`arm`](Self::arm). Do not read from it.
+    pub fn event_fd(&self) -> Result<BorrowedFd<'_>, Error> {
+        self.channel().map(Channel::fd)
+    }
+
+    fn channel(&self) -> Result<&Channel, Error> {
+        self.parts.channel.as_ref().ok_or(Error::Mismatch(
+            "the completion queue has no events: create it with `completion_queue_with_events`",
+        ))
     }
 
     /// Finishes closing the QPs that have been dropped, which frees them and their reservations.

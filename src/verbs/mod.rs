@@ -23,6 +23,7 @@
 
 mod address;
 mod adopt;
+mod channel;
 mod completion;
 mod connect;
 mod create;

@@ -4,6 +4,8 @@
 #[path = "../rig/mod.rs"]
 mod rig;
 
+mod arming;
+
 use std::cell::RefCell;
 
 use rig::{Cq, Link, Rig, Shape, ids, pattern, storage};

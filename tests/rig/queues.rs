@@ -168,6 +168,8 @@ impl Rig {
             entry_bytes: raw.ring.stride,
             record: pointer(raw.record),
             capacity: shape.capacity,
+            uar: pointer(raw.uar),
+            cq_number: raw.cqn,
             first_index: shape.first_index,
         };
         (raw, ring)

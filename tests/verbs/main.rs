@@ -2,6 +2,7 @@
 
 mod adoption;
 mod closing;
+mod events;
 mod refusals;
 mod traffic;
 

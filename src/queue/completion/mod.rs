@@ -1,5 +1,6 @@
 //! Completion queues, and the work queues attached to them.
 
+mod arm;
 mod detach;
 mod directory;
 mod entries;
@@ -12,6 +13,8 @@ use core::fmt;
 use core::marker::PhantomData;
 use core::sync::atomic::Ordering::{Acquire, Relaxed};
 
+use arm::Alarm;
+pub use arm::Wake;
 use directory::Directory;
 use entries::Entries;
 pub use outcome::{
@@ -55,6 +58,11 @@ pub struct CompletionRing {
     pub capacity: Capacity,
     /// The index of the next entry that the NIC will write: 0 on a new queue.
     pub first_index: u32,
+    /// Its UAR page (`cq_uar`), or null if it is never armed. Arming also writes the word after
+    /// `record`.
+    pub uar: *mut u8,
+    /// Its number (`cqn`). Only arming needs it.
+    pub cq_number: u32,
 }
 
 impl CompletionRing {
@@ -76,6 +84,7 @@ pub struct CompletionQueue<'a> {
     lane: usize,
     capacity: Capacity,
     reserved: u32,
+    alarm: Alarm,
     storage: PhantomData<&'a mut [Storage]>,
 }
 
@@ -96,6 +105,7 @@ impl<'a> CompletionQueue<'a> {
         storage: &'a mut [Storage],
     ) -> Result<Self, AttachError> {
         Storage::require(storage, CompletionRing::lines(1))?;
+        let alarm = Alarm::new(ring)?;
         // SAFETY: the caller vouches for the ring.
         let entries = unsafe { Entries::new(ring) }?;
         let (senders, receivers) = storage.split_at_mut(storage.len() / 2);
@@ -109,6 +119,7 @@ impl<'a> CompletionQueue<'a> {
             lane: regions.assign_lane(),
             capacity: ring.capacity,
             reserved: 0,
+            alarm,
             storage: PhantomData,
         })
     }
