@@ -15,7 +15,12 @@ cd "$(dirname "$0")/.."
 
 case $kind in
 hosted) profile=library && set -- "$@" --features capi,verbs ;;
-freestanding) profile=freestanding && set -- "$@" --features capi -- --cfg freestanding ;;
+freestanding)
+    # Only with the whole program in view can the compiler show that nothing panics.
+    profile=freestanding
+    set -- "$@" --config "profile.freestanding.inherits='library'" \
+        --config profile.freestanding.lto=true --features capi -- --cfg freestanding
+    ;;
 *) echo "unknown kind of library: $kind" >&2 && exit 2 ;;
 esac
 "$CARGO" rustc --package ringbell --lib --crate-type staticlib --profile $profile \

@@ -1,15 +1,13 @@
 //! Turns C's pointers into references, and Rust's errors into results.
 //!
-//! Most parameters are `Option<&T>`, which has the layout of a pointer that may be null.
+//! Most parameters are `Option<&T>`, which has the layout of a pointer that may be null. A place
+//! for a result is an `Option<&mut MaybeUninit<T>>`.
 
 use core::fmt::Display;
 use core::mem::MaybeUninit;
 
 use super::result::ringbell_result::{self, *};
 use crate::{AttachError, PostError};
-
-/// A place for a call's result, which may hold anything beforehand.
-pub(super) type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
 
 /// Why a set-up call failed. Making one records its full text for `ringbell_last_error`.
 pub(super) struct Refusal(ringbell_result);
@@ -88,6 +86,87 @@ pub(super) unsafe fn array<'a, T>(
     }
     // SAFETY: passed on to the caller.
     Ok(unsafe { core::slice::from_raw_parts(first, count) })
+}
+
+/// A struct that starts with its own size as a `usize`, so that later versions can add fields.
+///
+/// # Safety
+/// It has no padding, and any bytes are a valid value. Zero in a new field means what came before.
+pub(super) unsafe trait Growable: Copy {
+    /// Its size in the first release that had it. State this when adding a field.
+    const FIRST_SIZE: usize = size_of::<Self>();
+}
+
+/// # Safety
+/// `theirs` is null or readable.
+unsafe fn stated_size<T: Growable>(theirs: *const T) -> Result<usize, ringbell_result> {
+    const IMPLAUSIBLE: usize = 4096;
+    // SAFETY: the struct starts with its size.
+    let size = *given(unsafe { theirs.cast::<usize>().as_ref() })?;
+    ((T::FIRST_SIZE..IMPLAUSIBLE).contains(&size).then_some(size)).ok_or(RINGBELL_BAD_SIZE)
+}
+
+/// Copies the caller's version of a struct. Fields that it lacks are 0, and so must any be that
+/// only it has.
+///
+/// # Safety
+/// `theirs` is null, or has as many bytes as it says.
+#[inline]
+pub(super) unsafe fn read_sized<T: Growable>(theirs: *const T) -> Result<T, ringbell_result> {
+    // SAFETY: the caller vouches for `size` bytes, and any bytes make a `T`.
+    unsafe {
+        let size = stated_size(theirs)?;
+        let bytes = core::slice::from_raw_parts(theirs.cast::<u8>(), size);
+        let Some(newer) = bytes.get(size_of::<T>()..) else {
+            let mut ours = MaybeUninit::<T>::zeroed();
+            (ours.as_mut_ptr().cast::<u8>()).copy_from_nonoverlapping(bytes.as_ptr(), size);
+            return Ok(ours.assume_init());
+        };
+        if newer.iter().any(|&byte| byte != 0) {
+            return Err(RINGBELL_BAD_SIZE);
+        }
+        Ok(theirs.read())
+    }
+}
+
+/// As [`read_sized`], where null stands for all zeros.
+///
+/// # Safety
+/// As for [`read_sized`].
+#[cfg(feature = "verbs")]
+pub(super) unsafe fn read_options<T: Growable>(theirs: *const T) -> Result<T, ringbell_result> {
+    // SAFETY: zeros make a `T`, and the rest is passed on to the caller.
+    unsafe {
+        if theirs.is_null() {
+            return Ok(core::mem::zeroed());
+        }
+        read_sized(theirs)
+    }
+}
+
+/// Fills the caller's version of a struct, but for its size. Fields that only it has become 0.
+///
+/// # Safety
+/// `theirs` is null, or has as many writable bytes as it says.
+pub(super) unsafe fn write_sized<T: Growable>(
+    theirs: *mut T,
+    ours: T,
+) -> Result<(), ringbell_result> {
+    // SAFETY: the caller vouches for `size` bytes, and a `T` has no padding.
+    unsafe {
+        let (size, bytes) = (stated_size(theirs)?, theirs.cast::<u8>());
+        bytes.write_bytes(0, size);
+        bytes.copy_from_nonoverlapping((&raw const ours).cast(), size.min(size_of::<T>()));
+        theirs.cast::<usize>().write(size);
+    }
+    Ok(())
+}
+
+/// Refuses flags other than `known`, and gives a test for each of those.
+pub(super) fn known_flags(flags: u32, known: u32) -> Result<impl Fn(u32) -> bool, ringbell_result> {
+    (flags & !known == 0)
+        .then_some(move |flag| flags & flag != 0)
+        .ok_or(RINGBELL_BAD_ARGUMENT)
 }
 
 #[cfg(feature = "verbs")]

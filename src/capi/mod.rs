@@ -4,7 +4,45 @@
 //! null is aligned and points to a live object of its type, and a handle is used by one thread at a
 //! time. The libraries are built with `panic = "abort"`, so nothing unwinds into C.
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
+// The script that builds the libraries sets `freestanding`.
+#![allow(unexpected_cfgs)]
+#![cfg_attr(feature = "verbs", allow(dead_code))]
 
-#[allow(dead_code)]
-mod boundary;
+// The header has this order.
 mod result;
+
+mod version;
+
+mod boundary;
+
+mod storage;
+
+mod region;
+
+mod cq;
+
+mod sq;
+
+mod rq;
+
+mod post;
+
+mod request;
+
+mod bulk;
+
+mod raw;
+
+mod poll;
+
+/// Nothing can panic, but the compiler wants to know what would happen.
+#[cfg(freestanding)]
+#[panic_handler]
+fn stop(_: &core::panic::PanicInfo<'_>) -> ! {
+    unsafe extern "C" {
+        /// Defined nowhere, so a build that can panic does not link.
+        fn ringbell_core_must_not_panic() -> !;
+    }
+    // SAFETY: a program that could get here cannot be linked.
+    unsafe { ringbell_core_must_not_panic() }
+}

@@ -2,9 +2,10 @@
 
 use core::ffi::{CStr, c_char, c_int};
 
-use crate::{AttachError, PostError};
+use crate::{AttachError, Defect, PostError, Status};
 
-/// What a call did. Unless its own text says otherwise, a call that fails has changed nothing.
+/// What a call did, or from 400 up what became of a request. Unless its own text says otherwise, a
+/// call that fails has changed nothing.
 ///
 /// A number never changes its meaning, and later versions add more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,8 +26,6 @@ pub enum ringbell_result {
     RINGBELL_STORAGE_TOO_SMALL = 13,
     /// The storage is not aligned to `ringbell_storage_alignment()`.
     RINGBELL_STORAGE_MISALIGNED = 14,
-    /// The object is still needed by another, or is not this call's to release.
-    RINGBELL_IN_USE = 15,
 
     /// The QP is not ready to send.
     RINGBELL_NOT_READY = 100,
@@ -54,6 +53,10 @@ pub enum ringbell_result {
     RINGBELL_NOTHING_TO_REARM = 111,
     /// The queue's transport lacks the operation.
     RINGBELL_WRONG_TRANSPORT = 112,
+    /// A raw request has no segments, or more than were reserved or than the queue allows.
+    RINGBELL_BAD_RAW_SIZE = 113,
+    /// No blocks are reserved, or another request has taken them since.
+    RINGBELL_NOT_RESERVED = 114,
 
     /// A description breaks one of its rules.
     RINGBELL_BAD_GEOMETRY = 200,
@@ -94,6 +97,57 @@ pub enum ringbell_result {
     RINGBELL_EXCHANGE_FAILED = 309,
     /// A call to rdma-core or the system failed.
     RINGBELL_CALL_FAILED = 310,
+
+    /// A request failed with `IBV_WC_LOC_LEN_ERR`.
+    RINGBELL_FAILED_LOCAL_LENGTH = 400,
+    /// A request failed with `IBV_WC_LOC_QP_OP_ERR`.
+    RINGBELL_FAILED_LOCAL_QP_OPERATION = 401,
+    /// A request failed with `IBV_WC_LOC_PROT_ERR`.
+    RINGBELL_FAILED_LOCAL_PROTECTION = 402,
+    /// A request failed with `IBV_WC_WR_FLUSH_ERR`.
+    RINGBELL_FAILED_FLUSHED = 403,
+    /// A request failed with `IBV_WC_MW_BIND_ERR`.
+    RINGBELL_FAILED_WINDOW_BIND = 404,
+    /// A request failed with `IBV_WC_BAD_RESP_ERR`.
+    RINGBELL_FAILED_BAD_RESPONSE = 405,
+    /// A request failed with `IBV_WC_LOC_ACCESS_ERR`.
+    RINGBELL_FAILED_LOCAL_ACCESS = 406,
+    /// A request failed with `IBV_WC_REM_INV_REQ_ERR`.
+    RINGBELL_FAILED_REMOTE_INVALID_REQUEST = 407,
+    /// A request failed with `IBV_WC_REM_ACCESS_ERR`.
+    RINGBELL_FAILED_REMOTE_ACCESS = 408,
+    /// A request failed with `IBV_WC_REM_OP_ERR`.
+    RINGBELL_FAILED_REMOTE_OPERATION = 409,
+    /// A request failed with `IBV_WC_RETRY_EXC_ERR`.
+    RINGBELL_FAILED_RETRY_EXCEEDED = 410,
+    /// A request failed with `IBV_WC_RNR_RETRY_EXC_ERR`.
+    RINGBELL_FAILED_RECEIVER_NOT_READY = 411,
+    /// A request failed with `IBV_WC_REM_ABORT_ERR`.
+    RINGBELL_FAILED_REMOTE_ABORTED = 412,
+    /// A request failed with `IBV_WC_GENERAL_ERR`.
+    RINGBELL_FAILED_GENERAL = 413,
+    /// The queue was detached or reset before the NIC reported on the request.
+    RINGBELL_FAILED_ABANDONED = 414,
+
+    /// A request succeeded, but its data is in the completion's `payload` instead of its buffers.
+    RINGBELL_UNDELIVERED = 450,
+
+    /// A CQE names a QP that is not attached.
+    RINGBELL_BAD_ENTRY_UNKNOWN_QP = 500,
+    /// A CQE names no request that is rung and unfinished.
+    RINGBELL_BAD_ENTRY_NOT_OUTSTANDING = 501,
+    /// A CQE has an opcode with no published meaning.
+    RINGBELL_BAD_ENTRY_UNKNOWN_OPCODE = 502,
+    /// A CQE claims more payload than it has room for.
+    RINGBELL_BAD_ENTRY_PAYLOAD_TOO_LONG = 503,
+    /// A CQE is compressed.
+    RINGBELL_BAD_ENTRY_COMPRESSED = 504,
+    /// A CQE marks a resize.
+    RINGBELL_BAD_ENTRY_RESIZE = 505,
+    /// A CQE belongs to tag matching.
+    RINGBELL_BAD_ENTRY_TAG_MATCHING = 506,
+    /// A CQE reports a signature error.
+    RINGBELL_BAD_ENTRY_SIGNATURE = 507,
 }
 
 use ringbell_result::*;
@@ -116,46 +170,79 @@ macro_rules! terminated {
     };
 }
 
-/// Gives each result its text: that of a `PostError`, or one of its own.
+/// Gives each result its text: that of the Rust value that it stands for, or one of its own.
 macro_rules! texts {
-    ($($post:ident <- $refusal:ident,)* ; $($result:ident: $text:literal,)*) => {
-        impl From<PostError> for ringbell_result {
+    (
+        $($source:ident { $($twin:ident <- $variant:ident,)* })*
+        ; $($result:ident: $text:literal,)*
+    ) => {
+        $(impl From<$source> for ringbell_result {
             #[inline]
-            fn from(error: PostError) -> Self {
-                match error {
-                    $(PostError::$refusal => $post,)*
+            fn from(source: $source) -> Self {
+                match source {
+                    $($source::$variant => $twin,)*
                 }
             }
-        }
+        })*
 
         pub(super) fn text_of(number: c_int) -> &'static CStr {
             // This stops compiling if a result has no text.
             let _ = |result| match result {
-                $($post)|* | $($result)|* => (),
+                $($(| $twin)*)* $(| $result)* => (),
             };
-            match number {
-                $(_ if number == $post as c_int => terminated!(PostError::$refusal.message()),)*
-                $(_ if number == $result as c_int => $text,)*
-                _ => c"not a result that this version of ringbell knows",
-            }
+            const TEXTS: &[(ringbell_result, &CStr)] = &[
+                $($(($twin, terminated!($source::$variant.message())),)*)*
+                $(($result, $text),)*
+            ];
+            let known = TEXTS.iter().find(|(result, _)| *result as c_int == number);
+            known.map_or(c"not a result that this version of ringbell knows", |entry| entry.1)
         }
     };
 }
 
 texts! {
-    RINGBELL_FULL <- Full,
-    RINGBELL_NOT_READY <- NotReady,
-    RINGBELL_TOO_MANY_SLICES <- TooManySlices,
-    RINGBELL_TOO_MUCH_INLINE <- TooMuchInline,
-    RINGBELL_MESSAGE_TOO_LONG <- MessageTooLong,
-    RINGBELL_OUT_OF_BOUNDS <- OutOfBounds,
-    RINGBELL_REMOTE_OUT_OF_BOUNDS <- RemoteOutOfBounds,
-    RINGBELL_NOT_WRITABLE <- NotWritable,
-    RINGBELL_REMOTE_ACCESS_DENIED <- RemoteAccessDenied,
-    RINGBELL_ATOMIC_LENGTH <- AtomicLength,
-    RINGBELL_ATOMIC_ALIGNMENT <- AtomicAlignment,
-    RINGBELL_ATOMICS_UNSUPPORTED <- AtomicsUnsupported,
-    RINGBELL_NOTHING_TO_REARM <- NothingToRearm,
+    PostError {
+        RINGBELL_FULL <- Full,
+        RINGBELL_NOT_READY <- NotReady,
+        RINGBELL_TOO_MANY_SLICES <- TooManySlices,
+        RINGBELL_TOO_MUCH_INLINE <- TooMuchInline,
+        RINGBELL_MESSAGE_TOO_LONG <- MessageTooLong,
+        RINGBELL_OUT_OF_BOUNDS <- OutOfBounds,
+        RINGBELL_REMOTE_OUT_OF_BOUNDS <- RemoteOutOfBounds,
+        RINGBELL_NOT_WRITABLE <- NotWritable,
+        RINGBELL_REMOTE_ACCESS_DENIED <- RemoteAccessDenied,
+        RINGBELL_ATOMIC_LENGTH <- AtomicLength,
+        RINGBELL_ATOMIC_ALIGNMENT <- AtomicAlignment,
+        RINGBELL_ATOMICS_UNSUPPORTED <- AtomicsUnsupported,
+        RINGBELL_NOTHING_TO_REARM <- NothingToRearm,
+    }
+    Status {
+        RINGBELL_FAILED_LOCAL_LENGTH <- LocalLength,
+        RINGBELL_FAILED_LOCAL_QP_OPERATION <- LocalQpOperation,
+        RINGBELL_FAILED_LOCAL_PROTECTION <- LocalProtection,
+        RINGBELL_FAILED_FLUSHED <- Flushed,
+        RINGBELL_FAILED_WINDOW_BIND <- WindowBind,
+        RINGBELL_FAILED_BAD_RESPONSE <- BadResponse,
+        RINGBELL_FAILED_LOCAL_ACCESS <- LocalAccess,
+        RINGBELL_FAILED_REMOTE_INVALID_REQUEST <- RemoteInvalidRequest,
+        RINGBELL_FAILED_REMOTE_ACCESS <- RemoteAccess,
+        RINGBELL_FAILED_REMOTE_OPERATION <- RemoteOperation,
+        RINGBELL_FAILED_RETRY_EXCEEDED <- RetryExceeded,
+        RINGBELL_FAILED_RECEIVER_NOT_READY <- ReceiverNotReady,
+        RINGBELL_FAILED_REMOTE_ABORTED <- RemoteAborted,
+        RINGBELL_FAILED_GENERAL <- General,
+        RINGBELL_FAILED_ABANDONED <- Abandoned,
+    }
+    Defect {
+        RINGBELL_BAD_ENTRY_UNKNOWN_QP <- UnknownQp,
+        RINGBELL_BAD_ENTRY_NOT_OUTSTANDING <- NotOutstanding,
+        RINGBELL_BAD_ENTRY_UNKNOWN_OPCODE <- UnknownOpcode,
+        RINGBELL_BAD_ENTRY_PAYLOAD_TOO_LONG <- PayloadTooLong,
+        RINGBELL_BAD_ENTRY_COMPRESSED <- Compressed,
+        RINGBELL_BAD_ENTRY_RESIZE <- Resize,
+        RINGBELL_BAD_ENTRY_TAG_MATCHING <- TagMatching,
+        RINGBELL_BAD_ENTRY_SIGNATURE <- Signature,
+    }
     ;
     RINGBELL_OK: c"success",
     RINGBELL_NULL_POINTER: c"a pointer that the call needs is null",
@@ -164,10 +251,14 @@ texts! {
         is too old to know: zero the struct, and set size to its sizeof",
     RINGBELL_STORAGE_TOO_SMALL: c"the storage is too short: ask the matching _storage_size call",
     RINGBELL_STORAGE_MISALIGNED: c"the storage is not aligned to ringbell_storage_alignment()",
-    RINGBELL_IN_USE: c"the object is still needed by another, or was made by another kind of \
-        call: release its users first, and release it by the call that matches its making",
     RINGBELL_WRONG_TRANSPORT: c"the queue's transport lacks this operation: UD has only send_to, \
         which no other has, and UC has no READ or atomics",
+    RINGBELL_BAD_RAW_SIZE: c"a raw request is empty, or is larger than its reservation or than \
+        the queue's max_blocks: check the size in its control segment",
+    RINGBELL_NOT_RESERVED: c"no blocks are reserved: commit each reservation once, before any \
+        other post to the queue",
+    RINGBELL_UNDELIVERED: c"the data came inside the CQE, and its buffers are device memory, \
+        released or too short: take it from the completion's payload",
     RINGBELL_BAD_GEOMETRY: c"a description breaks a rule that ringbell.h states for its fields",
     RINGBELL_ALREADY_USED: c"the queue has been used already: hand it to ringbell before any \
         post or poll",
@@ -231,8 +322,9 @@ impl From<&crate::verbs::Error> for ringbell_result {
     }
 }
 
-/// The cause of a `ringbell_result`, and the cure where there is one. Never null, never freed.
+/// The cause of a `ringbell_result`, and the cure where there is one. It may be negated, as a poll
+/// returns it. Never null, never freed.
 #[unsafe(no_mangle)]
 pub extern "C" fn ringbell_strerror(result: c_int) -> *const c_char {
-    text_of(result).as_ptr()
+    text_of(result.wrapping_abs()).as_ptr()
 }

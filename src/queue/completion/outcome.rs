@@ -44,6 +44,12 @@ impl Completion {
         u32::from_be_bytes(self.byte_count)
     }
 
+    /// Whether it is a receive, and not a request of the send queue.
+    #[inline(always)]
+    pub fn is_receive(&self) -> bool {
+        self.received
+    }
+
     /// The id that the request was posted with.
     #[inline(always)]
     pub fn id(&self) -> u64 {
@@ -358,9 +364,10 @@ impl BadEntry {
     }
 }
 
-impl fmt::Display for BadEntry {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let cause = match self.defect {
+impl Defect {
+    /// What is wrong, and the cure where there is one.
+    pub const fn message(self) -> &'static str {
+        match self {
             Defect::UnknownQp => {
                 "its QP is not attached: attach every QP of this CQ, and reset a QP before \
                  detaching it"
@@ -374,7 +381,13 @@ impl fmt::Display for BadEntry {
             Defect::Resize => "it marks a resize, which an attached CQ does not allow",
             Defect::TagMatching => "it belongs to tag matching, which is not supported",
             Defect::Signature => "it reports a signature error, and signatures are not supported",
-        };
+        }
+    }
+}
+
+impl fmt::Display for BadEntry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let cause = self.defect.message();
         let Self {
             opcode,
             qp_number,

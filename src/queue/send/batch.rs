@@ -21,7 +21,7 @@ use crate::{Connected, Doorbell, Inline, PostError, RC, RemoteAddress, Sink, Sli
 pub struct Batch<'q, T = RC> {
     pub(super) poster: &'q mut Poster,
     doorbell: &'q Doorbell,
-    encoder: Encoder,
+    pub(super) encoder: Encoder,
     /// Where the batch starts, where its last request starts, and where it ends.
     start: Position,
     pub(super) last: Position,
@@ -48,6 +48,16 @@ impl<'q, T> Batch<'q, T> {
         &mut self,
         work: Work<O, P>,
     ) -> Result<(), PostError> {
+        if !self.push_if_usual(work) {
+            self.poster.push_slowly(work)?;
+            (self.last, self.head) = (self.head, self.poster.head);
+        }
+        Ok(())
+    }
+
+    /// Pushes a valid request that needs no look at the credits, and says whether it was one.
+    #[inline(always)]
+    pub(super) fn push_if_usual<O: Operands, P: Payload>(&mut self, work: Work<O, P>) -> bool {
         let (start, limits) = (self.head, &self.poster.limits);
         let size = work.payload.estimate(O::DIRECTION, &limits.payload);
         let usual = work.operands.admits(size.bytes, limits)
@@ -58,12 +68,9 @@ impl<'q, T> Batch<'q, T> {
             self.head =
                 unsafe { (self.encoder).write(start, work, size.segments, Audience::Caller) };
             self.poster.head = self.head;
-        } else {
-            self.poster.push_slowly(work)?;
-            self.head = self.poster.head;
+            self.last = start;
         }
-        self.last = start;
-        Ok(())
+        usual
     }
 
     /// Tells the NIC about the batch: by BlueFlame if it is one request that fits the register,

@@ -88,15 +88,15 @@ impl Credits {
         }
     }
 
-    /// Finds room for a request of `blocks`, and says who needs its completion if anyone does.
-    #[inline]
-    pub fn admit(
-        &mut self,
-        ledger: Ledger,
-        head: Position,
-        blocks: u32,
-        asked: Option<Audience>,
-    ) -> Result<Option<Audience>, PostError> {
+    /// The most blocks that are sure to come free without another signal.
+    #[cfg(feature = "capi")]
+    pub fn largest_request(&self) -> u32 {
+        self.ring_blocks - self.quiet_blocks
+    }
+
+    /// Finds room for a request of `blocks`.
+    #[inline(always)]
+    pub fn fit(&mut self, ledger: Ledger, head: Position, blocks: u32) -> Result<(), PostError> {
         if !self.ready {
             return Err(PostError::NotReady);
         }
@@ -107,7 +107,19 @@ impl Credits {
                 return Err(PostError::Full);
             }
         }
+        Ok(())
+    }
 
+    /// Finds room for a request of `blocks`, and says who needs its completion if anyone does.
+    #[inline]
+    pub fn admit(
+        &mut self,
+        ledger: Ledger,
+        head: Position,
+        blocks: u32,
+        asked: Option<Audience>,
+    ) -> Result<Option<Audience>, PostError> {
+        self.fit(ledger, head, blocks)?;
         let end = head.after(blocks);
         let mut audience = asked;
         if asked == Some(Audience::Drain) {

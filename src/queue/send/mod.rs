@@ -3,8 +3,12 @@
 mod batch;
 mod bulk;
 mod credits;
+#[cfg(feature = "capi")]
+pub(crate) mod erased;
 pub mod op;
 mod poster;
+#[cfg(feature = "capi")]
+pub(crate) mod raw;
 mod request;
 
 use core::borrow::Borrow;

@@ -10,8 +10,8 @@ use crate::queue::payload::Payload;
 /// One request of a [`Batch`], with its options still open.
 #[must_use = "a request is not posted until it is pushed"]
 pub struct Request<'b, 'q, T, O, P> {
-    batch: &'b mut Batch<'q, T>,
-    work: Work<O, P>,
+    pub(super) batch: &'b mut Batch<'q, T>,
+    pub(super) work: Work<O, P>,
 }
 
 impl<'b, 'q, T, O: Op, P: Payload> Request<'b, 'q, T, O, P> {

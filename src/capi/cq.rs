@@ -1,0 +1,187 @@
+//! Attaching completion queues.
+
+use core::ffi::c_void;
+use core::mem::MaybeUninit;
+use core::ptr::NonNull;
+
+use super::boundary::{Growable, Refusal, call, given, known_flags, read_sized, set_up};
+use super::region::ringbell_region_table;
+use super::result::ringbell_result::{self, *};
+use super::storage;
+use crate::{Capacity, CompletionQueue, CompletionRing, Wake};
+
+/// A flag of a completion queue: the caller keeps it from overrunning, as with verbs. Without it,
+/// each queue reserves its whole depth when it is attached.
+pub const RINGBELL_CQ_UNCHECKED: u32 = 1;
+
+/// A completion queue. Every QP that completes on it must be attached to it.
+pub struct ringbell_cq {
+    core: NonNull<CompletionQueue<'static>>,
+    /// The queue that `core` is part of, if the library made it.
+    #[cfg(feature = "verbs")]
+    pub(super) verbs: Option<NonNull<crate::verbs::CompletionQueue>>,
+}
+
+impl ringbell_cq {
+    #[inline(always)]
+    pub(super) fn core(&mut self) -> &mut CompletionQueue<'static> {
+        // SAFETY: the queue lives as long as its handle, which is its only user.
+        unsafe { self.core.as_mut() }
+    }
+
+    /// The queue, unless the library made it and so keeps its own list of what is attached.
+    pub(super) fn attached(&mut self) -> Result<&mut CompletionQueue<'static>, Refusal> {
+        #[cfg(feature = "verbs")]
+        if self.verbs.is_some() {
+            let text = "this call needs a completion queue from ringbell_cq_attach: on any other, \
+                        use ringbell_qp_create, ringbell_qp_adopt and ringbell_qp_destroy";
+            return Err(Refusal::new(RINGBELL_MISMATCH, &text));
+        }
+        Ok(self.core())
+    }
+}
+
+/// What lies in the caller's storage.
+struct Attached {
+    handle: MaybeUninit<ringbell_cq>,
+    queue: CompletionQueue<'static>,
+}
+
+/// A completion ring, in plain addresses and sizes.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ringbell_completion_ring {
+    /// `sizeof` this struct.
+    pub size: usize,
+    /// The ring (`mlx5dv_cq::buf`), aligned to 64 bytes, with the invalid opcode in every entry.
+    pub buffer: *mut c_void,
+    /// The consumer word of the doorbell record (`&dbrec[0]`).
+    pub record: *mut u32,
+    /// Its size in entries (`cqe_cnt`): a power of two from 2 to 2^23. It holds one fewer.
+    pub entries: u32,
+    /// The bytes in an entry (`cqe_size`): 64 or 128.
+    pub entry_bytes: u32,
+    /// The index of the next entry that the NIC will write: 0 on a new queue.
+    pub first_index: u32,
+    /// `RINGBELL_CQ_UNCHECKED`, or 0.
+    pub flags: u32,
+    /// Its UAR page (`cq_uar`), or null if it is never armed. Arming also writes the word after
+    /// `record`.
+    pub uar: *mut c_void,
+    /// Its number (`cqn`). Only arming needs it.
+    pub cq_number: u32,
+    /// 0.
+    pub reserved: u32,
+}
+
+// SAFETY: it starts with its size, and is integers and raw pointers with no padding.
+unsafe impl Growable for ringbell_completion_ring {}
+
+pub(super) fn capacity(flags: u32) -> Result<Capacity, ringbell_result> {
+    match flags {
+        0 => Ok(Capacity::Reserved),
+        RINGBELL_CQ_UNCHECKED => Ok(Capacity::Unchecked),
+        _ => Err(RINGBELL_BAD_ARGUMENT),
+    }
+}
+
+/// The storage for a completion queue that serves this many QPs.
+#[unsafe(no_mangle)]
+pub extern "C" fn ringbell_cq_storage_size(qps: u32) -> usize {
+    storage::size_for::<Attached>(CompletionRing::lines(qps.max(1) as usize))
+}
+
+/// Takes over a new completion ring. Nothing else may poll, arm or resize it from now on.
+///
+/// To part with it, stop using it and its queues.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_cq_attach(
+    table: Option<&'static ringbell_region_table>,
+    ring: *const ringbell_completion_ring,
+    storage: *mut c_void,
+    storage_size: usize,
+    cq: Option<&mut MaybeUninit<*mut ringbell_cq>>,
+) -> ringbell_result {
+    set_up(|| {
+        let (table, cq) = (given(table)?, given(cq)?);
+        // SAFETY: the caller vouches for the description, and gives up the storage.
+        let (ring, (place, lines)) =
+            unsafe { (read_sized(ring)?, storage::split(storage, storage_size)?) };
+        let _ = known_flags(ring.reserved, 0)?;
+        let ring = CompletionRing {
+            buffer: ring.buffer.cast(),
+            entries: ring.entries,
+            entry_bytes: ring.entry_bytes,
+            record: ring.record,
+            capacity: capacity(ring.flags)?,
+            first_index: ring.first_index,
+            uar: ring.uar.cast(),
+            cq_number: ring.cq_number,
+        };
+        let Attached { handle, queue } = place.write(Attached {
+            handle: MaybeUninit::uninit(),
+            // SAFETY: the caller vouches for the ring.
+            queue: unsafe { CompletionQueue::attach(&ring, &table.0, lines) }?,
+        });
+        cq.write(handle.write(ringbell_cq {
+            core: queue.into(),
+            #[cfg(feature = "verbs")]
+            verbs: None,
+        }));
+        Ok(())
+    })
+}
+
+/// Makes room for more QPs, in further storage of `ringbell_cq_storage_size`. The handle stays in
+/// its first storage. Any given to this call before is free again.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_cq_grow(
+    cq: Option<&mut ringbell_cq>,
+    storage: *mut c_void,
+    storage_size: usize,
+) -> ringbell_result {
+    set_up(|| {
+        // SAFETY: the caller gives up the storage.
+        let lines = unsafe { storage::lines(storage, storage_size) }?;
+        Ok(given(cq)?.attached()?.relocate(lines)?)
+    })
+}
+
+/// The completions that queues attached from now on can reserve, or 0 for a null queue.
+#[unsafe(no_mangle)]
+pub extern "C" fn ringbell_cq_unreserved(cq: Option<&mut ringbell_cq>) -> u32 {
+    cq.map_or(0, |cq| cq.core().unreserved())
+}
+
+/// Asks for one event at the next completion, or with `solicited_only` at the next failure or
+/// solicited message. `*may_sleep` says whether it is safe to wait for that. If not, completions
+/// are waiting: poll, and arm again. A wake-up can find the queue empty.
+///
+/// On a queue from `ringbell_cq_create` this reads all earlier events itself. On any other the
+/// caller reads them, and must first pass each to `ringbell_cq_count_events`.
+#[unsafe(no_mangle)]
+pub extern "C" fn ringbell_cq_arm(
+    cq: Option<&mut ringbell_cq>,
+    solicited_only: bool,
+    may_sleep: Option<&mut MaybeUninit<bool>>,
+) -> ringbell_result {
+    set_up(|| {
+        let (cq, may_sleep) = (given(cq)?, given(may_sleep)?);
+        let wake = if solicited_only {
+            Wake::Solicited
+        } else {
+            Wake::Any
+        };
+        may_sleep.write(cq.core().arm(wake)?);
+        Ok(())
+    })
+}
+
+/// Says that the caller has read this many more of the queue's events from its channel.
+#[unsafe(no_mangle)]
+pub extern "C" fn ringbell_cq_count_events(
+    cq: Option<&mut ringbell_cq>,
+    events: u32,
+) -> ringbell_result {
+    call(|| given(cq).map(|cq| cq.core().count_events(events)))
+}

@@ -1,0 +1,423 @@
+//! Regions, and the checked values that requests are made of.
+
+use core::ffi::c_void;
+use core::mem::MaybeUninit;
+
+use super::boundary::{Growable, call, given, known_flags, read_sized, set_up, write_sized};
+use super::result::ringbell_result::{self, *};
+use super::storage;
+use crate::{
+    Access, Destination, DeviceMemory, LocalKey, Region, RegionTable, Registration, RemoteAddress,
+    RemoteKey, RemoteRegion, Slice,
+};
+
+/// Receives, READs and atomics may put their results in the region. The four `RINGBELL_ACCESS_`
+/// values are those of `ibv_access_flags`.
+pub const RINGBELL_ACCESS_LOCAL_WRITE: u32 = 1;
+/// Peers may WRITE to the region.
+pub const RINGBELL_ACCESS_REMOTE_WRITE: u32 = 2;
+/// Peers may READ from the region.
+pub const RINGBELL_ACCESS_REMOTE_READ: u32 = 4;
+/// Peers may aim atomics at the region.
+pub const RINGBELL_ACCESS_REMOTE_ATOMIC: u32 = 8;
+
+/// In `ringbell_registration::flags`: only the NIC may touch the memory, as with a GPU's.
+pub const RINGBELL_REGION_DEVICE_MEMORY: u32 = 1;
+
+/// The length of a `ringbell_remote_region` on the wire.
+pub const RINGBELL_REMOTE_REGION_BYTES: usize = 24;
+
+/// The writable host regions of one device. Any number of threads may use it at once.
+///
+/// The NIC may put a small payload inside its completion and leave the copy to the CPU. A poll
+/// copies only into regions that are listed here, so it never touches GPU or released memory.
+pub struct ringbell_region_table(pub(super) RegionTable<'static>);
+
+/// Registered memory. Any number of threads may use it at once.
+pub struct ringbell_region {
+    /// All that requests need, whatever the kind of memory.
+    pub(super) view: Region<'static, DeviceMemory>,
+    host: *mut c_void,
+    owner: Owner,
+}
+
+enum Owner {
+    /// The handle is in the caller's storage. A host region keeps its place in the table.
+    Caller { _listed: Option<Region<'static>> },
+    /// The handle is a box, and holds the registration.
+    #[cfg(feature = "verbs")]
+    Library {
+        _registered: std::boxed::Box<dyn core::any::Any>,
+    },
+}
+
+#[cfg(feature = "verbs")]
+impl ringbell_region {
+    /// A handle that keeps `owner`, and with it the registration, until it is released. `host` is
+    /// null for device memory.
+    pub(super) fn boxed(
+        registration: Registration,
+        host: *mut u8,
+        owner: impl core::any::Any,
+    ) -> Result<*mut Self, crate::AttachError> {
+        use std::boxed::Box;
+        Ok(Box::into_raw(Box::new(Self {
+            // SAFETY: the owner keeps the memory registered.
+            view: unsafe { Region::device(registration) }?,
+            host: host.cast(),
+            owner: Owner::Library {
+                _registered: Box::new(owner),
+            },
+        })))
+    }
+}
+
+/// What registering memory with the NIC gave.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ringbell_registration {
+    /// `sizeof` this struct.
+    pub size: usize,
+    /// The CPU's address of the first byte. Null for device memory.
+    pub host: *mut c_void,
+    /// The address by which the NIC knows the first byte: after `ibv_reg_mr`, the same.
+    pub address: u64,
+    /// The length in bytes.
+    pub length: usize,
+    /// `ibv_mr::lkey`.
+    pub local_key: u32,
+    /// `ibv_mr::rkey`.
+    pub remote_key: u32,
+    /// The `RINGBELL_ACCESS_` rights that it was registered with. Other bits are ignored.
+    pub access: u32,
+    /// `RINGBELL_REGION_DEVICE_MEMORY`, or 0.
+    pub flags: u32,
+}
+
+// SAFETY: it starts with its size, and is integers and a raw pointer with no padding.
+unsafe impl Growable for ringbell_registration {}
+
+/// A region as its owner describes it to a peer. The peer's NIC enforces the true bounds and
+/// rights, by failing the connection. This copy lets a mistake be refused here instead.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ringbell_remote_region {
+    /// The address by which the owner's NIC knows the first byte.
+    pub address: u64,
+    /// The length in bytes.
+    pub length: u64,
+    /// The remote key.
+    pub key: u32,
+    /// The `RINGBELL_ACCESS_` rights.
+    pub access: u32,
+}
+
+impl From<&ringbell_remote_region> for RemoteRegion {
+    #[inline(always)]
+    fn from(region: &ringbell_remote_region) -> Self {
+        Self {
+            address: region.address,
+            len: region.length,
+            key: RemoteKey(region.key),
+            access: Access::from_bits_truncate(region.access),
+        }
+    }
+}
+
+impl From<RemoteRegion> for ringbell_remote_region {
+    fn from(region: RemoteRegion) -> Self {
+        Self {
+            address: region.address,
+            length: region.len,
+            key: region.key.0,
+            access: region.access.bits(),
+        }
+    }
+}
+
+/// A checked range of a region, from `ringbell_region_slice`. Copy and reuse it freely. All zeros
+/// is an empty slice.
+#[derive(Clone, Copy)]
+#[repr(C, align(16))]
+pub struct ringbell_slice {
+    opaque: [u64; 4],
+}
+
+/// A slice holds the offsets of its last bytes. C's holds lengths, or zeros would read as 2 GiB.
+#[inline(always)]
+fn shifted(mut slice: Slice<'_>, by: i32) -> Slice<'_> {
+    slice.last_to_read = slice.last_to_read.wrapping_add_signed(by);
+    slice.last_to_write = slice.last_to_write.wrapping_add_signed(by);
+    slice
+}
+
+/// The Rust value in the bytes of C's opaque one.
+///
+/// # Safety
+/// They are a valid `R`.
+#[inline(always)]
+unsafe fn inside<C, R>(opaque: &C) -> &R {
+    const { assert!(size_of::<R>() <= size_of::<C>() && align_of::<R>() <= align_of::<C>()) };
+    // SAFETY: an `R` fits, and the rest is passed on to the caller.
+    unsafe { &*core::ptr::from_ref(opaque).cast() }
+}
+
+#[inline(always)]
+pub(super) fn hide<C, R>(value: R, opaque: &mut MaybeUninit<C>) {
+    const { assert!(size_of::<R>() <= size_of::<C>() && align_of::<R>() <= align_of::<C>()) };
+    // SAFETY: an `R` fits.
+    unsafe { opaque.as_mut_ptr().cast::<R>().write(value) };
+}
+
+impl ringbell_slice {
+    #[inline(always)]
+    pub(super) fn get(&self) -> Slice<'static> {
+        // SAFETY: C has these only from `ringbell_region_slice`, or as zeros.
+        shifted(*unsafe { inside(self) }, -1)
+    }
+}
+
+/// A checked place in a peer's region, from `ringbell_remote_at`. Copy and reuse it freely. All
+/// zeros allows no access.
+#[derive(Clone, Copy)]
+#[repr(C, align(16))]
+pub struct ringbell_remote_address {
+    opaque: [u64; 4],
+}
+
+impl ringbell_remote_address {
+    #[inline(always)]
+    pub(super) fn get(&self) -> RemoteAddress {
+        // SAFETY: C has these only from `ringbell_remote_at`, or as zeros.
+        *unsafe { inside(self) }
+    }
+}
+
+/// Where a datagram goes, from `ringbell_destination_init` or `ringbell_qp_destination`. Copy and
+/// reuse it freely.
+#[derive(Clone, Copy)]
+#[repr(C, align(16))]
+pub struct ringbell_destination {
+    opaque: [u64; 6],
+}
+
+impl ringbell_destination {
+    #[inline(always)]
+    pub(super) fn get(&self) -> &Destination {
+        // SAFETY: any bytes are a destination.
+        unsafe { inside(self) }
+    }
+}
+
+/// The storage for a table of this many writable host regions.
+#[unsafe(no_mangle)]
+pub extern "C" fn ringbell_region_table_storage_size(regions: u32) -> usize {
+    storage::size_for::<ringbell_region_table>(RegionTable::lines(regions as usize))
+}
+
+/// Makes an empty table. It must outlive its regions and completion queues.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_region_table_init(
+    storage: *mut c_void,
+    storage_size: usize,
+    table: Option<&mut MaybeUninit<*mut ringbell_region_table>>,
+) -> ringbell_result {
+    set_up(|| {
+        let table = given(table)?;
+        // SAFETY: the caller gives up the storage.
+        let (place, lines) = unsafe { storage::split(storage, storage_size) }?;
+        table.write(place.write(ringbell_region_table(RegionTable::new(lines))));
+        Ok(())
+    })
+}
+
+/// The storage for one region.
+#[unsafe(no_mangle)]
+pub extern "C" fn ringbell_region_storage_size() -> usize {
+    storage::size_for::<ringbell_region>(0)
+}
+
+/// Wraps memory that is registered already. `table` is the one of the device's completion queues.
+///
+/// Release the region before the memory is deregistered or freed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_region_attach(
+    table: Option<&'static ringbell_region_table>,
+    registration: *const ringbell_registration,
+    storage: *mut c_void,
+    storage_size: usize,
+    region: Option<&mut MaybeUninit<*mut ringbell_region>>,
+) -> ringbell_result {
+    set_up(|| {
+        let (table, region) = (given(table)?, given(region)?);
+        // SAFETY: the caller vouches for the description, and gives up the storage.
+        let (given, (place, _)) = unsafe {
+            let given = read_sized(registration)?;
+            (given, storage::split(storage, storage_size)?)
+        };
+        let has = known_flags(given.flags, RINGBELL_REGION_DEVICE_MEMORY)?;
+        let on_device = has(RINGBELL_REGION_DEVICE_MEMORY);
+        crate::error::geometry(
+            !on_device || given.host.is_null(),
+            "a device region must have a null host pointer",
+        )?;
+        let registration = Registration {
+            address: given.address,
+            len: given.length,
+            local_key: LocalKey(given.local_key),
+            remote_key: RemoteKey(given.remote_key),
+            access: Access::from_bits_truncate(given.access),
+        };
+        // SAFETY: the caller vouches for the registration and its memory.
+        let (view, listed) = unsafe {
+            let list = || Region::host(&table.0, registration, given.host.cast());
+            (
+                Region::device(registration)?,
+                (!on_device).then(list).transpose()?,
+            )
+        };
+        region.write(place.write(ringbell_region {
+            view,
+            host: given.host,
+            owner: Owner::Caller { _listed: listed },
+        }));
+        Ok(())
+    })
+}
+
+/// Ends a region however it was made, and undoes what that call did. No poll touches its memory
+/// afterwards, though requests may still name it. Null is ignored.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_region_release(region: *mut ringbell_region) {
+    // SAFETY: the caller gives up the handle, whose owner says how it was made.
+    unsafe {
+        match region.as_ref().map(|region| &region.owner) {
+            None => {}
+            Some(Owner::Caller { .. }) => region.drop_in_place(),
+            #[cfg(feature = "verbs")]
+            Some(Owner::Library { .. }) => drop(std::boxed::Box::from_raw(region)),
+        }
+    }
+}
+
+/// The CPU's address of a region's first byte. Null for device memory, or for a null region.
+#[unsafe(no_mangle)]
+pub extern "C" fn ringbell_region_data(region: Option<&ringbell_region>) -> *mut c_void {
+    region.map_or(core::ptr::null_mut(), |region| region.host)
+}
+
+/// Fills in a region's address, length, keys and rights. Set `registration->size` first.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_region_query(
+    region: Option<&ringbell_region>,
+    registration: *mut ringbell_registration,
+) -> ringbell_result {
+    call(|| {
+        let region = given(region)?;
+        let own = region.view.registration();
+        let described = ringbell_registration {
+            size: 0,
+            host: region.host,
+            address: own.address,
+            length: own.len,
+            local_key: own.local_key.0,
+            remote_key: own.remote_key.0,
+            access: own.access.bits(),
+            flags: u32::from(region.host.is_null()) * RINGBELL_REGION_DEVICE_MEMORY,
+        };
+        // SAFETY: the caller vouches for the struct.
+        unsafe { write_sized(registration, described) }
+    })
+}
+
+/// What a peer needs in order to reach a region.
+#[unsafe(no_mangle)]
+pub extern "C" fn ringbell_region_remote(
+    region: Option<&ringbell_region>,
+    remote: Option<&mut MaybeUninit<ringbell_remote_region>>,
+) -> ringbell_result {
+    call(|| {
+        given(remote)?.write(given(region)?.view.remote().into());
+        Ok(())
+    })
+}
+
+/// Checks a range of at most 1 GiB once, for any number of requests.
+#[unsafe(no_mangle)]
+pub extern "C" fn ringbell_region_slice(
+    region: Option<&ringbell_region>,
+    offset: usize,
+    length: usize,
+    slice: Option<&mut MaybeUninit<ringbell_slice>>,
+) -> ringbell_result {
+    call(|| {
+        let (region, slice) = (given(region)?, given(slice)?);
+        let end = offset.checked_add(length).ok_or(RINGBELL_OUT_OF_BOUNDS)?;
+        hide(shifted(region.view.slice(offset..end)?, 1), slice);
+        Ok(())
+    })
+}
+
+/// Checks an offset in a peer's region once, for any number of requests.
+#[unsafe(no_mangle)]
+pub extern "C" fn ringbell_remote_at(
+    remote: Option<&ringbell_remote_region>,
+    offset: u64,
+    address: Option<&mut MaybeUninit<ringbell_remote_address>>,
+) -> ringbell_result {
+    call(|| {
+        let (remote, address) = (RemoteRegion::from(given(remote)?), given(address)?);
+        hide(remote.at(offset)?, address);
+        Ok(())
+    })
+}
+
+type Wire = [u8; RINGBELL_REMOTE_REGION_BYTES];
+
+/// Writes `RINGBELL_REMOTE_REGION_BYTES` for a peer: the fields in their order, big-endian.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_remote_encode(
+    remote: Option<&ringbell_remote_region>,
+    bytes: *mut c_void,
+) -> ringbell_result {
+    call(|| {
+        // SAFETY: the caller vouches for the bytes.
+        let bytes = given(unsafe { bytes.cast::<MaybeUninit<Wire>>().as_mut() })?;
+        bytes.write(RemoteRegion::from(given(remote)?).to_bytes());
+        Ok(())
+    })
+}
+
+/// Reads what `ringbell_remote_encode` wrote.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_remote_decode(
+    bytes: *const c_void,
+    remote: Option<&mut MaybeUninit<ringbell_remote_region>>,
+) -> ringbell_result {
+    call(|| {
+        // SAFETY: the caller vouches for the bytes.
+        let bytes = given(unsafe { bytes.cast::<Wire>().as_ref() })?;
+        given(remote)?.write(RemoteRegion::from_bytes(bytes).into());
+        Ok(())
+    })
+}
+
+/// Joins the 48 bytes of an address handle's vector (`mlx5dv_ah::av`) with a QP's number and key.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_destination_init(
+    address_vector: *const c_void,
+    qp_number: u32,
+    queue_key: u32,
+    destination: Option<&mut MaybeUninit<ringbell_destination>>,
+) -> ringbell_result {
+    call(|| {
+        // SAFETY: the caller vouches for the bytes.
+        let vector = *given(unsafe { address_vector.cast::<[u8; 48]>().as_ref() })?;
+        if qp_number > crate::mlx5::MASK_24 {
+            return Err(RINGBELL_BAD_ARGUMENT);
+        }
+        let built = Destination::new(vector, qp_number, queue_key);
+        hide(built, given(destination)?);
+        Ok(())
+    })
+}

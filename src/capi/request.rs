@@ -1,0 +1,387 @@
+//! Any send request, and all that the fast paths of [`post`](super::post) leave undone.
+
+use core::ffi::c_void;
+use core::mem::MaybeUninit;
+
+use super::boundary::{Growable, array, call, given, read_sized};
+use super::post::{CONTROL_FLAGS, RINGBELL_HAS_IMMEDIATE, RINGBELL_MORE};
+use super::region::{ringbell_destination, ringbell_remote_address, ringbell_slice};
+use super::result::ringbell_result::{self, *};
+use super::sq::{RINGBELL_RC, RINGBELL_UD, ringbell_sq};
+use crate::arch::Segment;
+use crate::op::{Message, Op};
+use crate::queue::payload::{Direction, Payload, PayloadLimits, Size};
+use crate::{InlineGather, PostError, RC, Request, Slice, Source, UD};
+
+/// A request that does nothing. Signalled, it reports that all before it have completed.
+pub const RINGBELL_OP_NOP: u32 = 1;
+/// A SEND. Completions give this for datagrams too.
+pub const RINGBELL_OP_SEND: u32 = 2;
+/// A datagram.
+pub const RINGBELL_OP_SEND_TO: u32 = 3;
+/// An RDMA WRITE.
+pub const RINGBELL_OP_WRITE: u32 = 4;
+/// An RDMA READ.
+pub const RINGBELL_OP_READ: u32 = 5;
+/// An atomic fetch-and-add.
+pub const RINGBELL_OP_FETCH_ADD: u32 = 6;
+/// An atomic compare-and-swap.
+pub const RINGBELL_OP_COMPARE_SWAP: u32 = 7;
+/// In completions only: a receive.
+pub const RINGBELL_OP_RECEIVE: u32 = 8;
+/// In completions only: a receive that a WRITE with immediate consumed. Its buffers are untouched.
+pub const RINGBELL_OP_RECEIVE_WRITE: u32 = 9;
+/// In completions only: a raw request of another opcode.
+pub const RINGBELL_OP_OTHER: u32 = 10;
+
+/// The most non-empty pieces in one request. No queue allows as many slices.
+pub const RINGBELL_MAX_PIECES: usize = 64;
+
+/// Bytes that are copied into a request.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ringbell_piece {
+    /// The first byte.
+    pub data: *const c_void,
+    /// How many there are.
+    pub length: usize,
+}
+
+/// Any send request, for `ringbell_post`. Operands that its operation lacks are never read.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ringbell_request {
+    /// `sizeof` this struct.
+    pub size: usize,
+    /// A `RINGBELL_OP_` value.
+    pub operation: u32,
+    /// 0.
+    pub reserved: u32,
+    /// The id for its completion.
+    pub id: u64,
+    /// `RINGBELL_SIGNAL` and the other flags of a post.
+    pub flags: u64,
+    /// The data to send, or the buffers to fill. An atomic takes exactly one.
+    pub slices: *const ringbell_slice,
+    /// How many slices there are. Empty ones are left out of the request.
+    pub slice_count: usize,
+    /// For a SEND or a WRITE with no slices: bytes that are copied, end to end, before the call
+    /// returns.
+    pub pieces: *const ringbell_piece,
+    /// How many pieces there are.
+    pub piece_count: usize,
+    /// The peer's memory, for a WRITE, a READ or an atomic.
+    pub remote: *const ringbell_remote_address,
+    /// Where a datagram goes.
+    pub destination: *const ringbell_destination,
+    /// What a fetch-and-add adds, or what a compare-and-swap stores.
+    pub value: u64,
+    /// What a compare-and-swap compares with.
+    pub expected: u64,
+}
+
+// SAFETY: it starts with its size, and is integers and raw pointers with no padding.
+unsafe impl Growable for ringbell_request {}
+
+/// Posts any request, including those with several slices or pieces, which no other call takes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_post(
+    sq: Option<&mut ringbell_sq>,
+    request: *const ringbell_request,
+) -> ringbell_result {
+    // SAFETY: the caller vouches for the request and all that it points to.
+    posting(sq, |sq| unsafe { push(sq, &read_sized(request)?) })
+}
+
+/// Runs `push`, which gives its flags, and rings unless it succeeded with more to come. So a
+/// refusal strands nothing.
+#[inline(always)]
+pub(super) fn posting(
+    sq: Option<&mut ringbell_sq>,
+    push: impl FnOnce(&mut ringbell_sq) -> Result<u64, ringbell_result>,
+) -> ringbell_result {
+    call(|| {
+        let sq = given(sq)?;
+        let pushed = push(sq);
+        if !pushed.is_ok_and(|flags| flags & RINGBELL_MORE != 0) {
+            sq.sender.ring();
+        }
+        pushed.map(|_| ())
+    })
+}
+
+pub(super) fn require(holds: bool, otherwise: ringbell_result) -> Result<(), ringbell_result> {
+    holds.then_some(()).ok_or(otherwise)
+}
+
+/// Lends `body` what `convert` makes of `items`, less those that it drops.
+#[inline(always)]
+fn with_list<C, T: Copy, R>(
+    items: &[C],
+    convert: impl Fn(&C) -> Result<Option<T>, ringbell_result>,
+    body: impl FnOnce(&[T]) -> Result<R, ringbell_result>,
+) -> Result<R, ringbell_result> {
+    let (mut list, mut len) = ([MaybeUninit::<T>::uninit(); RINGBELL_MAX_PIECES], 0);
+    for item in items {
+        if let Some(item) = convert(item)? {
+            (list.get_mut(len).ok_or(RINGBELL_TOO_MANY_SLICES)?).write(item);
+            len += 1;
+        }
+    }
+    // SAFETY: the first `len` have been written.
+    body(unsafe { core::slice::from_raw_parts(list.as_ptr().cast(), len) })
+}
+
+#[inline(always)]
+pub(super) fn with_slices<R>(
+    slices: &[ringbell_slice],
+    body: impl FnOnce(&[Slice<'_>]) -> Result<R, ringbell_result>,
+) -> Result<R, ringbell_result> {
+    let convert = |slice: &ringbell_slice| Ok(Some(slice.get()).filter(|slice| !slice.is_empty()));
+    with_list(slices, convert, body)
+}
+
+/// Either kind of data, so that each operation is compiled once for both.
+#[derive(Clone, Copy)]
+enum Data<'d> {
+    Slices(&'d [Slice<'d>]),
+    Pieces(InlineGather<'d>),
+}
+
+impl Source for Data<'_> {}
+
+impl Payload for Data<'_> {
+    #[inline(always)]
+    fn measure(self, direction: Direction, limits: &PayloadLimits) -> Result<Size, PostError> {
+        match self {
+            Self::Slices(slices) => slices.measure(direction, limits),
+            Self::Pieces(pieces) => pieces.measure(direction, limits),
+        }
+    }
+
+    #[inline(always)]
+    fn encode(self, mut put: impl FnMut(Segment)) {
+        #[inline(never)]
+        fn pack(pieces: InlineGather<'_>, put: &mut dyn FnMut(Segment)) {
+            pieces.encode(put);
+        }
+        match self {
+            Self::Slices(slices) => slices.encode(put),
+            Self::Pieces(pieces) => pack(pieces, &mut put),
+        }
+    }
+}
+
+impl ringbell_request {
+    /// Pushes `request` with this one's id and flags.
+    #[inline(always)]
+    fn finish<T, O: Op, P: Payload>(
+        &self,
+        request: Request<'_, '_, T, O, P>,
+    ) -> Result<(), ringbell_result> {
+        let flags = (self.flags & CONTROL_FLAGS) as u8;
+        Ok(request.id(self.id).flags(flags).push_slowly()?)
+    }
+
+    #[inline(always)]
+    fn finish_message<T, O: Message, P: Payload>(
+        &self,
+        mut request: Request<'_, '_, T, O, P>,
+    ) -> Result<(), ringbell_result> {
+        if self.flags & RINGBELL_HAS_IMMEDIATE != 0 {
+            request = request.immediate((self.flags >> 32) as u32);
+        }
+        self.finish(request)
+    }
+}
+
+/// Pushes a request, and gives its flags.
+///
+/// # Safety
+/// Each of its pointers that the operation uses is null or valid.
+#[inline(never)]
+unsafe fn push(sq: &mut ringbell_sq, request: &ringbell_request) -> Result<u64, ringbell_result> {
+    let (suits, is_message) = match request.operation {
+        RINGBELL_OP_NOP => (true, false),
+        RINGBELL_OP_SEND | RINGBELL_OP_WRITE => (sq.transport != RINGBELL_UD, true),
+        RINGBELL_OP_SEND_TO => (sq.transport == RINGBELL_UD, true),
+        RINGBELL_OP_READ | RINGBELL_OP_FETCH_ADD | RINGBELL_OP_COMPARE_SWAP => {
+            (sq.transport == RINGBELL_RC, false)
+        }
+        _ => return Err(RINGBELL_BAD_ARGUMENT),
+    };
+    require(suits, RINGBELL_WRONG_TRANSPORT)?;
+    let mut allowed = CONTROL_FLAGS | RINGBELL_MORE;
+    if is_message && request.flags & RINGBELL_HAS_IMMEDIATE != 0 {
+        allowed |= RINGBELL_HAS_IMMEDIATE | u64::MAX << 32;
+    }
+    let takes_pieces = is_message && request.slice_count == 0;
+    require(
+        request.flags & !allowed == 0
+            && request.reserved == 0
+            && (takes_pieces || request.piece_count == 0),
+        RINGBELL_BAD_ARGUMENT,
+    )?;
+
+    // SAFETY: passed on to the caller.
+    unsafe {
+        if request.operation == RINGBELL_OP_NOP {
+            (sq.sender).push::<RC, _>(|batch| request.finish(batch.nop()))
+        } else if request.piece_count == 0 {
+            let slices = array(request.slices, request.slice_count)?;
+            with_slices(slices, |slices| dispatch(sq, request, Data::Slices(slices)))
+        } else {
+            let bytes = |piece: &ringbell_piece| {
+                let bytes = array(
+                    piece.data.cast::<u8>(),
+                    piece.length.min(isize::MAX as usize),
+                )?;
+                Ok(Some(bytes).filter(|bytes| !bytes.is_empty()))
+            };
+            let pieces = array(request.pieces, request.piece_count)?;
+            with_list(pieces, bytes, |pieces| {
+                dispatch(sq, request, Data::Pieces(InlineGather(pieces)))
+            })
+        }
+    }?;
+    Ok(request.flags)
+}
+
+/// # Safety
+/// As for [`push`], which has checked the operation against the transport and the data.
+#[inline(never)]
+unsafe fn dispatch(
+    sq: &mut ringbell_sq,
+    request: &ringbell_request,
+    data: Data<'_>,
+) -> Result<(), ringbell_result> {
+    if request.operation == RINGBELL_OP_SEND_TO {
+        // SAFETY: passed on to the caller.
+        let to = given(unsafe { request.destination.as_ref() })?.get();
+        return (sq.sender).push::<UD, _>(|batch| request.finish_message(batch.send_to(data, to)));
+    }
+    sq.sender.push::<RC, _>(|batch| {
+        // SAFETY: passed on to the caller.
+        let remote = || given(unsafe { request.remote.as_ref() }).map(ringbell_remote_address::get);
+        let value = request.value;
+        match (request.operation, data) {
+            (RINGBELL_OP_SEND, _) => request.finish_message(batch.send(data)),
+            (RINGBELL_OP_WRITE, _) => request.finish_message(batch.write(data, remote()?)),
+            (RINGBELL_OP_READ, Data::Slices(list)) => request.finish(batch.read(list, remote()?)),
+            (RINGBELL_OP_FETCH_ADD, Data::Slices(&[result])) => {
+                request.finish(batch.fetch_add(result, remote()?, value))
+            }
+            (RINGBELL_OP_COMPARE_SWAP, Data::Slices(&[result])) => {
+                request.finish(batch.compare_swap(result, remote()?, request.expected, value))
+            }
+            _ => Err(RINGBELL_ATOMIC_LENGTH),
+        }
+    })
+}
+
+#[inline(always)]
+pub(super) fn untyped<T>(pointer: Option<&T>) -> *const c_void {
+    pointer
+        .map_or(core::ptr::null(), core::ptr::from_ref)
+        .cast()
+}
+
+/// A request with one slice. `target` is whichever address the operation takes.
+#[inline(always)]
+fn single(
+    operation: u32,
+    slice: Option<&ringbell_slice>,
+    target: *const c_void,
+    [id, flags]: [u64; 2],
+) -> ringbell_request {
+    ringbell_request {
+        size: size_of::<ringbell_request>(),
+        operation,
+        reserved: 0,
+        id,
+        flags,
+        slices: untyped(slice).cast(),
+        slice_count: 1,
+        pieces: core::ptr::null(),
+        piece_count: 0,
+        remote: target.cast(),
+        destination: target.cast(),
+        value: 0,
+        expected: 0,
+    }
+}
+
+/// Posts a request that was made of a call's own arguments.
+#[inline(never)]
+fn post(sq: Option<&mut ringbell_sq>, request: &ringbell_request) -> ringbell_result {
+    // SAFETY: the pointers are those that the C caller gave, under the header's terms.
+    posting(sq, |sq| unsafe { push(sq, request) })
+}
+
+// These take their callers' arguments in the same registers, and cannot unwind, so that the call
+// is a jump.
+
+#[inline(never)]
+pub(super) extern "C" fn with_slice<const OPERATION: u32>(
+    sq: Option<&mut ringbell_sq>,
+    slice: Option<&ringbell_slice>,
+    target: *const c_void,
+    id: u64,
+    flags: u64,
+) -> ringbell_result {
+    post(sq, &single(OPERATION, slice, target, [id, flags]))
+}
+
+#[inline(never)]
+pub(super) extern "C" fn with_bytes<const OPERATION: u32>(
+    sq: Option<&mut ringbell_sq>,
+    data: *const c_void,
+    length: usize,
+    target: *const c_void,
+    id: u64,
+    flags: u64,
+) -> ringbell_result {
+    let request = ringbell_request {
+        slice_count: 0,
+        pieces: &ringbell_piece { data, length },
+        piece_count: 1,
+        ..single(OPERATION, None, target, [id, flags])
+    };
+    post(sq, &request)
+}
+
+#[inline(never)]
+pub(super) extern "C" fn fetch_add(
+    sq: Option<&mut ringbell_sq>,
+    result: Option<&ringbell_slice>,
+    target: Option<&ringbell_remote_address>,
+    value: u64,
+    id: u64,
+    flags: u64,
+) -> ringbell_result {
+    let plain = single(RINGBELL_OP_FETCH_ADD, result, untyped(target), [id, flags]);
+    post(sq, &ringbell_request { value, ..plain })
+}
+
+#[inline(never)]
+pub(super) extern "C" fn compare_swap(
+    sq: Option<&mut ringbell_sq>,
+    result: Option<&ringbell_slice>,
+    target: Option<&ringbell_remote_address>,
+    expected: u64,
+    value: u64,
+    id: u64,
+    flags: u64,
+) -> ringbell_result {
+    let request = ringbell_request {
+        value,
+        expected,
+        ..single(
+            RINGBELL_OP_COMPARE_SWAP,
+            result,
+            untyped(target),
+            [id, flags],
+        )
+    };
+    post(sq, &request)
+}
