@@ -35,7 +35,9 @@ mod violation;
 mod wire;
 
 pub use config::{AtomicReply, Config, Doorbells, LinkLayer, Log, Profile};
-pub use direct::{Cq, CqConfig, Memory, Mr, Qp, QpConfig, Register, Ring, Srq, SrqConfig};
+pub use direct::{
+    Cq, CqConfig, Memory, Mr, Platform, Qp, QpConfig, Register, Ring, Srq, SrqConfig,
+};
 pub use engine::{Access, Event, Pd, QpState, Retries, TraceEvent, Transport};
 pub use error::Error;
 pub use fault::Fault;

@@ -25,10 +25,11 @@ pub(crate) struct Mapping {
 impl Mapping {
     /// Addresses that fault on any access.
     pub fn inaccessible(len: usize) -> Result<Self> {
+        // Unreserved, so that a test can have more sparse memory than the machine.
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
-        let address =
-            unsafe { mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), MapFlags::PRIVATE) }
-                .map_err(|error| Error::os(format_args!("map {len} bytes"), error))?;
+        let address = unsafe { mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), flags) }
+            .map_err(|error| Error::os(format_args!("map {len} bytes"), error))?;
         Ok(Self {
             address: address.expose_provenance(),
             len,

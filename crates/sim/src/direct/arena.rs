@@ -1,6 +1,7 @@
 //! The memory behind the in-process front's queues.
 
-use super::Memory;
+use super::device_memory::Inode;
+use super::{Memory, Platform};
 use crate::engine::Dma;
 use crate::error::Result;
 use crate::mapping::{Mapping, page_size};
@@ -15,12 +16,14 @@ pub(crate) struct Arena {
     spare: BTreeMap<usize, Dma>,
     /// Device memory by its faulting address.
     pub device_memory: BTreeMap<usize, Memory>,
+    pub dma_bufs: BTreeMap<Inode, Dma>,
+    pub platform: Platform,
     /// Keeps memory mapped while it is registered, by lkey.
     pub registered: BTreeMap<u32, Memory>,
 }
 
 impl Arena {
-    fn map(&mut self, len: usize) -> Result<Dma> {
+    pub(super) fn map(&mut self, len: usize) -> Result<Dma> {
         let mapping = Mapping::guarded(len)?;
         let memory = mapping.usable();
         self.mappings.push(mapping);

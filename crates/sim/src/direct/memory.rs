@@ -17,7 +17,7 @@ pub struct Memory {
 }
 
 impl Memory {
-    fn dma(&self) -> Dma {
+    pub(super) fn dma(&self) -> Dma {
         self.backing.usable().part(0, self.len)
     }
 
@@ -79,6 +79,12 @@ impl Arena {
         }
         Ok(Some(memory.dma().part(offset, len)))
     }
+
+    /// The memory that backs a range of device memory.
+    pub fn device_range(&self, address: usize, len: usize) -> Result<Dma> {
+        (self.device_backing(address, len)?)
+            .ok_or_else(|| Error::invalid(format!("{address:#x} is not device memory")))
+    }
 }
 
 impl Sim {
@@ -117,10 +123,9 @@ impl Sim {
             decoy: Some(Arc::new(Mapping::inaccessible(len)?)),
             ..host
         };
-        self.lock()
-            .arena
-            .device_memory
-            .insert(memory.address(), memory.clone());
+        let state = &mut *self.lock();
+        (state.engine.shared.regions.device_writes).add_memory(memory.dma());
+        (state.arena.device_memory).insert(memory.address(), memory.clone());
         Ok(memory)
     }
 

@@ -2,9 +2,11 @@
 
 mod arena;
 mod connect;
+mod device_memory;
 mod memory;
 mod queues;
 
 pub(crate) use arena::Arena;
+pub use device_memory::Platform;
 pub use memory::{Memory, Mr};
 pub use queues::{Cq, CqConfig, Qp, QpConfig, Register, Ring, Srq, SrqConfig};

@@ -2,6 +2,7 @@
 
 mod clock;
 mod cq;
+mod device_writes;
 mod dma;
 mod doorbell;
 mod objects;

@@ -1,6 +1,7 @@
 //! Protection domains and memory regions: what each key opens.
 
 use super::Dma;
+use super::device_writes::DeviceWrites;
 use crate::error::{Error, Result, require};
 use crate::wire::wqe::Pointer;
 use std::collections::{BTreeMap, VecDeque};
@@ -76,6 +77,7 @@ pub(crate) struct Regions {
     /// The device's own latest writes, which may change a gather buffer lawfully.
     recent_writes: VecDeque<Dma>,
     writes: u64,
+    pub device_writes: DeviceWrites,
 }
 
 impl Regions {
@@ -118,6 +120,10 @@ impl Regions {
         self.table
             .get(&(lkey >> 8))
             .is_some_and(|entry| entry.0.local == lkey)
+    }
+
+    pub fn cover_any_of(&self, memory: Dma) -> bool {
+        (self.table.values()).any(|entry| entry.1.memory.overlaps(memory))
     }
 
     pub fn uses(&self, pd: Pd) -> bool {
@@ -191,8 +197,8 @@ impl Regions {
     ) -> std::result::Result<(), String> {
         for part in window(list, offset, bytes.len()) {
             let (now, later) = bytes.split_at(part.length as usize);
-            self.resolve_to_write(pd, part, Access::LOCAL_WRITE)?
-                .write_in_order(0, now);
+            let memory = self.resolve_to_write(pd, part, Access::LOCAL_WRITE)?;
+            self.device_writes.write(memory, now);
             bytes = later;
         }
         Ok(())
@@ -200,6 +206,9 @@ impl Regions {
 
     fn sample(&self, pd: Pd, pointer: Pointer) -> Option<(Dma, Vec<u8>)> {
         let memory = self.resolve(pd, pointer, Access::empty()).ok()?;
+        if self.device_writes.is_unsettled(memory) {
+            return None;
+        }
         let head = memory.len().min(SAMPLE);
         let tail = (memory.len() - head).min(SAMPLE);
         let mut bytes = Vec::with_capacity(head + tail);

@@ -252,9 +252,9 @@ impl Qp {
                         address: pointer.address + from as u64,
                         ..*pointer
                     };
-                    shared
-                        .regions
-                        .resolve(self.setup.pd, part, Access::empty())?
+                    let regions = &shared.regions;
+                    (regions.device_writes)
+                        .before_read(regions.resolve(self.setup.pd, part, Access::empty())?)
                         .append_to(payload);
                 }
             }

@@ -222,6 +222,9 @@ impl Qp {
                 detail,
             ))
         })?;
+        if request.opcode.fetches() {
+            shared.regions.device_writes.before_read(memory);
+        }
         match request.opcode {
             Opcode::Read => memory.append_to(fetched),
             Opcode::FetchAdd => fetched.extend(
@@ -239,7 +242,7 @@ impl Qp {
                 };
                 fetched.extend(memory.update(swap).to_be_bytes());
             }
-            _ => memory.write_in_order(0, payload),
+            _ => shared.regions.device_writes.write(memory, payload),
         }
         Ok(())
     }

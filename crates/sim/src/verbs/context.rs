@@ -77,7 +77,7 @@ impl Context {
     }
 
     fn find_handler(&self, call: &mut Call) -> Result<(&'static str, Handler)> {
-        use super::commands::device;
+        use super::commands::{device, memory};
         match call.method() {
             (abi::UVERBS_OBJECT_DEVICE, abi::UVERBS_METHOD_INVOKE_WRITE) => {
                 let command = call.word(abi::UVERBS_ATTR_WRITE_CMD)? as u32;
@@ -98,6 +98,9 @@ impl Context {
             (abi::MLX5_IB_OBJECT_UAR, abi::MLX5_IB_METHOD_UAR_OBJ_DESTROY) => {
                 Ok(("freeing a doorbell page", device::free_uar))
             }
+            (abi::UVERBS_OBJECT_MR, abi::UVERBS_METHOD_REG_DMABUF_MR) => {
+                Ok(("ibv_reg_dmabuf_mr", memory::register_dma_buf))
+            }
             // On this answer libibverbs falls back to the classic command, or to sysfs.
             _ => Err(Error::new(libc::EPROTONOSUPPORT, "the method is unknown")),
         }
@@ -111,14 +114,14 @@ impl Context {
             &mut Command {
                 context: self,
                 engine: &mut state.engine,
-                arena: &state.arena,
+                arena: &mut state.arena,
                 channels,
             },
             call,
         );
         match &result {
             // Libraries find out what a device can do by trying.
-            Err(error) if error.errno() == libc::EOPNOTSUPP => state
+            Err(error) if matches!(error.errno(), libc::EOPNOTSUPP | libc::EBADF) => state
                 .engine
                 .shared
                 .report
@@ -154,7 +157,7 @@ impl Drop for Context {
         let mut command = Command {
             context: self,
             engine: &mut state.engine,
-            arena: &state.arena,
+            arena: &mut state.arena,
             channels: &mut Channels::new(),
         };
         for (_, handle) in handles {

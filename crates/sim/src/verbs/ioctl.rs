@@ -99,7 +99,7 @@ impl Call {
             .map_or(0, |attribute| attribute.len.into())
     }
 
-    fn read<T: Plain>(&mut self, id: u32) -> T {
+    pub fn read<T: Plain>(&mut self, id: u32) -> T {
         let (mut value, len, word) = (T::default(), self.len(id), self.word(id).unwrap_or(0));
         let source = if len <= 8 {
             ptr::from_ref(&word).cast()

@@ -23,6 +23,7 @@ mod commands;
 mod context;
 mod device;
 mod event_file;
+mod gpu_calls;
 #[doc(hidden)]
 pub mod hooks;
 mod host;
@@ -39,6 +40,7 @@ mod launcher;
 mod pin;
 
 pub use device::Device;
+pub use gpu_calls::GpuCalls;
 pub use launcher::{Launcher, Settings};
 
 use kernel_bindings as abi;

@@ -94,8 +94,8 @@ impl Registration {
             .arena
             .device_backing(start as usize, length as usize)?
         {
-            Some(memory) => memory,
-            None => pin::pin(start, length, access.contains(Access::LOCAL_WRITE))?,
+            Some(memory) if command.arena.platform.peer_memory => memory,
+            _ => pin::pin(start, length, access.contains(Access::LOCAL_WRITE))?,
         };
         let region = Region {
             pd,
@@ -134,6 +134,49 @@ pub(crate) fn register(command: &mut Command<'_>, call: &mut Call) -> Result<()>
         rkey: keys.remote,
         ..Default::default()
     });
+    Ok(())
+}
+
+pub(crate) fn register_dma_buf(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
+    if !command.arena.platform.dma_buf {
+        return Err(unsupported("dma-buf registration on this platform"));
+    }
+    let pd = command.pd(call.word(abi::UVERBS_ATTR_REG_DMABUF_MR_PD_HANDLE)? as u32)?;
+    let offset: u64 = call.read(abi::UVERBS_ATTR_REG_DMABUF_MR_OFFSET);
+    let length: u64 = call.read(abi::UVERBS_ATTR_REG_DMABUF_MR_LENGTH);
+    let iova: u64 = call.read(abi::UVERBS_ATTR_REG_DMABUF_MR_IOVA);
+    let fd: u32 = call.read(abi::UVERBS_ATTR_REG_DMABUF_MR_FD);
+    let flags: u32 = call.read(abi::UVERBS_ATTR_REG_DMABUF_MR_ACCESS_FLAGS);
+    let (access, page) = (rights(flags)?, page_size() as u64);
+    require!(
+        offset % page == iova % page,
+        "offset {offset:#x} and iova {iova:#x} differ within a page"
+    );
+    let whole = command.arena.dma_buf(fd as i32)?;
+    let size = whole.len() as u64;
+    require!(
+        length > 0 && offset <= size && length <= size - offset,
+        "{length} bytes at offset {offset:#x} are not a part of a dma-buf of {size} bytes"
+    );
+    let region = Region {
+        pd,
+        memory: whole.part(offset as usize, length as usize),
+        iova,
+        access,
+    };
+    let keys = command.engine.register(region, false)?;
+    // The exporter pins a dma-buf, so none of it counts against the memlock limit.
+    let handle = command.add(Object::Mr(Registration {
+        key: keys.local,
+        pinned: 0,
+        start: 0,
+        length,
+        iova,
+        flags,
+    }));
+    call.set_word(abi::UVERBS_ATTR_REG_DMABUF_MR_HANDLE, handle.into());
+    call.write(abi::UVERBS_ATTR_REG_DMABUF_MR_RESP_LKEY, &keys.local);
+    call.write(abi::UVERBS_ATTR_REG_DMABUF_MR_RESP_RKEY, &keys.remote);
     Ok(())
 }
 

@@ -61,7 +61,7 @@ impl Object {
 pub(super) struct Command<'a> {
     pub context: &'a mut Context,
     pub engine: &'a mut Engine,
-    pub arena: &'a Arena,
+    pub arena: &'a mut Arena,
     pub channels: &'a mut Channels,
 }
 
