@@ -4,11 +4,11 @@ set -eu
 cd "$(dirname "$0")/.."
 
 ibv='get_device_list|free_device_list|open_device|close_device|query_device|query_port'
-ibv="$ibv|alloc_pd|dealloc_pd|reg_mr|reg_mr_iova2|dereg_mr|create_ah|destroy_ah"
+ibv="$ibv|alloc_pd|dealloc_pd|reg_mr|reg_mr_iova2|dereg_mr|init_ah_from_wc|create_ah|destroy_ah"
 ibv="$ibv|create_cq|destroy_cq|create_srq|destroy_srq|query_srq"
 ibv="$ibv|create_qp|destroy_qp|modify_qp|query_qp|qp_to_qp_ex|get_async_event|ack_async_event"
 ibv="$ibv|create_comp_channel|destroy_comp_channel|get_cq_event|ack_cq_events|resize_cq"
-mlx5dv='is_supported|init_obj|create_cq|create_qp'
+mlx5dv='is_supported|query_device|init_obj|create_cq|create_qp'
 
 work=$(mktemp -d)
 trap 'rm -r "$work"' EXIT
@@ -22,7 +22,7 @@ echo '#include <infiniband/mlx5dv.h>' >"$work/verbs.h"
     --allowlist-function "ibv_($ibv)|_ibv_query_gid_ex|mlx5dv_($mlx5dv)" \
     --allowlist-type 'verbs_context|ibv_qp_ex|ibv_(access|send|wc)_flags|ibv_create_cq_(wc|attr)_flags' \
     --allowlist-type 'ibv_(qp|cq)_init_attr_mask|ibv_qp_attr_mask|ibv_qp_create_send_ops_flags' \
-    --allowlist-type 'mlx5dv_(obj_type|qp_create_flags|(qp|cq)_init_attr_mask)' \
+    --allowlist-type 'mlx5dv_(context_flags|obj_type|qp_create_flags|(qp|cq)_init_attr_mask)' \
     --allowlist-item 'IBV_LINK_LAYER_.*|ibv_gid_type|ib_uverbs_query_port_flags' \
     --blocklist-type 'pthread_.*|__pthread.*|__atomic_wide.*' \
     --raw-line 'use libc::{pthread_cond_t, pthread_mutex_t};'

@@ -195,6 +195,7 @@ impl Device {
             core,
             first_psn: RandomState::new().hash_one(parts.number) as u32 & MASK_24,
             queue_key: 0,
+            _scatters: None,
             parts,
         };
         Ok((qp, receives))

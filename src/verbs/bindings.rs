@@ -688,6 +688,25 @@ impl Default for ibv_global_route {
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
+pub struct ibv_grh {
+    pub version_tclass_flow: __be32,
+    pub paylen: __be16,
+    pub next_hdr: u8,
+    pub hop_limit: u8,
+    pub sgid: ibv_gid,
+    pub dgid: ibv_gid,
+}
+impl Default for ibv_grh {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
 pub struct ibv_ah_attr {
     pub grh: ibv_global_route,
     pub dlid: u16,
@@ -2164,6 +2183,89 @@ impl Default for verbs_context {
         }
     }
 }
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct mlx5dv_cqe_comp_caps {
+    pub max_num: u32,
+    pub supported_format: u32,
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct mlx5dv_sw_parsing_caps {
+    pub sw_parsing_offloads: u32,
+    pub supported_qpts: u32,
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct mlx5dv_striding_rq_caps {
+    pub min_single_stride_log_num_of_bytes: u32,
+    pub max_single_stride_log_num_of_bytes: u32,
+    pub min_single_wqe_log_num_of_strides: u32,
+    pub max_single_wqe_log_num_of_strides: u32,
+    pub supported_qpts: u32,
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct mlx5dv_dci_streams_caps {
+    pub max_log_num_concurent: u8,
+    pub max_log_num_errored: u8,
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct mlx5dv_sig_caps {
+    pub block_size: u64,
+    pub block_prot: u32,
+    pub t10dif_bg: u16,
+    pub crc_type: u16,
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct mlx5dv_crypto_caps {
+    pub failed_selftests: u16,
+    pub crypto_engines: u8,
+    pub wrapped_import_method: u8,
+    pub log_max_num_deks: u8,
+    pub flags: u32,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct mlx5dv_context {
+    pub version: u8,
+    pub flags: u64,
+    pub comp_mask: u64,
+    pub cqe_comp_caps: mlx5dv_cqe_comp_caps,
+    pub sw_parsing_caps: mlx5dv_sw_parsing_caps,
+    pub striding_rq_caps: mlx5dv_striding_rq_caps,
+    pub tunnel_offloads_caps: u32,
+    pub max_dynamic_bfregs: u32,
+    pub max_clock_info_update_nsec: u64,
+    pub flow_action_flags: u32,
+    pub dc_odp_caps: u32,
+    pub hca_core_clock: *mut ::core::ffi::c_void,
+    pub num_lag_ports: u8,
+    pub sig_caps: mlx5dv_sig_caps,
+    pub dci_streams_caps: mlx5dv_dci_streams_caps,
+    pub max_wr_memcpy_length: usize,
+    pub crypto_caps: mlx5dv_crypto_caps,
+}
+impl Default for mlx5dv_context {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub const MLX5DV_CONTEXT_FLAGS_CQE_V1: mlx5dv_context_flags = 1;
+pub const MLX5DV_CONTEXT_FLAGS_OBSOLETE: mlx5dv_context_flags = 2;
+pub const MLX5DV_CONTEXT_FLAGS_MPW_ALLOWED: mlx5dv_context_flags = 4;
+pub const MLX5DV_CONTEXT_FLAGS_ENHANCED_MPW: mlx5dv_context_flags = 8;
+pub const MLX5DV_CONTEXT_FLAGS_CQE_128B_COMP: mlx5dv_context_flags = 16;
+pub const MLX5DV_CONTEXT_FLAGS_CQE_128B_PAD: mlx5dv_context_flags = 32;
+pub const MLX5DV_CONTEXT_FLAGS_PACKET_BASED_CREDIT_MODE: mlx5dv_context_flags = 64;
+pub const MLX5DV_CONTEXT_FLAGS_REAL_TIME_TS: mlx5dv_context_flags = 128;
+pub type mlx5dv_context_flags = ::core::ffi::c_uint;
 pub const MLX5DV_CQ_INIT_ATTR_MASK_COMPRESSED_CQE: mlx5dv_cq_init_attr_mask = 1;
 pub const MLX5DV_CQ_INIT_ATTR_MASK_FLAGS: mlx5dv_cq_init_attr_mask = 2;
 pub const MLX5DV_CQ_INIT_ATTR_MASK_CQE_SIZE: mlx5dv_cq_init_attr_mask = 4;
@@ -2683,6 +2785,13 @@ pub struct Api {
     ) -> ::core::ffi::c_int,
     pub ibv_destroy_qp: unsafe extern "C" fn(qp: *mut ibv_qp) -> ::core::ffi::c_int,
     pub ibv_create_ah: unsafe extern "C" fn(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *mut ibv_ah,
+    pub ibv_init_ah_from_wc: unsafe extern "C" fn(
+        context: *mut ibv_context,
+        port_num: u8,
+        wc: *mut ibv_wc,
+        grh: *mut ibv_grh,
+        ah_attr: *mut ibv_ah_attr,
+    ) -> ::core::ffi::c_int,
     pub ibv_destroy_ah: unsafe extern "C" fn(ah: *mut ibv_ah) -> ::core::ffi::c_int,
     pub mlx5dv_create_cq: unsafe extern "C" fn(
         context: *mut ibv_context,
@@ -2694,6 +2803,10 @@ pub struct Api {
         qp_attr: *mut ibv_qp_init_attr_ex,
         mlx5_qp_attr: *mut mlx5dv_qp_init_attr,
     ) -> *mut ibv_qp,
+    pub mlx5dv_query_device: unsafe extern "C" fn(
+        ctx_in: *mut ibv_context,
+        attrs_out: *mut mlx5dv_context,
+    ) -> ::core::ffi::c_int,
     pub mlx5dv_init_obj:
         unsafe extern "C" fn(obj: *mut mlx5dv_obj, obj_type: u64) -> ::core::ffi::c_int,
     pub mlx5dv_is_supported: unsafe extern "C" fn(device: *mut ibv_device) -> bool,
@@ -2748,9 +2861,13 @@ impl Api {
         let ibv_query_qp = unsafe { __library.get(b"ibv_query_qp\0") }.map(|sym| *sym)?;
         let ibv_destroy_qp = unsafe { __library.get(b"ibv_destroy_qp\0") }.map(|sym| *sym)?;
         let ibv_create_ah = unsafe { __library.get(b"ibv_create_ah\0") }.map(|sym| *sym)?;
+        let ibv_init_ah_from_wc =
+            unsafe { __library.get(b"ibv_init_ah_from_wc\0") }.map(|sym| *sym)?;
         let ibv_destroy_ah = unsafe { __library.get(b"ibv_destroy_ah\0") }.map(|sym| *sym)?;
         let mlx5dv_create_cq = unsafe { __library.get(b"mlx5dv_create_cq\0") }.map(|sym| *sym)?;
         let mlx5dv_create_qp = unsafe { __library.get(b"mlx5dv_create_qp\0") }.map(|sym| *sym)?;
+        let mlx5dv_query_device =
+            unsafe { __library.get(b"mlx5dv_query_device\0") }.map(|sym| *sym)?;
         let mlx5dv_init_obj = unsafe { __library.get(b"mlx5dv_init_obj\0") }.map(|sym| *sym)?;
         let mlx5dv_is_supported =
             unsafe { __library.get(b"mlx5dv_is_supported\0") }.map(|sym| *sym)?;
@@ -2786,9 +2903,11 @@ impl Api {
             ibv_query_qp,
             ibv_destroy_qp,
             ibv_create_ah,
+            ibv_init_ah_from_wc,
             ibv_destroy_ah,
             mlx5dv_create_cq,
             mlx5dv_create_qp,
+            mlx5dv_query_device,
             mlx5dv_init_obj,
             mlx5dv_is_supported,
         })
@@ -2965,6 +3084,16 @@ impl Api {
     pub unsafe fn ibv_create_ah(&self, pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *mut ibv_ah {
         unsafe { (self.ibv_create_ah)(pd, attr) }
     }
+    pub unsafe fn ibv_init_ah_from_wc(
+        &self,
+        context: *mut ibv_context,
+        port_num: u8,
+        wc: *mut ibv_wc,
+        grh: *mut ibv_grh,
+        ah_attr: *mut ibv_ah_attr,
+    ) -> ::core::ffi::c_int {
+        unsafe { (self.ibv_init_ah_from_wc)(context, port_num, wc, grh, ah_attr) }
+    }
     pub unsafe fn ibv_destroy_ah(&self, ah: *mut ibv_ah) -> ::core::ffi::c_int {
         unsafe { (self.ibv_destroy_ah)(ah) }
     }
@@ -2983,6 +3112,13 @@ impl Api {
         mlx5_qp_attr: *mut mlx5dv_qp_init_attr,
     ) -> *mut ibv_qp {
         unsafe { (self.mlx5dv_create_qp)(context, qp_attr, mlx5_qp_attr) }
+    }
+    pub unsafe fn mlx5dv_query_device(
+        &self,
+        ctx_in: *mut ibv_context,
+        attrs_out: *mut mlx5dv_context,
+    ) -> ::core::ffi::c_int {
+        unsafe { (self.mlx5dv_query_device)(ctx_in, attrs_out) }
     }
     pub unsafe fn mlx5dv_init_obj(
         &self,

@@ -204,7 +204,16 @@ impl<D: Borrow<Doorbell>> QueuePair<UD, D> {
     /// Prepares to send datagrams to `peer` on `path`. The result suits any datagram QP of this
     /// device.
     pub fn destination_with(&self, peer: &Address, path: &Path) -> Result<Destination, Error> {
-        let (mut route, context) = (self.route(peer, path)?, &self.parts.device.0);
+        self.destination_on(self.route(peer, path)?, peer.qp_number, peer.queue_key)
+    }
+
+    pub(super) fn destination_on(
+        &self,
+        mut route: sys::ibv_ah_attr,
+        qp_number: u32,
+        queue_key: u32,
+    ) -> Result<Destination, Error> {
+        let context = &self.parts.device.0;
         let (mut request, mut exposed) = (sys::mlx5dv_obj::default(), sys::mlx5dv_ah::default());
         // SAFETY: the domain is live. The vector is 48 bytes in the handle, and is copied before
         // that is destroyed: the NIC knows nothing of handles.
@@ -215,7 +224,7 @@ impl<D: Borrow<Doorbell>> QueuePair<UD, D> {
             (request.ah.in_, request.ah.out) = (handle.raw(), &raw mut exposed);
             context.expose(request, sys::MLX5DV_OBJ_AH)?;
             let vector = exposed.av.cast::<[u8; 48]>().read();
-            Ok(Destination::new(vector, peer.qp_number, peer.queue_key))
+            Ok(Destination::new(vector, qp_number, queue_key))
         }
     }
 }

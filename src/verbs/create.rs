@@ -80,7 +80,7 @@ impl fmt::Debug for ThreadDomain {
 struct Shape {
     limits: sys::ibv_qp_cap,
     blueflame: bool,
-    scatter_to_cqe: bool,
+    scatter_to_cqe: Option<bool>,
     queue_key: u32,
 }
 
@@ -113,7 +113,7 @@ impl Device {
             shape: Shape {
                 limits,
                 blueflame: true,
-                scatter_to_cqe: true,
+                scatter_to_cqe: None,
                 queue_key: 0x1111_1111,
             },
             receive_cq: None,
@@ -192,11 +192,14 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
         self
     }
 
-    /// Whether the NIC may put small received messages inside their CQEs, as it does by default.
-    /// That saves it a write over PCIe, and costs the poller a copy. Turn it off to receive into
-    /// device memory.
+    /// Whether the NIC may put small received messages inside their CQEs. That saves it a write
+    /// over PCIe and costs the poller a copy, which the poller cannot make into device memory.
+    ///
+    /// By default it is on until the device has registered writable device memory, and such memory
+    /// is [refused](Error::ScatterToCqe) while a QP has it on by default. With `true`, a small
+    /// message for device memory comes as [`Undelivered`](crate::Undelivered).
     pub fn scatter_to_cqe(mut self, on: bool) -> Self {
-        self.shape.scatter_to_cqe = on;
+        self.shape.scatter_to_cqe = Some(on);
         self
     }
 
@@ -309,7 +312,8 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
             }),
             ..Default::default()
         };
-        let handle = create_qp(device, &mut request, shape.scatter_to_cqe)?;
+        let (scatter_to_cqe, by_default) = device.0.scatter.decide(shape.scatter_to_cqe);
+        let handle = create_qp(device, &mut request, scatter_to_cqe)?;
 
         let limits = sys::ibv_qp_cap {
             max_inline_data: request.cap.max_inline_data,
@@ -331,6 +335,8 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
         let (mut qp, receives) =
             unsafe { device.take_over(handle, limits, self.domain, cq, adoption, doorbell) }?;
         qp.queue_key = shape.queue_key;
+        // The NIC never puts a datagram in its CQE.
+        qp._scatters = by_default.filter(|_| !T::DATAGRAM);
         qp.start()?;
         Ok((qp, receives))
     }

@@ -3,11 +3,13 @@
 use core::ffi::CStr;
 use core::fmt;
 use std::string::String;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::vec::Vec;
 
 use super::error::{OTHER_DEVICE, in_range, matching, status};
 use super::handle::{Handle, Lines, api};
+use super::loopback::Loopback;
+use super::scatter::ScatterPolicy;
 use super::{Error, Port, sys};
 use crate::{AtomicOrder, RegionTable};
 
@@ -48,6 +50,8 @@ pub(super) struct Context {
     pub port: Port,
     /// Held while reading asynchronous events, so that one closing QP does not take another's.
     pub events: Mutex<()>,
+    pub scatter: ScatterPolicy,
+    pub loopback: Mutex<Weak<Mutex<Option<Loopback>>>>,
     pub regions: RegionTable<'static>,
     _region_storage: Lines,
     pub pd: Handle<sys::ibv_pd>,
@@ -206,6 +210,8 @@ impl Device {
             limits,
             port,
             events: Mutex::new(()),
+            scatter: ScatterPolicy::default(),
+            loopback: Mutex::default(),
             // SAFETY: the storage is new, and is dropped together with the table.
             regions: RegionTable::new(unsafe { storage.lend() }),
             _region_storage: storage,

@@ -88,6 +88,22 @@ pub enum Error {
          among each thread's QPs, or create them with `blueflame(false)`"
     )]
     NoRegister(io::Error),
+    /// rdma-core, the kernel or the device cannot register dma-bufs.
+    #[error(
+        "this machine cannot register a dma-buf with the NIC: that needs Linux 5.12 and rdma-core \
+         34 or later"
+    )]
+    NoDmaBuf,
+    /// Writable device memory was refused, because a QP has scatter-to-CQE on by default.
+    #[error(
+        "a QP of this device has scatter-to-CQE on by default, so its small messages could not \
+         reach device memory: register device memory before creating QPs, or create them with \
+         scatter-to-CQE off"
+    )]
+    ScatterToCqe,
+    /// The NIC could not read device memory in order to flush it.
+    #[error("cannot flush writes to device memory: {0}")]
+    Flush(io::Error),
     /// The objects or settings do not go together, as the text says.
     #[error("{0}")]
     Mismatch(&'static str),

@@ -28,12 +28,16 @@ mod completion;
 mod connect;
 mod create;
 mod device;
+mod device_region;
 mod error;
 mod handle;
+mod loopback;
 mod port;
 mod queue_pair;
 mod receive;
 mod region;
+mod reply;
+mod scatter;
 
 /// Generated bindings to libibverbs and libmlx5, for adopting objects and for calls that ringbell
 /// does not wrap.
@@ -52,8 +56,11 @@ pub use completion::CompletionQueue;
 pub use connect::Path;
 pub use create::{QueuePairBuilder, ThreadDomain};
 pub use device::{Device, DeviceOptions};
+pub use device_region::DeviceRegion;
 pub use error::Error;
 pub use port::{LinkLayer, Port};
 pub use queue_pair::QueuePair;
 pub use receive::{ReceiveQueue, SharedOptions, SharedReceiveQueue};
 pub use region::Region;
+#[cfg(feature = "cuda")]
+pub(crate) use region::page_size;

@@ -14,6 +14,7 @@ use super::create::DomainParts;
 use super::error::status;
 use super::handle::{Handle, Lines};
 use super::receive::SrqParts;
+use super::scatter::ByDefault;
 use super::{Device, Error, sys};
 use crate::{Batch, Doorbell, RC, SendQueue, Signalling, Transport};
 
@@ -134,6 +135,7 @@ pub struct QueuePair<T: Transport = RC, D: Borrow<Doorbell> = Doorbell> {
     pub(super) core: SendQueue<'static, T, D>,
     pub(super) first_psn: u32,
     pub(super) queue_key: u32,
+    pub(super) _scatters: Option<ByDefault>,
     pub(super) parts: Arc<QpParts>,
 }
 

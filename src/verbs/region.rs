@@ -56,6 +56,38 @@ impl Drop for Pinned {
     }
 }
 
+pub(crate) fn page_size() -> u64 {
+    // SAFETY: the call has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
+}
+
+/// The rights to ask the NIC for, when the caller wants `access`.
+pub(super) fn nic_rights(mut access: Access) -> Access {
+    // Other bits are verbs flags that change what addresses mean.
+    access &= Access::all();
+    if access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC) {
+        access |= Access::LOCAL_WRITE;
+    }
+    access
+}
+
+pub(super) fn registration_of(
+    handle: &Handle<sys::ibv_mr>,
+    address: u64,
+    len: usize,
+    access: Access,
+) -> Registration {
+    // SAFETY: a handle's object is live.
+    let keys = unsafe { *handle.raw() };
+    Registration {
+        address,
+        len,
+        local_key: LocalKey(keys.lkey),
+        remote_key: RemoteKey(keys.rkey),
+        access,
+    }
+}
+
 impl Device {
     /// Allocates and registers `len` bytes of zeros, aligned to a page.
     ///
@@ -102,35 +134,35 @@ impl Device {
         self.pin(Backing::Foreign(bytes), access)
     }
 
-    fn check_len(&self, len: usize) -> Result<(), Error> {
+    pub(crate) fn check_len(&self, len: usize) -> Result<(), Error> {
         let most = self.0.limits.max_mr_size.min(isize::MAX as u64);
         in_range("a region's length", len as u64, 1, most)
     }
 
-    fn pin(&self, backing: Backing, mut access: Access) -> Result<Region, Error> {
-        // Other bits are verbs flags that change what addresses mean.
-        access &= Access::all();
-        if access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC) {
-            access |= Access::LOCAL_WRITE;
-        }
-        let (Backing::Mapping(bytes) | Backing::Heap(bytes) | Backing::Foreign(bytes)) = backing;
+    /// # Safety
+    /// The range is valid until the result is closed.
+    pub(super) unsafe fn register_range(
+        &self,
+        start: *mut u8,
+        len: usize,
+        rights: Access,
+    ) -> Result<Handle<sys::ibv_mr>, Error> {
         let (api, pd) = (self.0.api, self.0.pd.raw());
-        // SAFETY: the backing is valid until `Pinned` has deregistered it.
+        // SAFETY: passed on to the caller.
         let handle = unsafe {
-            let region = api.ibv_reg_mr(pd, bytes.cast(), bytes.len(), access.bits() as i32);
+            let region = api.ibv_reg_mr(pd, start.cast(), len, rights.bits() as i32);
             Handle::own(region, api.ibv_dereg_mr)
         };
-        let handle = handle.ok_or_else(|| Error::last_pinning("ibv_reg_mr"))?;
-        // SAFETY: the registration is live.
-        let keys = unsafe { *handle.raw() };
+        handle.ok_or_else(|| Error::last_pinning("ibv_reg_mr"))
+    }
+
+    fn pin(&self, backing: Backing, access: Access) -> Result<Region, Error> {
+        let rights = nic_rights(access);
+        let (Backing::Mapping(bytes) | Backing::Heap(bytes) | Backing::Foreign(bytes)) = backing;
+        // SAFETY: the backing is valid until `Pinned` has deregistered it.
+        let handle = unsafe { self.register_range(bytes.cast(), bytes.len(), rights) }?;
+        let registration = registration_of(&handle, bytes.addr() as u64, bytes.len(), rights);
         let pinned = Pinned(ManuallyDrop::new((handle, backing)));
-        let registration = Registration {
-            address: bytes.addr() as u64,
-            len: bytes.len(),
-            local_key: LocalKey(keys.lkey),
-            remote_key: RemoteKey(keys.rkey),
-            access,
-        };
         // SAFETY: the registration is true, and the view drops before the memory and the table.
         let view =
             unsafe { crate::Region::host(self.0.regions_unbounded(), registration, bytes.cast()) }?;
