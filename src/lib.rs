@@ -34,6 +34,9 @@ mod arch;
 #[cfg(feature = "capi")]
 #[allow(unsafe_code)]
 mod capi;
+#[cfg(feature = "cuda")]
+#[allow(unsafe_code)]
+pub mod cuda;
 mod error;
 mod mlx5;
 #[allow(unsafe_code)]

@@ -1,0 +1,174 @@
+//! Registered GPU memory.
+
+use core::fmt;
+use core::ops::Deref;
+use std::string::String;
+
+use cudarc::driver::sys::CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER as OWNER;
+use cudarc::driver::sys::CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX as CURRENT;
+
+use super::driver::call;
+use super::memory::{Allocation, Home};
+use super::{Error, Flush, Gpu};
+use crate::DeviceMemory;
+use crate::verbs::DeviceRegion;
+
+/// How the NIC reaches a GPU region.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Route {
+    /// Through a dma-buf.
+    DmaBuf,
+    /// Through nvidia-peermem.
+    PeerMemory {
+        /// Why dma-buf, which is tried first, did not work.
+        dma_buf: String,
+    },
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::DmaBuf => "dma-buf",
+            Self::PeerMemory { .. } => "nvidia-peermem",
+        })
+    }
+}
+
+/// Registered GPU memory. It has the methods of [`ringbell::Region`](crate::Region), less those
+/// that touch its bytes with the CPU. `O` is the cudarc slice that owns the memory, if one does.
+///
+/// Dropping it deregisters the memory, and then frees it if it is the region's.
+pub struct Region<O = ()> {
+    /// Absent only while the region is being taken apart.
+    parts: Option<Parts<O>>,
+}
+
+pub(super) struct Parts<O> {
+    pub registered: DeviceRegion,
+    pub route: Route,
+    pub home: Home,
+    pub allocation: Option<Allocation>,
+    pub owner: O,
+}
+
+impl<O> Region<O> {
+    pub(super) fn new(parts: Parts<O>) -> Self {
+        Self { parts: Some(parts) }
+    }
+
+    #[inline(always)]
+    fn parts(&self) -> &Parts<O> {
+        // SAFETY: only `release` takes them, and the region is not used after that.
+        unsafe { self.parts.as_ref().unwrap_unchecked() }
+    }
+
+    fn release(&mut self) -> Option<O> {
+        let parts = self.parts.take()?;
+        if !parts.registered.close() {
+            // The NIC can still write the memory, so it must never be reused.
+            core::mem::forget((parts.allocation, parts.owner, parts.home));
+            return None;
+        }
+        Some(parts.owner)
+    }
+
+    /// The device pointer of the first byte, for kernels. Requests know it by the same number.
+    pub fn pointer(&self) -> u64 {
+        self.registration().address
+    }
+
+    /// The GPU that holds the memory.
+    pub fn gpu(&self) -> &Gpu {
+        &self.parts().home.gpu
+    }
+
+    /// How the memory was registered.
+    pub fn route(&self) -> &Route {
+        &self.parts().route
+    }
+
+    /// The slice that was registered.
+    pub fn owner(&self) -> &O {
+        &self.parts().owner
+    }
+
+    /// Deregisters the memory and gives the slice back, unless the NIC refuses to let go of it.
+    pub fn into_owner(mut self) -> Option<O> {
+        self.release()
+    }
+
+    /// Makes the data of every completion polled so far visible to this GPU's kernels, running ones
+    /// included. It returns at once where the GPU [needs no flush](Gpu::flush_method).
+    pub fn flush(&self) -> Result<(), Error> {
+        let parts = self.parts();
+        match parts.home.gpu.flush_method() {
+            Flush::NotNeeded => Ok(()),
+            // SAFETY: the driver has the function, and a context is current.
+            Flush::Driver => (parts.home.context)
+                .enter(|| unsafe { call!(cuFlushGPUDirectRDMAWrites(CURRENT, OWNER)) }),
+            Flush::NicRead => Ok(parts.registered.flush()?),
+        }
+    }
+
+    /// Runs `copy` on the address of `len` bytes at `offset`, unless there are none.
+    fn copy(
+        &self,
+        offset: usize,
+        len: usize,
+        copy: impl FnOnce(u64) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let room = self.len().saturating_sub(offset);
+        if len > room || offset > self.len() {
+            return Err(Error::OutOfBounds { len, room });
+        }
+        if len == 0 {
+            return Ok(());
+        }
+        (self.parts().home.context).enter(|| copy(self.pointer() + offset as u64))
+    }
+
+    /// Copies `bytes` into the region at `offset`, through the driver, and waits for that.
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        let (from, len) = (bytes.as_ptr().cast(), bytes.len());
+        // SAFETY: both ranges are `len` bytes long.
+        self.copy(offset, len, |to| unsafe {
+            call!(cuMemcpyHtoD_v2(to, from, len))
+        })
+    }
+
+    /// Fills `bytes` from the region at `offset`, through the driver. [`flush`](Self::flush) first
+    /// for received data.
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), Error> {
+        let (to, len) = (bytes.as_mut_ptr().cast(), bytes.len());
+        // SAFETY: both ranges are `len` bytes long.
+        self.copy(offset, len, |from| unsafe {
+            call!(cuMemcpyDtoH_v2(to, from, len))
+        })
+    }
+}
+
+impl<O> Drop for Region<O> {
+    fn drop(&mut self) {
+        self.release();
+    }
+}
+
+impl<O> Deref for Region<O> {
+    type Target = crate::Region<'static, DeviceMemory>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Self::Target {
+        &self.parts().registered
+    }
+}
+
+impl<O> fmt::Debug for Region<O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Region")
+            .field("gpu", &self.gpu().ordinal())
+            .field("route", self.route())
+            .field("registration", self.registration())
+            .finish()
+    }
+}

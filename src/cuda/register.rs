@@ -1,0 +1,130 @@
+//! Registering GPU memory: by dma-buf if possible, and otherwise through nvidia-peermem.
+
+use std::format;
+use std::os::fd::AsFd;
+use std::string::{String, ToString};
+
+use cudarc::driver::{CudaSlice, DevicePtr};
+
+use super::driver::failure;
+use super::memory::{Allocation, Home};
+use super::region::Parts;
+use super::{Error, Gpu, Region, Route};
+use crate::Access;
+use crate::verbs::{self, Device, DeviceRegion};
+
+type Registered = (DeviceRegion, Route, Home);
+
+fn region<O>(registered: Registered, allocation: Option<Allocation>, owner: O) -> Region<O> {
+    let (registered, route, home) = registered;
+    Region::new(Parts {
+        registered,
+        route,
+        home,
+        allocation,
+        owner,
+    })
+}
+
+impl Device {
+    /// Allocates and registers `len` bytes of zeros on `gpu`, in its primary context.
+    ///
+    /// Register writable GPU memory before creating QPs: see
+    /// [`scatter_to_cqe`](verbs::QueuePairBuilder::scatter_to_cqe).
+    pub fn allocate_gpu(&self, gpu: &Gpu, len: usize, access: Access) -> Result<Region, Error> {
+        self.check_len(len)?;
+        let allocation = Allocation::new(gpu, len)?;
+        // SAFETY: the region keeps the allocation, which keeps its context.
+        let registered = unsafe { self.reach_gpu(allocation.pointer, len, access) }?;
+        Ok(region(registered, Some(allocation), ()))
+    }
+
+    /// Registers a cudarc slice in place, and keeps it. It first waits for the slice's pending
+    /// work. On failure the slice comes back with the error.
+    #[allow(clippy::result_large_err)]
+    pub fn register_gpu<T>(
+        &self,
+        slice: CudaSlice<T>,
+        access: Access,
+    ) -> Result<Region<CudaSlice<T>>, (Error, CudaSlice<T>)> {
+        let (pointer, _) = slice.device_ptr(slice.stream());
+        let registered = (slice.stream().synchronize())
+            .map_err(|error| failure("cuStreamSynchronize", error))
+            // SAFETY: the region keeps the slice, which keeps its context.
+            .and_then(|()| unsafe { self.reach_gpu(pointer, slice.num_bytes(), access) });
+        match registered {
+            Ok(registered) => Ok(region(registered, None, slice)),
+            Err(error) => Err((error, slice)),
+        }
+    }
+
+    /// Registers GPU memory that stays the caller's: any part of an allocation, on any GPU.
+    ///
+    /// # Safety
+    /// The memory and its CUDA context outlive the region.
+    pub unsafe fn register_gpu_raw(
+        &self,
+        pointer: u64,
+        len: usize,
+        access: Access,
+    ) -> Result<Region, Error> {
+        // SAFETY: passed on to the caller.
+        Ok(region(
+            unsafe { self.reach_gpu(pointer, len, access) }?,
+            None,
+            (),
+        ))
+    }
+
+    /// # Safety
+    /// As for [`register_gpu_raw`](Self::register_gpu_raw).
+    unsafe fn reach_gpu(
+        &self,
+        pointer: u64,
+        len: usize,
+        access: Access,
+    ) -> Result<Registered, Error> {
+        self.check_len(len)?;
+        // SAFETY: passed on to the caller.
+        let home = unsafe { Home::of(pointer, len) }?;
+        home.synchronise_copies(pointer)?;
+
+        let dma_buf = if home.gpu.supports_dma_buf() {
+            let by_dma_buf = home.export(pointer, len).and_then(|(fd, offset)| {
+                Ok(self.register_dma_buf(fd.as_fd(), offset, len, pointer, access)?)
+            });
+            match by_dma_buf {
+                Ok(registered) => return Ok((registered, Route::DmaBuf, home)),
+                Err(error @ Error::Verbs(verbs::Error::ScatterToCqe)) => return Err(error),
+                Err(error) => error.to_string(),
+            }
+        } else {
+            "the driver exports none for this GPU, which needs NVIDIA's open kernel modules and \
+             CUDA 11.7 or later"
+                .into()
+        };
+        // SAFETY: it is GPU memory, which the caller keeps.
+        match unsafe { self.register_peer_memory(pointer, len, access) } {
+            Ok(registered) => Ok((registered, Route::PeerMemory { dma_buf }, home)),
+            Err(error @ verbs::Error::ScatterToCqe) => Err(error.into()),
+            Err(_) if home.gpu.supports_gpudirect() && !home.rdma_capable => {
+                Err(Error::NotRdmaCapable)
+            }
+            Err(error) => Err(Error::NoRoute {
+                dma_buf,
+                peer_memory: explain_peer_memory(&home.gpu, &error),
+            }),
+        }
+    }
+}
+
+fn explain_peer_memory(gpu: &Gpu, error: &verbs::Error) -> String {
+    match error {
+        _ if !gpu.supports_gpudirect() => format!("{} has no GPUDirect RDMA", gpu.name()),
+        // With no module to claim the address, the kernel looks for host pages there.
+        verbs::Error::Call { error: cause, .. } if cause.raw_os_error() == Some(libc::EFAULT) => {
+            format!("{error}, so load it with `modprobe nvidia-peermem`")
+        }
+        _ => error.to_string(),
+    }
+}
