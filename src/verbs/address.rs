@@ -6,7 +6,7 @@ use std::net::Ipv6Addr;
 
 use super::adopt::qp_type;
 use super::error::matching;
-use super::{Error, LinkLayer, QueuePair};
+use super::{Device, Error, LinkLayer, QueuePair, sys};
 use crate::mlx5::MASK_24;
 use crate::{Doorbell, Transport};
 
@@ -133,21 +133,33 @@ pub(super) fn swap<const N: usize>(
     Ok(theirs)
 }
 
+impl Device {
+    /// The address of a QP of this device that was made with verbs calls. Its first sequence number
+    /// and its queue key are 0: set them if the QP's are not.
+    pub fn address_of(&self, qp_number: u32, qp_type: sys::ibv_qp_type) -> Address {
+        let port = self.port();
+        Address {
+            qp_number,
+            first_psn: 0,
+            queue_key: 0,
+            qp_type: qp_type as u8,
+            max_reads: self.attributes().max_qp_rd_atom.clamp(0, 128) as u8,
+            link_layer: port.link_layer,
+            global: port.global,
+            lid: port.lid,
+            mtu: port.mtu as u16,
+            gid: port.gid,
+        }
+    }
+}
+
 impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
     /// What to tell the peer.
     pub fn address(&self) -> Address {
-        let context = &self.parts.device.0;
         Address {
-            qp_number: self.parts.number,
             first_psn: self.first_psn,
             queue_key: self.queue_key,
-            qp_type: qp_type::<T>() as u8,
-            max_reads: context.limits.max_qp_rd_atom.clamp(0, 128) as u8,
-            link_layer: context.port.link_layer,
-            global: context.port.global,
-            lid: context.port.lid,
-            mtu: context.port.mtu as u16,
-            gid: context.port.gid,
+            ..(self.parts.device).address_of(self.parts.number, qp_type::<T>())
         }
     }
 }

@@ -7,7 +7,7 @@ use super::address::swap;
 use super::error::{in_range, matching};
 use super::handle::Handle;
 use super::queue_pair::query;
-use super::{Address, Error, LinkLayer, QueuePair, sys};
+use super::{Address, Device, Error, LinkLayer, QueuePair, sys};
 use crate::{Access, Connected, Destination, Doorbell, Transport, UD};
 
 /// How packets reach a peer, and how long a reliable connection keeps trying. Fill it in with
@@ -99,9 +99,18 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
         self.core.set_ready(true);
         Ok(())
     }
+}
 
-    fn route(&self, peer: &Address, path: &Path) -> Result<sys::ibv_ah_attr, Error> {
-        let (own, port) = (self.address(), &self.parts.device.0.port);
+impl Device {
+    /// The address vector from a QP of this device at `own` to `peer`, for connecting a QP or
+    /// making an address handle with verbs calls. It fails if the two cannot talk.
+    pub fn route(
+        &self,
+        own: &Address,
+        peer: &Address,
+        path: &Path,
+    ) -> Result<sys::ibv_ah_attr, Error> {
+        let port = self.port();
         own.check_peer(peer)?;
         let ethernet = port.link_layer == LinkLayer::Ethernet;
         in_range(
@@ -151,7 +160,7 @@ impl<T: Connected, D: Borrow<Doorbell>> QueuePair<T, D> {
 
     /// Connects to `peer` on `path`, with the smaller of the two ports' MTUs.
     pub fn connect_with(&mut self, peer: &Address, path: &Path) -> Result<(), Error> {
-        let route = self.route(peer, path)?;
+        let route = self.parts.device.route(&self.address(), peer, path)?;
         in_range("timeout", path.timeout, 0, 31)?;
         in_range("retries", path.retries, 0, 7)?;
         in_range("receiver_retries", path.receiver_retries, 0, 7)?;
@@ -204,7 +213,8 @@ impl<D: Borrow<Doorbell>> QueuePair<UD, D> {
     /// Prepares to send datagrams to `peer` on `path`. The result suits any datagram QP of this
     /// device.
     pub fn destination_with(&self, peer: &Address, path: &Path) -> Result<Destination, Error> {
-        self.destination_on(self.route(peer, path)?, peer.qp_number, peer.queue_key)
+        let route = self.parts.device.route(&self.address(), peer, path)?;
+        self.destination_on(route, peer.qp_number, peer.queue_key)
     }
 
     pub(super) fn destination_on(

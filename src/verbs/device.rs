@@ -225,6 +225,11 @@ impl Device {
         &self.0.name
     }
 
+    /// What `ibv_query_device` reported: its identity, firmware and limits.
+    pub fn attributes(&self) -> &sys::ibv_device_attr {
+        &self.0.limits
+    }
+
     /// The port in use.
     pub fn port(&self) -> &Port {
         &self.0.port
