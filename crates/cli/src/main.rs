@@ -2,6 +2,7 @@
 
 mod bench;
 mod sim;
+mod stock;
 
 use clap::{Parser, Subcommand};
 use std::process::ExitCode;

@@ -5,19 +5,13 @@
 
 use crate::bench::case::QUEUE_KEY;
 use crate::bench::endpoint::{Delivery, each_batch, each_empty_poll, each_poll, each_request};
+use crate::stock::call;
 use ringbell::verbs::sys::*;
 use std::ffi::c_int;
 use std::ptr::{from_ref, null_mut};
 
 /// The error number of a refused call.
 pub type Posted = Result<(), c_int>;
-
-/// Calls a provider's function with no test for null, as C does.
-macro_rules! call {
-    ($function:expr, $($argument:expr),*) => {
-        $function.unwrap_unchecked()($($argument),*)
-    };
-}
 
 #[inline(always)]
 fn posted(errno: c_int) -> Posted {

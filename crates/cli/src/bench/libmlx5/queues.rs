@@ -8,10 +8,10 @@ use super::library::{Library, done, made};
 use crate::bench::cache::HotRing;
 use crate::bench::case::{Case, Operation, QUEUE_KEY, ROUND};
 use crate::bench::endpoint::CQ_ENTRIES;
-use anyhow::{Context as _, Result};
+use crate::stock::{connect, initialise, lockless_domain};
+use anyhow::Result;
 use ringbell::verbs::sys::*;
 use ringbell_sim::{Memory, verbs::Device};
-use std::mem::offset_of;
 use std::ptr::null_mut;
 
 const PORT: u8 = 1;
@@ -49,30 +49,16 @@ impl Context {
     pub fn open(library: &'static Library, device: &Device, locking: Locking) -> Result<Self> {
         let (api, context) = (&library.api, library.open(device, locking)?);
         let mut port = ibv_port_attr::default();
-        // SAFETY: the context is open, and libmlx5 puts each inside a `verbs_context`.
+        // SAFETY: the context is open, and so is the new domain.
         let pd = unsafe {
             done(
                 "ibv_query_port",
                 api.ibv_query_port(context, PORT, (&raw mut port).cast()),
             )?;
             let pd = made("ibv_alloc_pd", api.ibv_alloc_pd(context))?;
-            let extended = context
-                .byte_sub(offset_of!(verbs_context, context))
-                .cast::<verbs_context>();
-            if locking == Locking::Lockless {
-                let calls = (*extended).alloc_td.zip((*extended).alloc_parent_domain);
-                let (alloc_td, alloc_parent) = calls.context("libmlx5 has no thread domains")?;
-                let mut parent = ibv_parent_domain_init_attr {
-                    pd,
-                    td: made("ibv_alloc_td", alloc_td(context, &mut Default::default()))?,
-                    ..Default::default()
-                };
-                made(
-                    "ibv_alloc_parent_domain",
-                    alloc_parent(context, &mut parent),
-                )?
-            } else {
-                pd
+            match locking {
+                Locking::Lockless => lockless_domain(pd)?.0,
+                _ => pd,
             }
         };
         let path = ibv_ah_attr {
@@ -221,8 +207,8 @@ impl Context {
     /// `qp` is live.
     unsafe fn connect(&self, qp: *mut ibv_qp) -> Result<()> {
         // SAFETY: the caller vouches for the QP.
-        let (number, qp_type) = unsafe { ((*qp).qp_num, (*qp).qp_type) };
-        let mut attributes = ibv_qp_attr {
+        let number = unsafe { (*qp).qp_num };
+        let attributes = ibv_qp_attr {
             port_num: PORT,
             qkey: QUEUE_KEY,
             qp_access_flags: EVERY_RIGHT,
@@ -234,27 +220,10 @@ impl Context {
             timeout: 14,
             ..Default::default()
         };
-        let peer = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
-        let responder = IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
-        let requester =
-            IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
-        let [init, receive, send] = match qp_type {
-            IBV_QPT_UD => [IBV_QP_QKEY, 0, 0],
-            _ => [IBV_QP_ACCESS_FLAGS, peer | responder, requester],
-        };
-        for (state, mask) in [
-            (IBV_QPS_INIT, init | IBV_QP_PKEY_INDEX | IBV_QP_PORT),
-            (IBV_QPS_RTR, receive),
-            (IBV_QPS_RTS, send | IBV_QP_SQ_PSN),
-        ] {
-            attributes.qp_state = state;
-            // SAFETY: the caller vouches for the QP.
-            let errno = unsafe {
-                self.api
-                    .ibv_modify_qp(qp, &mut attributes, (mask | IBV_QP_STATE) as _)
-            };
-            done("ibv_modify_qp", errno)?;
+        // SAFETY: the caller vouches for the QP.
+        unsafe {
+            initialise(self.api, qp, attributes)?;
+            connect(self.api, qp, attributes)
         }
-        Ok(())
     }
 }

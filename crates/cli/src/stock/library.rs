@@ -1,0 +1,57 @@
+//! Loads libmlx5, and checks its calls.
+
+use anyhow::{Result, ensure};
+use ringbell::verbs::sys::Api;
+use std::ffi::{CStr, OsStr, c_int};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+
+pub struct Library {
+    pub api: Api,
+}
+
+impl Library {
+    /// The library stays loaded, since libibverbs keeps pointers into it.
+    pub fn from_file(file: &OsStr) -> Result<&'static Self> {
+        // SAFETY: the user names a libmlx5, whose functions have the types of its headers.
+        let api = unsafe { Api::new(file) }?;
+        Ok(Box::leak(Box::new(Self { api })))
+    }
+
+    /// The name of the real file, which ends in rdma-core's release.
+    pub fn version(&self) -> String {
+        // SAFETY: all zeroes is a valid `Dl_info`, and a name that `dladdr` gives is a C string.
+        let file = unsafe {
+            let mut info: libc::Dl_info = std::mem::zeroed();
+            let found = libc::dladdr(self.api.mlx5dv_init_obj as _, &mut info) != 0;
+            found.then(|| OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()))
+        };
+        let file = file.and_then(|file| std::fs::canonicalize(file).ok());
+        let name = file.as_deref().and_then(std::path::Path::file_name);
+        name.map_or("unknown version".into(), |name| name.display().to_string())
+    }
+}
+
+/// Calls a provider's function with no test for null, as C does.
+macro_rules! call {
+    ($function:expr, $($argument:expr),*) => {
+        $function.unwrap_unchecked()($($argument),*)
+    };
+}
+pub(crate) use call;
+
+/// Checks a call that returns an object.
+pub fn made<T>(call: &str, object: *mut T) -> Result<*mut T> {
+    ensure!(!object.is_null(), "{call}: {}", io::Error::last_os_error());
+    Ok(object)
+}
+
+/// Checks a call that returns an error number.
+pub fn done(call: &str, errno: c_int) -> Result<()> {
+    ensure!(
+        errno == 0,
+        "{call}: {}",
+        io::Error::from_raw_os_error(errno)
+    );
+    Ok(())
+}

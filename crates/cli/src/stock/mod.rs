@@ -1,0 +1,8 @@
+//! The stock libmlx5, which the commands compare ringbell with.
+
+mod library;
+mod setup;
+
+pub(crate) use library::call;
+pub use library::{Library, done, made};
+pub use setup::{connect, initialise, lockless_domain};
