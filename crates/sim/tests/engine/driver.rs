@@ -231,12 +231,7 @@ pub fn pair_with(
 ) -> (Sim, End, End) {
     let sim = Sim::new(config);
     let [a, b] = [(); 2].map(|()| End::new(&sim, transport, cq, &adjust));
-    match transport {
-        Transport::Ud => [&a, &b]
-            .iter()
-            .for_each(|end| sim.activate_ud(end.qp.qpn, QKEY).unwrap()),
-        _ => sim.connect(a.qp.qpn, b.qp.qpn).unwrap(),
-    }
+    start(&sim, transport, &a, &b);
     (sim, a, b)
 }
 
@@ -257,4 +252,13 @@ pub fn broken(sim: &Sim) -> Vec<Rule> {
         .iter()
         .map(|violation| violation.rule)
         .collect()
+}
+
+pub fn start(sim: &Sim, transport: Transport, a: &End, b: &End) {
+    match transport {
+        Transport::Ud => [a, b]
+            .iter()
+            .for_each(|end| sim.activate_ud(end.qp.qpn, QKEY).unwrap()),
+        _ => sim.connect(a.qp.qpn, b.qp.qpn).unwrap(),
+    }
 }

@@ -1,4 +1,9 @@
 //! Drives the in-process front with hand-built WQEs.
 
+mod completions;
+mod doorbells;
 mod driver;
+mod failures;
 mod operations;
+mod receives;
+mod send_rules;
