@@ -1,6 +1,7 @@
 //! The `verbs` feature, on the stock libibverbs and libmlx5 over the software NIC.
 
 mod adoption;
+mod atomics;
 mod closing;
 mod events;
 mod refusals;

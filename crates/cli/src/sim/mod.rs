@@ -66,7 +66,7 @@ enum Trait {
     NoBlueflame,
     /// Free-running completion timestamps only
     NoRealTime,
-    /// Atomics return their old value big-endian
+    /// Atomics return their old value big-endian, so verbs reports none
     BigEndianAtomics,
     /// mlx5_0 and mlx5_1, on one link
     TwoDevices,

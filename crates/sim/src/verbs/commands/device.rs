@@ -1,7 +1,6 @@
 //! Opening and querying the device, and its doorbell pages.
 
 use super::{Command, Object, unsupported};
-use crate::LinkLayer;
 use crate::engine::MAX_MESSAGE;
 use crate::engine::report::Subject;
 use crate::error::{Error, Result, require};
@@ -10,6 +9,7 @@ use crate::verbs::abi;
 use crate::verbs::event_file::EventFile;
 use crate::verbs::host::{Driver, sysfs};
 use crate::verbs::ioctl::{Call, bytes_of};
+use crate::{AtomicReply, LinkLayer};
 use rustix::fs::{FallocateFlags, fallocate};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
@@ -110,7 +110,13 @@ pub(crate) fn open(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
 }
 
 pub(crate) fn query(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
+    const ATOMIC_NONE: u32 = 0;
     const ATOMIC_HCA: u32 = 1;
+    // Verbs promises results in host order, so the kernel hides atomics that reply otherwise.
+    let atomic_cap = match command.engine.shared.config.profile.atomic_reply {
+        AtomicReply::HostOrder => ATOMIC_HCA,
+        AtomicReply::BigEndian => ATOMIC_NONE,
+    };
     let is_mlx5 = command.context.node.driver == Driver::Mlx5;
     let guid = command.port().guid().to_be();
     let flags = abi::IB_UVERBS_DEVICE_PORT_ACTIVE_EVENT
@@ -136,7 +142,7 @@ pub(crate) fn query(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
         max_qp_rd_atom: MAX_FETCHES.into(),
         max_res_rd_atom: MAX_QP * u32::from(MAX_FETCHES),
         max_qp_init_rd_atom: MAX_FETCHES.into(),
-        atomic_cap: ATOMIC_HCA,
+        atomic_cap,
         max_ah: i32::MAX as u32,
         max_srq: 1 << 22,
         max_srq_wr: MAX_WQES - 1,
