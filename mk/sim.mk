@@ -1,8 +1,21 @@
 # Targets of the software ConnectX. Run them from the repository root.
 
 BINDGEN ?= bindgen
+MICROMAMBA ?= micromamba
+SIM_CONDA := $(abspath $(or $(CARGO_TARGET_DIR),target))/sim-conda-forge
 
-.PHONY: sim-bindings
+.PHONY: sim-bindings bench-sim test-sim-conda
+
+bench-sim:
+	cargo bench --package ringbell-cli --bench sim
+
+# The tests of `ringbell sim` again, on a recent rdma-core and UCX. perftest stays the system's.
+test-sim-conda: $(SIM_CONDA)/bin/ucx_perftest
+	RDMA_PREFIX=$(SIM_CONDA) cargo test --package ringbell-cli --test sim
+
+$(SIM_CONDA)/bin/ucx_perftest:
+	@command -v $(MICROMAMBA) >/dev/null || { echo "this needs micromamba: https://mamba.readthedocs.io" >&2; exit 1; }
+	$(MICROMAMBA) create --yes --quiet --prefix $(SIM_CONDA) --override-channels --channel conda-forge rdma-core=65 ucx=1.22
 
 # Needs bindgen-cli, clang and the kernel's headers (linux-libc-dev).
 sim-bindings:
