@@ -50,6 +50,13 @@ pub enum Step {
     PollEmpty,
 }
 
+/// Where the queues' memory is when the timed step starts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Setting {
+    /// In this core's cache.
+    Hot,
+}
+
 #[derive(Clone, Copy)]
 pub struct Case {
     pub name: &'static str,
@@ -63,6 +70,7 @@ pub struct Case {
     /// QPs that share the table and the completion queue. Their completions alternate.
     pub qps: usize,
     pub shared_receives: bool,
+    pub setting: Setting,
 }
 
 /// Every case, in the order of the report.
@@ -77,6 +85,7 @@ pub fn all() -> Vec<Case> {
         bytes: (CQE_PAYLOAD + 1, 64),
         qps: 1,
         shared_receives: false,
+        setting: Setting::Hot,
     };
     let post = |name, operation| case(name, PostSends, operation);
     let write = |name, form| Case {
@@ -133,6 +142,11 @@ pub struct Operands {
 }
 
 impl Case {
+    /// Whether its rounds have the usual shape: [`LAPS`] passes over the table, on hot rings.
+    pub fn is_plain(&self) -> bool {
+        self.setting == Setting::Hot
+    }
+
     pub fn table(&self) -> Vec<Operands> {
         let (least, most) = self.bytes;
         let operands = |index: usize| Operands {

@@ -11,6 +11,7 @@ mod libmlx5;
 mod meter;
 mod native;
 mod path;
+mod peers;
 mod plan;
 mod report;
 mod rig;
@@ -18,11 +19,10 @@ mod timing;
 
 use anyhow::{Result, ensure};
 use clap::builder::PossibleValuesParser;
-use libmlx5::Library;
 use path::Path;
+use peers::Peers;
 use plan::Plan;
 use report::Report;
-use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 use std::time::Duration;
@@ -42,7 +42,7 @@ pub struct Args {
     batch: Vec<usize>,
 
     /// Run only these paths
-    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = Path::ALL.map(Path::name))]
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = path_names())]
     path: Vec<String>,
 
     /// How long to take samples [default: 0.5 for each row, and at least 2]
@@ -57,9 +57,8 @@ pub struct Args {
     #[arg(long)]
     json: bool,
 
-    /// The libmlx5 to compare with
-    #[arg(long, value_name = "FILE", default_value = "libmlx5.so.1")]
-    libmlx5: OsString,
+    #[command(flatten)]
+    files: peers::Files,
 
     /// Be the run that callgrind counts
     #[arg(long, hide = true)]
@@ -70,6 +69,10 @@ fn case_names() -> PossibleValuesParser {
     let mut names: Vec<_> = case::all().iter().map(|case| case.name).collect();
     names.dedup();
     PossibleValuesParser::new(names)
+}
+
+fn path_names() -> PossibleValuesParser {
+    PossibleValuesParser::new(Path::ALL.iter().map(|path| path.name()))
 }
 
 fn seconds(text: &str) -> Result<Duration> {
@@ -87,17 +90,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut paths = Path::ALL.to_vec();
     paths.retain(|path| allows(&args.path, path.name()));
 
-    let wants_library = paths.iter().any(|path| path.is_libmlx5());
-    let library = match wants_library.then(|| Library::load(&args.libmlx5)) {
-        // A path that was asked for by name is not left out.
-        Some(Err(missing)) if !args.path.is_empty() => return Err(missing),
-        Some(Err(missing)) => {
-            eprintln!("ringbell: {missing:#}");
-            None
-        }
-        loaded => loaded.transpose()?,
-    };
-    let plan = Plan::new(&cases, &paths, library);
+    let peers = Peers::load(&args.files, &paths, !args.path.is_empty())?;
+    let plan = Plan::new(&cases, &paths, peers);
     ensure!(
         !plan.jobs.is_empty(),
         "nothing matches --case, --batch and --path together: run without them to see every row"

@@ -2,8 +2,9 @@
 
 use super::case::{Case, Form, Step};
 use super::endpoint::Endpoint;
-use super::libmlx5::{self, Interface, Library, Locking};
+use super::libmlx5::{self, Interface, Locking};
 use super::native;
+use super::peers::Peers;
 use anyhow::{Context, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -13,7 +14,7 @@ pub enum Path {
 }
 
 impl Path {
-    pub const ALL: [Self; 5] = [
+    pub const ALL: &[Self] = &[
         Self::Ringbell,
         Self::Libmlx5(Interface::Classic, Locking::Locked),
         Self::Libmlx5(Interface::Extended, Locking::Locked),
@@ -32,8 +33,18 @@ impl Path {
         }
     }
 
+    /// Whether ratios are taken to it.
     pub fn is_libmlx5(self) -> bool {
         matches!(self, Self::Libmlx5(..))
+    }
+
+    pub fn needs_libmlx5(self) -> bool {
+        self.is_libmlx5()
+    }
+
+    /// Whether it is offered more than the [plain](Case::is_plain) cases.
+    pub fn runs_variants(self) -> bool {
+        self == Self::Ringbell || self.is_libmlx5()
     }
 
     /// The work that this path does for `case`, if it has calls for it.
@@ -49,11 +60,11 @@ impl Path {
     }
 
     /// Makes connected queues on a sim of their own.
-    pub fn open(self, case: &Case, library: Option<&'static Library>) -> Result<Endpoint> {
+    pub fn open(self, case: &Case, peers: &Peers) -> Result<Endpoint> {
         match self {
             Self::Ringbell => native::open(case),
             Self::Libmlx5(interface, locking) => {
-                let library = library.context("libmlx5 is not loaded")?;
+                let library = peers.libmlx5.context("libmlx5 is not loaded")?;
                 libmlx5::open(library, case, interface, locking)
             }
         }

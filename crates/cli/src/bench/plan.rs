@@ -1,8 +1,8 @@
 //! Which cases are run on which paths.
 
 use super::case::Case;
-use super::libmlx5::Library;
 use super::path::Path;
+use super::peers::Peers;
 use super::rig::Rig;
 use anyhow::{Context, Result};
 use std::fmt;
@@ -23,25 +23,25 @@ impl fmt::Display for Job {
 pub struct Plan {
     /// The jobs of one case are neighbours.
     pub jobs: Vec<Job>,
-    pub library: Option<&'static Library>,
+    pub peers: Peers,
 }
 
 impl Plan {
-    /// Without a library, its paths are left out.
-    pub fn new(cases: &[Case], paths: &[Path], library: Option<&'static Library>) -> Self {
+    /// The paths of a missing peer are left out.
+    pub fn new(cases: &[Case], paths: &[Path], peers: Peers) -> Self {
         let mut jobs = Vec::new();
         for &case in cases {
             for &path in paths {
-                if library.is_some() || !path.is_libmlx5() {
+                if peers.serve(path) && (case.is_plain() || path.runs_variants()) {
                     jobs.extend(path.version_of(case).map(|case| Job { case, path }));
                 }
             }
         }
-        Self { jobs, library }
+        Self { jobs, peers }
     }
 
     pub fn rig(&self, job: Job) -> Result<Rig> {
-        let endpoint = job.path.open(&job.case, self.library);
+        let endpoint = job.path.open(&job.case, &self.peers);
         Rig::new(
             job,
             endpoint.with_context(|| format!("cannot set up {job}"))?,

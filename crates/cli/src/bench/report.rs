@@ -91,7 +91,7 @@ impl Report {
             cpu: cpu_model(),
             pinned_to: timings.pinned_to,
             optimised: !cfg!(debug_assertions),
-            libmlx5: plan.library.map(|library| library.version()),
+            libmlx5: plan.peers.libmlx5.map(|library| library.version()),
             simd: timings.simd,
             instructions_simd: counts.and_then(|counts| counts.simd),
             samples: timings.samples,
@@ -109,7 +109,7 @@ impl Report {
         figure: impl Fn(&Cell) -> Option<f64>,
         text: impl Fn(&Cell) -> String,
     ) -> fmt::Result {
-        let mut paths: Vec<_> = super::Path::ALL.map(|path| path.name()).into();
+        let mut paths: Vec<_> = super::Path::ALL.iter().map(|path| path.name()).collect();
         paths.retain(|&path| self.cases.iter().any(|cell| cell.path == path));
         let mut lines = vec![
             ["", ""].map(String::from).to_vec(),

@@ -14,7 +14,7 @@ fn case(name: &str) -> Case {
 }
 
 fn open(case: Case) -> Endpoint {
-    Path::Ringbell.open(&case, None).unwrap()
+    Path::Ringbell.open(&case, &Default::default()).unwrap()
 }
 
 #[track_caller]
