@@ -16,7 +16,7 @@ pub const RINGBELL_CQ_UNCHECKED: u32 = 1;
 
 /// A completion queue. Every QP that completes on it must be attached to it.
 pub struct ringbell_cq {
-    core: NonNull<CompletionQueue<'static>>,
+    pub(super) core: NonNull<CompletionQueue<'static>>,
     /// The queue that `core` is part of, if the library made it.
     #[cfg(feature = "verbs")]
     pub(super) verbs: Option<NonNull<crate::verbs::CompletionQueue>>,
@@ -157,7 +157,7 @@ pub extern "C" fn ringbell_cq_unreserved(cq: Option<&mut ringbell_cq>) -> u32 {
 /// solicited message. `*may_sleep` says whether it is safe to wait for that. If not, completions
 /// are waiting: poll, and arm again. A wake-up can find the queue empty.
 ///
-/// On a queue from `ringbell_cq_create` this reads all earlier events itself. On any other the
+/// On a queue with `RINGBELL_CQ_EVENTS` this reads all earlier events itself. On any other the
 /// caller reads them, and must first pass each to `ringbell_cq_count_events`.
 #[unsafe(no_mangle)]
 pub extern "C" fn ringbell_cq_arm(
@@ -172,6 +172,11 @@ pub extern "C" fn ringbell_cq_arm(
         } else {
             Wake::Any
         };
+        #[cfg(feature = "verbs")]
+        if cq.verbs.is_some() && cq.reads_own_events()? {
+            may_sleep.write(cq.made()?.arm(wake)?);
+            return Ok(());
+        }
         may_sleep.write(cq.core().arm(wake)?);
         Ok(())
     })

@@ -6,7 +6,6 @@
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
 // The script that builds the libraries sets `freestanding`.
 #![allow(unexpected_cfgs)]
-#![cfg_attr(feature = "verbs", allow(dead_code))]
 
 // The header has this order.
 mod result;
@@ -34,6 +33,9 @@ mod bulk;
 mod raw;
 
 mod poll;
+
+#[cfg(feature = "verbs")]
+mod verbs;
 
 /// Nothing can panic, but the compiler wants to know what would happen.
 #[cfg(freestanding)]

@@ -21,6 +21,13 @@ pub const RINGBELL_ACCESS_REMOTE_READ: u32 = 4;
 /// Peers may aim atomics at the region.
 pub const RINGBELL_ACCESS_REMOTE_ATOMIC: u32 = 8;
 
+const _: () = assert!(
+    RINGBELL_ACCESS_LOCAL_WRITE == Access::LOCAL_WRITE.bits()
+        && RINGBELL_ACCESS_REMOTE_WRITE == Access::REMOTE_WRITE.bits()
+        && RINGBELL_ACCESS_REMOTE_READ == Access::REMOTE_READ.bits()
+        && RINGBELL_ACCESS_REMOTE_ATOMIC == Access::REMOTE_ATOMIC.bits()
+);
+
 /// In `ringbell_registration::flags`: only the NIC may touch the memory, as with a GPU's.
 pub const RINGBELL_REGION_DEVICE_MEMORY: u32 = 1;
 

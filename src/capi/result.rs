@@ -97,6 +97,10 @@ pub enum ringbell_result {
     RINGBELL_EXCHANGE_FAILED = 309,
     /// A call to rdma-core or the system failed.
     RINGBELL_CALL_FAILED = 310,
+    /// rdma-core, the kernel or the device cannot register dma-bufs.
+    RINGBELL_NO_DMA_BUF = 311,
+    /// Writable device memory was refused, because a QP has scatter-to-CQE on by default.
+    RINGBELL_SCATTER_TO_CQE = 312,
 
     /// A request failed with `IBV_WC_LOC_LEN_ERR`.
     RINGBELL_FAILED_LOCAL_LENGTH = 400,
@@ -270,7 +274,7 @@ texts! {
     RINGBELL_DUPLICATE_QUEUE: c"this QP number is attached already: detach the old queue first",
     RINGBELL_NOT_ATTACHED: c"the queue is not attached to this completion queue",
     RINGBELL_SHARED_QUEUE_TAKEN: c"the shared receive queue completes on another completion \
-        queue: set several_cqs",
+        queue: set RINGBELL_SRQ_SEVERAL_CQS",
     RINGBELL_LIBRARY_MISSING: c"cannot load rdma-core: install libibverbs and its mlx5 provider",
     RINGBELL_NO_DEVICE: c"no such RDMA device: list them with ibv_devices, or try the software \
         NIC with `ringbell sim -- COMMAND`",
@@ -282,6 +286,9 @@ texts! {
     RINGBELL_NO_REGISTER: c"no doorbell register is left: share a thread domain among QPs",
     RINGBELL_MISMATCH: c"the objects or settings do not go together",
     RINGBELL_EXCHANGE_FAILED: c"cannot exchange addresses with the peer",
+    RINGBELL_NO_DMA_BUF: c"a dma-buf cannot be registered: that needs Linux 5.12 and rdma-core 34",
+    RINGBELL_SCATTER_TO_CQE: c"a QP has scatter-to-CQE on by default: register device memory \
+        before creating QPs, or create them with RINGBELL_QP_NO_SCATTER_TO_CQE",
     RINGBELL_CALL_FAILED: c"a call to rdma-core or the system failed",
 }
 
@@ -316,6 +323,8 @@ impl From<&crate::verbs::Error> for ringbell_result {
             Error::NoRegister(_) => RINGBELL_NO_REGISTER,
             Error::Mismatch(_) => RINGBELL_MISMATCH,
             Error::Exchange(_) => RINGBELL_EXCHANGE_FAILED,
+            Error::NoDmaBuf => RINGBELL_NO_DMA_BUF,
+            Error::ScatterToCqe => RINGBELL_SCATTER_TO_CQE,
             Error::Attach(error) => error.into(),
             _ => RINGBELL_CALL_FAILED,
         }

@@ -43,7 +43,7 @@ pub const RINGBELL_SIGNAL_KEEP_ALIVE: u32 = 0;
 pub const RINGBELL_SIGNAL_MANUAL: u32 = 0xffff_ffff;
 
 /// A doorbell register. It and all the send queues that ring it belong to one thread at a time.
-pub struct ringbell_doorbell(Doorbell);
+pub struct ringbell_doorbell(pub(super) Doorbell);
 
 /// The posting side of a QP's send ring. One thread may post while another polls.
 pub struct ringbell_sq {

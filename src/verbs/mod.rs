@@ -26,6 +26,8 @@ mod adopt;
 mod channel;
 mod completion;
 mod connect;
+#[cfg(feature = "capi")]
+pub(crate) mod cores;
 mod create;
 mod device;
 mod device_region;

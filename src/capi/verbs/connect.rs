@@ -1,0 +1,329 @@
+//! Connecting QPs, and addressing datagrams.
+
+use core::borrow::Borrow;
+use core::ffi::{c_int, c_void};
+use core::mem::{ManuallyDrop, MaybeUninit};
+use core::ptr::NonNull;
+use std::net::TcpStream;
+use std::os::fd::FromRawFd;
+
+use super::qp::ringbell_qp;
+use crate::capi::boundary::{Growable, Refusal, call, given, read_sized, set_up, write_sized};
+use crate::capi::poll::{RINGBELL_WITH_GRH, RINGBELL_WITH_ORIGIN, ringbell_completion};
+use crate::capi::region::{hide, ringbell_destination};
+use crate::capi::result::ringbell_result::{self, *};
+use crate::capi::sq::{RINGBELL_RC, RINGBELL_UC, RINGBELL_UD};
+use crate::verbs::{Address, Error, Path, QueuePair, sys};
+use crate::{Connected, Destination, Doorbell, Origin, RC, Transport, UC, UD};
+
+/// What a QP of any type can do.
+pub(super) trait AnyQp {
+    fn address(&self) -> Address;
+    fn refresh(&mut self) -> Result<bool, Error>;
+    fn as_raw(&self) -> *mut sys::ibv_qp;
+}
+
+pub(super) trait ConnectedQp: AnyQp {
+    fn connect(&mut self, peer: &Address, path: &Path) -> Result<(), Error>;
+    fn connect_over(&mut self, stream: &mut TcpStream) -> Result<(), Error>;
+}
+
+pub(super) trait DatagramQp: AnyQp {
+    fn destination(&self, peer: &Address, path: &Path) -> Result<Destination, Error>;
+    fn reply(&self, origin: &Origin, header: &[u8; 40], key: u32) -> Result<Destination, Error>;
+}
+
+impl<T: Transport, D: Borrow<Doorbell>> AnyQp for QueuePair<T, D> {
+    fn address(&self) -> Address {
+        self.address()
+    }
+
+    fn refresh(&mut self) -> Result<bool, Error> {
+        self.refresh()
+    }
+
+    fn as_raw(&self) -> *mut sys::ibv_qp {
+        self.as_raw()
+    }
+}
+
+impl<T: Connected, D: Borrow<Doorbell>> ConnectedQp for QueuePair<T, D> {
+    fn connect(&mut self, peer: &Address, path: &Path) -> Result<(), Error> {
+        self.connect_with(peer, path)
+    }
+
+    fn connect_over(&mut self, stream: &mut TcpStream) -> Result<(), Error> {
+        self.connect_over(stream)
+    }
+}
+
+impl<D: Borrow<Doorbell>> DatagramQp for QueuePair<UD, D> {
+    fn destination(&self, peer: &Address, path: &Path) -> Result<Destination, Error> {
+        self.destination_with(peer, path)
+    }
+
+    fn reply(&self, origin: &Origin, header: &[u8; 40], key: u32) -> Result<Destination, Error> {
+        self.reply_destination(origin, header, key)
+    }
+}
+
+/// The QP lives as long as its handle, which is its only user.
+#[derive(Clone, Copy)]
+pub(super) enum Kind {
+    Connected(NonNull<dyn ConnectedQp>),
+    Datagram(NonNull<dyn DatagramQp>),
+}
+
+impl Kind {
+    pub fn any(self) -> NonNull<dyn AnyQp> {
+        match self {
+            Self::Connected(qp) => qp,
+            Self::Datagram(qp) => qp,
+        }
+    }
+}
+
+/// A transport as C knows it.
+pub(super) trait Erase: Transport + Sized + 'static {
+    const NUMBER: u32;
+
+    fn erase<D: Borrow<Doorbell> + 'static>(qp: NonNull<QueuePair<Self, D>>) -> Kind;
+}
+
+macro_rules! erase {
+    ($($transport:ident = $number:ident as $kind:ident),*) => {$(
+        impl Erase for $transport {
+            const NUMBER: u32 = $number;
+
+            fn erase<D: Borrow<Doorbell> + 'static>(qp: NonNull<QueuePair<Self, D>>) -> Kind {
+                Kind::$kind(qp)
+            }
+        }
+    )*};
+}
+
+erase!(
+    RC = RINGBELL_RC as Connected,
+    UC = RINGBELL_UC as Connected,
+    UD = RINGBELL_UD as Datagram
+);
+
+impl ringbell_qp {
+    fn any(&mut self) -> &mut dyn AnyQp {
+        // SAFETY: as `Kind` says.
+        unsafe { self.kind.any().as_mut() }
+    }
+
+    fn connected(&mut self) -> Result<&mut dyn ConnectedQp, Refusal> {
+        let text = "a UD QP has no connection: use ringbell_qp_destination";
+        match self.kind {
+            // SAFETY: as `Kind` says.
+            Kind::Connected(mut qp) => Ok(unsafe { qp.as_mut() }),
+            Kind::Datagram(_) => Err(Refusal::new(RINGBELL_WRONG_TRANSPORT, &text)),
+        }
+    }
+
+    fn datagram(&mut self) -> Result<&dyn DatagramQp, Refusal> {
+        let text = "only a UD QP has destinations: use ringbell_qp_connect";
+        match self.kind {
+            // SAFETY: as `Kind` says.
+            Kind::Datagram(qp) => Ok(unsafe { qp.as_ref() }),
+            Kind::Connected(_) => Err(Refusal::new(RINGBELL_WRONG_TRANSPORT, &text)),
+        }
+    }
+}
+
+/// All that a peer needs in order to reach a QP, ready to be sent as it is.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ringbell_address {
+    /// The same on every CPU, and the same as the Rust crate's.
+    pub bytes: [u8; 40],
+}
+
+/// How packets reach a peer, and how long a reliable connection keeps trying. Start from
+/// `ringbell_path_init`, since 0 is a setting of each field.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ringbell_path {
+    /// `sizeof` this struct, set by the caller.
+    pub size: usize,
+    /// The InfiniBand service level, or the Ethernet priority. 0 by default.
+    pub service_level: u8,
+    /// The routing header's traffic class: on RoCE v2, the DSCP and ECN bits. 0 by default.
+    pub traffic_class: u8,
+    /// The routing header's hop limit, 64 by default.
+    pub hop_limit: u8,
+    /// An acknowledgement is awaited for 4.096 us times 2 to this power, or for ever if it is 0.
+    /// The default is 14, which is 67 ms.
+    pub timeout: u8,
+    /// Retries after a timeout, at most and by default 7.
+    pub retries: u8,
+    /// Retries while the peer has no receive posted. 7, the default, means for ever.
+    pub receiver_retries: u8,
+    /// The `min_rnr_timer` code for how long the peer waits before such a retry, 12 by default.
+    pub receiver_delay: u8,
+    /// 0.
+    pub reserved: u8,
+}
+
+// SAFETY: it starts with its size, and is integers with no padding.
+unsafe impl Growable for ringbell_path {}
+
+/// The two structs have the same fields.
+macro_rules! convert_path {
+    ($from:expr => $to:ident { $($rest:tt)* }) => {{
+        let from = $from;
+        $to {
+            service_level: from.service_level,
+            traffic_class: from.traffic_class,
+            hop_limit: from.hop_limit,
+            timeout: from.timeout,
+            retries: from.retries,
+            receiver_retries: from.receiver_retries,
+            receiver_delay: from.receiver_delay,
+            $($rest)*
+        }
+    }};
+}
+
+/// # Safety
+/// `path` is null, or has as many bytes as it says.
+unsafe fn read_path(path: *const ringbell_path) -> Result<Path, ringbell_result> {
+    if path.is_null() {
+        return Ok(Path::default());
+    }
+    // SAFETY: passed on to the caller.
+    match unsafe { read_sized(path) }? {
+        path if path.reserved == 0 => Ok(convert_path!(path => Path {})),
+        _ => Err(RINGBELL_BAD_ARGUMENT),
+    }
+}
+
+/// Fills in the default path. Set `path->size` first.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_path_init(path: *mut ringbell_path) -> ringbell_result {
+    let usual = convert_path!(Path::default() => ringbell_path { size: 0, reserved: 0 });
+    // SAFETY: the caller vouches for the struct.
+    call(|| unsafe { write_sized(path, usual) })
+}
+
+/// What to tell the peer.
+#[unsafe(no_mangle)]
+pub extern "C" fn ringbell_qp_address(
+    qp: Option<&mut ringbell_qp>,
+    address: Option<&mut MaybeUninit<ringbell_address>>,
+) -> ringbell_result {
+    set_up(|| {
+        let bytes = given(qp)?.any().address().to_bytes();
+        given(address)?.write(ringbell_address { bytes });
+        Ok(())
+    })
+}
+
+/// Connects to `peer` on `path`, or on the default one if that is null. Send only once the peer has
+/// connected too. RC and UC.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_qp_connect(
+    qp: Option<&mut ringbell_qp>,
+    peer: Option<&ringbell_address>,
+    path: *const ringbell_path,
+) -> ringbell_result {
+    set_up(|| {
+        let (qp, peer) = (given(qp)?.connected()?, &given(peer)?.bytes);
+        // SAFETY: the caller vouches for the path.
+        Ok(qp.connect(&Address::from_bytes(peer)?, &unsafe { read_path(path) }?)?)
+    })
+}
+
+/// Exchanges addresses over a blocking stream socket with a peer that does the same, and connects.
+/// On return the peer is connected too, so it is safe to send. The socket stays open. RC and UC.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_qp_connect_over(
+    qp: Option<&mut ringbell_qp>,
+    socket: c_int,
+) -> ringbell_result {
+    set_up(|| {
+        let qp = given(qp)?.connected()?;
+        if socket < 0 {
+            let text = "the socket's descriptor is negative";
+            return Err(Refusal::new(RINGBELL_BAD_ARGUMENT, &text));
+        }
+        // SAFETY: the descriptor is only borrowed. This type suits any stream socket, and never
+        // raises SIGPIPE.
+        let mut stream = ManuallyDrop::new(unsafe { TcpStream::from_raw_fd(socket) });
+        Ok(qp.connect_over(&mut stream)?)
+    })
+}
+
+/// Allows requests if the QP has reached RTS by other means, such as rdma_cm, and says whether it
+/// has.
+#[unsafe(no_mangle)]
+pub extern "C" fn ringbell_qp_refresh(
+    qp: Option<&mut ringbell_qp>,
+    ready: Option<&mut MaybeUninit<bool>>,
+) -> ringbell_result {
+    set_up(|| {
+        let (qp, ready) = (given(qp)?, given(ready)?);
+        ready.write(qp.any().refresh()?);
+        Ok(())
+    })
+}
+
+/// Prepares to send datagrams to `peer` on `path`, which may be null. The result suits any datagram
+/// QP of the device. UD.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_qp_destination(
+    qp: Option<&mut ringbell_qp>,
+    peer: Option<&ringbell_address>,
+    path: *const ringbell_path,
+    destination: Option<&mut MaybeUninit<ringbell_destination>>,
+) -> ringbell_result {
+    set_up(|| {
+        let (qp, destination) = (given(qp)?.datagram()?, given(destination)?);
+        let peer = Address::from_bytes(&given(peer)?.bytes)?;
+        // SAFETY: the caller vouches for the path.
+        let path = unsafe { read_path(path) }?;
+        hide(qp.destination(&peer, &path)?, destination);
+        Ok(())
+    })
+}
+
+/// Prepares to answer a received datagram. `header` is the first 40 bytes of its buffer, and
+/// `queue_key` is the sender's. This can take several system calls, so keep the result. UD.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_qp_reply_destination(
+    qp: Option<&mut ringbell_qp>,
+    arrival: *const ringbell_completion,
+    header: *const c_void,
+    queue_key: u32,
+    destination: Option<&mut MaybeUninit<ringbell_destination>>,
+) -> ringbell_result {
+    // SAFETY: the caller vouches for both pointers. The origin is read only if it has been set.
+    set_up(|| unsafe {
+        let (qp, destination) = (given(qp)?.datagram()?, given(destination)?);
+        let header = given(header.cast::<[u8; 40]>().as_ref())?;
+        let arrival = given(NonNull::new(arrival.cast_mut()))?.as_ptr();
+        if (*arrival).flags & RINGBELL_WITH_ORIGIN == 0 {
+            let text = "the completion is not that of a received datagram";
+            return Err(Refusal::new(RINGBELL_BAD_ARGUMENT, &text));
+        }
+        let from = (*arrival).origin;
+        let origin = Origin {
+            qp_number: from.qp_number,
+            lid: from.lid,
+            service_level: from.service_level,
+            path_bits: from.path_bits,
+            has_grh: (*arrival).flags & RINGBELL_WITH_GRH != 0,
+        };
+        hide(qp.reply(&origin, header, queue_key)?, destination);
+        Ok(())
+    })
+}
+
+/// The verbs object, for calls that ringbell does not wrap, or null for a null QP. Do not post to
+/// it or reset it.
+#[unsafe(no_mangle)]
+pub extern "C" fn ringbell_qp_verbs(qp: Option<&mut ringbell_qp>) -> *mut sys::ibv_qp {
+    qp.map_or(core::ptr::null_mut(), |qp| qp.any().as_raw())
+}

@@ -1,0 +1,173 @@
+//! Opening devices.
+
+use core::ffi::{CStr, c_char};
+use core::mem::MaybeUninit;
+use core::ptr::NonNull;
+
+use super::{chosen, free, leak};
+use crate::capi::boundary::{
+    Growable, Refusal, call, given, known_flags, read_options, set_up, write_sized,
+};
+use crate::capi::result::ringbell_result::{self, *};
+use crate::verbs::{Device, DeviceOptions, Error, LinkLayer, sys};
+
+/// A flag of a device: `gid_index` is set.
+pub const RINGBELL_DEVICE_GID_INDEX: u32 = 1;
+
+/// An open mlx5 device, with one protection domain and one port. Any number of threads may use it
+/// at once.
+pub struct ringbell_device(pub(in crate::capi) Device);
+
+/// Which device and port to use. Null, or 0 in a field, gives the default.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ringbell_device_options {
+    /// `sizeof` this struct.
+    pub size: usize,
+    /// The device, such as `mlx5_0`. The default is the first mlx5 device whose port is active.
+    pub name: *const c_char,
+    /// The port, 1 by default.
+    pub port: u32,
+    /// With `RINGBELL_DEVICE_GID_INDEX`, the GID to send from. On RoCE the default is the most
+    /// routable RoCE v2 address. On InfiniBand, naming one puts a routing header on every packet.
+    pub gid_index: u32,
+    /// How many writable host regions may exist at once, 16,384 by default.
+    pub max_regions: u32,
+    /// `RINGBELL_DEVICE_GID_INDEX`, or 0.
+    pub flags: u32,
+}
+
+// SAFETY: it starts with its size, and is integers and a raw pointer with no padding.
+unsafe impl Growable for ringbell_device_options {}
+
+/// A device, and its port as it was when opened.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ringbell_device_info {
+    /// `sizeof` this struct, set by the caller.
+    pub size: usize,
+    /// The protection domain, for verbs calls that ringbell does not wrap.
+    pub pd: *mut sys::ibv_pd,
+    /// The device's name, terminated.
+    pub name: [c_char; 64],
+    /// The GID that it sends from.
+    pub gid: [u8; 16],
+    /// That GID's place in its table.
+    pub gid_index: u32,
+    /// The port's number, from 1.
+    pub port: u32,
+    /// Its LID, on InfiniBand.
+    pub lid: u32,
+    /// Its active MTU in bytes.
+    pub mtu: u32,
+    /// 1 on Ethernet (RoCE), and 0 on InfiniBand.
+    pub ethernet: u32,
+    /// 1 if every packet carries a routing header.
+    pub global: u32,
+}
+
+// SAFETY: it starts with its size, and is integers and a raw pointer with no padding.
+unsafe impl Growable for ringbell_device_info {}
+
+fn byte(what: &'static str, asked: u32) -> Result<u8, Error> {
+    u8::try_from(asked).map_err(|_| Error::OutOfRange {
+        what,
+        asked: asked.into(),
+        least: 0,
+        most: u8::MAX.into(),
+    })
+}
+
+/// # Safety
+/// `options` is null or valid, and so is its name.
+unsafe fn make(
+    options: *const ringbell_device_options,
+    device: Option<&mut MaybeUninit<*mut ringbell_device>>,
+    open: impl FnOnce(&DeviceOptions) -> Result<Device, Refusal>,
+) -> ringbell_result {
+    set_up(|| {
+        // SAFETY: passed on to the caller.
+        let (device, asked) = (given(device)?, unsafe { read_options(options) }?);
+        let has = known_flags(asked.flags, RINGBELL_DEVICE_GID_INDEX)?;
+        if asked.gid_index != 0 && !has(RINGBELL_DEVICE_GID_INDEX) {
+            let text = "gid_index is set, but flags lacks RINGBELL_DEVICE_GID_INDEX";
+            return Err(Refusal::new(RINGBELL_BAD_ARGUMENT, &text));
+        }
+        // SAFETY: passed on to the caller.
+        let name = (!asked.name.is_null()).then(|| unsafe { CStr::from_ptr(asked.name) });
+        let usual = DeviceOptions::default();
+        let opened = open(&DeviceOptions {
+            name: name.map(|name| name.to_string_lossy().into()),
+            port: chosen(asked.port).map_or(Ok(usual.port), |port| byte("port", port))?,
+            gid_index: Some(byte("gid_index", asked.gid_index)?)
+                .filter(|_| has(RINGBELL_DEVICE_GID_INDEX)),
+            max_regions: chosen(asked.max_regions).unwrap_or(usual.max_regions),
+        })?;
+        device.write(leak(ringbell_device(opened)).as_ptr());
+        Ok(())
+    })
+}
+
+/// Opens a device through rdma-core, which is loaded now. This and all the calls that follow are
+/// absent from a freestanding build.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_device_open(
+    options: *const ringbell_device_options,
+    device: Option<&mut MaybeUninit<*mut ringbell_device>>,
+) -> ringbell_result {
+    // SAFETY: the caller vouches for the options.
+    unsafe { make(options, device, |options| Ok(Device::open_with(options)?)) }
+}
+
+/// Wraps a protection domain that was made elsewhere, so that its queues can be adopted. It and its
+/// context must outlive all that is made from the result. `options->name` is not used.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_device_adopt(
+    pd: Option<NonNull<sys::ibv_pd>>,
+    options: *const ringbell_device_options,
+    device: Option<&mut MaybeUninit<*mut ringbell_device>>,
+) -> ringbell_result {
+    // SAFETY: the caller vouches for the domain and the options.
+    unsafe {
+        make(options, device, |options| {
+            Ok(Device::adopt(given(pd)?.as_ptr(), options)?)
+        })
+    }
+}
+
+/// Ends the handle. What was made from it keeps the device open, so objects may be ended in any
+/// order. Null is ignored.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_device_close(device: *mut ringbell_device) {
+    // SAFETY: the caller gives up the handle.
+    unsafe { free(device) }
+}
+
+/// Fills in a device's name and port. Set `info->size` first.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_device_query(
+    device: Option<&ringbell_device>,
+    info: *mut ringbell_device_info,
+) -> ringbell_result {
+    call(|| {
+        let device = &given(device)?.0;
+        let (port, mut name) = (device.port(), [0; 64]);
+        for (to, from) in name[..63].iter_mut().zip(device.name().bytes()) {
+            *to = from as c_char;
+        }
+        let described = ringbell_device_info {
+            size: 0,
+            pd: device.as_raw(),
+            name,
+            gid: port.gid.octets(),
+            gid_index: port.gid_index.into(),
+            port: port.number.into(),
+            lid: port.lid.into(),
+            mtu: port.mtu,
+            ethernet: (port.link_layer == LinkLayer::Ethernet).into(),
+            global: port.global.into(),
+        };
+        // SAFETY: the caller vouches for the struct.
+        unsafe { write_sized(info, described) }
+    })
+}

@@ -1,0 +1,111 @@
+//! Registering memory.
+
+use core::ffi::c_void;
+use core::mem::MaybeUninit;
+
+use super::device::ringbell_device;
+use crate::capi::boundary::{Refusal, given, known_flags, set_up};
+use crate::capi::region::{ringbell_region, ringbell_region_table};
+use crate::capi::result::ringbell_result::{self, *};
+use crate::verbs::{self, Device, sys};
+use crate::{Access, LocalKey, Region, RegionTable, Registration, RemoteKey};
+
+fn hold(
+    device: Option<&ringbell_device>,
+    access: u32,
+    region: Option<&mut MaybeUninit<*mut ringbell_region>>,
+    register: impl FnOnce(&Device, Access) -> Result<verbs::Region, Refusal>,
+) -> ringbell_result {
+    set_up(|| {
+        let (device, region) = (&given(device)?.0, given(region)?);
+        let _ = known_flags(access, Access::all().bits())?;
+        let owner = register(device, Access::from_bits_truncate(access))?;
+        let (registration, host) = (*owner.registration(), owner.as_ptr());
+        region.write(ringbell_region::boxed(registration, host, owner)?);
+        Ok(())
+    })
+}
+
+/// Allocates and registers `length` bytes of zeros, aligned to a page, with `RINGBELL_ACCESS_`
+/// rights. A remote right to write or to aim atomics brings the local one with it.
+#[unsafe(no_mangle)]
+pub extern "C" fn ringbell_region_allocate(
+    device: Option<&ringbell_device>,
+    length: usize,
+    access: u32,
+    region: Option<&mut MaybeUninit<*mut ringbell_region>>,
+) -> ringbell_result {
+    hold(device, access, region, |device, access| {
+        Ok(device.allocate(length, access)?)
+    })
+}
+
+/// Registers host memory that stays the caller's, and must outlive the region.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_region_register(
+    device: Option<&ringbell_device>,
+    data: *mut c_void,
+    length: usize,
+    access: u32,
+    region: Option<&mut MaybeUninit<*mut ringbell_region>>,
+) -> ringbell_result {
+    hold(device, access, region, |device, access| {
+        let start = given(core::ptr::NonNull::new(data))?.as_ptr().cast();
+        // SAFETY: the caller vouches for the memory.
+        Ok(unsafe { device.register_raw(start, length, access) }?)
+    })
+}
+
+/// Wraps host memory from `ibv_reg_mr`, given the access flags of that call. Release the region
+/// before deregistering it.
+///
+/// For device memory, or an address other than the CPU's, use `ringbell_region_attach`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_region_adopt(
+    device: Option<&ringbell_device>,
+    mr: Option<&sys::ibv_mr>,
+    access: u32,
+    region: Option<&mut MaybeUninit<*mut ringbell_region>>,
+) -> ringbell_result {
+    const ZERO_BASED: u32 = 1 << 5;
+    set_up(|| {
+        let (device, mr, region) = (&given(device)?.0, given(mr)?, given(region)?);
+        // SAFETY: the device keeps its domain.
+        if mr.context != unsafe { (*device.as_raw()).context } {
+            let text = "the memory is registered with another device";
+            return Err(Refusal::new(RINGBELL_MISMATCH, &text));
+        }
+        if access & ZERO_BASED != 0 {
+            let text = "a zero-based region needs ringbell_region_attach";
+            return Err(Refusal::new(RINGBELL_BAD_ARGUMENT, &text));
+        }
+        let registration = Registration {
+            address: mr.addr.addr() as u64,
+            len: mr.length,
+            local_key: LocalKey(mr.lkey),
+            remote_key: RemoteKey(mr.rkey),
+            access: Access::from_bits_truncate(access),
+        };
+        // SAFETY: the caller vouches for the memory. The view drops before the clone of the device,
+        // which keeps the table.
+        let view = unsafe { Region::host(&*table_of(device), registration, mr.addr.cast()) }?;
+        let owner = (view, device.clone());
+        region.write(ringbell_region::boxed(registration, mr.addr.cast(), owner)?);
+        Ok(())
+    })
+}
+
+fn table_of(device: &Device) -> *const RegionTable<'static> {
+    core::ptr::from_ref(device.regions()).cast()
+}
+
+/// The table to give `ringbell_region_attach`, or null for a null device. Release such regions
+/// before closing the device.
+#[unsafe(no_mangle)]
+pub extern "C" fn ringbell_device_table(
+    device: Option<&ringbell_device>,
+) -> *const ringbell_region_table {
+    // A struct that is no larger than its one field has it at the start.
+    const { assert!(size_of::<ringbell_region_table>() == size_of::<RegionTable>()) };
+    device.map_or(core::ptr::null(), |device| table_of(&device.0).cast())
+}

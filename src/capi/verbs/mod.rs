@@ -1,0 +1,33 @@
+//! The calls that set things up through rdma-core. Their handles are the library's, on the heap.
+
+use core::ptr::NonNull;
+use std::boxed::Box;
+
+// The header has this order.
+pub(super) mod device;
+
+mod memory;
+
+mod queues;
+
+pub(super) mod qp;
+
+mod connect;
+
+fn leak<T>(value: T) -> NonNull<T> {
+    Box::leak(Box::new(value)).into()
+}
+
+/// # Safety
+/// `value` is null, or came from [`leak`] and is not used again.
+unsafe fn free<T: ?Sized>(value: *mut T) {
+    if !value.is_null() {
+        // SAFETY: passed on to the caller.
+        drop(unsafe { Box::from_raw(value) });
+    }
+}
+
+/// In C's options, 0 stands for the default.
+fn chosen(value: u32) -> Option<u32> {
+    (value != 0).then_some(value)
+}

@@ -1,0 +1,38 @@
+//! The core's queues inside ours, for C handles, which point straight at them.
+
+use core::borrow::Borrow;
+use core::ptr::NonNull;
+
+use super::{CompletionQueue, QueuePair, ReceiveQueue, SharedReceiveQueue};
+use crate::{Doorbell, SendQueue, Transport};
+
+/// Holds a queue of the core.
+pub(crate) trait HasCore {
+    type Core;
+    const OFFSET: usize;
+
+    /// Makes no reference, so that pointers to both stay usable in turn.
+    fn core(owner: NonNull<Self>) -> NonNull<Self::Core> {
+        owner.map_addr(|at| at.saturating_add(Self::OFFSET)).cast()
+    }
+}
+
+impl HasCore for CompletionQueue {
+    type Core = crate::CompletionQueue<'static>;
+    const OFFSET: usize = core::mem::offset_of!(Self, core);
+}
+
+impl HasCore for ReceiveQueue {
+    type Core = crate::ReceiveQueue<'static>;
+    const OFFSET: usize = core::mem::offset_of!(Self, core);
+}
+
+impl HasCore for SharedReceiveQueue {
+    type Core = crate::SharedReceiveQueue<'static>;
+    const OFFSET: usize = core::mem::offset_of!(Self, core);
+}
+
+impl<T: Transport, D: Borrow<Doorbell>> HasCore for QueuePair<T, D> {
+    type Core = SendQueue<'static, T, D>;
+    const OFFSET: usize = core::mem::offset_of!(Self, core);
+}
