@@ -1,9 +1,65 @@
-# The C library.
+# The C library: building it, installing it, and holding its ABI.
 
-.PHONY: library
+.PHONY: library freestanding command install uninstall header abi-baseline lint-header test-abi
 
-LIBRARY_DIR := $(TARGET_DIR)/c/lib
+LINTS += lint-header
+TESTS += test-abi
+
+PREFIX ?= /usr/local
+BINDIR ?= $(PREFIX)/bin
+LIBDIR ?= $(PREFIX)/lib
+INCLUDEDIR ?= $(PREFIX)/include
+COMMAND ?= $(TARGET_DIR)/release/ringbell
+
+C_DIR := $(abspath $(TARGET_DIR))/c
+LIBRARY_DIR := $(C_DIR)/lib
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+
+all: library
 
 # libringbell.so.0 and libringbell.a, in LIBRARY_DIR.
 library:
 	scripts/build-library.sh hosted $(TARGET_DIR)/preload $(LIBRARY_DIR)
+
+# A libringbell.a of the datapath alone, which needs no libc.
+freestanding:
+	scripts/build-library.sh freestanding $(TARGET_DIR)/preload $(C_DIR)/freestanding
+
+command:
+	cargo build --release --package ringbell-cli
+
+FILL = sed -e 's|@VERSION@|$(VERSION)|' -e 's|@PREFIX@|$(PREFIX)|' \
+	-e 's|@LIBDIR@|$(patsubst $(PREFIX)/%,$${prefix}/%,$(LIBDIR))|' \
+	-e 's|@INCLUDEDIR@|$(patsubst $(PREFIX)/%,$${prefix}/%,$(INCLUDEDIR))|' \
+	-e "s|@INCLUDE_FROM_LIB@|$$(realpath -sm --relative-to='$(LIBDIR)' '$(INCLUDEDIR)')|"
+DESCRIPTIONS := pkgconfig/ringbell.pc $(addprefix cmake/ringbell/ringbell-config,.cmake -version.cmake)
+
+# Under sudo there is seldom a cargo, and then this installs what `make` has built.
+install: $(if $(shell command -v cargo),library $(if $(filter file,$(origin COMMAND)),command))
+	install -D -m 755 '$(COMMAND)' '$(DESTDIR)$(BINDIR)/ringbell'
+	install -D -m 644 -t '$(DESTDIR)$(INCLUDEDIR)' include/*.h
+	install -D -m 644 -t '$(DESTDIR)$(LIBDIR)' $(LIBRARY_DIR)/libringbell.a
+	install -m 755 $(LIBRARY_DIR)/libringbell.so.0 '$(DESTDIR)$(LIBDIR)/libringbell.so.$(VERSION)'
+	ln -sf libringbell.so.$(VERSION) '$(DESTDIR)$(LIBDIR)/libringbell.so.0'
+	ln -sf libringbell.so.0 '$(DESTDIR)$(LIBDIR)/libringbell.so'
+	for file in $(DESCRIPTIONS); do \
+		$(FILL) packaging/$${file##*/}.in | install -D -m 644 /dev/stdin '$(DESTDIR)$(LIBDIR)'/$$file || exit; \
+	done
+
+uninstall:
+	rm -f '$(DESTDIR)$(BINDIR)/ringbell' $(patsubst include/%,'$(DESTDIR)$(INCLUDEDIR)'/%,$(wildcard include/*.h)) \
+		$(addprefix '$(DESTDIR)$(LIBDIR)'/,$(DESCRIPTIONS) $(addprefix libringbell.,a so so.0 so.$(VERSION)))
+
+header:
+	scripts/c-header.sh $(TARGET_DIR)/tools include/ringbell.h
+
+lint-header:
+	scripts/c-header.sh $(TARGET_DIR)/tools $(C_DIR)/ringbell.h
+	diff -u include/ringbell.h $(C_DIR)/ringbell.h || { echo "run 'make header'"; exit 1; }
+
+# Records additions. With BREAK=yes it accepts changes and removals too: see docs/abi.md.
+abi-baseline: header library
+	scripts/abi.sh $(if $(filter yes,$(BREAK)),replace,add) $(LIBRARY_DIR)/libringbell.so.0
+
+test-abi: library
+	scripts/abi.sh check $(LIBRARY_DIR)/libringbell.so.0

@@ -1,0 +1,1459 @@
+/*
+ * ringbell: an RDMA datapath for mlx5 (NVIDIA ConnectX).
+ * SPDX-License-Identifier: MIT OR Apache-2.0
+ *
+ * - Set up with ringbell_device_open and the _create calls, with the _adopt calls on verbs objects
+ *   of your own, or with the _attach calls on plain rings. Only the last allocate nothing.
+ * - Storage for an _attach call stays where it is, untouched, for as long as the handle is used.
+ * - A pointer that is not null is aligned, and points to a live object of its type. A null one is
+ *   refused, unless the call says what it means.
+ * - A handle is used by one thread at a time, unless its type says otherwise. So one thread may
+ *   post to a queue while another polls. Calls that post, slice or poll take no lock, allocate
+ *   nothing and make no system call.
+ * - A struct that starts with `size` may grow. Zero it, and set `size` to its sizeof.
+ * - A call that fails has changed nothing, except that a refused post rings for earlier ones.
+ */
+
+#ifndef RINGBELL_H
+#define RINGBELL_H
+
+// Generated from src/capi by `make header`.
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+struct ibv_cq;
+struct ibv_mr;
+struct ibv_pd;
+struct ibv_qp;
+struct ibv_srq;
+
+#define RINGBELL_ALIGNED(bytes) __attribute__((aligned(bytes)))
+
+// A call goes straight through the GOT, which spares it the jump of a PLT entry.
+#if defined(__GNUC__) && !defined(__clang__) && __GNUC__ >= 6
+#define RINGBELL_API __attribute__((noplt))
+#else
+#define RINGBELL_API
+#endif
+
+// The flags of a SEND or a WRITE that carries a 32-bit value for the peer.
+#define RINGBELL_IMMEDIATE(value) (RINGBELL_HAS_IMMEDIATE | (uint64_t)(uint32_t)(value) << 32)
+
+// This header's version: major * 1000000 + minor * 1000 + patch.
+#define RINGBELL_VERSION 1000
+
+// Receives, READs and atomics may put their results in the region. The four `RINGBELL_ACCESS_`
+// values are those of `ibv_access_flags`.
+#define RINGBELL_ACCESS_LOCAL_WRITE 1
+
+// Peers may WRITE to the region.
+#define RINGBELL_ACCESS_REMOTE_WRITE 2
+
+// Peers may READ from the region.
+#define RINGBELL_ACCESS_REMOTE_READ 4
+
+// Peers may aim atomics at the region.
+#define RINGBELL_ACCESS_REMOTE_ATOMIC 8
+
+// In `ringbell_registration::flags`: only the NIC may touch the memory, as with a GPU's.
+#define RINGBELL_REGION_DEVICE_MEMORY 1
+
+// The length of a `ringbell_remote_region` on the wire.
+#define RINGBELL_REMOTE_REGION_BYTES 24
+
+// A flag of a completion queue: the caller keeps it from overrunning, as with verbs. Without it,
+// each queue reserves its whole depth when it is attached.
+#define RINGBELL_CQ_UNCHECKED 1
+
+// Reliable connection: every operation. The transports have the values of `ibv_qp_type`.
+#define RINGBELL_RC 2
+
+// Unreliable connection: SEND and WRITE.
+#define RINGBELL_UC 3
+
+// Unreliable datagram: SEND of one MTU at most, to any destination.
+#define RINGBELL_UD 4
+
+// The queue refuses atomics.
+#define RINGBELL_ATOMICS_NONE 0
+
+// Atomics give the old value in the CPU's byte order, as under `IBV_ATOMIC_HCA`.
+#define RINGBELL_ATOMICS_HOST_ORDER 1
+
+// Atomics give the old value big-endian.
+#define RINGBELL_ATOMICS_BIG_ENDIAN 2
+
+// A flag of a send ring: the NIC may put the results of READs and atomics in their CQEs, as it
+// does under `sq_sig_all`. ringbell then signals each of them, or the result would be lost.
+#define RINGBELL_SQ_RESULTS_IN_CQE 1
+
+// A flag of a send ring: bulk calls use no vector instructions. They write the same bytes.
+#define RINGBELL_SQ_NO_SIMD 2
+
+// The default signalling: about one request in each half ring is signalled so that space comes
+// back, and is not reported unless it fails.
+#define RINGBELL_SIGNAL_KEEP_ALIVE 0
+
+// Only the caller signals. A ring that is filled without a signal cannot even drain.
+#define RINGBELL_SIGNAL_MANUAL 4294967295
+
+// A flag of a shared receive queue: its QPs may complete on different completion queues. That
+// costs an atomic add a receive.
+#define RINGBELL_SRQ_SEVERAL_CQS 1
+
+// More requests follow, so this one does not ring. A later post without this flag, a refused one
+// or `ringbell_ring` tells the NIC about them all, with one doorbell.
+#define RINGBELL_MORE 1
+
+// Wakes a receiver that waits only for solicited messages.
+#define RINGBELL_SOLICIT 2
+
+// The upper 32 bits of the flags are a value for the peer. Use `RINGBELL_IMMEDIATE(value)`.
+#define RINGBELL_HAS_IMMEDIATE 4
+
+// Asks for a completion, which also means that all earlier requests are done. An unsignalled
+// request's id is reported only if it fails.
+#define RINGBELL_SIGNAL 8
+
+// Holds the request until all earlier READs and atomics have their results.
+#define RINGBELL_FENCE 128
+
+// A request that does nothing. Signalled, it reports that all before it have completed.
+#define RINGBELL_OP_NOP 1
+
+// A SEND. Completions give this for datagrams too.
+#define RINGBELL_OP_SEND 2
+
+// A datagram.
+#define RINGBELL_OP_SEND_TO 3
+
+// An RDMA WRITE.
+#define RINGBELL_OP_WRITE 4
+
+// An RDMA READ.
+#define RINGBELL_OP_READ 5
+
+// An atomic fetch-and-add.
+#define RINGBELL_OP_FETCH_ADD 6
+
+// An atomic compare-and-swap.
+#define RINGBELL_OP_COMPARE_SWAP 7
+
+// In completions only: a receive.
+#define RINGBELL_OP_RECEIVE 8
+
+// In completions only: a receive that a WRITE with immediate consumed. Its buffers are untouched.
+#define RINGBELL_OP_RECEIVE_WRITE 9
+
+// In completions only: a raw request of another opcode.
+#define RINGBELL_OP_OTHER 10
+
+// The most non-empty pieces in one request. No queue allows as many slices.
+#define RINGBELL_MAX_PIECES 64
+
+// In a completion's flags: `immediate` is the peer's value.
+#define RINGBELL_WITH_IMMEDIATE 1
+
+// In a completion's flags: `immediate` is the key that a SEND with invalidate revoked.
+#define RINGBELL_WITH_INVALIDATE 2
+
+// In a completion's flags: the sender marked the message as solicited.
+#define RINGBELL_WITH_SOLICIT 4
+
+// In a completion's flags: `origin` is set. It is meant for datagrams.
+#define RINGBELL_WITH_ORIGIN 8
+
+// In a completion's flags: a datagram's first 40 bytes hold a routing header.
+#define RINGBELL_WITH_GRH 16
+
+// A flag of a device: `gid_index` is set.
+#define RINGBELL_DEVICE_GID_INDEX 1
+
+// A flag of `ringbell_cq_create`: the queue gets a descriptor to sleep on.
+#define RINGBELL_CQ_EVENTS 2
+
+// A flag of a new QP: it takes no doorbell register of its own, and does without BlueFlame.
+#define RINGBELL_QP_NO_BLUEFLAME 1
+
+// A flag of a new QP: the NIC never puts a small received message inside its CQE. That is the
+// default once the device has writable device memory, which the CPU could not copy it to.
+#define RINGBELL_QP_NO_SCATTER_TO_CQE 2
+
+// A flag of a new QP: the NIC may do so even then, and such a message is `RINGBELL_UNDELIVERED`.
+#define RINGBELL_QP_SCATTER_TO_CQE 4
+
+// A flag of an adopted QP: nothing else rings its register, so lone requests go by BlueFlame.
+#define RINGBELL_QP_OWN_REGISTER 8
+
+// A flag of an adopted QP: it was created with `MLX5DV_QP_CREATE_ALLOW_SCATTER_TO_CQE`.
+#define RINGBELL_QP_RESULTS_IN_CQE 16
+
+// What a call did, or from 400 up what became of a request. Unless its own text says otherwise, a
+// call that fails has changed nothing.
+//
+// A number never changes its meaning, and later versions add more.
+typedef enum ringbell_result {
+  // Success.
+  RINGBELL_OK = 0,
+  // The queue has no room now. This alone goes away by polling and trying again.
+  RINGBELL_FULL = 1,
+  // A pointer that the call needs is null.
+  RINGBELL_NULL_POINTER = 10,
+  // A flag or constant is unknown, or does not suit the call.
+  RINGBELL_BAD_ARGUMENT = 11,
+  // A struct's `size` is too small, or it sets fields that this library does not know.
+  RINGBELL_BAD_SIZE = 12,
+  // The storage is shorter than the library asked for.
+  RINGBELL_STORAGE_TOO_SMALL = 13,
+  // The storage is not aligned to `ringbell_storage_alignment()`.
+  RINGBELL_STORAGE_MISALIGNED = 14,
+  // The QP is not ready to send.
+  RINGBELL_NOT_READY = 100,
+  // The list has more non-empty slices than the queue allows.
+  RINGBELL_TOO_MANY_SLICES = 101,
+  // The inline data is longer than the queue allows.
+  RINGBELL_TOO_MUCH_INLINE = 102,
+  // The message is longer than 1 GiB, or than the MTU on a datagram queue.
+  RINGBELL_MESSAGE_TOO_LONG = 103,
+  // The range does not lie within the local region.
+  RINGBELL_OUT_OF_BOUNDS = 104,
+  // The range does not lie within the remote region.
+  RINGBELL_REMOTE_OUT_OF_BOUNDS = 105,
+  // The local region lacks `RINGBELL_ACCESS_LOCAL_WRITE`.
+  RINGBELL_NOT_WRITABLE = 106,
+  // The remote region does not allow the operation.
+  RINGBELL_REMOTE_ACCESS_DENIED = 107,
+  // The result buffer of an atomic is not 8 bytes long.
+  RINGBELL_ATOMIC_LENGTH = 108,
+  // The target of an atomic is not aligned to 8 bytes.
+  RINGBELL_ATOMIC_ALIGNMENT = 109,
+  // The device does not offer atomics on this queue.
+  RINGBELL_ATOMICS_UNSUPPORTED = 110,
+  // The receive queue has never been filled to its depth.
+  RINGBELL_NOTHING_TO_REARM = 111,
+  // The queue's transport lacks the operation.
+  RINGBELL_WRONG_TRANSPORT = 112,
+  // A raw request has no segments, or more than were reserved or than the queue allows.
+  RINGBELL_BAD_RAW_SIZE = 113,
+  // No blocks are reserved, or another request has taken them since.
+  RINGBELL_NOT_RESERVED = 114,
+  // A description breaks one of its rules.
+  RINGBELL_BAD_GEOMETRY = 200,
+  // The queue has been posted to or polled by other code.
+  RINGBELL_ALREADY_USED = 201,
+  // The completion queue could overrun if this queue's requests were all flushed.
+  RINGBELL_CQ_TOO_SMALL = 202,
+  // The completion queue's storage holds no more queues.
+  RINGBELL_TOO_MANY_QUEUES = 203,
+  // The region table holds no more regions.
+  RINGBELL_TOO_MANY_REGIONS = 204,
+  // A queue of this kind with this QP number is attached already.
+  RINGBELL_DUPLICATE_QUEUE = 205,
+  // The queue is not attached to this completion queue.
+  RINGBELL_NOT_ATTACHED = 206,
+  // The shared receive queue already completes on another completion queue.
+  RINGBELL_SHARED_QUEUE_TAKEN = 207,
+  // libmlx5 or libibverbs could not be loaded.
+  RINGBELL_LIBRARY_MISSING = 300,
+  // There is no RDMA device, or none of that name.
+  RINGBELL_NO_DEVICE = 301,
+  // Another driver runs the device.
+  RINGBELL_NOT_MLX5 = 302,
+  // The port is not active.
+  RINGBELL_PORT_DOWN = 303,
+  // The port has no usable GID.
+  RINGBELL_NO_GID = 304,
+  // Memory could not be pinned within the limit on locked memory.
+  RINGBELL_MEMORY_LOCK = 305,
+  // A size or number is outside what the device allows.
+  RINGBELL_OUT_OF_RANGE = 306,
+  // The device has run out of doorbell registers.
+  RINGBELL_NO_REGISTER = 307,
+  // The objects or settings do not go together.
+  RINGBELL_MISMATCH = 308,
+  // Addresses could not be exchanged with the peer.
+  RINGBELL_EXCHANGE_FAILED = 309,
+  // A call to rdma-core or the system failed.
+  RINGBELL_CALL_FAILED = 310,
+  // rdma-core, the kernel or the device cannot register dma-bufs.
+  RINGBELL_NO_DMA_BUF = 311,
+  // Writable device memory was refused, because a QP has scatter-to-CQE on by default.
+  RINGBELL_SCATTER_TO_CQE = 312,
+  // A request failed with `IBV_WC_LOC_LEN_ERR`.
+  RINGBELL_FAILED_LOCAL_LENGTH = 400,
+  // A request failed with `IBV_WC_LOC_QP_OP_ERR`.
+  RINGBELL_FAILED_LOCAL_QP_OPERATION = 401,
+  // A request failed with `IBV_WC_LOC_PROT_ERR`.
+  RINGBELL_FAILED_LOCAL_PROTECTION = 402,
+  // A request failed with `IBV_WC_WR_FLUSH_ERR`.
+  RINGBELL_FAILED_FLUSHED = 403,
+  // A request failed with `IBV_WC_MW_BIND_ERR`.
+  RINGBELL_FAILED_WINDOW_BIND = 404,
+  // A request failed with `IBV_WC_BAD_RESP_ERR`.
+  RINGBELL_FAILED_BAD_RESPONSE = 405,
+  // A request failed with `IBV_WC_LOC_ACCESS_ERR`.
+  RINGBELL_FAILED_LOCAL_ACCESS = 406,
+  // A request failed with `IBV_WC_REM_INV_REQ_ERR`.
+  RINGBELL_FAILED_REMOTE_INVALID_REQUEST = 407,
+  // A request failed with `IBV_WC_REM_ACCESS_ERR`.
+  RINGBELL_FAILED_REMOTE_ACCESS = 408,
+  // A request failed with `IBV_WC_REM_OP_ERR`.
+  RINGBELL_FAILED_REMOTE_OPERATION = 409,
+  // A request failed with `IBV_WC_RETRY_EXC_ERR`.
+  RINGBELL_FAILED_RETRY_EXCEEDED = 410,
+  // A request failed with `IBV_WC_RNR_RETRY_EXC_ERR`.
+  RINGBELL_FAILED_RECEIVER_NOT_READY = 411,
+  // A request failed with `IBV_WC_REM_ABORT_ERR`.
+  RINGBELL_FAILED_REMOTE_ABORTED = 412,
+  // A request failed with `IBV_WC_GENERAL_ERR`.
+  RINGBELL_FAILED_GENERAL = 413,
+  // The queue was detached or reset before the NIC reported on the request.
+  RINGBELL_FAILED_ABANDONED = 414,
+  // A request succeeded, but its data is in the completion's `payload` instead of its buffers.
+  RINGBELL_UNDELIVERED = 450,
+  // A CQE names a QP that is not attached.
+  RINGBELL_BAD_ENTRY_UNKNOWN_QP = 500,
+  // A CQE names no request that is rung and unfinished.
+  RINGBELL_BAD_ENTRY_NOT_OUTSTANDING = 501,
+  // A CQE has an opcode with no published meaning.
+  RINGBELL_BAD_ENTRY_UNKNOWN_OPCODE = 502,
+  // A CQE claims more payload than it has room for.
+  RINGBELL_BAD_ENTRY_PAYLOAD_TOO_LONG = 503,
+  // A CQE is compressed.
+  RINGBELL_BAD_ENTRY_COMPRESSED = 504,
+  // A CQE marks a resize.
+  RINGBELL_BAD_ENTRY_RESIZE = 505,
+  // A CQE belongs to tag matching.
+  RINGBELL_BAD_ENTRY_TAG_MATCHING = 506,
+  // A CQE reports a signature error.
+  RINGBELL_BAD_ENTRY_SIGNATURE = 507,
+} ringbell_result;
+
+// A completion queue. Every QP that completes on it must be attached to it.
+typedef struct ringbell_cq ringbell_cq;
+
+// An open mlx5 device, with one protection domain and one port. Any number of threads may use it
+// at once.
+typedef struct ringbell_device ringbell_device;
+
+// A doorbell register. It and all the send queues that ring it belong to one thread at a time.
+typedef struct ringbell_doorbell ringbell_doorbell;
+
+// A QP, with its send queue and perhaps a receive queue. Its calls count as uses of the first.
+typedef struct ringbell_qp ringbell_qp;
+
+// Registered memory. Any number of threads may use it at once.
+typedef struct ringbell_region ringbell_region;
+
+// The writable host regions of one device. Any number of threads may use it at once.
+//
+// The NIC may put a small payload inside its completion and leave the copy to the CPU. A poll
+// copies only into regions that are listed here, so it never touches GPU or released memory.
+typedef struct ringbell_region_table ringbell_region_table;
+
+// The posting side of a receive ring, a QP's own or a shared one. One thread may post while
+// another polls.
+typedef struct ringbell_rq ringbell_rq;
+
+// The posting side of a QP's send ring. One thread may post while another polls.
+typedef struct ringbell_sq ringbell_sq;
+
+// One BlueFlame register for many QPs. It and their send queues belong to one thread at a time.
+typedef struct ringbell_thread_domain ringbell_thread_domain;
+
+// What registering memory with the NIC gave.
+typedef struct ringbell_registration {
+  // `sizeof` this struct.
+  size_t size;
+  // The CPU's address of the first byte. Null for device memory.
+  void *host;
+  // The address by which the NIC knows the first byte: after `ibv_reg_mr`, the same.
+  uint64_t address;
+  // The length in bytes.
+  size_t length;
+  // `ibv_mr::lkey`.
+  uint32_t local_key;
+  // `ibv_mr::rkey`.
+  uint32_t remote_key;
+  // The `RINGBELL_ACCESS_` rights that it was registered with. Other bits are ignored.
+  uint32_t access;
+  // `RINGBELL_REGION_DEVICE_MEMORY`, or 0.
+  uint32_t flags;
+} ringbell_registration;
+
+// A region as its owner describes it to a peer. The peer's NIC enforces the true bounds and
+// rights, by failing the connection. This copy lets a mistake be refused here instead.
+typedef struct ringbell_remote_region {
+  // The address by which the owner's NIC knows the first byte.
+  uint64_t address;
+  // The length in bytes.
+  uint64_t length;
+  // The remote key.
+  uint32_t key;
+  // The `RINGBELL_ACCESS_` rights.
+  uint32_t access;
+} ringbell_remote_region;
+
+// A checked range of a region, from `ringbell_region_slice`. Copy and reuse it freely. All zeros
+// is an empty slice.
+typedef struct RINGBELL_ALIGNED(16) ringbell_slice {
+  uint64_t opaque[4];
+} ringbell_slice;
+
+// A checked place in a peer's region, from `ringbell_remote_at`. Copy and reuse it freely. All
+// zeros allows no access.
+typedef struct RINGBELL_ALIGNED(16) ringbell_remote_address {
+  uint64_t opaque[4];
+} ringbell_remote_address;
+
+// Where a datagram goes, from `ringbell_destination_init` or `ringbell_qp_destination`. Copy and
+// reuse it freely.
+typedef struct RINGBELL_ALIGNED(16) ringbell_destination {
+  uint64_t opaque[6];
+} ringbell_destination;
+
+// A completion ring, in plain addresses and sizes.
+typedef struct ringbell_completion_ring {
+  // `sizeof` this struct.
+  size_t size;
+  // The ring (`mlx5dv_cq::buf`), aligned to 64 bytes, with the invalid opcode in every entry.
+  void *buffer;
+  // The consumer word of the doorbell record (`&dbrec[0]`).
+  uint32_t *record;
+  // Its size in entries (`cqe_cnt`): a power of two from 2 to 2^23. It holds one fewer.
+  uint32_t entries;
+  // The bytes in an entry (`cqe_size`): 64 or 128.
+  uint32_t entry_bytes;
+  // The index of the next entry that the NIC will write: 0 on a new queue.
+  uint32_t first_index;
+  // `RINGBELL_CQ_UNCHECKED`, or 0.
+  uint32_t flags;
+  // Its UAR page (`cq_uar`), or null if it is never armed. Arming also writes the word after
+  // `record`.
+  void *uar;
+  // Its number (`cqn`). Only arming needs it.
+  uint32_t cq_number;
+  // 0.
+  uint32_t reserved;
+} ringbell_completion_ring;
+
+// A QP's send ring, in plain addresses and sizes.
+typedef struct ringbell_send_ring {
+  // `sizeof` this struct.
+  size_t size;
+  // The ring (`mlx5dv_qp::sq.buf`), aligned to 64 bytes.
+  void *buffer;
+  // The send word of the doorbell record (`&dbrec[1]`).
+  uint32_t *record;
+  // The QP's number.
+  uint32_t qp_number;
+  // `RINGBELL_RC`, `RINGBELL_UC` or `RINGBELL_UD`.
+  uint32_t transport;
+  // Its size in 64-byte blocks (`sq.wqe_cnt`): a power of two, at most 32768.
+  uint32_t blocks;
+  // The most requests outstanding at once (`max_send_wr`), from 1 to `blocks`.
+  uint32_t depth;
+  // The most slices in one request (`max_send_sge`), at least 1.
+  uint32_t max_slices;
+  // The most inline bytes in one request (`max_inline_data`).
+  uint32_t max_inline;
+  // The port's MTU in bytes. Only datagram queues need it.
+  uint32_t mtu;
+  // A `RINGBELL_ATOMICS_` value.
+  uint32_t atomics;
+  // The index of the next block that the NIC expects: 0 on a new QP.
+  uint32_t first_index;
+  // `RINGBELL_SQ_` flags.
+  uint32_t flags;
+} ringbell_send_ring;
+
+// The sender of a datagram.
+typedef struct ringbell_origin {
+  // Its QP.
+  uint32_t qp_number;
+  // Its LID, on InfiniBand.
+  uint16_t lid;
+  // The service level on InfiniBand, or the packet type on RoCE.
+  uint8_t service_level;
+  // The path bits of the LID that it sent to.
+  uint8_t path_bits;
+} ringbell_origin;
+
+// What the NIC wrote in a CQE that was no success. Its vendor's support will ask for these.
+typedef struct ringbell_fault {
+  // For a failure: the code that the result is decoded from.
+  uint8_t syndrome;
+  // For a failure: `ibv_wc::vendor_err`.
+  uint8_t vendor_syndrome;
+  // For a failure: the hardware syndrome.
+  uint8_t hardware_syndrome;
+  // For a failure: the hardware syndrome's type.
+  uint8_t hardware_syndrome_type;
+  // For a bad entry: the WQE that it names.
+  uint16_t counter;
+  // For a bad entry: its opcode.
+  uint8_t opcode;
+  // 0.
+  uint8_t reserved;
+} ringbell_fault;
+
+// What became of one request. On a send queue, all those before it succeeded or have been
+// reported.
+//
+// A QP's first failure is the cause. It then fails every other request, signalled or not, with
+// `RINGBELL_FAILED_FLUSHED`. A `RINGBELL_BAD_ENTRY_` result ends no request, and has an id of 0.
+typedef struct ringbell_completion {
+  // The id that the request was posted with.
+  uint64_t id;
+  // `RINGBELL_OK`, or a result from 400 up.
+  enum ringbell_result result;
+  // `RINGBELL_WITH_` flags.
+  uint32_t flags;
+  // A `RINGBELL_OP_` value, or 0 for a bad entry.
+  uint32_t operation;
+  // The local QP.
+  uint32_t qp_number;
+  // The bytes that arrived, for a receive, a READ or an atomic; otherwise 0. A datagram's count
+  // includes the 40-byte header area at the start of its buffer.
+  uint32_t bytes;
+  // Set only as `flags` says, in the CPU's byte order.
+  uint32_t immediate;
+  // Set only with `RINGBELL_WITH_ORIGIN`.
+  struct ringbell_origin origin;
+  // Set only for a `RINGBELL_FAILED_` or `RINGBELL_BAD_ENTRY_` result.
+  struct ringbell_fault fault;
+  // Not set. Later fields go here, each with a flag.
+  uint64_t reserved[2];
+  // Set only for `RINGBELL_UNDELIVERED`: the `bytes` that belong in the request's buffers.
+  uint8_t payload[64];
+} ringbell_completion;
+
+// Gets a completion, which lasts until it returns. It must not use the queues that it is told
+// about. Null discards completions.
+typedef void (*ringbell_report_fn)(const struct ringbell_completion *completion, void *context);
+
+// A send queue's limits and state.
+typedef struct ringbell_sq_info {
+  // `sizeof` this struct, set by the caller.
+  size_t size;
+  // The QP's number.
+  uint32_t qp_number;
+  // `RINGBELL_RC`, `RINGBELL_UC` or `RINGBELL_UD`.
+  uint32_t transport;
+  // The most requests outstanding at once.
+  uint32_t depth;
+  // Requests that have been posted and not yet retired by a poll.
+  uint32_t outstanding;
+  // The most slices in one request.
+  uint32_t max_slices;
+  // The most inline bytes in one request.
+  uint32_t max_inline;
+  // The most blocks that `ringbell_reserve` gives.
+  uint32_t max_blocks;
+  // A `RINGBELL_ATOMICS_` value.
+  uint32_t atomics;
+  // 1 if lone requests go by BlueFlame.
+  uint32_t blueflame;
+  // 1 if bulk calls use vector instructions.
+  uint32_t simd;
+} ringbell_sq_info;
+
+// A QP's receive ring, in plain addresses and sizes.
+typedef struct ringbell_receive_ring {
+  // `sizeof` this struct.
+  size_t size;
+  // The ring (`mlx5dv_qp::rq.buf`), aligned to 16 bytes.
+  void *buffer;
+  // The receive word of the doorbell record (`&dbrec[0]`).
+  uint32_t *record;
+  // The QP's number.
+  uint32_t qp_number;
+  // Its size in entries (`rq.wqe_cnt`): a power of two, at most 32768.
+  uint32_t entries;
+  // The bytes in an entry (`rq.stride`): a power of two from 16 to 512, at 16 for each slice.
+  uint32_t stride;
+  // The most receives outstanding at once (`max_recv_wr`), from 1 to `entries`.
+  uint32_t depth;
+  // The index of the next entry that the NIC expects: 0 on a new QP.
+  uint32_t first_index;
+  // 0.
+  uint32_t flags;
+} ringbell_receive_ring;
+
+// A shared receive ring of the linked-list kind, in plain addresses and sizes.
+typedef struct ringbell_shared_ring {
+  // `sizeof` this struct.
+  size_t size;
+  // The ring (`mlx5dv_srq::buf`), aligned to 16 bytes. The NIC starts at its first entry.
+  void *buffer;
+  // The doorbell record (`dbrec`).
+  uint32_t *record;
+  // Its size in entries (`tail + 1` on a new queue): a power of two, at most 32768.
+  uint32_t entries;
+  // The bytes in an entry (`stride`): a power of two from 32 to 512, at 16 for the link and 16
+  // for each slice.
+  uint32_t stride;
+  // The most receives outstanding at once: fewer than `entries`.
+  uint32_t depth;
+  // The count in the doorbell record: 0 on a new queue.
+  uint32_t first_index;
+  // `RINGBELL_SRQ_SEVERAL_CQS`, or 0.
+  uint32_t flags;
+  // 0.
+  uint32_t reserved;
+} ringbell_shared_ring;
+
+// A receive queue's limits and state.
+typedef struct ringbell_rq_info {
+  // `sizeof` this struct, set by the caller.
+  size_t size;
+  // The most receives outstanding at once.
+  uint32_t depth;
+  // Receives that have been posted and not yet retired by a poll.
+  uint32_t outstanding;
+  // The most slices in one receive.
+  uint32_t max_slices;
+  // 1 for a shared receive queue.
+  uint32_t shared;
+} ringbell_rq_info;
+
+// One element of `ringbell_receive_bulk`.
+typedef struct RINGBELL_ALIGNED(16) ringbell_buffer {
+  // Where the message goes.
+  struct ringbell_slice slice;
+  // The id for its completion.
+  uint64_t id;
+} ringbell_buffer;
+
+// Bytes that are copied into a request.
+typedef struct ringbell_piece {
+  // The first byte.
+  const void *data;
+  // How many there are.
+  size_t length;
+} ringbell_piece;
+
+// Any send request, for `ringbell_post`. Operands that its operation lacks are never read.
+typedef struct ringbell_request {
+  // `sizeof` this struct.
+  size_t size;
+  // A `RINGBELL_OP_` value.
+  uint32_t operation;
+  // 0.
+  uint32_t reserved;
+  // The id for its completion.
+  uint64_t id;
+  // `RINGBELL_SIGNAL` and the other flags of a post.
+  uint64_t flags;
+  // The data to send, or the buffers to fill. An atomic takes exactly one.
+  const struct ringbell_slice *slices;
+  // How many slices there are. Empty ones are left out of the request.
+  size_t slice_count;
+  // For a SEND or a WRITE with no slices: bytes that are copied, end to end, before the call
+  // returns.
+  const struct ringbell_piece *pieces;
+  // How many pieces there are.
+  size_t piece_count;
+  // The peer's memory, for a WRITE, a READ or an atomic.
+  const struct ringbell_remote_address *remote;
+  // Where a datagram goes.
+  const struct ringbell_destination *destination;
+  // What a fetch-and-add adds, or what a compare-and-swap stores.
+  uint64_t value;
+  // What a compare-and-swap compares with.
+  uint64_t expected;
+} ringbell_request;
+
+// One element of a bulk call. The offsets count from the starts of the call's two regions.
+typedef struct ringbell_transfer {
+  // The offset in the local region.
+  uint64_t local;
+  // The offset in the remote region.
+  uint64_t remote;
+  // The length in bytes, at most 1 GiB.
+  uint64_t length;
+} ringbell_transfer;
+
+// Reserved 64-byte blocks of a send ring. They may wrap around its end.
+typedef struct ringbell_blocks {
+  // The first block, which starts with the control segment.
+  void *first;
+  // Where the blocks go on after the first `contiguous`: the ring's start.
+  void *rest;
+  // How many of the blocks lie at `first`.
+  uint32_t contiguous;
+  // The 16-bit index that the request will have.
+  uint32_t index;
+} ringbell_blocks;
+
+// The part of a completion that costs nothing to decode.
+typedef struct ringbell_brief {
+  // The id that the request was posted with.
+  uint64_t id;
+  // The bytes that a receive got; otherwise 0.
+  uint32_t bytes;
+  // `RINGBELL_OK`, or a result from 400 up.
+  enum ringbell_result result;
+} ringbell_brief;
+
+// Which device and port to use. Null, or 0 in a field, gives the default.
+typedef struct ringbell_device_options {
+  // `sizeof` this struct.
+  size_t size;
+  // The device, such as `mlx5_0`. The default is the first mlx5 device whose port is active.
+  const char *name;
+  // The port, 1 by default.
+  uint32_t port;
+  // With `RINGBELL_DEVICE_GID_INDEX`, the GID to send from. On RoCE the default is the most
+  // routable RoCE v2 address. On InfiniBand, naming one puts a routing header on every packet.
+  uint32_t gid_index;
+  // How many writable host regions may exist at once, 16,384 by default.
+  uint32_t max_regions;
+  // `RINGBELL_DEVICE_GID_INDEX`, or 0.
+  uint32_t flags;
+} ringbell_device_options;
+
+// A device, and its port as it was when opened.
+typedef struct ringbell_device_info {
+  // `sizeof` this struct, set by the caller.
+  size_t size;
+  // The protection domain, for verbs calls that ringbell does not wrap.
+  struct ibv_pd *pd;
+  // The device's name, terminated.
+  char name[64];
+  // The GID that it sends from.
+  uint8_t gid[16];
+  // That GID's place in its table.
+  uint32_t gid_index;
+  // The port's number, from 1.
+  uint32_t port;
+  // Its LID, on InfiniBand.
+  uint32_t lid;
+  // Its active MTU in bytes.
+  uint32_t mtu;
+  // 1 on Ethernet (RoCE), and 0 on InfiniBand.
+  uint32_t ethernet;
+  // 1 if every packet carries a routing header.
+  uint32_t global;
+} ringbell_device_info;
+
+// The settings of a new QP. Null, or 0 in a field, gives the default.
+typedef struct ringbell_qp_options {
+  // `sizeof` this struct.
+  size_t size;
+  // Where receives complete, if not with the sends.
+  struct ringbell_cq *receive_cq;
+  // A shared receive queue, in place of one of the QP's own. Not for UC.
+  const struct ringbell_rq *srq;
+  // A register to share, in place of one of the QP's own.
+  const struct ringbell_thread_domain *thread_domain;
+  // `RINGBELL_RC`, which is the default, `RINGBELL_UC` or `RINGBELL_UD`.
+  uint32_t transport;
+  // The most send requests outstanding at once, 128 by default.
+  uint32_t send_depth;
+  // The most receives outstanding at once, 128 by default.
+  uint32_t receive_depth;
+  // The most slices in one send request, 1 by default.
+  uint32_t send_slices;
+  // The most slices in one receive, 1 by default.
+  uint32_t receive_slices;
+  // The inline bytes that one request must be able to carry, 64 by default.
+  uint32_t max_inline;
+  // For UD, the key that datagrams to the QP must carry: below 2^31, 0x11111111 by default.
+  uint32_t queue_key;
+  // The `RINGBELL_QP_` flags of a new QP.
+  uint32_t flags;
+} ringbell_qp_options;
+
+// What an adopted QP was created with, and who else rings its register. Null is all zeros.
+//
+// With no `doorbell` and no `RINGBELL_QP_OWN_REGISTER` it is rung by 8-byte stores. Other adopted
+// QPs may then share the register, but no QP that libmlx5 posts to.
+typedef struct ringbell_adoption {
+  // `sizeof` this struct.
+  size_t size;
+  // Its receive completion queue, if that is another one.
+  struct ringbell_cq *receive_cq;
+  // Its shared receive queue, if it has one.
+  const struct ringbell_rq *srq;
+  // The doorbell of its thread domain's register, which must outlive it.
+  const struct ringbell_doorbell *doorbell;
+  // The `RINGBELL_QP_` flags of an adopted QP.
+  uint32_t flags;
+  // 0.
+  uint32_t reserved;
+} ringbell_adoption;
+
+// How packets reach a peer, and how long a reliable connection keeps trying. Start from
+// `ringbell_path_init`, since 0 is a setting of each field.
+typedef struct ringbell_path {
+  // `sizeof` this struct, set by the caller.
+  size_t size;
+  // The InfiniBand service level, or the Ethernet priority. 0 by default.
+  uint8_t service_level;
+  // The routing header's traffic class: on RoCE v2, the DSCP and ECN bits. 0 by default.
+  uint8_t traffic_class;
+  // The routing header's hop limit, 64 by default.
+  uint8_t hop_limit;
+  // An acknowledgement is awaited for 4.096 us times 2 to this power, or for ever if it is 0.
+  // The default is 14, which is 67 ms.
+  uint8_t timeout;
+  // Retries after a timeout, at most and by default 7.
+  uint8_t retries;
+  // Retries while the peer has no receive posted. 7, the default, means for ever.
+  uint8_t receiver_retries;
+  // The `min_rnr_timer` code for how long the peer waits before such a retry, 12 by default.
+  uint8_t receiver_delay;
+  // 0.
+  uint8_t reserved;
+} ringbell_path;
+
+// All that a peer needs in order to reach a QP, ready to be sent as it is.
+typedef struct ringbell_address {
+  // The same on every CPU, and the same as the Rust crate's.
+  uint8_t bytes[40];
+} ringbell_address;
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// The cause of a `ringbell_result`, and the cure where there is one. It may be negated, as a poll
+// returns it. Never null, never freed.
+RINGBELL_API const char *ringbell_strerror(int result);
+
+// The `RINGBELL_VERSION` of the library that is loaded.
+RINGBELL_API uint32_t ringbell_version(void);
+
+// The full cause of this thread's last failed set-up call, with the names and numbers that
+// `ringbell_strerror` cannot know. Calls that slice, post or poll do not set it.
+//
+// Never null. The next such failure on this thread overwrites it.
+RINGBELL_API const char *ringbell_last_error(void);
+
+// The alignment of all storage, in bytes. Every storage size is a multiple of it, so both suit
+// `aligned_alloc`.
+RINGBELL_API size_t ringbell_storage_alignment(void);
+
+// The storage for a table of this many writable host regions.
+RINGBELL_API size_t ringbell_region_table_storage_size(uint32_t regions);
+
+// Makes an empty table. It must outlive its regions and completion queues.
+RINGBELL_API
+enum ringbell_result ringbell_region_table_init(void *storage,
+                                                size_t storage_size,
+                                                struct ringbell_region_table **table);
+
+// The storage for one region.
+RINGBELL_API size_t ringbell_region_storage_size(void);
+
+// Wraps memory that is registered already. `table` is the one of the device's completion queues.
+//
+// Release the region before the memory is deregistered or freed.
+RINGBELL_API
+enum ringbell_result ringbell_region_attach(const struct ringbell_region_table *table,
+                                            const struct ringbell_registration *registration,
+                                            void *storage,
+                                            size_t storage_size,
+                                            struct ringbell_region **region);
+
+// Ends a region however it was made, and undoes what that call did. No poll touches its memory
+// afterwards, though requests may still name it. Null is ignored.
+RINGBELL_API void ringbell_region_release(struct ringbell_region *region);
+
+// The CPU's address of a region's first byte. Null for device memory, or for a null region.
+RINGBELL_API void *ringbell_region_data(const struct ringbell_region *region);
+
+// Fills in a region's address, length, keys and rights. Set `registration->size` first.
+RINGBELL_API
+enum ringbell_result ringbell_region_query(const struct ringbell_region *region,
+                                           struct ringbell_registration *registration);
+
+// What a peer needs in order to reach a region.
+RINGBELL_API
+enum ringbell_result ringbell_region_remote(const struct ringbell_region *region,
+                                            struct ringbell_remote_region *remote);
+
+// Checks a range of at most 1 GiB once, for any number of requests.
+RINGBELL_API
+enum ringbell_result ringbell_region_slice(const struct ringbell_region *region,
+                                           size_t offset,
+                                           size_t length,
+                                           struct ringbell_slice *slice);
+
+// Checks an offset in a peer's region once, for any number of requests.
+RINGBELL_API
+enum ringbell_result ringbell_remote_at(const struct ringbell_remote_region *remote,
+                                        uint64_t offset,
+                                        struct ringbell_remote_address *address);
+
+// Writes `RINGBELL_REMOTE_REGION_BYTES` for a peer: the fields in their order, big-endian.
+RINGBELL_API
+enum ringbell_result ringbell_remote_encode(const struct ringbell_remote_region *remote,
+                                            void *bytes);
+
+// Reads what `ringbell_remote_encode` wrote.
+RINGBELL_API
+enum ringbell_result ringbell_remote_decode(const void *bytes,
+                                            struct ringbell_remote_region *remote);
+
+// Joins the 48 bytes of an address handle's vector (`mlx5dv_ah::av`) with a QP's number and key.
+RINGBELL_API
+enum ringbell_result ringbell_destination_init(const void *address_vector,
+                                               uint32_t qp_number,
+                                               uint32_t queue_key,
+                                               struct ringbell_destination *destination);
+
+// The storage for a completion queue that serves this many QPs.
+RINGBELL_API size_t ringbell_cq_storage_size(uint32_t qps);
+
+// Takes over a new completion ring. Nothing else may poll, arm or resize it from now on.
+//
+// To part with it, stop using it and its queues.
+RINGBELL_API
+enum ringbell_result ringbell_cq_attach(const struct ringbell_region_table *table,
+                                        const struct ringbell_completion_ring *ring,
+                                        void *storage,
+                                        size_t storage_size,
+                                        struct ringbell_cq **cq);
+
+// Makes room for more QPs, in further storage of `ringbell_cq_storage_size`. The handle stays in
+// its first storage. Any given to this call before is free again.
+RINGBELL_API
+enum ringbell_result ringbell_cq_grow(struct ringbell_cq *cq,
+                                      void *storage,
+                                      size_t storage_size);
+
+// The completions that queues attached from now on can reserve, or 0 for a null queue.
+RINGBELL_API uint32_t ringbell_cq_unreserved(struct ringbell_cq *cq);
+
+// Asks for one event at the next completion, or with `solicited_only` at the next failure or
+// solicited message. `*may_sleep` says whether it is safe to wait for that. If not, completions
+// are waiting: poll, and arm again. A wake-up can find the queue empty.
+//
+// On a queue with `RINGBELL_CQ_EVENTS` this reads all earlier events itself. On any other the
+// caller reads them, and must first pass each to `ringbell_cq_count_events`.
+RINGBELL_API
+enum ringbell_result ringbell_cq_arm(struct ringbell_cq *cq,
+                                     bool solicited_only,
+                                     bool *may_sleep);
+
+// Says that the caller has read this many more of the queue's events from its channel.
+RINGBELL_API enum ringbell_result ringbell_cq_count_events(struct ringbell_cq *cq, uint32_t events);
+
+// The storage for one doorbell.
+RINGBELL_API size_t ringbell_doorbell_storage_size(void);
+
+// Wraps a doorbell register (`mlx5dv_qp::bf.reg`), for one send queue or for several to share.
+//
+// With the size of its BlueFlame halves (`bf.size`), lone requests are copied to it whole, and
+// nothing else may write it: a thread domain's register can be had that way. With 0 it is rung by
+// 8-byte stores, and other doorbells may do the same from any thread, but none may use BlueFlame.
+RINGBELL_API
+enum ringbell_result ringbell_doorbell_attach(void *address,
+                                              size_t blueflame_bytes,
+                                              void *storage,
+                                              size_t storage_size,
+                                              struct ringbell_doorbell **doorbell);
+
+// The storage for a send ring of this many blocks.
+RINGBELL_API size_t ringbell_sq_storage_size(uint32_t blocks);
+
+// Takes over the send ring of a new QP whose sends complete on `cq`. Nothing else may post to it.
+//
+// `doorbell` is a register of the QP's UAR page. Post only once the QP is in RTS.
+RINGBELL_API
+enum ringbell_result ringbell_sq_attach(struct ringbell_cq *cq,
+                                        const struct ringbell_send_ring *ring,
+                                        const struct ringbell_doorbell *doorbell,
+                                        void *storage,
+                                        size_t storage_size,
+                                        struct ringbell_sq **sq);
+
+// Parts with a send queue, which frees its storage. Move the QP to RESET first, and destroy it
+// afterwards.
+//
+// `report` gets the queue's completions that have not been polled, and then
+// `RINGBELL_FAILED_ABANDONED` for each request that is left.
+RINGBELL_API
+enum ringbell_result ringbell_sq_detach(struct ringbell_cq *cq,
+                                        struct ringbell_sq *sq,
+                                        ringbell_report_fn report,
+                                        void *context);
+
+// Starts a send queue afresh while its QP is in RESET. `report` is as for `ringbell_sq_detach`.
+//
+// The queue then refuses requests until `ringbell_sq_set_ready`.
+RINGBELL_API
+enum ringbell_result ringbell_sq_reset(struct ringbell_cq *cq,
+                                       struct ringbell_sq *sq,
+                                       ringbell_report_fn report,
+                                       void *context);
+
+// Allows requests, or refuses them with `RINGBELL_NOT_READY`. A queue is ready once attached.
+RINGBELL_API enum ringbell_result ringbell_sq_set_ready(struct ringbell_sq *sq, bool ready);
+
+// Signals and reports every `period`th request from now on, besides keeping the queue alive. A
+// bulk call signals its own last request instead, and starts the count again.
+//
+// `period` may also be `RINGBELL_SIGNAL_KEEP_ALIVE` or `RINGBELL_SIGNAL_MANUAL`.
+RINGBELL_API
+enum ringbell_result ringbell_sq_set_signalling(struct ringbell_sq *sq,
+                                                uint32_t period);
+
+// Says whether every request has been retired, and if not makes sure that they will be: it rings,
+// and after an unsignalled request posts a no-op that is not reported. Call it in a loop with the
+// poll.
+RINGBELL_API enum ringbell_result ringbell_sq_drain(struct ringbell_sq *sq, bool *drained);
+
+// Fills in a send queue's limits and state. Set `info->size` first.
+RINGBELL_API
+enum ringbell_result ringbell_sq_query(struct ringbell_sq *sq,
+                                       struct ringbell_sq_info *info);
+
+// The storage for a QP's receive ring of this many entries.
+RINGBELL_API size_t ringbell_rq_storage_size(uint32_t entries);
+
+// Takes over the receive ring of a new QP whose receives complete on `cq`. Nothing else may post
+// to it. Post only once the QP has left RESET.
+RINGBELL_API
+enum ringbell_result ringbell_rq_attach(struct ringbell_cq *cq,
+                                        const struct ringbell_receive_ring *ring,
+                                        void *storage,
+                                        size_t storage_size,
+                                        struct ringbell_rq **rq);
+
+// Parts with a QP's receive queue, just as `ringbell_sq_detach` does with its send queue.
+RINGBELL_API
+enum ringbell_result ringbell_rq_detach(struct ringbell_cq *cq,
+                                        struct ringbell_rq *rq,
+                                        ringbell_report_fn report,
+                                        void *context);
+
+// Starts a QP's receive queue afresh while the QP is in RESET. `report` is as for
+// `ringbell_sq_detach`.
+RINGBELL_API
+enum ringbell_result ringbell_rq_reset(struct ringbell_cq *cq,
+                                       struct ringbell_rq *rq,
+                                       ringbell_report_fn report,
+                                       void *context);
+
+// The storage for a shared receive ring of this many entries.
+RINGBELL_API size_t ringbell_srq_storage_size(uint32_t entries);
+
+// Takes over a new shared receive ring. Nothing else may post to it.
+//
+// Its storage is free again once each of its QPs has left.
+RINGBELL_API
+enum ringbell_result ringbell_srq_attach(const struct ringbell_shared_ring *ring,
+                                         void *storage,
+                                         size_t storage_size,
+                                         struct ringbell_rq **srq);
+
+// Says that a QP's receives come from `srq` and complete on `cq`. The first such QP reserves the
+// shared queue's depth there.
+RINGBELL_API
+enum ringbell_result ringbell_srq_join(struct ringbell_cq *cq,
+                                       const struct ringbell_rq *srq,
+                                       uint32_t qp_number);
+
+// Undoes `ringbell_srq_join`. `report` gets the QP's receives that have not been polled.
+//
+// Move the QP to the error state first, and wait for `IBV_EVENT_QP_LAST_WQE_REACHED`: a receive
+// that it has taken and not completed would be lost to the shared queue.
+RINGBELL_API
+enum ringbell_result ringbell_srq_leave(struct ringbell_cq *cq,
+                                        uint32_t qp_number,
+                                        ringbell_report_fn report,
+                                        void *context);
+
+// Fills in a receive queue's limits and state. Set `info->size` first.
+RINGBELL_API
+enum ringbell_result ringbell_rq_query(struct ringbell_rq *rq,
+                                       struct ringbell_rq_info *info);
+
+// Posts one receive that fills `count` slices in order. With none, it is a receive for a WRITE
+// with immediate, which needs no buffer.
+RINGBELL_API
+enum ringbell_result ringbell_receive(struct ringbell_rq *rq,
+                                      const struct ringbell_slice *slices,
+                                      size_t count,
+                                      uint64_t id);
+
+// Posts a receive for each buffer, with one store to the doorbell record.
+//
+// It stops at the first that is refused, and returns why. Either way `*taken` is how many it
+// posted.
+RINGBELL_API
+enum ringbell_result ringbell_receive_bulk(struct ringbell_rq *rq,
+                                           const struct ringbell_buffer *buffers,
+                                           size_t count,
+                                           size_t *taken);
+
+// Posts again the `count` receives that completed first, with the same buffers and ids, or none.
+//
+// Once a queue's depth of receives has been posted, each later post takes the place of the
+// earliest completed one: a new receive replaces it, and this keeps it.
+RINGBELL_API enum ringbell_result ringbell_rearm(struct ringbell_rq *rq, uint32_t count);
+
+// A SEND, which fills the peer's next receive. RC and UC.
+RINGBELL_API
+enum ringbell_result ringbell_send(struct ringbell_sq *sq,
+                                   const struct ringbell_slice *data,
+                                   uint64_t id,
+                                   uint64_t flags);
+
+// A SEND of bytes that are copied before the call returns, and need no region. RC and UC.
+RINGBELL_API
+enum ringbell_result ringbell_send_inline(struct ringbell_sq *sq,
+                                          const void *data,
+                                          size_t length,
+                                          uint64_t id,
+                                          uint64_t flags);
+
+// A datagram, which fills the destination's next receive after a 40-byte header area. UD.
+RINGBELL_API
+enum ringbell_result ringbell_send_to(struct ringbell_sq *sq,
+                                      const struct ringbell_slice *data,
+                                      const struct ringbell_destination *to,
+                                      uint64_t id,
+                                      uint64_t flags);
+
+// A datagram of bytes that are copied before the call returns. UD.
+RINGBELL_API
+enum ringbell_result ringbell_send_to_inline(struct ringbell_sq *sq,
+                                             const void *data,
+                                             size_t length,
+                                             const struct ringbell_destination *to,
+                                             uint64_t id,
+                                             uint64_t flags);
+
+// A WRITE into the peer's memory. With an immediate it consumes a receive. RC and UC.
+RINGBELL_API
+enum ringbell_result ringbell_write(struct ringbell_sq *sq,
+                                    const struct ringbell_slice *data,
+                                    const struct ringbell_remote_address *to,
+                                    uint64_t id,
+                                    uint64_t flags);
+
+// A WRITE of bytes that are copied before the call returns. RC and UC.
+RINGBELL_API
+enum ringbell_result ringbell_write_inline(struct ringbell_sq *sq,
+                                           const void *data,
+                                           size_t length,
+                                           const struct ringbell_remote_address *to,
+                                           uint64_t id,
+                                           uint64_t flags);
+
+// A READ of the peer's memory. A later request that sends those bytes needs `RINGBELL_FENCE`. RC.
+RINGBELL_API
+enum ringbell_result ringbell_read(struct ringbell_sq *sq,
+                                   const struct ringbell_slice *buffer,
+                                   const struct ringbell_remote_address *from,
+                                   uint64_t id,
+                                   uint64_t flags);
+
+// Atomically adds to the peer's 8-byte word. `result` gets the old value, in the byte order that
+// `ringbell_sq_info::atomics` gives. RC.
+RINGBELL_API
+enum ringbell_result ringbell_fetch_add(struct ringbell_sq *sq,
+                                        const struct ringbell_slice *result,
+                                        const struct ringbell_remote_address *target,
+                                        uint64_t addend,
+                                        uint64_t id,
+                                        uint64_t flags);
+
+// Atomically sets the peer's 8-byte word to `desired` if it equals `expected`. `result` is as for
+// `ringbell_fetch_add`. RC.
+RINGBELL_API
+enum ringbell_result ringbell_compare_swap(struct ringbell_sq *sq,
+                                           const struct ringbell_slice *result,
+                                           const struct ringbell_remote_address *target,
+                                           uint64_t expected,
+                                           uint64_t desired,
+                                           uint64_t id,
+                                           uint64_t flags);
+
+// Tells the NIC about requests that were posted with `RINGBELL_MORE`, if there are any.
+RINGBELL_API enum ringbell_result ringbell_ring(struct ringbell_sq *sq);
+
+// Posts any request, including those with several slices or pieces, which no other call takes.
+RINGBELL_API
+enum ringbell_result ringbell_post(struct ringbell_sq *sq,
+                                   const struct ringbell_request *request);
+
+// Posts a WRITE for each transfer, and sets `*taken` to how many. RC and UC.
+//
+// It stops short when the ring fills or at a transfer that is not valid, and fails only if it took
+// none. So to resume, call it again with the rest. Transfer `i` has the id `first_id + i`, and only
+// the last one taken is signalled. `flags` is `RINGBELL_MORE` or 0.
+RINGBELL_API
+enum ringbell_result ringbell_write_bulk(struct ringbell_sq *sq,
+                                         const struct ringbell_region *local,
+                                         const struct ringbell_remote_region *remote,
+                                         const struct ringbell_transfer *transfers,
+                                         size_t count,
+                                         uint64_t first_id,
+                                         uint64_t flags,
+                                         size_t *taken);
+
+// Posts a READ for each transfer, just as `ringbell_write_bulk` posts WRITEs. RC.
+RINGBELL_API
+enum ringbell_result ringbell_read_bulk(struct ringbell_sq *sq,
+                                        const struct ringbell_region *local,
+                                        const struct ringbell_remote_region *remote,
+                                        const struct ringbell_transfer *transfers,
+                                        size_t count,
+                                        uint64_t first_id,
+                                        uint64_t flags,
+                                        size_t *taken);
+
+// Finds `count` free blocks for one WQE that the caller writes itself, and clears its control
+// segment. The other bytes are stale.
+//
+// Any other post to the queue voids the reservation, and one that is not committed costs nothing.
+RINGBELL_API
+enum ringbell_result ringbell_reserve(struct ringbell_sq *sq,
+                                      uint32_t count,
+                                      struct ringbell_blocks *blocks);
+
+// Posts the WQE in the reserved blocks. It takes as many of them as its control segment's size
+// says, and then counts, rings and completes like any other request.
+//
+// ringbell fills in the index and the QP number, and ORs in the bits of `flags` and any signal
+// that the queue needs. An immediate goes in the control segment, not in `flags`. Nothing else is
+// checked: the WQE must be valid for the QP. Under `RINGBELL_SQ_RESULTS_IN_CQE`, results are
+// delivered only for plain READs and atomics.
+RINGBELL_API
+enum ringbell_result ringbell_commit(struct ringbell_sq *sq,
+                                     uint64_t id,
+                                     uint64_t flags);
+
+// Fills in up to `max` completions, in the NIC's order, and returns how many. Fewer than `max`
+// means that the queue was found empty. By then their data is in place, and their queues have
+// the space back.
+//
+// A null pointer or a negative `max` gives a `ringbell_result` negated.
+RINGBELL_API
+int ringbell_poll(struct ringbell_cq *cq,
+                  struct ringbell_completion *completions,
+                  int max);
+
+// As `ringbell_poll`, but faster for a caller that needs only ids and lengths.
+//
+// `details` has room for `max` too. Where `briefs[i].result` is not `RINGBELL_OK`, `details[i]`
+// is the whole completion. The others are left alone.
+RINGBELL_API
+int ringbell_poll_brief(struct ringbell_cq *cq,
+                        struct ringbell_brief *briefs,
+                        int max,
+                        struct ringbell_completion *details);
+
+// Opens a device through rdma-core, which is loaded now. This and all the calls that follow are
+// absent from a freestanding build.
+RINGBELL_API
+enum ringbell_result ringbell_device_open(const struct ringbell_device_options *options,
+                                          struct ringbell_device **device);
+
+// Wraps a protection domain that was made elsewhere, so that its queues can be adopted. It and its
+// context must outlive all that is made from the result. `options->name` is not used.
+RINGBELL_API
+enum ringbell_result ringbell_device_adopt(struct ibv_pd *pd,
+                                           const struct ringbell_device_options *options,
+                                           struct ringbell_device **device);
+
+// Ends the handle. What was made from it keeps the device open, so objects may be ended in any
+// order. Null is ignored.
+RINGBELL_API void ringbell_device_close(struct ringbell_device *device);
+
+// Fills in a device's name and port. Set `info->size` first.
+RINGBELL_API
+enum ringbell_result ringbell_device_query(const struct ringbell_device *device,
+                                           struct ringbell_device_info *info);
+
+// Allocates and registers `length` bytes of zeros, aligned to a page, with `RINGBELL_ACCESS_`
+// rights. A remote right to write or to aim atomics brings the local one with it.
+RINGBELL_API
+enum ringbell_result ringbell_region_allocate(const struct ringbell_device *device,
+                                              size_t length,
+                                              uint32_t access,
+                                              struct ringbell_region **region);
+
+// Registers host memory that stays the caller's, and must outlive the region.
+RINGBELL_API
+enum ringbell_result ringbell_region_register(const struct ringbell_device *device,
+                                              void *data,
+                                              size_t length,
+                                              uint32_t access,
+                                              struct ringbell_region **region);
+
+// Wraps host memory from `ibv_reg_mr`, given the access flags of that call. Release the region
+// before deregistering it.
+//
+// For device memory, or an address other than the CPU's, use `ringbell_region_attach`.
+RINGBELL_API
+enum ringbell_result ringbell_region_adopt(const struct ringbell_device *device,
+                                           const struct ibv_mr *mr,
+                                           uint32_t access,
+                                           struct ringbell_region **region);
+
+// The table to give `ringbell_region_attach`, or null for a null device. Release such regions
+// before closing the device.
+RINGBELL_API
+const struct ringbell_region_table *ringbell_device_table(const struct ringbell_device *device);
+
+// Creates a completion queue that holds at least `capacity` completions. Each QP reserves its send
+// and receive depths in it. `flags` is `RINGBELL_CQ_EVENTS` or 0.
+RINGBELL_API
+enum ringbell_result ringbell_cq_create(const struct ringbell_device *device,
+                                        uint32_t capacity,
+                                        uint32_t flags,
+                                        struct ringbell_cq **cq);
+
+// Takes over polling a new completion queue that was made elsewhere, and must outlive the result
+// and its QPs. `flags` is `RINGBELL_CQ_UNCHECKED` or 0.
+//
+// Every QP that completes on it must be adopted too. Adopting cannot be undone: even if it fails,
+// libmlx5 stops removing a QP's entries when that is reset or destroyed.
+RINGBELL_API
+enum ringbell_result ringbell_cq_adopt(const struct ringbell_device *device,
+                                       struct ibv_cq *theirs,
+                                       uint32_t flags,
+                                       struct ringbell_cq **cq);
+
+// Ends a queue from `ringbell_cq_create` or `ringbell_cq_adopt`. The verbs object of the second
+// stays. Null is ignored.
+RINGBELL_API enum ringbell_result ringbell_cq_destroy(struct ringbell_cq *cq);
+
+// The descriptor to sleep on after `ringbell_cq_arm`, for a queue with `RINGBELL_CQ_EVENTS`. Wait
+// on it by level or by edge, and never read it.
+RINGBELL_API enum ringbell_result ringbell_cq_event_fd(struct ringbell_cq *cq, int *fd);
+
+// Finishes closing the QPs that have been destroyed, which frees them and their reservations.
+// `report` is as for `ringbell_sq_detach`.
+//
+// Creating a QP on the queue does the same but reports nothing, as `ibv_destroy_qp` would.
+RINGBELL_API
+enum ringbell_result ringbell_cq_reap(struct ringbell_cq *cq,
+                                      ringbell_report_fn report,
+                                      void *context);
+
+// The verbs object, for calls that ringbell does not wrap, or null if it has none. Do not poll,
+// arm or resize it.
+RINGBELL_API struct ibv_cq *ringbell_cq_verbs(struct ringbell_cq *cq);
+
+// Creates a shared receive queue. 0 gives a `depth` of 128, and a `max_slices` of 1. `flags` is
+// `RINGBELL_SRQ_SEVERAL_CQS` or 0.
+RINGBELL_API
+enum ringbell_result ringbell_srq_create(const struct ringbell_device *device,
+                                         uint32_t depth,
+                                         uint32_t max_slices,
+                                         uint32_t flags,
+                                         struct ringbell_rq **srq);
+
+// Takes over posting to a new basic SRQ that was made elsewhere. It must outlive the result, and
+// stay until each of its QPs has been reaped. They must all be adopted too.
+RINGBELL_API
+enum ringbell_result ringbell_srq_adopt(const struct ringbell_device *device,
+                                        struct ibv_srq *theirs,
+                                        uint32_t flags,
+                                        struct ringbell_rq **srq);
+
+// Ends a queue from `ringbell_srq_create` or `ringbell_srq_adopt`. The verbs object of the second
+// stays. Null is ignored.
+RINGBELL_API enum ringbell_result ringbell_srq_destroy(struct ringbell_rq *srq);
+
+// The verbs object, for calls that ringbell does not wrap, or null if it has none. Do not post to
+// it.
+RINGBELL_API struct ibv_srq *ringbell_srq_verbs(const struct ringbell_rq *srq);
+
+// Reserves a BlueFlame register for several QPs to share. A device has a limited number, and by
+// default each QP takes one.
+RINGBELL_API
+enum ringbell_result ringbell_thread_domain_create(const struct ringbell_device *device,
+                                                   struct ringbell_thread_domain **domain);
+
+// Ends the handle. Its QPs keep the register. Null is ignored.
+RINGBELL_API void ringbell_thread_domain_destroy(struct ringbell_thread_domain *domain);
+
+// Creates a QP whose sends complete on `cq`. Receives can be posted at once, and so can a datagram
+// QP's sends. Any other must first be connected.
+RINGBELL_API
+enum ringbell_result ringbell_qp_create(const struct ringbell_device *device,
+                                        struct ringbell_cq *cq,
+                                        const struct ringbell_qp_options *options,
+                                        struct ringbell_qp **qp);
+
+// Takes over posting to a new RC, UC or UD QP that was made elsewhere. Nothing else may post to it
+// or reset it. Destroy the result and reap its completion queues before `ibv_destroy_qp`.
+//
+// A QP that has not reached RTS refuses requests until it is connected or refreshed. One made with
+// `sq_sig_all` reports every request.
+RINGBELL_API
+enum ringbell_result ringbell_qp_adopt(const struct ringbell_device *device,
+                                       struct ibv_qp *theirs,
+                                       struct ringbell_cq *cq,
+                                       const struct ringbell_adoption *adoption,
+                                       struct ringbell_qp **qp);
+
+// Resets a QP, which stops its work at once, and ends its handles: drain it first to let that
+// finish. `ringbell_cq_reap` then frees it. An adopted verbs object stays. Null is ignored.
+RINGBELL_API void ringbell_qp_destroy(struct ringbell_qp *qp);
+
+// A QP's send queue, or null for a null QP.
+RINGBELL_API struct ringbell_sq *ringbell_qp_sq(const struct ringbell_qp *qp);
+
+// A QP's own receive queue, or null if it has none.
+RINGBELL_API struct ringbell_rq *ringbell_qp_rq(const struct ringbell_qp *qp);
+
+// Fills in the default path. Set `path->size` first.
+RINGBELL_API enum ringbell_result ringbell_path_init(struct ringbell_path *path);
+
+// What to tell the peer.
+RINGBELL_API
+enum ringbell_result ringbell_qp_address(struct ringbell_qp *qp,
+                                         struct ringbell_address *address);
+
+// Connects to `peer` on `path`, or on the default one if that is null. Send only once the peer has
+// connected too. RC and UC.
+RINGBELL_API
+enum ringbell_result ringbell_qp_connect(struct ringbell_qp *qp,
+                                         const struct ringbell_address *peer,
+                                         const struct ringbell_path *path);
+
+// Exchanges addresses over a blocking stream socket with a peer that does the same, and connects.
+// On return the peer is connected too, so it is safe to send. The socket stays open. RC and UC.
+RINGBELL_API enum ringbell_result ringbell_qp_connect_over(struct ringbell_qp *qp, int socket);
+
+// Allows requests if the QP has reached RTS by other means, such as rdma_cm, and says whether it
+// has.
+RINGBELL_API enum ringbell_result ringbell_qp_refresh(struct ringbell_qp *qp, bool *ready);
+
+// Prepares to send datagrams to `peer` on `path`, which may be null. The result suits any datagram
+// QP of the device. UD.
+RINGBELL_API
+enum ringbell_result ringbell_qp_destination(struct ringbell_qp *qp,
+                                             const struct ringbell_address *peer,
+                                             const struct ringbell_path *path,
+                                             struct ringbell_destination *destination);
+
+// Prepares to answer a received datagram. `header` is the first 40 bytes of its buffer, and
+// `queue_key` is the sender's. This can take several system calls, so keep the result. UD.
+RINGBELL_API
+enum ringbell_result ringbell_qp_reply_destination(struct ringbell_qp *qp,
+                                                   const struct ringbell_completion *arrival,
+                                                   const void *header,
+                                                   uint32_t queue_key,
+                                                   struct ringbell_destination *destination);
+
+// The verbs object, for calls that ringbell does not wrap, or null for a null QP. Do not post to
+// it or reset it.
+RINGBELL_API struct ibv_qp *ringbell_qp_verbs(struct ringbell_qp *qp);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* RINGBELL_H */
