@@ -55,6 +55,12 @@ pub struct Profile {
     pub real_time_timestamps: bool,
     /// The byte order of an atomic's fetched value.
     pub atomic_reply: AtomicReply,
+    /// Whether it has the DC transport.
+    pub dc: bool,
+    /// Whether it has the XRC transport.
+    pub xrc: bool,
+    /// Whether it has memory windows.
+    pub memory_windows: bool,
     /// How many single-port devices there are. They share one link.
     pub devices: u8,
 }
@@ -66,6 +72,9 @@ impl Profile {
         blueflame: true,
         real_time_timestamps: true,
         atomic_reply: AtomicReply::HostOrder,
+        dc: true,
+        xrc: true,
+        memory_windows: true,
         devices: 1,
     };
     /// The same device on Ethernet.

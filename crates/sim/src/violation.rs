@@ -13,7 +13,7 @@ pub enum Rule {
     DataSegment = 2,
     /// An atomic is aligned, 8 bytes long and enabled.
     Atomic = 3,
-    /// The fence mode is a defined one.
+    /// The fence mode is a defined one, and the WQE after a UMR has the small fence.
     Fence = 4,
     /// The QP's type and state allow the operation.
     Operation = 5,

@@ -66,6 +66,12 @@ enum Trait {
     NoBlueflame,
     /// Free-running completion timestamps only
     NoRealTime,
+    /// No DC transport
+    NoDc,
+    /// No XRC transport
+    NoXrc,
+    /// No memory windows
+    NoWindows,
     /// Atomics return their old value big-endian, so verbs reports none
     BigEndianAtomics,
     /// mlx5_0 and mlx5_1, on one link
@@ -92,6 +98,9 @@ impl Args {
             } else {
                 AtomicReply::HostOrder
             },
+            dc: !has(Trait::NoDc),
+            xrc: !has(Trait::NoXrc),
+            memory_windows: !has(Trait::NoWindows),
             devices: if has(Trait::TwoDevices) { 2 } else { 1 },
         };
         let config = Config {

@@ -20,6 +20,8 @@ static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
         "events.c",
         "errors.c",
         "processes.c",
+        "transports.c",
+        "windows.c",
         "-libverbs",
         "-lmlx5",
         "-ldl",
@@ -95,6 +97,15 @@ cases! {
     a_wrong_psn_or_address_exhausts_the_retries;
     a_reset_qp_works_again;
     a_malformed_wqe_is_named says "rule 2 (data segment)", "a byte count of 0", "index 0 SEND ds 2 signalled data[0 bytes";
+
+    a_dc_target_outlives_an_initiator_with_the_wrong_key says "not the DC target's access key", "from RTR to ERR is not a valid";
+    dc_messages_from_several_processes_arrive_once_and_in_order;
+    an_xrc_request_takes_the_cq_and_memory_of_the_srq_that_it_names says "the XRC domain has no SRQ";
+    a_type_1_window_opens_its_range_to_any_qp says "outside window", "lacks the REMOTE_READ right", "not bound with that key";
+    a_type_2_window_is_bound_to_its_qp_until_invalidated says "is still bound", "not bound to this QP", "is bound to QP";
+    a_window_cannot_exceed_its_region says "lie outside lkey", "lacks the LOCAL_WRITE right";
+    the_request_after_a_bind_needs_the_small_fence says "rule 4 (fence)";
+    a_profile_can_lack_dc_xrc_and_windows with "--profile no-dc,no-xrc,no-windows";
 
     every_operation_crosses_processes;
     atomics_from_several_processes_add_up;

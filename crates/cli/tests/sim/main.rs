@@ -7,3 +7,4 @@ mod faults;
 mod launch;
 mod rig;
 mod stock;
+mod transports;

@@ -57,7 +57,7 @@ fn pingpongs_on_other_profiles() {
 }
 
 /// Runs a perftest program for 64 iterations, and returns the message sizes that it reports.
-fn perftest(line: &str) -> Vec<f64> {
+pub fn perftest(line: &str) -> Vec<f64> {
     // -F: a changing CPU frequency is no reason to withhold the report.
     let client = pair("", &format!("{line} -n 64 -F"));
     let rows = client.rows(5);
@@ -114,7 +114,7 @@ fn a_long_datagram_stream_loses_nothing() {
 }
 
 /// UCX sets up an RC connection over a UD transport, so it needs one of those too.
-fn ucx(transports: &str) {
+pub fn ucx(transports: &str) {
     for test in ["tag_lat", "tag_bw", "ucp_put_lat", "ucp_put_bw", "ucp_get"] {
         for size in [8, 40_000] {
             let client = pair(
@@ -132,7 +132,7 @@ fn ucx(transports: &str) {
 }
 
 /// The same transport by name, so that UCX cannot have chosen another.
-fn uct(transport: &str, tests: &[&str]) {
+pub fn uct(transport: &str, tests: &[&str]) {
     for test in tests {
         let client = pair(
             "",
@@ -147,7 +147,7 @@ fn uct(transport: &str, tests: &[&str]) {
     }
 }
 
-const RC_TESTS: [&str; 5] = [
+pub const RC_TESTS: [&str; 5] = [
     "am_lat",
     "put_lat",
     "put_bw -D zcopy -s 4096",

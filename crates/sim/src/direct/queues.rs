@@ -289,6 +289,7 @@ impl Sim {
             stride: stride as usize,
             record,
             first_count,
+            xrc: None,
         })?;
         engine
             .tracer
@@ -327,6 +328,14 @@ impl Sim {
             recv_stride,
             ..
         } = config;
+        require!(
+            matches!(
+                config.transport,
+                Transport::Rc | Transport::Uc | Transport::Ud
+            ),
+            "{} QPs are created through the verbs front",
+            config.transport
+        );
         let recv_wqes = if config.srq.is_some() {
             0
         } else {
@@ -368,6 +377,7 @@ impl Sim {
             responder_scatter: config.responder_scatter,
             requester_scatter: config.requester_scatter,
             register: Some(register.address),
+            dc_key: 0,
         };
         let qpn = engine.create_qp(setup, config.qpn)?;
         engine.set_qp_state(qpn, QpState::Init)?;

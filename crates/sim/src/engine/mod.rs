@@ -2,6 +2,7 @@
 
 mod clock;
 mod cq;
+mod dc;
 mod device_writes;
 mod dma;
 mod doorbell;
@@ -16,11 +17,15 @@ mod responder;
 mod schedule;
 mod send_queue;
 mod shared;
+mod transport;
+mod windows;
+mod xrc;
 
 pub use doorbell::TraceEvent;
-pub use qp::{QpState, Retries, Transport};
+pub use qp::{QpState, Retries};
 pub use regions::{Access, Pd};
 pub use report::Event;
+pub use transport::Transport;
 
 pub(crate) use cq::{Arming, CqSetup};
 pub(crate) use dma::Dma;
@@ -29,6 +34,7 @@ pub(crate) use packet::{Route, Wire};
 pub(crate) use qp::{Attributes, QpSetup};
 pub(crate) use receive_queue::ReceiveSetup;
 pub(crate) use regions::{Keys, Region};
+pub(crate) use xrc::XrcSetup;
 
 use crate::Config;
 use clock::Clock;
@@ -41,6 +47,7 @@ use report::Report;
 use shared::Shared;
 use std::collections::BTreeMap;
 use std::ops::Range;
+use xrc::XrcDomain;
 
 pub(crate) const MAX_MESSAGE: u32 = 1 << 30;
 pub(crate) const PORT_MTU: u32 = 4096;
@@ -51,6 +58,7 @@ pub(crate) struct Engine {
     /// The QP numbers that this engine gives out.
     qpns: Range<u32>,
     qps: BTreeMap<u32, Qp>,
+    xrc_domains: BTreeMap<Pd, XrcDomain>,
     qpns_issued: u32,
     last_number: u32,
     /// The QP whose turn came last.
@@ -68,6 +76,7 @@ impl Engine {
             tracer: Tracer::default(),
             qpns: 0xa1_b2c3..0xff_0000,
             qps: BTreeMap::new(),
+            xrc_domains: BTreeMap::new(),
             qpns_issued: 0,
             last_number: 0x400,
             last_served: 0,

@@ -2,9 +2,9 @@
 
 use super::receive_queue::Owner;
 use super::{Cq, CqSetup, Dma, Engine, Keys, Pd, Qp, QpSetup, ReceiveQueue, ReceiveSetup, Region};
-use crate::QpState;
 use crate::error::{Error, Result, require};
 use crate::wire::MASK_24;
+use crate::{QpState, Transport};
 
 fn unknown(kind: &str, number: u32) -> Error {
     Error::invalid(format!("there is no {kind} {number:#x}"))
@@ -133,6 +133,10 @@ impl Engine {
                 qp.qpn
             )));
         }
+        let mut srqs = self.shared.srqs.values().filter_map(|srq| srq.setup.xrc);
+        if srqs.any(|srq| srq.cq == cqn) {
+            return Err(Error::busy(format!("an XRC SRQ still uses CQ {cqn:#x}")));
+        }
         self.shared.cqs.remove(&cqn);
         Ok(())
     }
@@ -182,10 +186,15 @@ impl Engine {
 
     pub fn create_qp(&mut self, setup: QpSetup, chosen_qpn: Option<u32>) -> Result<u32> {
         let port = self.shared.port(self.device_of(setup.pd)?);
-        self.cq(setup.send_cq)?;
-        self.cq(setup.receive_cq)?;
+        if setup.transport != Transport::XrcTarget {
+            self.cq(setup.send_cq)?;
+            self.cq(setup.receive_cq)?;
+        }
         if let Some(srqn) = setup.srq {
-            self.srq(srqn)?;
+            require!(
+                self.srq(srqn)?.setup.xrc.is_none(),
+                "an XRC SRQ belongs to its domain, not to a QP"
+            );
         }
         let qpn = chosen_qpn.map_or_else(|| self.fresh_qpn(), Ok)?;
         require!(qpn <= MASK_24, "QP number {qpn:#x} does not fit in 24 bits");
@@ -209,9 +218,8 @@ impl Engine {
     }
 
     pub fn destroy_qp(&mut self, qpn: u32) -> Result<()> {
-        self.qps
-            .remove(&qpn)
-            .map(drop)
-            .ok_or_else(|| unknown("QP", qpn))
+        let mut qp = self.qps.remove(&qpn).ok_or_else(|| unknown("QP", qpn))?;
+        qp.drop_connections(&mut self.shared);
+        Ok(())
     }
 }

@@ -14,11 +14,14 @@ pub(crate) const PACKET_BYTES: usize = 64 << 10;
 #[repr(C)]
 pub(crate) struct Request {
     pub ticket: u64,
+    pub dc_key: u64,
     pub target: Target,
     pub path: Path,
     pub from_qpn: u32,
     pub to_qpn: u32,
     pub qkey: u32,
+    /// The SRQ that an XRC request is for.
+    pub srqn: u32,
     /// The sequence number of the message, and of the one after it.
     pub psn: u32,
     pub next_psn: u32,
@@ -30,6 +33,8 @@ pub(crate) struct Request {
     pub transport: Transport,
     pub opcode: Opcode,
     pub solicited: bool,
+    /// It opens a DC connection.
+    pub connects: bool,
 }
 
 impl Request {
@@ -44,9 +49,9 @@ impl Request {
     /// An unreliable sender learns only that its message has been dealt with. A real one does not
     /// wait even for that, but a real wire is faster than anything its program does next.
     pub fn answer(&self, outcome: Outcome) -> Option<Response> {
-        let outcome = match self.transport {
-            Transport::Rc => outcome,
-            _ => self.is_last().then_some(Outcome::Done)?,
+        let outcome = match self.transport.is_reliable() {
+            true => outcome,
+            false => self.is_last().then_some(Outcome::Done)?,
         };
         Some(Response {
             ticket: self.ticket,

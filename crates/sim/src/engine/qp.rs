@@ -1,36 +1,16 @@
 //! A queue pair: its attributes, its states and its failure.
 
+use super::dc::Connection;
 use super::receive_queue::{Owner, Receive, ReceiveQueue, ReceiveSetup};
 use super::send_queue::SendQueue;
-use super::{Access, Dma, Event, Pd, Shared};
+use super::xrc::XrcSetup;
+use super::{Access, Dma, Event, Pd, Shared, Transport};
 use crate::Doorbells;
 use crate::wire::Status;
 use crate::wire::address::{Path, Port};
 use crate::wire::cqe::{Cqe, Kind};
+use std::collections::BTreeMap;
 use std::fmt;
-
-/// The service type of a QP.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-#[repr(u8)]
-pub enum Transport {
-    /// Reliable connection.
-    Rc,
-    /// Unreliable connection.
-    Uc,
-    /// Unreliable datagram.
-    Ud,
-}
-
-impl fmt::Display for Transport {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Rc => "RC",
-            Self::Uc => "UC",
-            Self::Ud => "UD",
-        })
-    }
-}
 
 /// The state of a QP, with the values of `IBV_QPS_*`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -122,6 +102,8 @@ pub(crate) struct QpSetup {
     pub requester_scatter: bool,
     /// The address of its doorbell register, where the front knows it.
     pub register: Option<usize>,
+    /// What a DC target asks of its initiators.
+    pub dc_key: u64,
 }
 
 pub(crate) struct Qp {
@@ -136,6 +118,8 @@ pub(crate) struct Qp {
     pub filling: Option<Receive>,
     pub expected_offset: u32,
     pub established: bool,
+    /// A DC target's, by the initiator's number.
+    pub connections: BTreeMap<u32, Connection>,
     /// The next receive to be taken is given up as if its page had faulted.
     pub abort_next_receive: bool,
 }
@@ -148,6 +132,7 @@ impl Qp {
             stride: setup.receive_stride,
             record: setup.record,
             first_count: setup.first_receive_count,
+            xrc: None,
         };
         Self {
             qpn,
@@ -160,6 +145,7 @@ impl Qp {
             filling: None,
             expected_offset: 0,
             established: false,
+            connections: BTreeMap::new(),
             abort_next_receive: false,
         }
     }
@@ -179,7 +165,8 @@ impl Qp {
                 if let Some(receive) = self.filling.take() {
                     self.fail_receive(&receive, Status::WR_FLUSH_ERR, shared);
                 }
-                if self.setup.srq.is_some() {
+                self.drop_connections(shared);
+                if self.setup.srq.is_some() || self.setup.transport == Transport::XrcTarget {
                     shared.report.event(Event::LastWqeReached(self.qpn));
                 }
             }
@@ -194,30 +181,41 @@ impl Qp {
         }
     }
 
+    fn cqe<'p>(&self, kind: Kind, counter: u16, payload: &'p [u8]) -> Cqe<'p> {
+        Cqe {
+            kind,
+            qpn: self.qpn,
+            user_index: self.setup.user_index,
+            counter,
+            payload,
+        }
+    }
+
     pub(super) fn complete(&self, kind: Kind, counter: u16, payload: &[u8], shared: &mut Shared) {
-        let cqn = match kind {
-            Kind::Sent { .. } | Kind::SendFailed { .. } => self.setup.send_cq,
-            Kind::Received { .. } | Kind::ReceiveFailed { .. } => self.setup.receive_cq,
-        };
-        shared.complete(
-            cqn,
-            Cqe {
-                kind,
-                qpn: self.qpn,
-                user_index: self.setup.user_index,
-                counter,
-                payload,
-            },
-        );
+        shared.complete(self.setup.send_cq, self.cqe(kind, counter, payload));
+    }
+
+    pub(super) fn end_receive(
+        &self,
+        receive: &Receive,
+        kind: Kind,
+        payload: &[u8],
+        shared: &mut Shared,
+    ) {
+        let cqe = self.cqe(kind, receive.counter, payload);
+        match receive.xrc {
+            Some(XrcSetup { cq, user_index, .. }) => shared.complete(cq, Cqe { user_index, ..cqe }),
+            None => shared.complete(self.setup.receive_cq, cqe),
+        }
     }
 
     pub(super) fn fail_receive(&self, receive: &Receive, status: Status, shared: &mut Shared) {
-        self.complete(Kind::ReceiveFailed { status }, receive.counter, &[], shared);
+        self.end_receive(receive, Kind::ReceiveFailed { status }, &[], shared);
     }
 
     /// Follows both doorbell records.
     pub(super) fn observe(&mut self, shared: &mut Shared) {
-        if self.state == QpState::Reset {
+        if self.state == QpState::Reset || self.setup.transport.is_target() {
             return;
         }
         if shared.config.doorbells == Doorbells::Records {
@@ -230,6 +228,7 @@ impl Qp {
 
     pub(super) fn flush_receives(&mut self, shared: &mut Shared) {
         while self.state == QpState::Error
+            && !self.setup.transport.is_target()
             && let Some(receive) = self.rq.take_oldest(&mut shared.report)
         {
             self.fail_receive(&receive, Status::WR_FLUSH_ERR, shared);

@@ -1,6 +1,6 @@
 //! Receive queues: the cyclic ring of one QP, and the linked list that several share.
 
-use super::{Dma, Event, Pd, Report};
+use super::{Dma, Event, Pd, Report, XrcSetup};
 use crate::Rule;
 use crate::wire::wqe::Pointer;
 use crate::wire::{SEGMENT, be16};
@@ -13,6 +13,7 @@ pub(crate) struct Receive {
     pub counter: u16,
     pub list: Vec<Pointer>,
     pub pd: Pd,
+    pub xrc: Option<XrcSetup>,
     link: u16,
 }
 
@@ -45,6 +46,7 @@ pub(crate) struct ReceiveSetup {
     /// Its first word counts the posts.
     pub record: Dma,
     pub first_count: u16,
+    pub xrc: Option<XrcSetup>,
 }
 
 pub(crate) struct ReceiveQueue {
@@ -109,6 +111,7 @@ impl ReceiveQueue {
             counter,
             list: Pointer::scatter_list(list).collect(),
             pd: self.setup.pd,
+            xrc: self.setup.xrc,
             link,
         }
     }

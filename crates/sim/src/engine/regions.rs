@@ -2,6 +2,7 @@
 
 use super::Dma;
 use super::device_writes::DeviceWrites;
+use super::windows::Window;
 use crate::error::{Error, Result, require};
 use crate::wire::wqe::Pointer;
 use std::collections::{BTreeMap, VecDeque};
@@ -73,6 +74,8 @@ const FIRST_INDEX: u32 = 0x1820;
 pub(crate) struct Regions {
     /// By the upper 24 bits of their keys.
     table: BTreeMap<u32, (Keys, Region)>,
+    /// Likewise.
+    pub(super) windows: BTreeMap<u32, Window>,
     issued: u32,
     /// The device's own latest writes, which may change a gather buffer lawfully.
     recent_writes: VecDeque<Dma>,
@@ -81,15 +84,20 @@ pub(crate) struct Regions {
 }
 
 impl Regions {
+    pub(super) fn fresh_index(&mut self) -> u32 {
+        loop {
+            self.issued = (self.issued + 1) % 0x80_0000;
+            let index = FIRST_INDEX + self.issued;
+            if !self.table.contains_key(&index) && !self.windows.contains_key(&index) {
+                return index;
+            }
+        }
+    }
+
     /// With `distinct` the local key does not work as the remote one. Hardware has one key for both.
     pub fn insert(&mut self, region: Region, distinct: bool) -> Result<Keys> {
         region.check()?;
-        let index = loop {
-            self.issued = (self.issued + 1) % 0x80_0000;
-            if !self.table.contains_key(&(FIRST_INDEX + self.issued)) {
-                break FIRST_INDEX + self.issued;
-            }
-        };
+        let index = self.fresh_index();
         // The top byte stays below 0x81, so no key equals its own byte swap.
         let local = index << 8 | 0xa5;
         let keys = Keys {
@@ -128,6 +136,7 @@ impl Regions {
 
     pub fn uses(&self, pd: Pd) -> bool {
         self.table.values().any(|entry| entry.1.pd == pd)
+            || self.windows.values().any(|window| window.pd == pd)
     }
 
     /// The memory behind `pointer`, or why a QP of `pd` may not use it. A remote right in `need`

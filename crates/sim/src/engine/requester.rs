@@ -4,7 +4,7 @@ use super::packet::{Outcome, PACKET_BYTES, Request, Response};
 use super::send_queue::{Stage, Wait};
 use super::{Access, Event, MAX_MESSAGE, PORT_MTU, Qp, Shared};
 use crate::wire::cqe::Kind;
-use crate::wire::wqe::{Opcode, Piece, Pointer, Rejection, Wqe};
+use crate::wire::wqe::{Piece, Pointer, Rejection, Wqe};
 use crate::wire::{MASK_24, Status, array};
 use crate::{AtomicReply, QpState, Rule, Transport};
 use std::ops::Range;
@@ -33,7 +33,7 @@ impl Qp {
         }
         let (length, limit) = (
             wqe.length(),
-            if wqe.datagram.is_some() {
+            if self.setup.transport == Transport::Ud {
                 PORT_MTU
             } else {
                 MAX_MESSAGE
@@ -96,13 +96,21 @@ impl Qp {
         posted.stage = effect
             .fail
             .map_or(Stage::Sending { sent: 0 }, Stage::Failed);
+        // Here, because a WQE is admitted once however often the queue is rewound.
+        let key = u32::from_be_bytes(posted.wqe.control.immediate);
+        if let (Some(umr), None) = (&posted.wqe.umr, effect.fail)
+            && let Err(detail) = shared.regions.rebind(self.setup.pd, self.qpn, key, umr)
+        {
+            let rejection = Rejection::new(Rule::Protection, Status::MW_BIND_ERR, detail);
+            self.reject(position, rejection, shared);
+        }
     }
 
     fn psn_after(&self, psn: u32, wqe: &Wqe) -> u32 {
         let packets = (wqe.length() as u32)
             .div_ceil(self.attributes.mtu.max(256))
             .max(1);
-        if wqe.opcode == Opcode::Nop {
+        if wqe.opcode.is_local() {
             psn
         } else {
             (psn + packets) & MASK_24
@@ -130,6 +138,7 @@ impl Qp {
             || self.sq.stalled
             || self.state == QpState::Error
             || self.is_waiting(shared)
+            || self.must_disconnect_first()
         {
             return None;
         }
@@ -157,7 +166,7 @@ impl Qp {
         ready.then(|| self.peer_of(&posted.wqe))
     }
 
-    /// Builds the packet that [`prepare`](Self::prepare) readied. A no-op has none.
+    /// Builds the packet that [`prepare`](Self::prepare) readied. A no-op or a UMR has none.
     pub(super) fn emit(&mut self, payload: &mut Vec<u8>, shared: &mut Shared) -> Option<Request> {
         let position = self.sq.next;
         let posted = &self.sq.posted[position];
@@ -186,6 +195,9 @@ impl Qp {
                 .map(|datagram| datagram.qkey)
                 .filter(|qkey| qkey >> 31 == 0)
                 .unwrap_or(self.attributes.qkey),
+            dc_key: wqe.datagram.map_or(0, |datagram| datagram.dc_key),
+            srqn: wqe.srqn.unwrap_or(0),
+            connects: sent == 0 && self.connects(),
             psn: posted.psn,
             next_psn: self.psn_after(posted.psn, wqe),
             length: wqe.length() as u32,
@@ -218,17 +230,17 @@ impl Qp {
                 .bad_wqe(Rule::Ownership, self.qpn, detail, wqe);
         }
         let posted = &mut self.sq.posted[position];
-        let is_nop = request.opcode == Opcode::Nop;
+        let is_local = request.opcode.is_local();
         posted.ticket = request.ticket;
         posted.stage = match request.is_last() {
             false => Stage::Sending {
                 sent: sent + PACKET_BYTES,
             },
-            true if is_nop => Stage::Done,
+            true if is_local => Stage::Done,
             true => Stage::Sent,
         };
         self.sq.next += usize::from(request.is_last());
-        (!is_nop).then_some(request)
+        (!is_local).then_some(request)
     }
 
     fn gather(
@@ -315,7 +327,7 @@ impl Qp {
     }
 
     pub(super) fn lose_peers(&mut self, qpns: &Range<u32>, shared: &mut Shared) {
-        let reliable = self.setup.transport == Transport::Rc;
+        let reliable = self.setup.transport.is_reliable();
         let outcome = if reliable {
             Outcome::Silence
         } else {

@@ -3,7 +3,8 @@
 use super::packet::{Outcome, Request, Response};
 use super::receive_queue::Receive;
 use super::regions::window;
-use super::{Access, Event, Qp, Shared};
+use super::xrc::Resources;
+use super::{Access, Event, Pd, Qp, Shared};
 use crate::wire::Status;
 use crate::wire::address::GRH_BYTES;
 use crate::wire::cqe::{Kind, Source};
@@ -18,6 +19,10 @@ enum Refusal {
     Request(Rejection),
     /// The receive WQE is at fault; the status is the responder's.
     Receive(Rejection),
+}
+
+fn access_error(detail: String) -> Rejection {
+    Rejection::new(Rule::Protection, Status::REM_ACCESS_ERR, detail)
 }
 
 /// Stands in for the requester's WQE, which may be in another process.
@@ -46,7 +51,20 @@ impl Qp {
         reply: &mut dyn FnMut(Response, &[u8]),
         shared: &mut Shared,
     ) {
-        let reliable = request.transport == Transport::Rc;
+        self.on_connection(request, |qp| {
+            qp.respond_to_peer(request, payload, reply, shared)
+        });
+    }
+
+    fn respond_to_peer(
+        &mut self,
+        request: &Request,
+        payload: &[u8],
+        reply: &mut dyn FnMut(Response, &[u8]),
+        shared: &mut Shared,
+    ) {
+        // A DC target loses only the one connection, and goes on serving other initiators.
+        let can_fail = self.setup.transport != Transport::DcTarget;
         let mut answer = |outcome, data: &[u8]| {
             if let Some(response) = request.answer(outcome) {
                 reply(response, data);
@@ -92,7 +110,7 @@ impl Qp {
                     .report
                     .bad_wqe(rule, self.qpn, detail, describe(request));
                 answer(Outcome::Refused(status), &[]);
-                if reliable {
+                if can_fail && request.transport.is_reliable() {
                     shared.report.event(match status {
                         Status::REM_ACCESS_ERR => Event::QpAccessError(self.qpn),
                         _ => Event::QpRequestError(self.qpn),
@@ -120,7 +138,9 @@ impl Qp {
                 if let Some(receive) = self.filling.take() {
                     self.fail_receive(&receive, status, shared);
                 }
-                self.enter(QpState::Error, shared);
+                if can_fail {
+                    self.enter(QpState::Error, shared);
+                }
             }
         }
         shared.fetched = fetched;
@@ -131,7 +151,7 @@ impl Qp {
         /// Unread completions that show a stream, not a test of what a missing receive does.
         const BACKLOG: u32 = 16;
         let needs_receive = request.opcode.is_send() || request.opcode == Opcode::WriteImm;
-        if request.transport == Transport::Rc || !needs_receive || self.filling.is_some() {
+        if request.transport.is_reliable() || !needs_receive || self.filling.is_some() {
             return false;
         }
         // The backlog is read first: a program posts new receives after it has polled.
@@ -158,13 +178,13 @@ impl Qp {
             "it is addressed to another LID or GID"
         } else if matches!(self.state, QpState::Reset | QpState::Init | QpState::Error) {
             "the QP is not ready to receive"
-        } else if request.transport != transport {
+        } else if request.transport.responder() != transport {
             "the QP is of another type"
         } else if transport == Transport::Ud && request.qkey != self.attributes.qkey {
             "the Q_Key differs"
-        } else if transport != Transport::Ud && request.from_qpn != self.attributes.peer_qpn {
+        } else if transport.is_connected() && request.from_qpn != self.attributes.peer_qpn {
             "the QP is connected to another one"
-        } else if transport == Transport::Rc && request.psn != self.attributes.receive_psn {
+        } else if transport.is_reliable() && request.psn != self.attributes.receive_psn {
             "its sequence number is not the expected one"
         } else if request.offset != 0 && request.offset != self.expected_offset {
             "the start of its message was not accepted"
@@ -185,43 +205,50 @@ impl Qp {
         }
         self.expected_offset = 0;
         if self.state == QpState::ReadyToReceive
-            && request.transport != Transport::Ud
+            && request.transport.is_connected()
             && !std::mem::replace(&mut self.established, true)
         {
             shared.report.event(Event::Established(self.qpn));
         }
+        self.check_dc_key(request).map_err(Refusal::Request)?;
+        let Resources { srq, pd } =
+            (self.resources_for(request, shared)).map_err(Refusal::Request)?;
+        let denied = |detail| Refusal::Request(access_error(detail));
         if request.opcode.is_send() {
-            self.claim_receive(shared)?;
-            return self
-                .place(request, payload, shared)
-                .map_err(Refusal::Receive);
+            let revoked = (request.opcode == Opcode::SendInvalidate)
+                .then(|| u32::from_be_bytes(request.immediate));
+            if let Some(key) = revoked {
+                // A target has no send queue, so no window can have been bound to it.
+                let qpn = (!self.setup.transport.is_target()).then_some(self.qpn);
+                (shared.regions.check_invalidation(pd, qpn, key)).map_err(denied)?;
+            }
+            self.claim_receive(srq, shared)?;
+            (self.place(request, payload, shared)).map_err(Refusal::Receive)?;
+            if let Some(key) = revoked.filter(|_| request.is_last()) {
+                shared.regions.invalidate(key);
+            }
+            return Ok(());
         }
-        let need = self
-            .check_remote_access(request, shared)
+        let (whole, need) = self
+            .check_remote_access(request, pd, shared)
             .map_err(Refusal::Request)?;
         if request.opcode == Opcode::WriteImm {
-            self.claim_receive(shared)?;
+            self.claim_receive(srq, shared)?;
         }
         if request.length == 0 {
             return Ok(());
         }
-        let (pd, target) = (self.setup.pd, request.target);
+        let target = request.target;
         let part = Pointer {
             length: request.packet_length() as u32,
-            key: target.key,
-            address: target.address + u64::from(request.offset),
+            key: whole.key,
+            address: whole.address + u64::from(request.offset),
         };
         let memory = match request.opcode {
             Opcode::Read => shared.regions.resolve(pd, part, need),
             _ => shared.regions.resolve_to_write(pd, part, need),
         };
-        let memory = memory.map_err(|detail| {
-            Refusal::Request(Rejection::new(
-                Rule::Protection,
-                Status::REM_ACCESS_ERR,
-                detail,
-            ))
-        })?;
+        let memory = memory.map_err(denied)?;
         if request.opcode.fetches() {
             shared.regions.device_writes.before_read(memory);
         }
@@ -247,9 +274,14 @@ impl Qp {
         Ok(())
     }
 
-    /// Checks the whole message, so that a refused one changes nothing, and returns the right that
-    /// it needs.
-    fn check_remote_access(&self, request: &Request, shared: &Shared) -> Result<Access, Rejection> {
+    /// Checks the whole message, so that a refused one changes nothing, and returns the range of a
+    /// region that it names and the right that it needs there.
+    fn check_remote_access(
+        &self,
+        request: &Request,
+        pd: Pd,
+        shared: &Shared,
+    ) -> Result<(Pointer, Access), Rejection> {
         let Request {
             opcode,
             target,
@@ -281,26 +313,24 @@ impl Qp {
                 format!("{:#x} is not aligned to 8 bytes", target.address),
             );
         }
-        if length > 0 {
-            (shared.regions.resolve(
-                self.setup.pd,
-                Pointer {
-                    length,
-                    key: target.key,
-                    address: target.address,
-                },
-                need,
-            ))
-            .map_err(|detail| Rejection::new(Rule::Protection, Status::REM_ACCESS_ERR, detail))?;
+        let named = Pointer {
+            length,
+            key: target.key,
+            address: target.address,
+        };
+        if length == 0 {
+            return Ok((named, need));
         }
-        Ok(need)
+        let regions = &shared.regions;
+        let (range, need) =
+            (regions.behind_window(pd, self.qpn, named, need)).map_err(access_error)?;
+        regions.resolve(pd, range, need).map_err(access_error)?;
+        Ok((range, need))
     }
 
-    fn claim_receive(&mut self, shared: &mut Shared) -> Result<(), Refusal> {
+    fn claim_receive(&mut self, srq: Option<u32>, shared: &mut Shared) -> Result<(), Refusal> {
         while self.filling.is_none() {
-            let queue = self
-                .setup
-                .srq
+            let queue = srq
                 .and_then(|srqn| shared.srqs.get_mut(&srqn))
                 .unwrap_or(&mut self.rq);
             let receive = queue.take(&mut shared.report).ok_or(Refusal::NoReceive)?;
@@ -431,7 +461,8 @@ impl Qp {
         } else {
             &[]
         };
-        self.complete(
+        self.end_receive(
+            &receive,
             Kind::Received {
                 opcode,
                 length,
@@ -439,7 +470,6 @@ impl Qp {
                 source,
                 solicited,
             },
-            receive.counter,
             payload,
             shared,
         );

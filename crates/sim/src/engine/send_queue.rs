@@ -64,6 +64,7 @@ pub(crate) struct SendQueue {
     pub retries_used: u8,
     pub rnr_retries_used: u8,
     bad_record: Option<u16>,
+    after_umr: bool,
 }
 
 impl SendQueue {
@@ -80,6 +81,7 @@ impl SendQueue {
             retries_used: 0,
             rnr_retries_used: 0,
             bad_record: None,
+            after_umr: false,
         }
     }
 
@@ -145,6 +147,7 @@ impl Qp {
                 .blocks()
                 .min(end.wrapping_sub(posted.index));
             self.sq.published = posted.index.wrapping_add(blocks);
+            self.sq.after_umr = posted.wqe.umr.is_some();
             self.sq.posted.push_back(posted);
         }
     }
@@ -179,6 +182,11 @@ impl Qp {
             Some((
                 Rule::Operation,
                 format!("a send was posted in state {}, before RTS", self.state),
+            ))
+        } else if self.sq.after_umr && !control.waits_for_umr() {
+            Some((
+                Rule::Fence,
+                "the WQE after a UMR needs the small fence".to_owned(),
             ))
         } else {
             None

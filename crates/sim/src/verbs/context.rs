@@ -38,6 +38,10 @@ fn classic(command: u32, driver: Driver) -> Option<(&'static str, Handler)> {
             (abi::IB_USER_VERBS_CMD_REREG_MR, false) => ("ibv_rereg_mr", memory::reregister),
             (abi::IB_USER_VERBS_CMD_DEREG_MR, false) => ("ibv_dereg_mr", memory::deregister),
             _ if driver != Driver::Mlx5 => return None,
+            (abi::IB_USER_VERBS_CMD_ALLOC_MW, false) => ("ibv_alloc_mw", window::alloc),
+            (abi::IB_USER_VERBS_CMD_DEALLOC_MW, false) => ("ibv_dealloc_mw", window::dealloc),
+            (abi::IB_USER_VERBS_CMD_OPEN_XRCD, false) => ("ibv_open_xrcd", xrc::open),
+            (abi::IB_USER_VERBS_CMD_CLOSE_XRCD, false) => ("ibv_close_xrcd", xrc::close),
             (abi::IB_USER_VERBS_CMD_CREATE_AH, false) => ("ibv_create_ah", address::create),
             (abi::IB_USER_VERBS_CMD_DESTROY_AH, false) => ("ibv_destroy_ah", address::destroy),
             (abi::IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL, false) => {

@@ -311,6 +311,14 @@ pub struct ib_uverbs_dealloc_pd {
 }
 #[repr(C)]
 #[derive(Default)]
+pub struct ib_uverbs_open_xrcd {
+    pub response: __u64,
+    pub fd: __u32,
+    pub oflags: __u32,
+    pub driver_data: __IncompleteArrayField<__u64>,
+}
+#[repr(C)]
+#[derive(Default)]
 pub struct ib_uverbs_reg_mr {
     pub response: __u64,
     pub start: __u64,
@@ -352,6 +360,22 @@ pub struct ib_uverbs_rereg_mr_resp {
 #[derive(Default, Copy, Clone)]
 pub struct ib_uverbs_dereg_mr {
     pub mr_handle: __u32,
+}
+#[repr(C)]
+#[derive(Default)]
+pub struct ib_uverbs_alloc_mw {
+    pub response: __u64,
+    pub pd_handle: __u32,
+    pub mw_type: __u8,
+    pub reserved: [__u8; 3usize],
+    pub driver_data: __IncompleteArrayField<__u64>,
+}
+#[repr(C)]
+#[derive(Default)]
+pub struct ib_uverbs_alloc_mw_resp {
+    pub mw_handle: __u32,
+    pub rkey: __u32,
+    pub driver_data: __IncompleteArrayField<__u64>,
 }
 #[repr(C)]
 #[derive(Default, Copy, Clone)]

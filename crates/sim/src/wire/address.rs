@@ -1,6 +1,6 @@
 //! Port identities, address vectors and global route headers.
 
-use super::{MASK_24, array, be16, be32, put};
+use super::{MASK_24, array, be16, be32, be64, put};
 use crate::LinkLayer;
 
 pub(crate) type Gid = [u8; 16];
@@ -141,12 +141,14 @@ impl Path {
     }
 }
 
-/// The destination named in a UD WQE.
+/// The destination named in a UD or DC WQE.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Datagram {
     pub path: Path,
     pub qpn: u32,
     pub qkey: u32,
+    /// It takes the place of the Q_Key.
+    pub dc_key: u64,
 }
 
 impl Datagram {
@@ -184,6 +186,7 @@ impl Datagram {
             path,
             qpn: be32(vector, 8) & MASK_24,
             qkey: be32(vector, 0),
+            dc_key: be64(vector, 0),
         }
     }
 }

@@ -108,6 +108,7 @@ impl Cqe<'_> {
                 let code = match opcode {
                     Opcode::WriteImm => 1,
                     Opcode::SendImm => 3,
+                    Opcode::SendInvalidate => 4,
                     _ => 2,
                 };
                 code << 4 | u8::from(solicited) << 1

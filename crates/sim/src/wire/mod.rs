@@ -4,6 +4,7 @@
 pub(crate) mod address;
 pub(crate) mod cqe;
 mod status;
+pub(crate) mod umr;
 pub(crate) mod wqe;
 
 pub use status::Status;

@@ -1,6 +1,7 @@
 //! Decodes work-queue entries.
 
 use super::address::Datagram;
+use super::umr::Umr;
 use super::{BLOCK, MASK_24, SEGMENT, Status, array, be16, be32, be64};
 use crate::{LinkLayer, Rule, Transport};
 use std::fmt::{self, Write};
@@ -36,6 +37,7 @@ impl Rejection {
 #[repr(u8)]
 pub(crate) enum Opcode {
     Nop = 0x00,
+    SendInvalidate = 0x01,
     Write = 0x08,
     WriteImm = 0x09,
     Send = 0x0a,
@@ -43,6 +45,7 @@ pub(crate) enum Opcode {
     Read = 0x10,
     CompareSwap = 0x11,
     FetchAdd = 0x12,
+    Umr = 0x25,
 }
 
 impl Opcode {
@@ -50,6 +53,7 @@ impl Opcode {
         use Opcode::*;
         [
             Nop,
+            SendInvalidate,
             Write,
             WriteImm,
             Send,
@@ -57,13 +61,19 @@ impl Opcode {
             Read,
             CompareSwap,
             FetchAdd,
+            Umr,
         ]
         .into_iter()
         .find(|&opcode| opcode as u8 == byte)
     }
 
     pub fn is_send(self) -> bool {
-        matches!(self, Self::Send | Self::SendImm)
+        matches!(self, Self::Send | Self::SendImm | Self::SendInvalidate)
+    }
+
+    /// Whether it sends nothing.
+    pub fn is_local(self) -> bool {
+        matches!(self, Self::Nop | Self::Umr)
     }
 
     pub fn is_atomic(self) -> bool {
@@ -76,14 +86,15 @@ impl Opcode {
     }
 
     fn has_remote_address(self) -> bool {
-        self != Self::Nop && !self.is_send()
+        !self.is_local() && !self.is_send()
     }
 
     fn exists_on(self, transport: Transport) -> bool {
         match transport {
-            Transport::Rc => true,
+            Transport::Rc | Transport::DcInitiator | Transport::XrcInitiator => true,
             Transport::Uc => !self.fetches(),
-            Transport::Ud => !self.has_remote_address(),
+            Transport::Ud => matches!(self, Self::Nop | Self::Send | Self::SendImm),
+            Transport::DcTarget | Transport::XrcTarget => false,
         }
     }
 }
@@ -96,6 +107,8 @@ impl fmt::Display for Opcode {
             Self::WriteImm => "WRITE_IMM",
             Self::Send => "SEND",
             Self::SendImm => "SEND_IMM",
+            Self::SendInvalidate => "SEND_INVALIDATE",
+            Self::Umr => "UMR",
             Self::Read => "READ",
             Self::CompareSwap => "COMPARE_SWAP",
             Self::FetchAdd => "FETCH_ADD",
@@ -155,6 +168,11 @@ impl Control {
     /// The small fence, mode 1, orders only against UMRs.
     pub fn waits_for_fetches(&self) -> bool {
         self.fence() > 1
+    }
+
+    /// Mode 2 orders only against READs and atomics.
+    pub fn waits_for_umr(&self) -> bool {
+        !matches!(self.fence(), 0 | 2)
     }
 }
 
@@ -223,6 +241,9 @@ pub(crate) struct Wqe {
     pub control: Control,
     pub opcode: Opcode,
     pub datagram: Option<Datagram>,
+    /// The SRQ that an XRC request is for.
+    pub srqn: Option<u32>,
+    pub umr: Option<Umr>,
     pub target: Option<Target>,
     pub pieces: Vec<Piece>,
     /// The first thing found wrong with it.
@@ -237,6 +258,8 @@ impl Wqe {
             control,
             opcode: Opcode::Nop,
             datagram: None,
+            srqn: None,
+            umr: None,
             target: None,
             pieces: Vec::new(),
             flaw: None,
@@ -294,7 +317,10 @@ impl Wqe {
                 format!("a {transport} QP has no {opcode}"),
             ));
         }
-        if opcode == Opcode::Nop {
+        if opcode == Opcode::Umr {
+            self.umr = Some(Umr::decode(rest)?);
+        }
+        if opcode.is_local() {
             return Ok(());
         }
         let missing = |what| {
@@ -303,7 +329,11 @@ impl Wqe {
                 format!("ds {segments} leaves no room for the {what}"),
             )
         };
-        if transport == Transport::Ud {
+        if transport == Transport::XrcInitiator {
+            let segment = (rest.split_off(..SEGMENT)).ok_or_else(|| missing("XRC segment"))?;
+            self.srqn = Some(be32(segment, 0) & MASK_24);
+        }
+        if !transport.is_connected() {
             let size = rest.get(..SEGMENT).map_or(SEGMENT, Datagram::vector_bytes);
             let vector = rest
                 .split_off(..size)
@@ -416,7 +446,15 @@ impl fmt::Display for Wqe {
         if matches!(self.opcode, Opcode::SendImm | Opcode::WriteImm) {
             write!(f, " imm {:#010x}", u32::from_be_bytes(control.immediate))?;
         }
-        if let Some(Datagram { path, qpn, qkey }) = &self.datagram {
+        if matches!(self.opcode, Opcode::SendInvalidate | Opcode::Umr) {
+            write!(f, " rkey {:#x}", u32::from_be_bytes(control.immediate))?;
+        }
+        self.umr.iter().try_for_each(|umr| write!(f, " {umr}"))?;
+        (self.srqn.iter()).try_for_each(|srqn| write!(f, " srq {srqn:#x}"))?;
+        if let Some(Datagram {
+            path, qpn, qkey, ..
+        }) = &self.datagram
+        {
             write!(f, " to[qp {qpn:#x} qkey {qkey:#x} lid {}", path.lid)?;
             if path.global {
                 write!(f, " gid {}", std::net::Ipv6Addr::from(path.gid))?;

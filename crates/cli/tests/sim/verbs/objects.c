@@ -206,12 +206,9 @@ void unsupported_verbs_fail_like_the_kernel(void)
 {
 	struct end end = open_device("mlx5_0", 15);
 	add_qp(&end, IBV_QPT_UD);
-	REFUSED(ibv_alloc_mw(end.pd, IBV_MW_TYPE_1), EOPNOTSUPP);
 	REFUSED(ibv_reg_mr(end.pd, end.buffer, 64, IBV_ACCESS_ON_DEMAND), EOPNOTSUPP);
 	struct ibv_qp_init_attr raw = {.send_cq = end.cq, .recv_cq = end.cq, .cap = {1, 1, 1, 1}, .qp_type = IBV_QPT_RAW_PACKET};
 	REFUSED(ibv_create_qp(end.pd, &raw), EOPNOTSUPP);
-	struct ibv_xrcd_init_attr xrcd = {IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, -1, 0100};
-	REFUSED(ibv_open_xrcd(end.context, &xrcd), EOPNOTSUPP);
 	EQUAL(ibv_attach_mcast(end.qp, &(union ibv_gid){{0xff}}, 0xc001), EOPNOTSUPP);
 	REFUSED(mlx5dv_open_device(end.context->device, &(struct mlx5dv_context_attr){MLX5DV_CONTEXT_FLAGS_DEVX}), EOPNOTSUPP);
 }

@@ -10,13 +10,23 @@ use crate::wire::address::{Path, Port};
 
 /// The path that a program asks for, from `port`.
 pub(super) fn path(port: Port, to: &abi::ib_uverbs_qp_dest) -> Result<Path> {
+    let path = way_out(port, to)?;
+    require!(path.global || path.lid != 0, "LID 0 is reserved");
+    require!(
+        path.gid != [0; 16] || port.link_layer != LinkLayer::Roce,
+        "the destination GID is zero"
+    );
+    Ok(path)
+}
+
+/// As [`path`], for a DC QP, whose path has no fixed end.
+pub(super) fn way_out(port: Port, to: &abi::ib_uverbs_qp_dest) -> Result<Path> {
     check_port(to.port_num)?;
     let global = to.is_global != 0;
     require!(
         global || port.link_layer != LinkLayer::Roce,
         "RoCE needs a global route: set is_global and the GID"
     );
-    require!(global || to.dlid != 0, "LID 0 is reserved");
     let local = Path {
         lid: to.dlid,
         service_level: to.sl,
@@ -36,10 +46,6 @@ pub(super) fn path(port: Port, to: &abi::ib_uverbs_qp_dest) -> Result<Path> {
             format!("the port has no GID at index {}", to.sgid_index),
         ));
     }
-    require!(
-        to.dgid != [0; 16] || port.link_layer != LinkLayer::Roce,
-        "the destination GID is zero"
-    );
     Ok(Path {
         global,
         gid: to.dgid,

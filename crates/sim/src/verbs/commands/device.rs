@@ -119,9 +119,17 @@ pub(crate) fn query(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
     };
     let is_mlx5 = command.context.node.driver == Driver::Mlx5;
     let guid = command.port().guid().to_be();
+    let profile = command.engine.shared.config.profile;
+    let windows = is_mlx5 && profile.memory_windows;
+    let only = |present: bool, flags| if present { flags } else { 0 };
     let flags = abi::IB_UVERBS_DEVICE_PORT_ACTIVE_EVENT
         | abi::IB_UVERBS_DEVICE_SYS_IMAGE_GUID
-        | abi::IB_UVERBS_DEVICE_RC_RNR_NAK_GEN;
+        | abi::IB_UVERBS_DEVICE_RC_RNR_NAK_GEN
+        | only(is_mlx5 && profile.xrc, abi::IB_UVERBS_DEVICE_XRC)
+        | only(
+            windows,
+            abi::IB_UVERBS_DEVICE_MEM_WINDOW | abi::IB_UVERBS_DEVICE_MEM_WINDOW_TYPE_2B,
+        );
     let base = abi::ib_uverbs_query_device_resp {
         fw_ver: 20 << 32 | 39 << 16 | 1002,
         node_guid: guid,
@@ -138,6 +146,7 @@ pub(crate) fn query(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
         max_cq: 1 << 22,
         max_cqe: MAX_CQE,
         max_mr: 1 << 22,
+        max_mw: u32::from(windows) << 22,
         max_pd: 1 << 22,
         max_qp_rd_atom: MAX_FETCHES.into(),
         max_res_rd_atom: MAX_QP * u32::from(MAX_FETCHES),

@@ -7,6 +7,8 @@ pub(super) mod memory;
 pub(super) mod modify_qp;
 pub(super) mod qp;
 pub(super) mod srq;
+pub(super) mod window;
+pub(super) mod xrc;
 
 use super::context::Context;
 use super::event_file::EventFile;
@@ -42,6 +44,9 @@ pub(super) enum Object {
     Srq(u32, Subscription),
     Cq(u32, Subscription),
     Mr(memory::Registration),
+    /// Its first key.
+    Window(u32),
+    XrcDomain(Pd),
     Ah(Pd),
     Pd(Pd),
     Uar,
@@ -51,8 +56,9 @@ impl Object {
     pub fn teardown_order(&self) -> u8 {
         match self {
             Self::Qp(..) => 0,
-            Self::Pd(_) => 2,
-            _ => 1,
+            Self::Srq(..) => 1,
+            Self::Pd(_) => 3,
+            _ => 2,
         }
     }
 }
@@ -84,6 +90,8 @@ impl Command<'_> {
     lookup! {
         pd: "a protection domain", Object::Pd(pd) => *pd, Pd;
         mr: "a memory region", Object::Mr(registration) => registration, &mut memory::Registration;
+        window: "a memory window", Object::Window(_) => (), ();
+        xrc_domain: "an XRC domain", Object::XrcDomain(domain) => *domain, Pd;
         ah: "an address handle", Object::Ah(_) => (), ();
         uar: "a doorbell page", Object::Uar => (), ();
         cq: "a CQ", Object::Cq(cqn, _) => *cqn, u32;
@@ -147,6 +155,8 @@ impl Command<'_> {
                     .used
                     .fetch_sub(registration.pinned, Ordering::Relaxed);
             }
+            Some(Object::Window(key)) => engine.shared.regions.remove_window(*key),
+            Some(Object::XrcDomain(domain)) => engine.close_xrc_domain(*domain)?,
             Some(Object::Pd(pd)) => {
                 if context
                     .objects

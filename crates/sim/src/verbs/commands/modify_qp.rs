@@ -54,11 +54,16 @@ impl Mask {
 /// The required and the optional attributes of a transition, if it exists.
 fn transition(from: QpState, to: QpState, transport: Transport) -> Option<(Mask, Mask)> {
     use QpState::*;
+    match transport {
+        Transport::DcInitiator => return dc_initiator_transition(from, to),
+        Transport::DcTarget => return dc_target_transition(from, to),
+        _ => {}
+    }
     let none = Mask::empty();
     let only = |applies: bool, mask: Mask| if applies { mask } else { none };
     let datagram = |mask| only(transport == Transport::Ud, mask);
     let connected = |mask| only(transport != Transport::Ud, mask);
-    let reliable = |mask| only(transport == Transport::Rc, mask);
+    let reliable = |mask| only(transport.is_reliable(), mask - ignored(transport));
     let rights = datagram(Mask::QKEY) | connected(Mask::ACCESS_FLAGS);
     let initial = rights | Mask::PKEY_INDEX | Mask::PORT;
     let responder = reliable(Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER);
@@ -92,6 +97,44 @@ fn transition(from: QpState, to: QpState, transport: Transport) -> Option<(Mask,
     })
 }
 
+/// The attributes of the half that an XRC QP lacks. The kernel drops them without complaint.
+fn ignored(transport: Transport) -> Mask {
+    match transport {
+        Transport::XrcInitiator => Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER,
+        Transport::XrcTarget => Mask::MAX_QP_RD_ATOMIC | Mask::RETRY_CNT | Mask::RNR_RETRY,
+        _ => Mask::empty(),
+    }
+}
+
+fn dc_initiator_transition(from: QpState, to: QpState) -> Option<(Mask, Mask)> {
+    use QpState::*;
+    let (none, initial) = (Mask::empty(), Mask::PKEY_INDEX | Mask::PORT);
+    let retries = Mask::TIMEOUT | Mask::RETRY_CNT | Mask::RNR_RETRY;
+    Some(match (from, to) {
+        (Reset, Error) => return None,
+        (_, Reset | Error) => (none, none),
+        (Reset, Init) => (initial, none),
+        (Init, Init) => (none, initial),
+        (Init, ReadyToReceive) => (Mask::PATH_MTU, Mask::PKEY_INDEX | Mask::AV),
+        (ReadyToReceive, ReadyToSend) => (
+            retries | Mask::MAX_QP_RD_ATOMIC | Mask::SQ_PSN,
+            Mask::MIN_RNR_TIMER,
+        ),
+        (ReadyToSend, ReadyToSend) => (none, Mask::MIN_RNR_TIMER),
+        _ => return None,
+    })
+}
+
+/// A DC target goes to RTR and stays there until it is destroyed.
+fn dc_target_transition(from: QpState, to: QpState) -> Option<(Mask, Mask)> {
+    let required = match (from, to) {
+        (QpState::Reset, QpState::Init) => Mask::ACCESS_FLAGS | Mask::PKEY_INDEX | Mask::PORT,
+        (QpState::Init, QpState::ReadyToReceive) => Mask::MIN_RNR_TIMER | Mask::AV | Mask::PATH_MTU,
+        _ => return None,
+    };
+    Some((required, Mask::empty()))
+}
+
 fn state(value: u8) -> Result<QpState> {
     use QpState::*;
     let found = [Reset, Init, ReadyToReceive, ReadyToSend, Draining, Error]
@@ -100,7 +143,12 @@ fn state(value: u8) -> Result<QpState> {
     found.ok_or_else(|| crate::Error::invalid(format!("a QP cannot be moved to state {value}")))
 }
 
-fn apply(request: &abi::ib_uverbs_modify_qp, port: Port, to: &mut Attributes) -> Result<()> {
+fn apply(
+    request: &abi::ib_uverbs_modify_qp,
+    port: Port,
+    transport: Transport,
+    to: &mut Attributes,
+) -> Result<()> {
     let at_most = |name: &str, value: u8, most: u8| {
         require!(
             value <= most,
@@ -108,7 +156,7 @@ fn apply(request: &abi::ib_uverbs_modify_qp, port: Port, to: &mut Attributes) ->
         );
         Ok(value)
     };
-    for attribute in Mask::from_bits_truncate(request.attr_mask) {
+    for attribute in Mask::from_bits_truncate(request.attr_mask) - ignored(transport) {
         match attribute {
             Mask::EN_SQD_ASYNC_NOTIFY => to.announce_drained = request.en_sqd_async_notify != 0,
             Mask::ACCESS_FLAGS => {
@@ -124,6 +172,9 @@ fn apply(request: &abi::ib_uverbs_modify_qp, port: Port, to: &mut Attributes) ->
             }
             Mask::PORT => check_port(request.port_num)?,
             Mask::QKEY => to.qkey = request.qkey,
+            Mask::AV if !transport.is_connected() => {
+                to.path = address::way_out(port, &request.dest)?
+            }
             Mask::AV => to.path = address::path(port, &request.dest)?,
             Mask::ALT_PATH => drop(address::path(port, &request.alt_dest)?),
             Mask::PATH_MTU => {
@@ -181,11 +232,11 @@ fn remember(
 
 pub(crate) fn modify(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
     let request: abi::ib_uverbs_modify_qp = call.request();
-    let mask = Mask::from_bits_retain(request.attr_mask);
     let qpn = command.qp(request.qp_handle)?.qpn;
     command.engine.catch_up(Some(qpn));
     let qp = command.engine.qp(qpn)?;
     let (from, transport) = (qp.state, qp.setup.transport);
+    let mask = Mask::from_bits_retain(request.attr_mask) - ignored(transport);
     let to = if mask.contains(Mask::STATE) {
         state(request.qp_state)?
     } else {
@@ -209,11 +260,20 @@ pub(crate) fn modify(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
     if transport == Transport::Ud {
         attributes.mtu = PORT_MTU;
     }
-    apply(&request, qp.port, &mut attributes)?;
+    if transport == Transport::DcTarget {
+        attributes.max_fetches_in = MAX_FETCHES;
+    }
+    apply(&request, qp.port, transport, &mut attributes)?;
     qp.attributes = attributes;
     command.engine.set_qp_state(qpn, to)?;
     command.engine.catch_up(Some(qpn));
     remember(&request, mask, &mut command.qp(request.qp_handle)?.reported);
-    call.driver_reply(&0u32);
+    let mut reply = abi::mlx5_ib_modify_qp_resp::default();
+    if (transport, to) == (Transport::DcTarget, QpState::ReadyToReceive) {
+        reply.response_length =
+            call.reply_length::<abi::mlx5_ib_modify_qp_resp>(abi::UVERBS_ATTR_UHW_OUT);
+        reply.dctn = qpn;
+    }
+    call.driver_reply(&reply);
     Ok(())
 }

@@ -2,13 +2,13 @@
 
 use super::device::MAX_WQES;
 use super::{Command, Object, unsupported};
-use crate::engine::QpSetup;
 use crate::engine::report::Subject;
-use crate::error::{Result, require};
+use crate::engine::{Dma, QpSetup};
+use crate::error::{Error, Result, require};
 use crate::verbs::ioctl::Call;
 use crate::verbs::{abi, pin};
 use crate::wire::{BLOCK, SEGMENT};
-use crate::{QpState, Transport};
+use crate::{Profile, QpState, Transport};
 
 pub(crate) struct Record {
     pub qpn: u32,
@@ -42,19 +42,36 @@ pub(crate) fn create_extended(command: &mut Command<'_>, call: &mut Call) -> Res
     create_from(command, call, request)
 }
 
-fn transport(request: &abi::ib_uverbs_ex_create_qp, driver_flags: u32) -> Result<Transport> {
+fn transport(
+    request: &abi::ib_uverbs_ex_create_qp,
+    driver_flags: u32,
+    profile: Profile,
+) -> Result<Transport> {
+    const DC: u32 = abi::MLX5_QP_FLAG_TYPE_DCI | abi::MLX5_QP_FLAG_TYPE_DCT;
     const BLOCK_SELF_MULTICAST: u32 = 2;
     let transport = match request.qp_type.into() {
         abi::IB_UVERBS_QPT_RC => Transport::Rc,
         abi::IB_UVERBS_QPT_UC => Transport::Uc,
         abi::IB_UVERBS_QPT_UD => Transport::Ud,
+        abi::IB_UVERBS_QPT_XRC_INI if profile.xrc => Transport::XrcInitiator,
+        abi::IB_UVERBS_QPT_XRC_TGT if profile.xrc => Transport::XrcTarget,
+        abi::IB_UVERBS_QPT_DRIVER if profile.dc => match driver_flags & DC {
+            abi::MLX5_QP_FLAG_TYPE_DCI => Transport::DcInitiator,
+            abi::MLX5_QP_FLAG_TYPE_DCT => Transport::DcTarget,
+            _ => {
+                return Err(Error::invalid(
+                    "a driver QP is a DC initiator or a DC target",
+                ));
+            }
+        },
         other => {
             return Err(unsupported(format_args!(
-                "QPs of type {other}, only RC, UC and UD"
+                "QPs of type {other} in this profile"
             )));
         }
     };
-    let known = abi::MLX5_QP_FLAG_SCATTER_CQE
+    let known = DC
+        | abi::MLX5_QP_FLAG_SCATTER_CQE
         | abi::MLX5_QP_FLAG_ALLOW_SCATTER_CQE
         | abi::MLX5_QP_FLAG_BFREG_INDEX
         | abi::MLX5_QP_FLAG_UAR_PAGE_INDEX;
@@ -78,8 +95,15 @@ fn create_from(
     call: &mut Call,
     request: abi::ib_uverbs_ex_create_qp,
 ) -> Result<()> {
-    let driver: abi::mlx5_ib_create_qp = call.driver_request();
-    let transport = transport(&request, driver.flags)?;
+    let mut driver: abi::mlx5_ib_create_qp = call.driver_request();
+    let transport = transport(&request, driver.flags, command.engine.shared.config.profile)?;
+    if transport.is_target() {
+        (driver.sq_wqe_count, driver.rq_wqe_count) = (0, 0);
+    }
+    require!(
+        transport != Transport::DcTarget || request.is_srq != 0,
+        "a DC target needs an SRQ"
+    );
     for count in [driver.sq_wqe_count, driver.rq_wqe_count] {
         require!(
             count == 0 || count.is_power_of_two() && count <= MAX_WQES,
@@ -95,20 +119,43 @@ fn create_from(
         driver.rq_wqe_count as usize * receive_stride,
         driver.sq_wqe_count as usize * BLOCK,
     );
-    let rings = pin::pin(driver.buf_addr, (receive_bytes + send_bytes) as u64, false)?;
-    let scatter = driver.flags & abi::MLX5_QP_FLAG_SCATTER_CQE != 0;
+    let (rings, record) = match transport.is_target() {
+        true => (Dma::EMPTY, Dma::EMPTY),
+        false => (
+            pin::pin(driver.buf_addr, (receive_bytes + send_bytes) as u64, false)?,
+            pin::record(driver.db_addr, 2)?,
+        ),
+    };
+    let (pd, send_cq, receive_cq) = match transport {
+        // Its SRQs have the CQs, and no CQ has the number 0.
+        Transport::XrcTarget => (command.xrc_domain(request.pd_handle)?, 0, 0),
+        _ => {
+            let receive_cq = match transport {
+                Transport::XrcInitiator => request.send_cq_handle,
+                _ => request.recv_cq_handle,
+            };
+            let pd = command.pd(request.pd_handle)?;
+            (
+                pd,
+                command.cq(request.send_cq_handle)?,
+                command.cq(receive_cq)?,
+            )
+        }
+    };
+    let scatter =
+        driver.flags & abi::MLX5_QP_FLAG_SCATTER_CQE != 0 && transport != Transport::XrcTarget;
     let always_signalled =
         request.sq_sig_all != 0 || driver.flags & abi::MLX5_QP_FLAG_ALLOW_SCATTER_CQE != 0;
     let setup = QpSetup {
         transport,
-        pd: command.pd(request.pd_handle)?,
-        send_cq: command.cq(request.send_cq_handle)?,
-        receive_cq: command.cq(request.recv_cq_handle)?,
+        pd,
+        send_cq,
+        receive_cq,
         srq: (request.is_srq != 0)
             .then(|| command.srq(request.srq_handle))
             .transpose()?,
         user_index: driver.uidx,
-        record: pin::record(driver.db_addr, 2)?,
+        record,
         send_ring: rings.part(receive_bytes, send_bytes),
         receive_ring: rings.part(0, receive_bytes),
         receive_stride,
@@ -117,6 +164,8 @@ fn create_from(
         responder_scatter: scatter,
         requester_scatter: scatter && always_signalled,
         register: None,
+        // SAFETY: both members of the union are 64-bit integers.
+        dc_key: unsafe { driver.__bindgen_anon_1.access_key },
     };
     let qpn = command.engine.create_qp(setup, None)?;
     let abi::ib_uverbs_ex_create_qp {
@@ -145,7 +194,12 @@ fn create_from(
     let qp_handle = command.add(Object::Qp(Box::new(Record { qpn, reported }), events));
     let base = abi::ib_uverbs_create_qp_resp {
         qp_handle,
-        qpn,
+        // A DC target learns its number on reaching RTR.
+        qpn: if transport == Transport::DcTarget {
+            0
+        } else {
+            qpn
+        },
         max_send_wr,
         max_recv_wr,
         max_send_sge,

@@ -2,13 +2,15 @@
 
 use super::device::MAX_WQES;
 use super::{Command, Object, unsupported};
-use crate::engine::ReceiveSetup;
 use crate::engine::report::Subject;
+use crate::engine::{ReceiveSetup, XrcSetup};
 use crate::error::{Result, require};
 use crate::verbs::ioctl::Call;
 use crate::verbs::{abi, pin};
 use crate::wire::SEGMENT;
 
+const BASIC: u32 = 0;
+const XRC: u32 = 1;
 const CHANGE_SIZE: u32 = 1;
 const CHANGE_LIMIT: u32 = 2;
 
@@ -47,9 +49,15 @@ fn create_from(
     let abi::ib_uverbs_create_xsrq {
         max_wr, max_sge, ..
     } = request;
-    if request.srq_type != 0 {
-        return Err(unsupported("XRC or tag-matching SRQs"));
-    }
+    let xrc = match request.srq_type {
+        BASIC => None,
+        XRC => Some(XrcSetup {
+            domain: command.xrc_domain(request.xrcd_handle)?,
+            cq: command.cq(request.cq_handle)?,
+            user_index: driver.uidx,
+        }),
+        _ => return Err(unsupported("tag-matching SRQs")),
+    };
     if driver.flags != 0 {
         return Err(unsupported("WQE signatures"));
     }
@@ -70,6 +78,7 @@ fn create_from(
         stride,
         record: pin::record(driver.db_addr, 1)?,
         first_count: 0,
+        xrc,
     };
     let srqn = command.engine.create_srq(setup)?;
     let events = command.subscribe(Subject::Srq(srqn), request.user_handle, None);
