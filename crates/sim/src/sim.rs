@@ -173,6 +173,22 @@ impl Sim {
         Ok((setup.send_cq, setup.receive_cq))
     }
 
+    /// A QP's send ring and its send CQ's ring, for drivers that do not say where they are.
+    pub fn send_rings(&self, qpn: u32) -> Result<[crate::Ring; 2]> {
+        let engine = &mut self.lock().engine;
+        let qp = engine.qp(qpn)?.setup;
+        let cq = &engine.cq(qp.send_cq)?.setup;
+        let rings = [
+            (qp.send_ring, crate::wire::BLOCK),
+            (cq.ring, cq.entry_bytes),
+        ];
+        Ok(rings.map(|(memory, stride)| crate::Ring {
+            address: memory.address(),
+            count: (memory.len() / stride) as u32,
+            stride: stride as u32,
+        }))
+    }
+
     /// Appends a raw entry to a CQ, setting its owner bit. For a CQ of 128-byte entries it takes
     /// all 128 bytes, or the last 64.
     pub fn inject_cqe(&self, cqn: u32, entry: &[u8]) -> Result<()> {

@@ -2,9 +2,10 @@
 
 use anyhow::{Result, ensure};
 use ringbell::verbs::sys::Api;
-use std::ffi::{CStr, OsStr, c_int};
+use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 pub struct Library {
     pub api: Api,
@@ -20,16 +21,21 @@ impl Library {
 
     /// The name of the real file, which ends in rdma-core's release.
     pub fn version(&self) -> String {
-        // SAFETY: all zeroes is a valid `Dl_info`, and a name that `dladdr` gives is a C string.
-        let file = unsafe {
-            let mut info: libc::Dl_info = std::mem::zeroed();
-            let found = libc::dladdr(self.api.mlx5dv_init_obj as _, &mut info) != 0;
-            found.then(|| OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()))
-        };
-        let file = file.and_then(|file| std::fs::canonicalize(file).ok());
+        let file = real_file(self.api.mlx5dv_init_obj as _);
         let name = file.as_deref().and_then(std::path::Path::file_name);
         name.map_or("unknown version".into(), |name| name.display().to_string())
     }
+}
+
+/// The file that holds a loaded function, with links followed.
+pub fn real_file(function: *const c_void) -> Option<PathBuf> {
+    // SAFETY: all zeroes is a valid `Dl_info`, and a name that `dladdr` gives is a C string.
+    let file = unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        let found = libc::dladdr(function, &mut info) != 0;
+        found.then(|| OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()))
+    };
+    std::fs::canonicalize(file?).ok()
 }
 
 /// Calls a provider's function with no test for null, as C does.
