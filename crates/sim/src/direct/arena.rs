@@ -23,7 +23,7 @@ pub(crate) struct Arena {
 }
 
 impl Arena {
-    pub(super) fn map(&mut self, len: usize) -> Result<Dma> {
+    fn map(&mut self, len: usize) -> Result<Dma> {
         let mapping = Mapping::guarded(len)?;
         let memory = mapping.usable();
         self.mappings.push(mapping);

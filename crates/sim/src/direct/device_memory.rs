@@ -8,7 +8,7 @@ use crate::mapping::{memory_file, page_size};
 use rustix::fs::{Stat, fstat, fstatfs};
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-/// What the machine can do with [device memory](Sim::device_memory).
+/// What the machine can do with [device memory](Sim::device_memory), and with a real GPU's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Platform {
     /// `ibv_reg_dmabuf_mr` works, as it does by default.
@@ -18,9 +18,6 @@ pub struct Platform {
     /// Writes land only at a [flush](Sim::flush_device_writes), or when the NIC reads device
     /// memory. Their completions come at once. Off by default.
     pub hold_writes: bool,
-    /// A real driver's dma-buf registers too. Its range is checked, but the sim cannot reach its
-    /// memory, so requests move the bytes of a scratch buffer instead. Off by default.
-    pub shadow_real_dma_bufs: bool,
 }
 
 impl Default for Platform {
@@ -29,7 +26,6 @@ impl Default for Platform {
             dma_buf: true,
             peer_memory: true,
             hold_writes: false,
-            shadow_real_dma_bufs: false,
         }
     }
 }
@@ -42,8 +38,8 @@ fn inode(status: &Stat) -> Inode {
 }
 
 impl Arena {
-    /// The memory of a dma-buf.
-    pub(crate) fn dma_buf(&mut self, fd: i32) -> Result<Dma> {
+    /// The `len` bytes at `offset` in a dma-buf, which requests will know as `iova`.
+    pub(crate) fn dma_buf(&self, fd: i32, offset: usize, len: usize, iova: usize) -> Result<Dma> {
         const DMA_BUF_MAGIC: i64 = 0x444d_4142;
         let closed = || Error::new(libc::EBADF, format!("descriptor {fd} is not open"));
         if fd < 0 {
@@ -52,19 +48,23 @@ impl Arena {
         // SAFETY: it is only asked for its status, which fails if it is not open.
         let file = unsafe { BorrowedFd::borrow_raw(fd) };
         let status = fstat(file).map_err(|_| closed())?;
-        if let Some(&memory) = self.dma_bufs.get(&inode(&status)) {
-            return Ok(memory);
-        }
+        let known = self.dma_bufs.get(&inode(&status));
         require!(
-            fstatfs(file).is_ok_and(|system| system.f_type == DMA_BUF_MAGIC),
+            known.is_some() || fstatfs(file).is_ok_and(|system| system.f_type == DMA_BUF_MAGIC),
             "descriptor {fd} is not a dma-buf"
         );
-        if !self.platform.shadow_real_dma_bufs {
-            let cause = "the sim cannot reach the memory of a real device";
-            return Err(Error::new(libc::EFAULT, cause));
+        let size = status.st_size as usize;
+        require!(
+            len > 0 && offset <= size && len <= size - offset,
+            "{len} bytes at offset {offset:#x} are not a part of a dma-buf of {size} bytes"
+        );
+        match known {
+            Some(whole) => Ok(whole.part(offset, len)),
+            None => Dma::of_real_gpu(iova, len).ok_or_else(|| {
+                let cause = "the sim reaches a real dma-buf only if its iova is its CUDA pointer";
+                Error::new(libc::EFAULT, cause)
+            }),
         }
-        let len = status.st_size as usize;
-        Ok(self.map(len)?.part(0, len))
     }
 }
 

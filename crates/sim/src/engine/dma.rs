@@ -1,5 +1,6 @@
 //! The device's access to the driver's memory. Every raw read and write of the engine is here.
 
+use super::real_gpu;
 use std::ptr;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering, fence};
 
@@ -8,19 +9,39 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering, fence};
 pub(crate) struct Dma {
     address: usize,
     len: usize,
+    /// A real GPU holds it, so only its driver can copy the bytes.
+    on_real_gpu: bool,
 }
 
 impl Dma {
     pub const EMPTY: Self = Self {
         address: 64,
         len: 0,
+        on_real_gpu: false,
     };
 
     /// # Safety
     /// The range stays mapped, with the rights that its use needs, for as long as this value or a
     /// part of it is used, and no Rust reference covers bytes while the device changes them.
     pub unsafe fn new(address: usize, len: usize) -> Self {
-        Self { address, len }
+        Self {
+            address,
+            len,
+            on_real_gpu: false,
+        }
+    }
+
+    /// The range, if it is the memory of a real GPU.
+    pub fn of_real_gpu(address: usize, len: usize) -> Option<Self> {
+        real_gpu::holds(address, len).then_some(Self {
+            address,
+            len,
+            on_real_gpu: true,
+        })
+    }
+
+    pub fn is_on_real_gpu(self) -> bool {
+        self.on_real_gpu
     }
 
     pub fn address(self) -> usize {
@@ -44,6 +65,21 @@ impl Dma {
         Self {
             address: self.address + offset,
             len,
+            ..self
+        }
+    }
+
+    /// # Safety
+    /// One pointer is from `at`, and the other is valid for `len` bytes.
+    unsafe fn copy(self, from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: passed on to the caller, and `new`'s caller vouched for the range.
+        unsafe {
+            if self.on_real_gpu {
+                let (to, from) = (to.expose_provenance(), from.expose_provenance());
+                real_gpu::copy(self.address, to, from, len);
+            } else {
+                ptr::copy(from, to, len);
+            }
         }
     }
 
@@ -53,10 +89,16 @@ impl Dma {
 
     pub fn read(self, offset: usize, into: &mut [u8]) {
         // SAFETY: `at` checked the bounds, and `new`'s caller vouched for the range.
-        unsafe { ptr::copy(self.at(offset, into.len()), into.as_mut_ptr(), into.len()) }
+        unsafe { self.copy(self.at(offset, into.len()), into.as_mut_ptr(), into.len()) }
     }
 
     pub fn append_to(self, bytes: &mut Vec<u8>) {
+        if self.on_real_gpu {
+            // A copy that fails initialises nothing.
+            let start = bytes.len();
+            bytes.resize(start + self.len, 0);
+            return self.read(0, &mut bytes[start..]);
+        }
         bytes.reserve(self.len);
         // SAFETY: as in `read`; the copy initialises the reserved bytes that the length takes in.
         unsafe {
@@ -77,7 +119,7 @@ impl Dma {
 
     pub fn write(self, offset: usize, bytes: &[u8]) {
         // SAFETY: as in `read`.
-        unsafe { ptr::copy(bytes.as_ptr(), self.at(offset, bytes.len()), bytes.len()) }
+        unsafe { self.copy(bytes.as_ptr(), self.at(offset, bytes.len()), bytes.len()) }
     }
 
     /// Writes `bytes` so that their end appears last, since programs poll on it.
@@ -88,11 +130,11 @@ impl Dma {
         let offset = offset + body.len();
         match <[u8; 8]>::try_from(tail) {
             // SAFETY: as in `read`. One store, so that a polled word never tears.
-            Ok(word) => unsafe {
+            Ok(word) if !self.on_real_gpu => unsafe {
                 self.at::<u64>(offset, 8)
                     .write_unaligned(u64::from_ne_bytes(word))
             },
-            Err(_) => self.write(offset, tail),
+            _ => self.write(offset, tail),
         }
     }
 
@@ -121,14 +163,14 @@ impl Dma {
     /// Replaces the first 8 bytes, a host-order word, and returns the old value.
     pub fn update(self, change: impl Fn(u64) -> u64) -> u64 {
         let word = self.at::<u64>(0, 8);
-        if word.is_aligned() {
+        if word.is_aligned() && !self.on_real_gpu {
             // SAFETY: as in `read`, and the word is aligned.
             let word = unsafe { AtomicU64::from_ptr(word) };
             let (Ok(old) | Err(old)) =
                 word.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |old| Some(change(old)));
             return old;
         }
-        // An aligned iova can name an unaligned host address.
+        // An aligned iova can name an unaligned host address, or one on a GPU.
         let mut old = [0; 8];
         self.read(0, &mut old);
         self.write(0, &change(u64::from_ne_bytes(old)).to_ne_bytes());

@@ -9,6 +9,7 @@ mod doorbell;
 mod objects;
 pub(crate) mod packet;
 mod qp;
+mod real_gpu;
 mod receive_queue;
 mod regions;
 pub(crate) mod report;

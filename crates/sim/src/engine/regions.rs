@@ -215,7 +215,7 @@ impl Regions {
 
     fn sample(&self, pd: Pd, pointer: Pointer) -> Option<(Dma, Vec<u8>)> {
         let memory = self.resolve(pd, pointer, Access::empty()).ok()?;
-        if self.device_writes.is_unsettled(memory) {
+        if memory.is_on_real_gpu() || self.device_writes.is_unsettled(memory) {
             return None;
         }
         let head = memory.len().min(SAMPLE);

@@ -118,7 +118,7 @@ impl Context {
             &mut Command {
                 context: self,
                 engine: &mut state.engine,
-                arena: &mut state.arena,
+                arena: &state.arena,
                 channels,
             },
             call,
@@ -161,7 +161,7 @@ impl Drop for Context {
         let mut command = Command {
             context: self,
             engine: &mut state.engine,
-            arena: &mut state.arena,
+            arena: &state.arena,
             channels: &mut Channels::new(),
         };
         for (_, handle) in handles {

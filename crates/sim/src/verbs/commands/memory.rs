@@ -90,10 +90,10 @@ impl Registration {
                 format!("{length} more bytes would pass the memlock limit of {limit}"),
             ));
         }
-        let memory = match command
-            .arena
-            .device_backing(start as usize, length as usize)?
-        {
+        let (address, len) = (start as usize, length as usize);
+        let on_device = (command.arena.device_backing(address, len)?)
+            .or_else(|| Dma::of_real_gpu(address, len));
+        let memory = match on_device {
             Some(memory) if command.arena.platform.peer_memory => memory,
             _ => pin::pin(start, length, access.contains(Access::LOCAL_WRITE))?,
         };
@@ -152,15 +152,11 @@ pub(crate) fn register_dma_buf(command: &mut Command<'_>, call: &mut Call) -> Re
         offset % page == iova % page,
         "offset {offset:#x} and iova {iova:#x} differ within a page"
     );
-    let whole = command.arena.dma_buf(fd as i32)?;
-    let size = whole.len() as u64;
-    require!(
-        length > 0 && offset <= size && length <= size - offset,
-        "{length} bytes at offset {offset:#x} are not a part of a dma-buf of {size} bytes"
-    );
+    let memory =
+        (command.arena).dma_buf(fd as i32, offset as usize, length as usize, iova as usize)?;
     let region = Region {
         pd,
-        memory: whole.part(offset as usize, length as usize),
+        memory,
         iova,
         access,
     };

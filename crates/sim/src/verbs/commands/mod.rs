@@ -67,7 +67,7 @@ impl Object {
 pub(super) struct Command<'a> {
     pub context: &'a mut Context,
     pub engine: &'a mut Engine,
-    pub arena: &'a mut Arena,
+    pub arena: &'a Arena,
     pub channels: &'a mut Channels,
 }
 
