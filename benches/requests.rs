@@ -98,7 +98,7 @@ mod write {
     fn bulk(bencher: Bencher, code: &str) {
         let mut link = link();
         if code == "portable" {
-            link.a.sq.disable_simd();
+            assert!(link.a.sq.set_simd(ringbell::Simd::Portable));
         }
         let transfer = |index| Transfer {
             local: 64 * index,

@@ -239,6 +239,8 @@ typedef enum ringbell_result {
   RINGBELL_BAD_RAW_SIZE = 113,
   // No blocks are reserved, or another request has taken them since.
   RINGBELL_NOT_RESERVED = 114,
+  // Two lists of pages differ in length or are empty, or a page has no bytes.
+  RINGBELL_BAD_PAGES = 115,
   // A description breaks one of its rules.
   RINGBELL_BAD_GEOMETRY = 200,
   // The queue has been posted to or polled by other code.

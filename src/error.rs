@@ -34,6 +34,8 @@ pub enum PostError {
     AtomicsUnsupported,
     /// The receive queue has never been filled to its depth.
     NothingToRearm,
+    /// Two lists of pages differ in length or are empty, or a page has no bytes.
+    BadPages,
 }
 
 impl PostError {
@@ -65,6 +67,10 @@ impl PostError {
             Self::NothingToRearm => {
                 "the receive queue has never been filled: post as many receives as its depth \
                  before re-arming"
+            }
+            Self::BadPages => {
+                "the two lists of pages must be equally long, with at least one page of at least \
+                 one byte"
             }
         }
     }

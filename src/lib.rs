@@ -62,7 +62,8 @@ pub use queue::doorbell::Doorbell;
 pub use queue::payload::{Inline, InlineGather, Sink, Source};
 pub use queue::receive::{ReceiveBatch, ReceiveQueue, ReceiveRing};
 pub use queue::send::{
-    AtomicOrder, Batch, Destination, Request, SendQueue, SendRing, Signalling, Transfer, op,
+    AtomicOrder, Batch, Destination, PageImmediate, PageList, Pages, Request, SendQueue, SendRing,
+    Signalling, Transfer, op, ring_all,
 };
 pub use queue::shared::{SharedReceiveBatch, SharedReceiveQueue, SharedReceiveRing};
 pub use queue::transport::{Connected, RC, Transport, UC, UD};

@@ -1,6 +1,6 @@
 //! aarch64. The NIC is in the outer shareable domain, so each barrier reaches that far.
 
-use core::arch::aarch64::{uint64x2_t, vcombine_u64, vcreate_u64, vorrq_u64};
+use core::arch::aarch64::{uint64x2_t, vaddq_u64, vcombine_u64, vcreate_u64, vorrq_u64};
 use core::arch::asm;
 
 /// Sixteen bytes of a WQE, held in a vector register.
@@ -25,6 +25,13 @@ impl Segment {
     pub(crate) fn or(self, other: Self) -> Self {
         // SAFETY: the target has NEON.
         Self(unsafe { vorrq_u64(self.0, other.0) })
+    }
+
+    /// Adds each word to its like.
+    #[inline(always)]
+    pub(crate) fn add(self, other: Self) -> Self {
+        // SAFETY: the target has NEON.
+        Self(unsafe { vaddq_u64(self.0, other.0) })
     }
 }
 

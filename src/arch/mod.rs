@@ -12,65 +12,39 @@
 )))]
 compile_error!("ringbell needs x86-64 with SSE2, or little-endian aarch64 with NEON");
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 mod cpu;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 #[cfg(feature = "trace")]
 pub mod trace;
-#[cfg_attr(target_arch = "x86_64", path = "avx2.rs")]
-#[cfg_attr(target_arch = "aarch64", path = "neon.rs")]
-mod vector;
+pub(crate) mod vector;
 
 pub(crate) use cpu::{Segment, after_owner_read, before_consumer_index, copy_shared};
-pub(crate) use vector::encode_run;
-
-/// The instructions that a queue's bulk calls use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Simd {
-    /// The code that single requests use.
-    Portable,
-    /// x86-64 AVX2.
-    Avx2,
-    /// aarch64 NEON.
-    Neon,
-}
-
-impl Simd {
-    pub(crate) fn detect() -> Self {
-        vector::detect()
-    }
-}
-
-/// Consecutive one-block WRITEs or READs for [`encode_run`].
-pub(crate) struct Run<'a> {
-    /// Local offset, remote offset and length of each.
-    pub transfers: &'a [[u64; 3]],
-    /// The first block to write.
-    pub blocks: *mut Segment,
-    /// The first {id, end position} slot to write.
-    pub slots: *mut Segment,
-    /// The first control segment. The low byte of its index does not overflow within the run.
-    pub control: [u64; 2],
-    /// The first slot's contents, and what each later one adds.
-    pub slot: [u64; 2],
-    pub slot_step: [u64; 2],
-    /// The remote-address and data segments with only their keys filled in.
-    pub keys: [[u64; 2]; 2],
-    /// Start addresses and lengths of the local and the remote region. Lengths are below 2^62.
-    pub bases: [u64; 2],
-    pub limits: [u64; 2],
-    /// A power of two that no transfer's length may exceed.
-    pub max_len: u64,
-}
-
-/// What a control segment's first word gains when its big-endian index goes up by one.
-const NEXT_INDEX: u64 = 1 << 16;
+pub use vector::Simd;
 
 /// Marks the enclosing branch as rarely taken.
 #[cold]
 #[inline(always)]
 pub(crate) fn rarely() {}
+
+/// Marks a test as nearly always passed, and keeps it a branch: merged with its neighbours, it
+/// would cost twice the instructions.
+#[inline(always)]
+pub(crate) fn usually(holds: bool) -> bool {
+    if !holds {
+        rarely();
+        // SAFETY: no instruction is run.
+        unsafe { core::arch::asm!("", options(nomem, nostack, preserves_flags)) };
+        return false;
+    }
+    true
+}
 
 /// Stores a doorbell record after all earlier stores to the ring (barrier A).
 ///

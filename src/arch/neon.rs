@@ -2,54 +2,95 @@
 
 use core::arch::aarch64::*;
 
-use super::{NEXT_INDEX, Run, Segment, Simd};
+use super::Segment;
+use super::vector::{GROUP, Run, Vectors};
 
-pub(super) fn detect() -> Simd {
-    Simd::Neon
+#[inline(always)]
+fn vector(words: [u64; 2]) -> uint64x2_t {
+    Segment::new(words).0
 }
 
-/// Writes the run's blocks and slots, and says whether every transfer was in bounds and not empty.
-///
-/// # Safety
-/// The run's blocks and slots are free and do not wrap.
-#[target_feature(enable = "neon")]
-pub(crate) unsafe fn encode_run(run: &Run<'_>) -> bool {
-    let vector = |words| Segment::new(words).0;
-    let bytes = |words| vreinterpretq_u8_u64(vector(words));
-    let (bases, limits) = (vector(run.bases), vector(run.limits));
-    let keys = run.keys.map(bytes);
-    // Byte positions within [local address, remote address, len, len]; 0xff keeps the key's byte.
-    let remote_order = bytes([0x0809_0a0b_0c0d_0e0f, u64::MAX]);
-    let data_order = bytes([0xffff_ffff_1011_1213, 0x0001_0203_0405_0607]);
-    let (mut control, control_step) = (vector(run.control), vector([NEXT_INDEX, 0]));
-    let (mut slot, slot_step) = (vector(run.slot), vector(run.slot_step));
+struct Writer {
+    run: Run,
+    slot: Segment,
+    /// The data and the remote-address segment, with only their keys filled in.
+    keys: [uint64x2_t; 2],
+}
 
-    let one = vdupq_n_u64(1);
-    let mut beyond = vdupq_n_u64(0);
-    let mut length_bits = vdupq_n_u64(0);
-    for (index, transfer) in run.transfers.iter().enumerate() {
-        let offsets = vector([transfer[0], transfer[1]]);
-        let len = vdupq_n_u64(transfer[2]);
-
-        // The sum saturates, and an empty transfer wraps to all ones.
-        beyond = vorrq_u64(beyond, vcgtq_u64(vqaddq_u64(offsets, len), limits));
-        length_bits = vorrq_u64(length_bits, vsubq_u64(len, one));
-
-        let addresses = vreinterpretq_u8_u64(vaddq_u64(offsets, bases));
-        let fields = uint8x16x2_t(addresses, vreinterpretq_u8_u64(len));
-        let remote = vqtbx1q_u8(keys[0], addresses, remote_order);
-        let data = vqtbx2q_u8(keys[1], fields, data_order);
-        // SAFETY: the caller gives one free block and one free slot for each transfer.
-        unsafe {
-            let block = run.blocks.add(4 * index);
-            block.write(Segment(control));
-            block.add(1).write(Segment(vreinterpretq_u64_u8(remote)));
-            block.add(2).write(Segment(vreinterpretq_u64_u8(data)));
-            run.slots.add(index).write(Segment(slot));
+impl Writer {
+    #[inline(always)]
+    fn new(run: Run) -> Self {
+        let [local, remote] = run.keys.map(|key| u64::from(key.to_be()));
+        Self {
+            run,
+            slot: Segment::new(run.slot),
+            keys: [vector([local << 32, 0]), vector([0, remote])],
         }
-        control = vaddq_u64(control, control_step);
-        slot = vaddq_u64(slot, slot_step);
     }
 
-    Segment(beyond).words() == [0, 0] && vgetq_lane_u64::<0>(length_bits) < run.max_len
+    /// # Safety
+    /// The next block and slot are free.
+    #[inline]
+    #[target_feature(enable = "neon")]
+    unsafe fn write(&mut self, offsets: uint64x2_t, len: uint64x2_t) {
+        let (run, bytes) = (&mut self.run, |words| vreinterpretq_u8_u64(words));
+        // Byte positions within [local address, remote address, len, len]; 0xff keeps the key's byte.
+        let remote_order = bytes(vector([0x0809_0a0b_0c0d_0e0f, u64::MAX]));
+        let data_order = bytes(vector([0xffff_ffff_1011_1213, 0x0001_0203_0405_0607]));
+        let addresses = bytes(vaddq_u64(offsets, vector(run.bases)));
+        let fields = uint8x16x2_t(addresses, bytes(len));
+        let remote = vqtbx1q_u8(bytes(self.keys[1]), addresses, remote_order);
+        let data = vqtbx2q_u8(bytes(self.keys[0]), fields, data_order);
+        // SAFETY: passed on to the caller.
+        unsafe {
+            run.blocks.write(run.control);
+            (run.blocks.add(1)).write(Segment(vreinterpretq_u64_u8(remote)));
+            (run.blocks.add(2)).write(Segment(vreinterpretq_u64_u8(data)));
+            run.slots.write(self.slot);
+        }
+        (run.blocks, run.slots) = (run.blocks.wrapping_add(4), run.slots.wrapping_add(1));
+        run.control = run.control.add(Segment::new(run.control_step));
+        self.slot = self.slot.add(Segment::new(run.slot_step));
+    }
+}
+
+pub(super) struct Neon;
+
+impl Vectors for Neon {
+    #[inline]
+    #[target_feature(enable = "neon")]
+    unsafe fn transfers(
+        run: Run,
+        transfers: *const [u64; 3],
+        limits: [u64; 2],
+        max_len: u64,
+    ) -> bool {
+        let (mut writer, limits) = (Writer::new(run), vector(limits));
+        let (mut beyond, mut length_bits) = (vdupq_n_u64(0), vdupq_n_u64(0));
+        for nth in 0..run.groups * GROUP {
+            // SAFETY: the array has a transfer for each request.
+            let [local, remote, len] = unsafe { transfers.add(nth).read() };
+            let (offsets, len) = (vector([local, remote]), vdupq_n_u64(len));
+            // The sum saturates, and an empty transfer wraps to all ones.
+            beyond = vorrq_u64(beyond, vcgtq_u64(vqaddq_u64(offsets, len), limits));
+            length_bits = vorrq_u64(length_bits, vsubq_u64(len, vdupq_n_u64(1)));
+            // SAFETY: the caller gives a free block and slot for each transfer.
+            unsafe { writer.write(offsets, len) };
+        }
+        Segment(beyond).words() == [0, 0] && vgetq_lane_u64::<0>(length_bits) < max_len
+    }
+
+    #[inline]
+    #[target_feature(enable = "neon")]
+    unsafe fn pages(run: Run, indices: [*const u32; 2], strides: [u32; 2], len: u32) {
+        let pair = |[low, high]: [u32; 2]| vcreate_u32(u64::from(low) | u64::from(high) << 32);
+        let (mut writer, len) = (Writer::new(run), vdupq_n_u64(len.into()));
+        for nth in 0..run.groups * GROUP {
+            // SAFETY: both arrays have an index for each page, and its block and slot are free.
+            unsafe {
+                let indices = indices.map(|first| first.add(nth).read());
+                writer.write(vmull_u32(pair(indices), pair(strides)), len);
+            }
+        }
+    }
 }

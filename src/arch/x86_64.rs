@@ -1,7 +1,7 @@
 //! x86-64 with nothing above SSE2.
 
 use core::arch::asm;
-use core::arch::x86_64::{__m128i, _mm_or_si128, _mm_set_epi64x};
+use core::arch::x86_64::{__m128i, _mm_add_epi64, _mm_or_si128, _mm_set_epi64x};
 
 /// Sixteen bytes of a WQE, held in a vector register.
 ///
@@ -9,7 +9,7 @@ use core::arch::x86_64::{__m128i, _mm_or_si128, _mm_set_epi64x};
 /// as a wide one, which stalls.
 #[derive(Clone, Copy, Debug)]
 #[repr(transparent)]
-pub struct Segment(__m128i);
+pub struct Segment(pub(super) __m128i);
 
 impl Segment {
     #[inline(always)]
@@ -28,6 +28,13 @@ impl Segment {
     pub(crate) fn or(self, other: Self) -> Self {
         // SAFETY: the target has SSE2.
         Self(unsafe { _mm_or_si128(self.0, other.0) })
+    }
+
+    /// Adds each word to its like.
+    #[inline(always)]
+    pub(crate) fn add(self, other: Self) -> Self {
+        // SAFETY: the target has SSE2.
+        Self(unsafe { _mm_add_epi64(self.0, other.0) })
     }
 }
 

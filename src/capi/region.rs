@@ -152,7 +152,7 @@ pub struct ringbell_slice {
 
 /// A slice holds the offsets of its last bytes. C's holds lengths, or zeros would read as 2 GiB.
 #[inline(always)]
-fn shifted(mut slice: Slice<'_>, by: i32) -> Slice<'_> {
+fn shifted(mut slice: Slice<'_>, by: i64) -> Slice<'_> {
     slice.last_to_read = slice.last_to_read.wrapping_add_signed(by);
     slice.last_to_write = slice.last_to_write.wrapping_add_signed(by);
     slice

@@ -57,6 +57,8 @@ pub enum ringbell_result {
     RINGBELL_BAD_RAW_SIZE = 113,
     /// No blocks are reserved, or another request has taken them since.
     RINGBELL_NOT_RESERVED = 114,
+    /// Two lists of pages differ in length or are empty, or a page has no bytes.
+    RINGBELL_BAD_PAGES = 115,
 
     /// A description breaks one of its rules.
     RINGBELL_BAD_GEOMETRY = 200,
@@ -219,6 +221,7 @@ texts! {
         RINGBELL_ATOMIC_ALIGNMENT <- AtomicAlignment,
         RINGBELL_ATOMICS_UNSUPPORTED <- AtomicsUnsupported,
         RINGBELL_NOTHING_TO_REARM <- NothingToRearm,
+        RINGBELL_BAD_PAGES <- BadPages,
     }
     Status {
         RINGBELL_FAILED_LOCAL_LENGTH <- LocalLength,

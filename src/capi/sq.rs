@@ -286,7 +286,7 @@ pub unsafe extern "C" fn ringbell_sq_attach(
             }
         };
         if has(RINGBELL_SQ_NO_SIMD) {
-            queue.disable_simd();
+            let _always_there = queue.set_simd(crate::Simd::Portable);
         }
         let handle = MaybeUninit::uninit();
         let Attached { handle, queue } = place.write(Attached { handle, queue });

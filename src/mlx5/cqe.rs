@@ -98,6 +98,12 @@ impl Tail {
         Self(self.0 & !Self::OWNER | owner)
     }
 
+    /// Whether it was written on the lap that `pattern` is for.
+    #[inline(always)]
+    pub const fn on_lap_of(self, pattern: Pattern) -> bool {
+        self.has_owner(pattern.0)
+    }
+
     #[inline(always)]
     pub const fn pattern(self) -> Pattern {
         Pattern(self.0 & (Self::KIND_AND_OWNER | Self::QP_NUMBER))
@@ -148,6 +154,23 @@ pub(crate) struct Pattern(u64);
 impl Pattern {
     /// Equal to no CQE's, on either lap.
     pub const NONE: Self = Self(1);
+
+    /// That of a QP's plain send-side successes on even laps. The number has 24 bits.
+    #[inline(always)]
+    pub const fn of_qp(qp_number: u32) -> Self {
+        Self(qp_number.to_be() as u64)
+    }
+
+    #[inline(always)]
+    pub const fn owner(self) -> u64 {
+        self.0 & Tail::OWNER
+    }
+
+    /// What it would be if the lap with `owner` were an even one.
+    #[inline(always)]
+    pub const fn on_even_lap(self, owner: u64) -> Self {
+        Self(self.0 ^ owner)
+    }
 
     #[inline(always)]
     pub const fn with_owner(self, owner: u64) -> Self {

@@ -39,7 +39,7 @@ pub(crate) const fn blocks(segments: u32) -> u32 {
 
 /// The part of a control segment that the request decides. The whole is this, [`control_qp`] and
 /// [`control_index`] ORed together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Control {
     pub opcode: u8,
     pub segments: u32,
@@ -73,6 +73,12 @@ pub(crate) const fn control_qp(qp_number: u32) -> [u64; 2] {
 #[inline(always)]
 pub(crate) const fn control_index(index: u32) -> [u64; 2] {
     [((index & 0xffff) << 8).to_be() as u64, 0]
+}
+
+/// What adds `blocks` to a control segment's big-endian index, while its low byte does not overflow.
+#[inline(always)]
+pub(crate) const fn control_step(blocks: u32) -> [u64; 2] {
+    [(blocks as u64) << 16, 0]
 }
 
 #[inline(always)]

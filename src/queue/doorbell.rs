@@ -66,38 +66,55 @@ impl Doorbell {
         blocks as usize * BLOCK_BYTES <= self.half_bytes
     }
 
+    /// The same for every doorbell that writes this register.
     #[inline(always)]
-    fn ring_with(&self, write: impl FnOnce(*mut Segment)) {
+    pub(super) fn register(&self) -> usize {
+        self.next_half.get().addr() & !self.half_bytes
+    }
+
+    /// Takes the half whose turn it is. The caller flushes stores before and after writing it.
+    #[inline(always)]
+    pub(super) fn next_half(&self) -> Half {
         let half = self.next_half.get();
         self.next_half
             .set(half.map_addr(|address| address ^ self.half_bytes));
+        Half(half)
+    }
+
+    /// Lets `write` have the next half, between its barriers.
+    #[inline(always)]
+    pub(super) fn ring_with(&self, write: impl FnOnce(Half)) {
+        let half = self.next_half();
         arch::flush_stores();
         write(half);
         // Without this the write can linger in the CPU, or merge with the next one.
         arch::flush_stores();
     }
+}
 
+/// One turn at a register. It is used at once, while its [`Doorbell`] is borrowed.
+pub(super) struct Half(*mut Segment);
+
+impl Half {
     /// Rings with the first word of the last WQE's control segment.
     #[inline(always)]
-    pub(super) fn ring(&self, control: u64) {
+    pub fn ring(self, control: u64) {
         // SAFETY: the register is mapped and aligned, by the constructor's contract.
-        self.ring_with(|half| unsafe { arch::write_register(half.cast(), control) });
+        unsafe { arch::write_register(self.0.cast(), control) };
     }
 
     /// Copies a whole WQE, in ascending order.
     ///
     /// # Safety
-    /// The register [`holds`](Self::holds) that many blocks.
+    /// The register [holds](Doorbell::holds) that many blocks.
     #[inline(always)]
-    pub(super) unsafe fn copy(&self, blocks: u32, block: impl Fn(u32) -> [Segment; 4]) {
-        self.ring_with(|half| {
-            for index in 0..blocks {
-                let first = (index * SEGMENTS_PER_BLOCK) as usize;
-                for (offset, segment) in block(index).into_iter().enumerate() {
-                    // SAFETY: the half is mapped, ours alone and, as the caller says, long enough.
-                    unsafe { arch::write_register(half.add(first + offset), segment) };
-                }
+    pub unsafe fn copy(self, blocks: u32, block: impl Fn(u32) -> [Segment; 4]) {
+        for index in 0..blocks {
+            let first = (index * SEGMENTS_PER_BLOCK) as usize;
+            for (offset, segment) in block(index).into_iter().enumerate() {
+                // SAFETY: the half is mapped, ours alone and, as the caller says, long enough.
+                unsafe { arch::write_register(self.0.add(first + offset), segment) };
             }
-        });
+        }
     }
 }

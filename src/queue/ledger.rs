@@ -8,7 +8,7 @@ use core::ptr::NonNull;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicU32, AtomicU64};
 
-use crate::arch::Segment;
+use crate::arch::{self, Segment};
 use crate::mlx5::wqe::{MAX_BLOCKS, SEGMENTS_PER_BLOCK};
 use crate::{AttachError, Storage};
 
@@ -65,17 +65,25 @@ impl Position {
     }
 }
 
-/// Who asked for a send request's completion. It is added to the end position in the slot, where
-/// anything but `Caller` fails the poller's quick test at no extra cost.
+/// Who asked for a send request's completion. It is added to the end position in the slot: the low
+/// half tells it to [`Slot::sent`], and the high half fails the poller's quick test at no cost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u32)]
+#[repr(u64)]
 pub(super) enum Audience {
     /// The caller did, or nobody did.
     Caller = 0,
     /// ringbell signalled the caller's request. Only a failure is reported.
-    Queue = 1 << 30,
+    Queue = Position::STEP << 30,
     /// The request itself is ringbell's own no-op. Not even its flush is reported.
-    Drain = 1 << 31,
+    Drain = Position::STEP << 31,
+}
+
+impl Audience {
+    /// The state of the slot of a request that ends at `end`.
+    #[inline(always)]
+    pub fn mark(self, end: Position) -> u64 {
+        end.0.wrapping_add(self as u64)
+    }
 }
 
 #[derive(Default)]
@@ -99,20 +107,30 @@ impl Slot {
     #[inline(always)]
     pub fn record(&self, id: u64, end: Position, audience: Audience) {
         self.id.store(id, Relaxed);
-        self.state
-            .store(end.0.wrapping_add(audience as u64), Relaxed);
+        self.record_end(end, audience);
     }
 
-    /// The request that starts at `index`, if one does and it is the caller's to hear of.
     #[inline(always)]
-    pub fn sent_for_caller(&self, index: u32) -> Option<Sent> {
-        self.sent_for(index, Audience::Caller)
+    pub fn record_end(&self, end: Position, audience: Audience) {
+        self.state.store(audience.mark(end), Relaxed);
+    }
+
+    /// A quick form of [`in_window`] and [`sent`](Self::sent) together: the end of the request that
+    /// `counter` names, if it is the caller's to hear of. It also declines while positions wrap.
+    #[inline(always)]
+    pub fn end_for_caller(&self, counter: u16, window: [Position; 2]) -> Option<Position> {
+        let (end, [retired, published]) = (self.state.load(Relaxed), window);
+        let blocks_before = counter.wrapping_sub(end as u16);
+        (arch::usually(blocks_before >= (MAX_BLOCKS as u16).wrapping_neg())
+            && arch::usually(end > retired.0)
+            && arch::usually(end <= published.0))
+        .then_some(Position(end))
     }
 
     /// The request that starts at `index`, if one does.
     #[inline]
     pub fn sent(&self, index: u32) -> Option<Sent> {
-        self.sent_for_caller(index)
+        self.sent_for(index, Audience::Caller)
             .or_else(|| self.sent_for(index, Audience::Queue))
             .or_else(|| self.sent_for(index, Audience::Drain))
     }
@@ -282,11 +300,10 @@ impl Ledger {
         unsafe { &*self.slots().add((index & mask) as usize) }
     }
 
-    /// The address of a slot, for vector code to fill it and those after it.
+    /// The slot at a byte offset from the first.
     #[inline(always)]
-    pub fn slot_address(self, index: u32) -> *mut Segment {
-        let index = index & self.header().wqes.mask;
-        self.slots().wrapping_add(index as usize).cast()
+    pub fn slot_at(self, offset: usize) -> *mut Slot {
+        self.slots().wrapping_byte_add(offset)
     }
 
     /// # Safety

@@ -50,6 +50,32 @@ pub struct Size {
     pub(super) bytes: u64,
 }
 
+/// A size in the form that one comparison tests. Anything unusual passes no test.
+#[derive(Clone, Copy)]
+pub struct Estimate {
+    pub(super) segments: u32,
+    is_empty: bool,
+    last_byte: u64,
+}
+
+impl Estimate {
+    #[inline(always)]
+    pub(super) fn at_most(self, bytes: u64) -> bool {
+        self.is_empty || self.last_byte < bytes
+    }
+
+    #[inline(always)]
+    pub(super) fn is_one_word(self) -> bool {
+        self.last_byte == 7
+    }
+
+    /// Whether it is a valid payload, of a size that some request can carry.
+    #[inline(always)]
+    pub(super) fn is_usual(self) -> bool {
+        self.at_most(u64::MAX)
+    }
+}
+
 /// Whether the NIC reads a payload or writes it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Direction {
@@ -62,13 +88,21 @@ pub trait Payload: Copy {
     /// The exact size, or why the payload cannot be posted.
     fn measure(self, direction: Direction, limits: &PayloadLimits) -> Result<Size, PostError>;
 
-    /// As `measure`, except that anything unusual may come out as 2^32 bytes or more.
+    /// As `measure`, for the fast path. A payload over 1 GiB is unusual.
     #[inline(always)]
-    fn estimate(self, direction: Direction, limits: &PayloadLimits) -> Size {
-        self.measure(direction, limits).unwrap_or(Size {
-            segments: 0,
-            bytes: u64::MAX,
-        })
+    fn estimate(self, direction: Direction, limits: &PayloadLimits) -> Estimate {
+        match self.measure(direction, limits) {
+            Ok(Size { segments, bytes }) if bytes <= wqe::MAX_MESSAGE.into() => Estimate {
+                segments,
+                is_empty: bytes == 0,
+                last_byte: bytes.wrapping_sub(1),
+            },
+            _ => Estimate {
+                segments: 0,
+                is_empty: false,
+                last_byte: u64::MAX,
+            },
+        }
     }
 
     /// Yields as many segments as `measure` counted, given that it counted some.
@@ -88,14 +122,14 @@ impl Payload for Slice<'_> {
     }
 
     #[inline(always)]
-    fn estimate(self, direction: Direction, _: &PayloadLimits) -> Size {
-        let last = match direction {
-            Direction::Out => self.last_to_read,
-            Direction::In => self.last_to_write,
-        };
-        Size {
+    fn estimate(self, direction: Direction, _: &PayloadLimits) -> Estimate {
+        Estimate {
             segments: 1,
-            bytes: u64::from(last) + 1,
+            is_empty: false,
+            last_byte: match direction {
+                Direction::Out => self.last_to_read,
+                Direction::In => self.last_to_write,
+            },
         }
     }
 

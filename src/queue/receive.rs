@@ -67,7 +67,7 @@ pub(super) fn scatter_ring(
 pub(super) fn count_segments(buffers: impl Sink, slices: u32) -> Result<u32, PostError> {
     let limits = PayloadLimits { slices, inline: 0 };
     let size = buffers.estimate(Direction::In, &limits);
-    if size.bytes <= u32::MAX.into() {
+    if size.is_usual() {
         return Ok(size.segments);
     }
     arch::rarely();

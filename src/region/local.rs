@@ -200,8 +200,7 @@ impl<M> Region<'_, M> {
             Bound::Excluded(&end) => end,
             Bound::Unbounded => self.len(),
         };
-        if start > end || end > self.len() {
-            arch::rarely();
+        if !(arch::usually(end <= self.len()) && arch::usually(start <= end)) {
             return Err(PostError::OutOfBounds);
         }
         Ok((start, end - start))
@@ -211,21 +210,29 @@ impl<M> Region<'_, M> {
     #[inline(always)]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Slice<'_>, PostError> {
         let (offset, len) = self.locate(range)?;
-        if len > MAX_MESSAGE as usize {
+        self.registration.slice(offset as u64, len as u64)
+    }
+}
+
+impl Registration {
+    /// A range that the caller has found to be in bounds.
+    #[inline(always)]
+    pub(crate) fn slice(&self, offset: u64, len: u64) -> Result<Slice<'_>, PostError> {
+        if len > MAX_MESSAGE.into() {
             arch::rarely();
             return Err(PostError::MessageTooLong);
         }
         let data = Data {
             len: len as u32,
-            key: self.registration.local_key.0,
-            address: self.registration.address.wrapping_add(offset as u64),
+            key: self.local_key.0,
+            address: self.address.wrapping_add(offset),
         };
-        let last_to_read = data.len.wrapping_sub(1);
-        let writable = self.registration.access.contains(Access::LOCAL_WRITE);
+        let last_to_read = len.wrapping_sub(1);
+        let writable = self.access.contains(Access::LOCAL_WRITE);
         Ok(Slice {
             segment: Segment::new(data.encode()),
             last_to_read,
-            last_to_write: if writable { last_to_read } else { u32::MAX },
+            last_to_write: if writable { last_to_read } else { u64::MAX },
             region: PhantomData,
         })
     }
@@ -235,10 +242,10 @@ impl<M> Region<'_, M> {
 #[derive(Clone, Copy)]
 pub struct Slice<'r> {
     pub(crate) segment: Segment,
-    /// The last byte's offset, or `u32::MAX` if the slice is empty or lacks the right. So one
+    /// The last byte's offset, or `u64::MAX` if the slice is empty or lacks the right. So one
     /// comparison with a limit checks length, emptiness and rights together.
-    pub(crate) last_to_read: u32,
-    pub(crate) last_to_write: u32,
+    pub(crate) last_to_read: u64,
+    pub(crate) last_to_write: u64,
     region: PhantomData<&'r ()>,
 }
 

@@ -5,7 +5,7 @@ use core::fmt;
 use super::{Access, RemoteKey};
 use crate::arch::{self, Segment};
 use crate::error::PostError;
-use crate::mlx5::wqe::{self, MAX_MESSAGE};
+use crate::mlx5::wqe;
 
 /// A region as its owner describes it to a peer.
 ///
@@ -56,15 +56,10 @@ impl RemoteRegion {
             return Err(PostError::RemoteOutOfBounds);
         };
         let address = self.address.wrapping_add(offset);
-        let room = remaining.min(MAX_MESSAGE.into()) as u32;
-        let room_for = |right| if self.access.contains(right) { room } else { 0 };
         Ok(RemoteAddress {
             segment: Segment::new(wqe::remote_address(address, self.key.0)),
-            room_to_write: room_for(Access::REMOTE_WRITE),
-            room_to_read: room_for(Access::REMOTE_READ),
-            takes_atomics: room_for(Access::REMOTE_ATOMIC) >= 8 && address.is_multiple_of(8),
-            access: self.access.bits() as u8,
-            room,
+            remaining,
+            access: self.access,
         })
     }
 }
@@ -73,26 +68,28 @@ impl RemoteRegion {
 #[derive(Clone, Copy)]
 pub struct RemoteAddress {
     pub(crate) segment: Segment,
-    /// The longest message that fits, or 0 without the right.
-    pub(crate) room_to_write: u32,
-    pub(crate) room_to_read: u32,
-    pub(crate) takes_atomics: bool,
-    // These two only explain a refusal.
-    access: u8,
-    room: u32,
+    /// The bytes from here to the region's end.
+    pub(crate) remaining: u64,
+    pub(crate) access: Access,
 }
 
 impl RemoteAddress {
     /// Says why `len` bytes cannot be accessed with `right`.
+    #[inline]
     pub(crate) fn check(&self, right: Access, len: u32) -> Result<(), PostError> {
         // An empty message touches no memory, so the peer does not look at its key.
-        if len != 0 && !Access::from_bits_retain(self.access.into()).contains(right) {
+        if len != 0 && !self.access.contains(right) {
             return Err(PostError::RemoteAccessDenied);
         }
-        if len > self.room {
+        if u64::from(len) > self.remaining {
             return Err(PostError::RemoteOutOfBounds);
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_word_aligned(&self) -> bool {
+        u64::from_be(self.segment.words()[0]).is_multiple_of(8)
     }
 }
 

@@ -5,11 +5,12 @@ use std::num::NonZeroU32;
 use fastrand::Rng;
 use ringbell::{
     Access, Batch, DeviceMemory, LocalKey, PostError, RC, Region, Registration, RemoteKey,
-    RemoteRegion, Signalling, Simd, Status, Transfer, UC,
+    RemoteRegion, Signalling, Simd, Status, Transfer, UC, UD,
 };
 
 use crate::rig::{
-    Cq, Cqe, Link, Qp, Rig, Shape, failure, fates, ids, link, only, pattern, seeded, snapshot,
+    Cq, Cqe, GRH, Link, Qp, Rig, Shape, failure, fates, ids, link, only, pattern, seeded,
+    simd_levels, snapshot,
 };
 
 /// `count` pages of `len` bytes, from consecutive places to the same places in reverse order.
@@ -131,16 +132,6 @@ fn a_bulk_call_restarts_the_signalling_period() {
         (6..=9).try_for_each(|id| b.nop().id(id).push())
     });
     assert_eq!(ids(link.a_cq.run()), [5, 8]);
-}
-
-fn best_simd() -> Simd {
-    #[cfg(target_arch = "x86_64")]
-    return match std::is_x86_feature_detected!("avx2") {
-        true => Simd::Avx2,
-        false => Simd::Portable,
-    };
-    #[cfg(target_arch = "aarch64")]
-    return Simd::Neon;
 }
 
 #[derive(Debug)]
@@ -269,15 +260,15 @@ impl Way {
 #[test]
 fn simd_portable_and_single_requests_write_the_same_bytes() {
     let mut random = seeded();
-    for (blocks, first_index) in [(4, 0), (64, 65_500), (1024, u32::MAX - 700)] {
+    let rings = [(4, 0), (64, 65_500), (1024, u32::MAX - 700)];
+    for ((blocks, first_index), simd) in simd_levels().flat_map(|simd| rings.map(|r| (r, simd))) {
         let shape = Shape::with(|s| {
             (s.blocks, s.depth, s.first_index) = (blocks, blocks, first_index);
             (s.qp_number, s.cq_entries) = (Some(0xa1_b2c3), 2048);
         });
         let mut ways = [(); 3].map(|()| Way::new(&shape));
-        ways[1].qp.sq.disable_simd();
-        assert_eq!(ways[0].qp.sq.simd(), best_simd());
-        assert_eq!(ways[1].qp.sq.simd(), Simd::Portable);
+        assert_eq!(Some(ways[0].qp.sq.simd()), simd_levels().next());
+        assert!(ways[0].qp.sq.set_simd(simd) && ways[1].qp.sq.set_simd(Simd::Portable));
 
         let (mut head, mut outstanding) = (first_index, Vec::new());
         for _ in 0..1000 {
@@ -312,5 +303,53 @@ fn simd_portable_and_single_requests_write_the_same_bytes() {
             assert_eq!(counts, [outstanding.len(); 3]);
         }
         assert!(head.wrapping_sub(first_index) > 2 * blocks, "too few wraps");
+    }
+}
+
+#[test]
+fn a_queue_keeps_its_simd_when_asked_for_one_that_the_cpu_lacks() {
+    let mut link = link();
+    let (before, foreign) = (link.a.sq.simd(), [Simd::Neon, Simd::Avx2]);
+    let foreign = foreign[usize::from(cfg!(target_arch = "aarch64"))];
+    assert!(!link.a.sq.set_simd(foreign));
+    assert_eq!(link.a.sq.simd(), before);
+}
+
+#[test]
+fn a_burst_reaches_each_destination_and_resumes_where_it_stopped() {
+    let rig = Rig::new();
+    let (mut cq, mut peers_cq) = (rig.cq(&Shape::DEFAULT), rig.cq(&Shape::DEFAULT));
+    let mut sender = rig.qp::<UD>(&mut cq, &Shape::with(|s| s.depth = 4));
+    let mut peers = [(); 6].map(|()| rig.qp::<UD>(&mut peers_cq, &Shape::DEFAULT));
+    let (data, inbox) = (rig.source(8192), rig.host(600));
+    rig.activate(&sender);
+    for (nth, peer) in peers.iter_mut().enumerate() {
+        rig.activate(peer);
+        peer.receive(inbox.slice(100 * nth, 100), nth as u64);
+    }
+    let places = peers.each_ref().map(|peer| rig.destination(peer));
+    // The sixth is longer than the MTU.
+    let len = |nth| if nth == 5 { 5000 } else { 50 };
+    let mut burst_from = |first: usize| {
+        let rest = (first..6).map(|nth| (data.slice(50 * nth, len(nth)), &places[nth]));
+        sender.try_post(|b| b.send_burst(rest, 10 + first as u64))
+    };
+    assert_eq!(
+        (burst_from(0), burst_from(4)),
+        (Ok(4), Err(PostError::Full))
+    );
+    assert_eq!(ids(cq.run()), [13]);
+    assert_eq!(burst_from(4), Ok(1));
+    assert_eq!(
+        (burst_from(5), burst_from(6)),
+        (Err(PostError::MessageTooLong), Ok(0))
+    );
+    assert_eq!(ids(cq.run()), [14]);
+    assert_eq!(ids(peers_cq.run()), [0, 1, 2, 3, 4]);
+    for nth in 0..5 {
+        assert_eq!(
+            inbox.read(100 * nth + GRH, 50),
+            pattern(50 * nth..50 * nth + 50)
+        );
     }
 }

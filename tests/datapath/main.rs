@@ -9,6 +9,7 @@ mod completions;
 mod credits;
 mod encoding;
 mod memory;
+mod pages;
 mod receives;
 mod refusals;
 mod teardown;

@@ -5,6 +5,7 @@
 mod rig;
 
 mod arming;
+mod together;
 
 use std::cell::RefCell;
 

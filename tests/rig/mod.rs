@@ -11,8 +11,8 @@ pub use buffer::{Buffer, pattern};
 pub use queues::{Cq, Qp, Shape, Srq};
 pub use raw::{Cqe, bytes_at, ring_bytes, snapshot};
 use ringbell::{
-    Completion, CompletionError, Destination, Failure, Outcome, RC, RegionTable, Status, Storage,
-    Transport, UD,
+    Completion, CompletionError, Destination, Failure, Outcome, RC, RegionTable, Simd, Status,
+    Storage, Transport, UD,
 };
 use ringbell_sim::{Config, Pd, Rule, Sim};
 
@@ -33,6 +33,18 @@ pub fn seeded() -> fastrand::Rng {
     });
     println!("RINGBELL_SEED={seed}");
     fastrand::Rng::with_seed(seed)
+}
+
+/// Each kind of bulk code that this CPU can run, the best first.
+pub fn simd_levels() -> impl Iterator<Item = Simd> {
+    #[cfg(target_arch = "x86_64")]
+    let vectors = [
+        std::is_x86_feature_detected!("avx512vbmi").then_some(Simd::Avx512),
+        std::is_x86_feature_detected!("avx2").then_some(Simd::Avx2),
+    ];
+    #[cfg(target_arch = "aarch64")]
+    let vectors = [Some(Simd::Neon)];
+    vectors.into_iter().flatten().chain([Simd::Portable])
 }
 
 /// A device. Dropping it fails the test if any hardware rule was broken.
@@ -62,11 +74,16 @@ impl Rig {
 
     pub fn connect<T: Transport>(&self, a: &Qp<T>, b: &Qp<T>) {
         if T::DATAGRAM {
-            self.sim.activate_ud(a.number(), QUEUE_KEY).unwrap();
-            self.sim.activate_ud(b.number(), QUEUE_KEY).unwrap();
+            self.activate(a);
+            self.activate(b);
         } else {
             self.sim.connect(a.number(), b.number()).unwrap();
         }
+    }
+
+    /// Makes a datagram QP ready.
+    pub fn activate<T: Transport>(&self, qp: &Qp<T>) {
+        self.sim.activate_ud(qp.number(), QUEUE_KEY).unwrap();
     }
 
     /// An RC QP that is its own peer.

@@ -5,20 +5,62 @@
 
 use core::ptr::NonNull;
 
+use crate::mlx5::MASK_24;
+use crate::mlx5::cqe::Pattern;
 use crate::queue::ledger::Ledger;
 use crate::{AttachError, Storage};
 
 #[derive(Clone, Copy)]
 struct Entry {
-    qp_number: u32,
+    /// The QP's number, in the form that a CQE has it.
+    key: Pattern,
     ledger: Option<Ledger>,
 }
 
-/// Its number has more than 24 bits, so it matches no QP.
 const VACANT: Entry = Entry {
-    qp_number: u32::MAX,
+    key: Pattern::NONE,
     ledger: None,
 };
+
+/// A directory's entries, for look-ups that keep them in registers.
+#[derive(Clone, Copy)]
+pub(super) struct Table<'d>(&'d [Entry]);
+
+impl Table<'_> {
+    /// Multiplying by the golden ratio spreads consecutive and evenly spaced numbers alike.
+    #[inline(always)]
+    fn home(self, key: Pattern) -> usize {
+        (key.qp_number().wrapping_mul(0x9e37_79b1) as usize * self.0.len()) >> 32
+    }
+
+    #[inline(always)]
+    fn next(self, index: usize) -> usize {
+        if index + 1 == self.0.len() {
+            0
+        } else {
+            index + 1
+        }
+    }
+
+    /// Finds nothing unless `key` is the [pattern of](Pattern::of_qp) a listed QP.
+    #[inline(always)]
+    pub fn find(self, key: Pattern) -> Option<Ledger> {
+        // SAFETY: `home` and `next` stay below the length.
+        let at = |index| unsafe { *self.0.get_unchecked::<usize>(index) };
+        let mut entry = at(self.home(key));
+        if entry.key != key {
+            crate::arch::rarely();
+            let mut index = self.home(key);
+            while entry.key != key {
+                entry.ledger?;
+                index = self.next(index);
+                entry = at(index);
+            }
+        }
+        // SAFETY: only a vacancy has no ledger, and only a vacancy has that key.
+        (key != Pattern::NONE).then(|| unsafe { entry.ledger.unwrap_unchecked() })
+    }
+}
 
 pub(super) struct Directory {
     first: NonNull<Entry>,
@@ -53,7 +95,7 @@ impl Directory {
         let mut moved = unsafe { Self::new(storage) };
         for entry in (0..self.size).map(|index| self.get(index)) {
             if let Some(ledger) = entry.ledger {
-                moved.insert(entry.qp_number, ledger);
+                moved.insert(entry.key.qp_number(), ledger);
             }
         }
         *self = moved;
@@ -76,31 +118,24 @@ impl Directory {
         unsafe { self.first.add(index).write(entry) }
     }
 
-    /// Multiplying by the golden ratio spreads consecutive and evenly spaced numbers alike.
     #[inline(always)]
-    fn home(&self, qp_number: u32) -> usize {
-        (qp_number.wrapping_mul(0x9e37_79b1) as usize * self.size) >> 32
+    pub fn table(&self) -> Table<'_> {
+        // SAFETY: `new` initialised this many entries, and only `set` changes them.
+        Table(unsafe { core::slice::from_raw_parts(self.first.as_ptr(), self.size) })
     }
 
-    #[inline(always)]
-    fn next(&self, index: usize) -> usize {
-        if index + 1 == self.size { 0 } else { index + 1 }
-    }
-
-    /// Where the QP is listed, or else the vacancy where it would be.
-    #[inline(always)]
-    fn place(&self, qp_number: u32) -> usize {
-        let mut index = self.home(qp_number);
-        while self.get(index).qp_number != qp_number && self.get(index).ledger.is_some() {
-            crate::arch::rarely();
-            index = self.next(index);
+    /// Where the key is listed, or else the vacancy where it would be.
+    fn place(&self, key: Pattern) -> usize {
+        let mut index = self.table().home(key);
+        while self.get(index).key != key && self.get(index).ledger.is_some() {
+            index = self.table().next(index);
         }
         index
     }
 
     #[inline(always)]
     pub fn find(&self, qp_number: u32) -> Option<Ledger> {
-        self.get(self.place(qp_number)).ledger
+        (qp_number <= MASK_24).then(|| self.table().find(Pattern::of_qp(qp_number)))?
     }
 
     pub fn contains(&self, ledger: Ledger) -> bool {
@@ -119,24 +154,24 @@ impl Directory {
 
     /// Lists a QP that has passed [`check_room`](Self::check_room).
     pub fn insert(&mut self, qp_number: u32, ledger: Ledger) {
-        let ledger = Some(ledger);
-        self.set(self.place(qp_number), Entry { qp_number, ledger });
+        let (key, ledger) = (Pattern::of_qp(qp_number), Some(ledger));
+        self.set(self.place(key), Entry { key, ledger });
         self.len += 1;
     }
 
     /// Removes a listed QP, and lists afresh those after it so that no search meets a new gap.
     pub fn remove(&mut self, qp_number: u32) {
-        let mut index = self.place(qp_number);
+        let mut index = self.place(Pattern::of_qp(qp_number));
         self.set(index, VACANT);
         self.len -= 1;
         loop {
-            index = self.next(index);
+            index = self.table().next(index);
             let entry = self.get(index);
             if entry.ledger.is_none() {
                 return;
             }
             self.set(index, VACANT);
-            self.set(self.place(entry.qp_number), entry);
+            self.set(self.place(entry.key), entry);
         }
     }
 }

@@ -57,9 +57,9 @@ pub(super) struct Entries {
     /// The next entry to read, and its index.
     pub next: EntryRef,
     pub index: u32,
-    /// Where reading must pause for [`hand_back`](Self::hand_back): after `next`, and at the latest
-    /// at the ring's end.
-    pub stop: EntryRef,
+    /// The index where reading must pause for [`hand_back`](Self::hand_back): after `index`, and at
+    /// the latest at the ring's end.
+    stop: u32,
     /// These spare most entries a look-up. Their patterns always have this lap's owner bit.
     pub sender: Recent,
     pub receiver: Recent,
@@ -96,7 +96,7 @@ impl Entries {
         let mut entries = Self {
             next: first,
             index: ring.first_index,
-            stop: first,
+            stop: ring.first_index,
             sender: Recent::NONE,
             receiver: Recent::NONE,
             sharer: Recent::NONE,
@@ -162,13 +162,19 @@ impl Entries {
     fn plan_run(&mut self) {
         let rest_of_lap = self.len - (self.index & (self.len - 1));
         self.next = self.at(self.index);
-        // SAFETY: it is only compared.
-        self.stop =
-            unsafe { (self.next).following(rest_of_lap.min(self.burst) as usize * self.stride) };
+        self.stop = self.index.wrapping_add(rest_of_lap.min(self.burst));
         let owner = self.owner_at(self.index);
         for recent in [&mut self.sender, &mut self.receiver, &mut self.sharer] {
             recent.pattern = recent.pattern.with_owner(owner);
         }
+    }
+
+    /// How many of `wanted` entries, at least 1, may be read in one run.
+    #[inline(always)]
+    pub fn run_length(&self, wanted: usize) -> usize {
+        // Counted after the first, so that it folds to a constant where one is wanted.
+        let later = self.stop.wrapping_sub(self.index).wrapping_sub(1);
+        1 + (wanted - 1).min(later as usize)
     }
 
     /// Makes the next entry of each queue take the look-up, and its checks.
@@ -183,7 +189,7 @@ impl Entries {
         let index = self.index.wrapping_add(count as u32);
         (self.next, self.index) = (next, index);
         self.publish(index);
-        if next == self.stop {
+        if index == self.stop {
             self.plan_run();
         }
     }

@@ -6,6 +6,7 @@ mod directory;
 mod entries;
 mod outcome;
 mod poll;
+mod retire;
 mod settle;
 
 use core::borrow::Borrow;

@@ -3,15 +3,12 @@
 //! Its shape is chosen for the optimiser: exits do not meet before they return, so that a constant
 //! `max` folds away, and nothing but `deliver` is called between two entries.
 
-use core::sync::atomic::Ordering::Relaxed;
-
-use super::directory::Directory;
 use super::entries::{Entries, EntryRef};
+use super::retire::{AnySender, OneSender, Own, ReceiveKind, Receivers, Retire, Sends, Shared};
 use super::{Completion, CompletionQueue, Outcome};
 use crate::arch;
 use crate::mlx5::cqe::Pattern;
-use crate::queue::ledger::{Kind, Ledger, Position, in_window};
-use crate::queue::shared;
+use crate::queue::ledger::Ledger;
 
 impl CompletionQueue<'_> {
     /// Passes up to `max` outcomes to `deliver`, in the NIC's order, and returns how many.
@@ -25,43 +22,27 @@ impl CompletionQueue<'_> {
         }
         let mut wanted = max;
         loop {
-            let entries = &mut self.entries;
-            let pattern = entries.next.tail().pattern();
-            // SAFETY: each ledger is taken only when its pattern has matched.
+            let (entries, deliver) = (&mut self.entries, &mut deliver);
+            let tail = entries.next.tail();
+            if !tail.on_lap_of(entries.sender.pattern) {
+                return max - wanted;
+            }
+            let (pattern, receivers) = (tail.pattern(), &self.receivers);
+            // SAFETY: the entry is ready, and each ledger is taken only when its pattern has matched.
             let end = unsafe {
                 if pattern == entries.sender.pattern {
-                    let ledger = entries.sender.ledger();
-                    run::<Sends>(
-                        entries,
-                        &self.senders,
-                        ledger,
-                        pattern,
-                        wanted,
-                        &mut deliver,
-                    )
-                } else if !pattern.same_lap(entries.sender.pattern) {
-                    return max - wanted;
+                    let queue = OneSender(Sends::new(entries.sender.ledger()), pattern);
+                    run(entries, queue, wanted, deliver)
                 } else if pattern == entries.receiver.pattern {
-                    let ledger = entries.receiver.ledger();
-                    run::<Receives>(
-                        entries,
-                        &self.receivers,
-                        ledger,
-                        pattern,
-                        wanted,
-                        &mut deliver,
-                    )
+                    let queue = Receivers::<Own>::new(entries.receiver, receivers);
+                    run(entries, queue, wanted, deliver)
                 } else if pattern == entries.sharer.pattern {
-                    let ledger = entries.sharer.ledger();
-                    run::<Shared>(
-                        entries,
-                        &self.receivers,
-                        ledger,
-                        pattern,
-                        wanted,
-                        &mut deliver,
-                    )
-                } else if pattern.is_plain() && self.remember(pattern) {
+                    let queue = Receivers::<Shared>::new(entries.sharer, receivers);
+                    run(entries, queue, wanted, deliver)
+                } else if let Some(queue) = AnySender::new(&self.senders, pattern) {
+                    entries.sender = Recent::new(pattern, queue.ledger);
+                    run(entries, queue, wanted, deliver)
+                } else if pattern.is_plain() && self.remember_receiver(pattern) {
                     continue;
                 } else {
                     End::Unusual { wanted }
@@ -88,21 +69,16 @@ impl CompletionQueue<'_> {
         }
     }
 
-    /// Makes the queue of a plain success the recent one of its kind, if the hot loop can serve it.
+    /// Makes the queue of a plain receive the recent one of its kind, if the hot loop can serve it.
     #[inline(never)]
-    fn remember(&mut self, pattern: Pattern) -> bool {
-        let entries = &mut self.entries;
-        let (recent, ledger) = if let Some(ledger) = Sends::find(&self.senders, pattern) {
-            (&mut entries.sender, ledger)
-        } else if let Some(ledger) = Receives::find(&self.receivers, pattern) {
-            (&mut entries.receiver, ledger)
+    fn remember_receiver(&mut self, pattern: Pattern) -> bool {
+        if let Some(ledger) = Own::find(&self.receivers, pattern) {
+            self.entries.receiver = Recent::new(pattern, ledger);
         } else if let Some(ledger) = Shared::find(&self.receivers, pattern) {
-            (&mut entries.sharer, ledger)
+            self.entries.sharer = Recent::new(pattern, ledger);
         } else {
             return false;
-        };
-        let ledger = Some(ledger);
-        *recent = Recent { pattern, ledger };
+        }
         true
     }
 }
@@ -121,10 +97,16 @@ impl Recent {
         ledger: None,
     };
 
+    #[inline(always)]
+    fn new(pattern: Pattern, ledger: Ledger) -> Self {
+        let ledger = Some(ledger);
+        Self { pattern, ledger }
+    }
+
     /// # Safety
     /// An entry has matched the pattern.
     #[inline(always)]
-    unsafe fn ledger(&self) -> Ledger {
+    pub unsafe fn ledger(&self) -> Ledger {
         // SAFETY: only `Pattern::NONE` goes without a ledger, and it matches nothing.
         unsafe { self.ledger.unwrap_unchecked() }
     }
@@ -146,50 +128,46 @@ enum End {
 /// Delivers up to `wanted` consecutive plain successes of one kind of queue.
 ///
 /// # Safety
-/// The next entry is ready and has `pattern`, for which `Q::find` gave `ledger`. `wanted` is not 0.
+/// The next entry is ready, and is a plain success of `queue`. `wanted` is not 0.
 #[inline(always)]
 unsafe fn run<Q: Retire>(
     entries: &mut Entries,
-    directory: &Directory,
-    ledger: Ledger,
-    mut pattern: Pattern,
+    mut queue: Q,
     wanted: usize,
     deliver: &mut impl FnMut(Outcome),
 ) -> End {
-    let (mut queue, mut entry, mut left) = (Q::new(ledger), entries.next, wanted);
+    let planned = entries.run_length(wanted);
+    let (mut entry, mut left) = (entries.next, planned);
     loop {
         // SAFETY: its pattern has shown the entry ready, and it has not been handed back.
         let fields = unsafe { entry.fields() };
         let Some(id) = queue.retire(fields.counter()) else {
             arch::rarely();
-            entries.hand_back(entry, wanted - left);
-            return End::Unusual { wanted: left };
+            entries.hand_back(entry, planned - left);
+            let wanted = wanted - (planned - left);
+            return End::Unusual { wanted };
         };
-        // SAFETY: it is read only before `stop`, and `hand_back` replaces it there.
+        // SAFETY: it is read only within the planned run, and `hand_back` replaces it at the end.
         entry = unsafe { entry.following(entries.stride) };
         left -= 1;
-        let on_panic = HandBack(entries, entry, wanted - left);
+        let on_panic = HandBack(entries, entry, planned - left);
         deliver(Ok(Completion::new(id, Q::RECEIVES, fields)));
         core::mem::forget(on_panic);
 
         if left == 0 {
-            entries.hand_back(entry, wanted);
-            return End::Satisfied;
-        }
-        if entry == entries.stop {
-            arch::rarely();
-            break;
-        }
-        let next = entry.tail().pattern();
-        if next != pattern {
-            match next.same_lap(pattern).then(|| Q::find(directory, next)) {
-                Some(Some(ledger)) => (queue, pattern) = (Q::new(ledger), next),
-                _ => break,
+            entries.hand_back(entry, planned);
+            if planned == wanted {
+                return End::Satisfied;
             }
+            let wanted = wanted - planned;
+            return End::Paused { wanted };
+        }
+        if !queue.follow(entry.tail().pattern()) {
+            entries.hand_back(entry, planned - left);
+            let wanted = wanted - (planned - left);
+            return End::Paused { wanted };
         }
     }
-    entries.hand_back(entry, wanted - left);
-    End::Paused { wanted: left }
 }
 
 struct HandBack<'e>(&'e mut Entries, EntryRef, usize);
@@ -199,107 +177,4 @@ impl Drop for HandBack<'_> {
     fn drop(&mut self) {
         self.0.hand_back(self.1, self.2);
     }
-}
-
-/// The poller's side of one kind of queue, with what it needs held in registers.
-trait Retire {
-    const RECEIVES: bool;
-
-    /// The ledger of the entry's queue, if the entry is a plain success of this kind of queue.
-    fn find(directory: &Directory, pattern: Pattern) -> Option<Ledger>;
-    /// `ledger` comes from `find`.
-    fn new(ledger: Ledger) -> Self;
-    /// Frees the request that `counter` names and gives its id, or declines and changes nothing.
-    fn retire(&mut self, counter: u16) -> Option<u64>;
-}
-
-/// A queue whose requests complete in ring order.
-struct InOrder<const RECEIVES: bool> {
-    ledger: Ledger,
-    retired: Position,
-    published: Position,
-    mask: u32,
-}
-
-type Sends = InOrder<false>;
-type Receives = InOrder<true>;
-
-impl<const RECEIVES: bool> Retire for InOrder<RECEIVES> {
-    const RECEIVES: bool = RECEIVES;
-
-    #[inline(always)]
-    fn find(directory: &Directory, pattern: Pattern) -> Option<Ledger> {
-        if !RECEIVES {
-            return pattern
-                .is_plain_requester()
-                .then(|| directory.find(pattern.qp_number()))?;
-        }
-        find_receiver(directory, pattern).filter(|ledger| {
-            let header = ledger.header();
-            header.kind == Kind::Receive && header.out_of_turn.load(Relaxed) == 0
-        })
-    }
-
-    #[inline(always)]
-    fn new(ledger: Ledger) -> Self {
-        Self {
-            ledger,
-            retired: ledger.retired(),
-            published: ledger.published(),
-            mask: ledger.header().wqes.mask,
-        }
-    }
-
-    #[inline(always)]
-    fn retire(&mut self, counter: u16) -> Option<u64> {
-        // Found from the counter alone, so that the load need not wait for the previous entry's.
-        // SAFETY: the mask is the ledger's own.
-        let slot = unsafe { self.ledger.slot_masked(counter.into(), self.mask) };
-        let id = if RECEIVES {
-            let index = self.retired.index();
-            if counter != index as u16 || index == self.published.index() {
-                return None;
-            }
-            self.retired = self.retired.next_receive();
-            slot.id.load(Relaxed)
-        } else {
-            let sent = slot.sent_for_caller(in_window(counter, self.retired, self.published)?)?;
-            self.retired = sent.end;
-            sent.id
-        };
-        self.ledger.retire(self.retired);
-        Some(id)
-    }
-}
-
-struct Shared(Ledger);
-
-impl Retire for Shared {
-    const RECEIVES: bool = true;
-
-    #[inline(always)]
-    fn find(directory: &Directory, pattern: Pattern) -> Option<Ledger> {
-        find_receiver(directory, pattern).filter(|ledger| ledger.header().kind != Kind::Receive)
-    }
-
-    #[inline(always)]
-    fn new(ledger: Ledger) -> Self {
-        Self(ledger)
-    }
-
-    #[inline(always)]
-    fn retire(&mut self, counter: u16) -> Option<u64> {
-        let entry = shared::outstanding_index(self.0, counter)?;
-        let id = self.0.slot(entry).id.load(Relaxed);
-        // SAFETY: `find` gives only a shared queue's ledger.
-        unsafe { shared::retire(self.0, entry) };
-        Some(id)
-    }
-}
-
-#[inline(always)]
-fn find_receiver(directory: &Directory, pattern: Pattern) -> Option<Ledger> {
-    pattern
-        .is_plain_responder()
-        .then(|| directory.find(pattern.qp_number()))?
 }

@@ -4,9 +4,11 @@ use core::fmt;
 use core::marker::PhantomData;
 use core::mem::ManuallyDrop;
 
+use super::encoder::{Cursor, Encoder, Work, Wrap};
 use super::op::{self, Destination, Operands};
-use super::poster::{Encoder, Poster, Work};
+use super::poster::Poster;
 use super::request::Request;
+use crate::arch;
 use crate::mlx5::wqe::opcode;
 use crate::queue::ledger::{Audience, Position};
 use crate::queue::payload::Payload;
@@ -20,12 +22,12 @@ use crate::{Connected, Doorbell, Inline, PostError, RC, RemoteAddress, Sink, Sli
 #[must_use = "a batch does nothing until requests are pushed and it is rung"]
 pub struct Batch<'q, T = RC> {
     pub(super) poster: &'q mut Poster,
-    doorbell: &'q Doorbell,
+    pub(super) doorbell: &'q Doorbell,
     pub(super) encoder: Encoder,
     /// Where the batch starts, where its last request starts, and where it ends.
-    start: Position,
+    pub(super) start: Position,
     pub(super) last: Position,
-    pub(super) head: Position,
+    pub(super) head: Cursor,
     transport: PhantomData<T>,
 }
 
@@ -36,7 +38,7 @@ impl<'q, T> Batch<'q, T> {
             encoder: poster.encoder,
             start: poster.head,
             last: poster.head,
-            head: poster.head,
+            head: poster.encoder.cursor(poster.head),
             poster,
             doorbell,
             transport: PhantomData,
@@ -50,9 +52,15 @@ impl<'q, T> Batch<'q, T> {
     ) -> Result<(), PostError> {
         if !self.push_if_usual(work) {
             self.poster.push_slowly(work)?;
-            (self.last, self.head) = (self.head, self.poster.head);
+            self.catch_up(self.head.position);
         }
         Ok(())
+    }
+
+    /// Follows the poster past requests that it wrote itself. The last of them starts at `last`.
+    #[inline(always)]
+    pub(super) fn catch_up(&mut self, last: Position) {
+        (self.last, self.head) = (last, self.encoder.cursor(self.poster.head));
     }
 
     /// Pushes a valid request that needs no look at the credits, and says whether it was one.
@@ -60,15 +68,17 @@ impl<'q, T> Batch<'q, T> {
     pub(super) fn push_if_usual<O: Operands, P: Payload>(&mut self, work: Work<O, P>) -> bool {
         let (start, limits) = (self.head, &self.poster.limits);
         let size = work.payload.estimate(O::DIRECTION, &limits.payload);
-        let usual = work.operands.admits(size.bytes, limits)
-            && Work::<O, P>::blocks(size.segments) <= self.poster.stop.wrapping_sub(start.index())
-            && !work.needs_unasked_cqe(limits);
+        let free = || self.poster.stop.wrapping_sub(start.position.index());
+        let usual = arch::usually(work.operands.admits(size, limits))
+            && arch::usually(Work::<O, P>::blocks(size.segments) <= free())
+            && arch::usually(!work.needs_unasked_cqe(limits));
         if usual {
-            // SAFETY: blocks before `stop` are free, and an estimate that is admitted is exact.
+            let (encoder, segments) = (self.encoder, size.segments);
+            // SAFETY: blocks before `stop` are free and in the cursor's stretch, and an estimate
+            // that is admitted is exact.
             self.head =
-                unsafe { (self.encoder).write(start, work, size.segments, Audience::Caller) };
-            self.poster.head = self.head;
-            self.last = start;
+                unsafe { encoder.write(start, Wrap::Never, work, segments, Audience::Caller) };
+            (self.last, self.poster.head) = (start.position, self.head.position);
         }
         usual
     }
@@ -78,10 +88,10 @@ impl<'q, T> Batch<'q, T> {
     #[inline(always)]
     pub fn ring(self) {
         let batch = ManuallyDrop::new(self);
-        if batch.head == batch.start {
+        if batch.head.position == batch.start {
             return batch.poster.ring_pending(batch.doorbell);
         }
-        let positions = [batch.start, batch.last, batch.head];
+        let positions = [batch.start, batch.last, batch.head.position];
         batch.poster.ring(batch.encoder, batch.doorbell, positions);
     }
 
@@ -171,6 +181,33 @@ impl<'q> Batch<'q, UD> {
     ) -> Request<'_, 'q, UD, op::SendTo<'d>, P> {
         Request::new(self, opcode::SEND, op::SendTo(to), data)
     }
+
+    /// Pushes each datagram to its destination, and returns how many it took.
+    ///
+    /// It stops short when the ring fills or at a datagram that is not valid, and fails only if it
+    /// took none. So to resume, call it again with the rest.
+    ///
+    /// Datagram `i` has the id `first_id + i`. The last one taken is signalled.
+    #[inline(always)]
+    pub fn send_burst<'d, P: Source>(
+        &mut self,
+        datagrams: impl IntoIterator<Item = (P, &'d Destination)>,
+        first_id: u64,
+    ) -> Result<usize, PostError> {
+        let mut taken = 0;
+        for (data, to) in datagrams {
+            let id = first_id.wrapping_add(taken as u64);
+            match self.send_to(data, to).id(id).push() {
+                Ok(()) => taken += 1,
+                Err(refusal) if taken == 0 => return Err(refusal),
+                Err(_) => break,
+            }
+        }
+        if taken != 0 {
+            self.signal_last(Audience::Caller);
+        }
+        Ok(taken)
+    }
 }
 
 impl<T> Drop for Batch<'_, T> {
@@ -183,7 +220,7 @@ impl<T> Drop for Batch<'_, T> {
 impl<T> fmt::Debug for Batch<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Batch")
-            .field("requests", &self.head.requests_since(self.start))
+            .field("requests", &self.head.position.requests_since(self.start))
             .finish_non_exhaustive()
     }
 }

@@ -14,8 +14,8 @@ pub enum Signalling {
     /// About one in each half ring. These free space, and are not reported unless they fail.
     #[default]
     KeepAlive,
-    /// As `KeepAlive`, and every Nth request is signalled and reported with its id. A bulk call
-    /// signals its own last request instead, and starts the count again.
+    /// As `KeepAlive`, and every Nth request is signalled and reported with its id. A bulk or
+    /// paged call signals its own last request instead. Those and bursts start the count again.
     Every(NonZeroU32),
     /// None: the caller signals often enough. A ring filled without a signal cannot even drain.
     Manual,

@@ -7,6 +7,7 @@ use core::ptr::NonNull;
 
 use super::op::Op;
 use super::raw::Reservation;
+use super::together::Round;
 use super::{Batch, Poster, Request, SendQueue};
 use crate::queue::ledger::Position;
 use crate::queue::payload::Payload;
@@ -71,7 +72,11 @@ impl Sender {
         if more {
             self.last = batch.last;
         } else {
-            let positions = [batch.encoder.ledger.published(), batch.last, batch.head];
+            let positions = [
+                batch.encoder.ledger.published(),
+                batch.last,
+                batch.poster.head,
+            ];
             batch.poster.ring(batch.encoder, doorbell, positions);
         }
         true
@@ -84,6 +89,17 @@ impl Sender {
         let start = poster.ledger.published();
         if start != poster.head {
             poster.ring(poster.encoder, doorbell, [start, self.last, poster.head]);
+        }
+    }
+
+    /// Rings for each open batch, as [`ring_all`](crate::ring_all) does. A queue may come twice.
+    #[expect(dead_code, reason = "no C call uses it yet")]
+    pub fn ring_all<'q>(senders: impl Iterator<Item = &'q Self>) {
+        let mut round = Round::new();
+        for sender in senders {
+            // SAFETY: by the constructor's contract, and nothing pushes until this returns.
+            let (poster, doorbell) = unsafe { (sender.poster.as_ref(), sender.doorbell.as_ref()) };
+            round.add(poster, doorbell, Some(sender.last));
         }
     }
 }
@@ -118,7 +134,7 @@ impl<T, O: Op, P: Payload> Request<'_, '_, T, O, P> {
     pub(crate) fn push_slowly(self) -> Result<(), PostError> {
         let batch = self.batch;
         batch.poster.push_slowly(self.work)?;
-        (batch.last, batch.head) = (batch.head, batch.poster.head);
+        batch.catch_up(batch.head.position);
         Ok(())
     }
 }

@@ -3,13 +3,17 @@
 mod batch;
 mod bulk;
 mod credits;
+mod encoder;
 #[cfg(feature = "capi")]
 pub(crate) mod erased;
 pub mod op;
+mod pages;
 mod poster;
 #[cfg(feature = "capi")]
 pub(crate) mod raw;
 mod request;
+mod series;
+mod together;
 
 use core::borrow::Borrow;
 use core::fmt;
@@ -19,8 +23,10 @@ pub use batch::Batch;
 pub use bulk::Transfer;
 pub use credits::Signalling;
 pub use op::Destination;
+pub use pages::{PageImmediate, PageList, Pages};
 pub(super) use poster::Poster;
 pub use request::Request;
+pub use together::ring_all;
 
 use super::doorbell::Doorbell;
 use super::ledger::Ledger;
@@ -139,9 +145,14 @@ impl<T: Transport, D: Borrow<Doorbell>> SendQueue<'_, T, D> {
         self.poster.set_ready(ready);
     }
 
-    /// Makes bulk calls use [`Simd::Portable`]. They write the same bytes either way.
-    pub fn disable_simd(&mut self) {
-        self.poster.simd = Simd::Portable;
+    /// Makes bulk calls use other instructions, and says whether this CPU has them. They write the
+    /// same bytes with each.
+    #[must_use = "nothing changes if the CPU lacks them"]
+    pub fn set_simd(&mut self, simd: Simd) -> bool {
+        if simd.is_available() {
+            self.poster.simd = simd;
+        }
+        self.poster.simd == simd
     }
 
     /// The instructions that bulk calls use: the best that this CPU has, chosen at attach.

@@ -3,9 +3,9 @@
 use core::fmt;
 
 use super::AtomicOrder;
-use crate::arch::Segment;
+use crate::arch::{self, Segment};
 use crate::mlx5::wqe::{self, ADDRESS_VECTOR_BYTES, SEGMENT_BYTES};
-use crate::queue::payload::{Direction, PayloadLimits};
+use crate::queue::payload::{Direction, Estimate, PayloadLimits};
 use crate::{Access, PostError, RemoteAddress};
 
 pub(super) use private::{Limits, Operands};
@@ -28,7 +28,7 @@ mod private {
         const DIRECTION: Direction = Direction::Out;
 
         /// A quick test that implies `check`.
-        fn admits(&self, bytes: u64, limits: &Limits) -> bool;
+        fn admits(&self, size: Estimate, limits: &Limits) -> bool;
         /// Says why a payload of `bytes`, within the queue's message limit, cannot be posted.
         fn check(&self, bytes: u32, limits: &Limits) -> Result<(), PostError>;
         /// Yields `SEGMENTS` segments.
@@ -79,8 +79,8 @@ impl Operands for Send {
     const SEGMENTS: u32 = 0;
 
     #[inline(always)]
-    fn admits(&self, bytes: u64, _: &Limits) -> bool {
-        bytes <= wqe::MAX_MESSAGE.into()
+    fn admits(&self, size: Estimate, _: &Limits) -> bool {
+        size.is_usual()
     }
 
     #[inline(always)]
@@ -96,7 +96,7 @@ impl Operands for Nop {
     const SEGMENTS: u32 = 0;
 
     #[inline(always)]
-    fn admits(&self, _: u64, _: &Limits) -> bool {
+    fn admits(&self, _: Estimate, _: &Limits) -> bool {
         true
     }
 
@@ -113,8 +113,8 @@ impl Operands for SendTo<'_> {
     const SEGMENTS: u32 = 3;
 
     #[inline(always)]
-    fn admits(&self, bytes: u64, limits: &Limits) -> bool {
-        bytes <= limits.message.into()
+    fn admits(&self, size: Estimate, limits: &Limits) -> bool {
+        size.at_most(limits.message.into())
     }
 
     #[inline(always)]
@@ -132,8 +132,9 @@ impl Operands for Write {
     const SEGMENTS: u32 = 1;
 
     #[inline(always)]
-    fn admits(&self, bytes: u64, _: &Limits) -> bool {
-        bytes <= self.0.room_to_write.into()
+    fn admits(&self, size: Estimate, _: &Limits) -> bool {
+        arch::usually(self.0.access.contains(Access::REMOTE_WRITE))
+            && size.at_most(self.0.remaining)
     }
 
     #[inline(always)]
@@ -152,8 +153,8 @@ impl Operands for Read {
     const DIRECTION: Direction = Direction::In;
 
     #[inline(always)]
-    fn admits(&self, bytes: u64, _: &Limits) -> bool {
-        bytes <= self.0.room_to_read.into()
+    fn admits(&self, size: Estimate, _: &Limits) -> bool {
+        arch::usually(self.0.access.contains(Access::REMOTE_READ)) && size.at_most(self.0.remaining)
     }
 
     #[inline(always)]
@@ -172,8 +173,13 @@ impl Operands for Atomic {
     const DIRECTION: Direction = Direction::In;
 
     #[inline(always)]
-    fn admits(&self, bytes: u64, limits: &Limits) -> bool {
-        bytes == 8 && self.target.takes_atomics && limits.atomics.is_some()
+    fn admits(&self, size: Estimate, limits: &Limits) -> bool {
+        let target = &self.target;
+        arch::usually(size.is_one_word())
+            && arch::usually(target.access.contains(Access::REMOTE_ATOMIC))
+            && arch::usually(target.remaining >= 8)
+            && arch::usually(target.is_word_aligned())
+            && limits.atomics.is_some()
     }
 
     #[inline(always)]
@@ -185,7 +191,7 @@ impl Operands for Atomic {
             return Err(PostError::AtomicLength);
         }
         self.target.check(Access::REMOTE_ATOMIC, bytes)?;
-        if !self.target.takes_atomics {
+        if !self.target.is_word_aligned() {
             return Err(PostError::AtomicAlignment);
         }
         Ok(())

@@ -1,112 +1,24 @@
-//! Writes WQEs into the send ring and rings for them, whatever the transport.
+//! A send ring's state: admitting requests to it, and ringing for them.
 
 use super::SendRing;
 use super::credits::{Credits, Signalling};
+use super::encoder::{Encoder, Work, Wrap};
 use super::op::{self, Limits, Operands};
 use crate::arch::{self, Segment};
 use crate::error::{aligned, geometry};
 use crate::mlx5::producer_record;
 use crate::mlx5::wqe::{self, Control, flag, opcode};
 use crate::queue::ledger::{Audience, Kind, Ledger, Position, Wqes};
-use crate::queue::payload::{Direction, Payload, PayloadLimits};
+use crate::queue::payload::{Payload, PayloadLimits};
 use crate::queue::{check_qp_number, check_ring};
 use crate::{AttachError, Doorbell, Inline, PostError, Simd, Storage, Transport};
-
-/// One request, as the builder leaves it.
-#[derive(Clone, Copy)]
-pub(super) struct Work<O, P> {
-    pub operands: O,
-    pub payload: P,
-    pub opcode: u8,
-    pub flags: u8,
-    pub immediate: u32,
-    pub id: u64,
-}
-
-impl<O: Operands, P: Payload> Work<O, P> {
-    #[inline(always)]
-    pub fn new(opcode: u8, operands: O, payload: P) -> Self {
-        Self {
-            operands,
-            payload,
-            opcode,
-            flags: 0,
-            immediate: 0,
-            id: 0,
-        }
-    }
-
-    #[inline(always)]
-    pub fn blocks(payload_segments: u32) -> u32 {
-        wqe::blocks(1 + O::SEGMENTS + payload_segments)
-    }
-
-    /// Whether the NIC may want to put the result in a CQE that nobody has asked for.
-    #[inline(always)]
-    pub fn needs_unasked_cqe(&self, limits: &Limits) -> bool {
-        O::DIRECTION == Direction::In && self.flags & flag::SIGNAL == 0 && limits.results_in_cqe
-    }
-}
-
-/// The fixed facts that writing a WQE needs. A batch copies them, to keep them in registers.
-#[derive(Clone, Copy)]
-pub(super) struct Encoder {
-    pub wqes: Wqes,
-    pub ledger: Ledger,
-    pub control_qp: Segment,
-}
-
-impl Encoder {
-    /// Writes `work` and its slot at `start`, and returns the position after it.
-    ///
-    /// # Safety
-    /// The blocks that it takes are free, and `payload_segments` is the payload's true count.
-    #[inline(always)]
-    pub unsafe fn write<O: Operands, P: Payload>(
-        self,
-        start: Position,
-        work: Work<O, P>,
-        payload_segments: u32,
-        audience: Audience,
-    ) -> Position {
-        let index = start.index();
-        let end = start.after(Work::<O, P>::blocks(payload_segments));
-        // SAFETY: the ring and its ledger have one mask.
-        unsafe { self.ledger.slot_masked(index, self.wqes.mask) }.record(work.id, end, audience);
-
-        let control = Control {
-            opcode: work.opcode,
-            segments: 1 + O::SEGMENTS + payload_segments,
-            flags: work.flags,
-            immediate: work.immediate,
-        };
-        let mut written = 0;
-        let mut put = |segment| {
-            // SAFETY: the address is masked into the ring, and the caller found its block free.
-            unsafe { self.wqes.segment(index, written).write(segment) };
-            written += 1;
-        };
-        let fixed = self.control_qp.or(Segment::new(control.encode()));
-        put(fixed.or(Segment::new(wqe::control_index(index))));
-        work.operands.encode(&mut put);
-        if payload_segments != 0 {
-            work.payload.encode(&mut put);
-        }
-        end
-    }
-
-    #[inline(always)]
-    pub fn read_block(self, index: u32) -> [Segment; 4] {
-        // SAFETY: the address is masked into the ring, which only the poster writes.
-        unsafe { self.wqes.block(index).cast::<[Segment; 4]>().read() }
-    }
-}
 
 pub(in crate::queue) struct Poster {
     pub(super) encoder: Encoder,
     /// The position after the last request pushed, rung or not.
     pub head: Position,
-    /// Up to this index requests need no look at `credits`. Never before `head`.
+    /// Up to this index requests need no look at `credits`. Never before `head`, nor beyond its
+    /// [stretch](Encoder::stretch).
     pub(super) stop: u32,
     record: *mut u32,
     pub(super) limits: Limits,
@@ -246,10 +158,26 @@ impl Poster {
             work.flags |= flag::SIGNAL;
         }
         let audience = audience.unwrap_or(Audience::Caller);
+        let (encoder, at) = (self.encoder, self.encoder.cursor(self.head));
         // SAFETY: `admit` found the blocks free, and the size was just measured.
-        self.head = unsafe { self.encoder.write(self.head, work, size.segments, audience) };
-        self.stop = (self.head.index()).wrapping_add(self.credits.budget(self.head));
+        let end = unsafe { encoder.write(at, Wrap::Maybe, work, size.segments, audience) };
+        self.advance(end.position);
         Ok(())
+    }
+
+    /// Moves past a request that `credits` has admitted, and says how far the fast path may go.
+    #[inline(always)]
+    pub(super) fn advance(&mut self, head: Position) {
+        let blocks = self.credits.budget(head).min(self.encoder.stretch(head));
+        (self.head, self.stop) = (head, head.index().wrapping_add(blocks));
+    }
+
+    /// Tells the poller and the doorbell record of everything up to `head`.
+    #[inline(always)]
+    pub(super) fn publish(&self, ledger: Ledger, head: Position) {
+        ledger.publish(head);
+        // SAFETY: the record lives as long as the poster.
+        unsafe { arch::publish(self.record, producer_record(head.index())) };
     }
 
     /// Hands the NIC everything up to `head`. The last WQE starts at `last`, and goes by BlueFlame
@@ -261,32 +189,28 @@ impl Poster {
         doorbell: &Doorbell,
         [start, last, head]: [Position; 3],
     ) {
-        let publish = || {
-            encoder.ledger.publish(head);
-            // SAFETY: the record lives as long as the poster.
-            unsafe { arch::publish(self.record, producer_record(head.index())) };
-        };
+        let publish = || self.publish(encoder.ledger, head);
         let blocks = head.entries_since(start);
-        if blocks == 1 && doorbell.holds(1) {
+        if head == start.after(1) && arch::usually(doorbell.holds(1)) {
             // Read before any barrier, so that the compiler still has the segments in registers.
-            let block = encoder.read_block(last.index());
+            let block = encoder.read_block(start.index());
             publish();
             // SAFETY: the register holds a block.
-            unsafe { doorbell.copy(1, |_| block) };
+            doorbell.ring_with(|half| unsafe { half.copy(1, |_| block) });
         } else if last == start && doorbell.holds(blocks) {
             publish();
             let block = |offset| encoder.read_block(last.index().wrapping_add(offset));
             // SAFETY: the register holds these blocks.
-            unsafe { doorbell.copy(blocks, block) };
+            doorbell.ring_with(|half| unsafe { half.copy(blocks, block) });
         } else {
             let [control, _] = encoder.read_block(last.index())[0].words();
             publish();
-            doorbell.ring(control);
+            doorbell.ring_with(|half| half.ring(control));
         }
     }
 
     /// Where the last request starts, found by following the slots from an earlier request.
-    fn last_request(&self, mut from: Position) -> Position {
+    pub(super) fn last_request(&self, mut from: Position) -> Position {
         while let Some(sent) = self.ledger.slot(from.index()).sent(from.index())
             && sent.end != self.head
         {

@@ -98,10 +98,9 @@ impl Sender {
         let index = Segment::new(wqe::control_index(start.index()));
         // SAFETY: as above.
         unsafe { first.write(kept.or(control).or(index).or(encoder.control_qp)) };
-        poster.head = start.after(blocks);
+        poster.advance(start.after(blocks));
         let slot = encoder.ledger.slot(start.index());
         slot.record(id, poster.head, audience.unwrap_or(Audience::Caller));
-        poster.stop = (poster.head.index()).wrapping_add(poster.credits.budget(poster.head));
         (self.last, self.reservation) = (start, None);
         Ok(())
     }

@@ -1,8 +1,8 @@
 //! The options of one send request.
 
 use super::batch::Batch;
+use super::encoder::Work;
 use super::op::{Message, Op};
-use super::poster::Work;
 use crate::PostError;
 use crate::mlx5::wqe::{self, flag};
 use crate::queue::payload::Payload;

@@ -1,0 +1,161 @@
+//! Writes one request into the send ring, whatever the transport.
+
+use super::op::{Limits, Operands};
+use crate::arch::Segment;
+use crate::mlx5::wqe::{self, Control, flag};
+use crate::queue::ledger::{Audience, Ledger, Position, Slot, Wqes};
+use crate::queue::payload::{Direction, Payload};
+
+/// One request, as the builder leaves it.
+#[derive(Clone, Copy)]
+pub(super) struct Work<O, P> {
+    pub operands: O,
+    pub payload: P,
+    pub opcode: u8,
+    pub flags: u8,
+    pub immediate: u32,
+    pub id: u64,
+}
+
+impl<O: Operands, P: Payload> Work<O, P> {
+    #[inline(always)]
+    pub fn new(opcode: u8, operands: O, payload: P) -> Self {
+        Self {
+            operands,
+            payload,
+            opcode,
+            flags: 0,
+            immediate: 0,
+            id: 0,
+        }
+    }
+
+    #[inline(always)]
+    pub fn blocks(payload_segments: u32) -> u32 {
+        wqe::blocks(1 + O::SEGMENTS + payload_segments)
+    }
+
+    /// Whether the NIC may want to put the result in a CQE that nobody has asked for.
+    #[inline(always)]
+    pub fn needs_unasked_cqe(&self, limits: &Limits) -> bool {
+        O::DIRECTION == Direction::In && self.flags & flag::SIGNAL == 0 && limits.results_in_cqe
+    }
+}
+
+/// A place in the ring, in each form that writing there needs.
+///
+/// Within a [stretch](Encoder::stretch), each form moves on by one addition.
+#[derive(Clone, Copy)]
+pub(super) struct Cursor {
+    pub position: Position,
+    /// The slot's offset in bytes. The block's is a multiple of it, which addressing gets for free.
+    offset: usize,
+    /// The QP and the index, as the control segment has them.
+    pub control: Segment,
+}
+
+impl Cursor {
+    /// The place after a request that does not pass the end of the stretch. If it reaches that end,
+    /// only the position is true.
+    #[inline(always)]
+    pub fn after(self, blocks: u32) -> Self {
+        Self {
+            position: self.position.after(blocks),
+            offset: self.offset + blocks as usize * size_of::<Slot>(),
+            control: self.control.add(Segment::new(wqe::control_step(blocks))),
+        }
+    }
+}
+
+/// Whether a request may pass the end of the ring.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Wrap {
+    Never,
+    Maybe,
+}
+
+/// The fixed facts that writing a WQE needs. A batch copies them, to keep them in registers.
+#[derive(Clone, Copy)]
+pub(super) struct Encoder {
+    pub wqes: Wqes,
+    pub ledger: Ledger,
+    pub control_qp: Segment,
+}
+
+impl Encoder {
+    #[inline(always)]
+    pub fn cursor(self, position: Position) -> Cursor {
+        let index = position.index();
+        Cursor {
+            position,
+            offset: (index & self.wqes.mask) as usize * size_of::<Slot>(),
+            control: self.control_qp.or(Segment::new(wqe::control_index(index))),
+        }
+    }
+
+    /// The blocks from `position` until the ring wraps or the index's low byte does.
+    #[inline(always)]
+    pub fn stretch(self, position: Position) -> u32 {
+        (!position.index() & self.wqes.mask & 0xff) + 1
+    }
+
+    #[inline(always)]
+    pub fn block(self, at: Cursor) -> *mut Segment {
+        let scale = wqe::BLOCK_BYTES / size_of::<Slot>();
+        self.wqes.first.wrapping_byte_add(at.offset * scale)
+    }
+
+    #[inline(always)]
+    pub fn slot(self, at: Cursor) -> *mut Slot {
+        self.ledger.slot_at(at.offset)
+    }
+
+    /// Writes `work` and its slot, and returns the [place after](Cursor::after) it.
+    ///
+    /// # Safety
+    /// The cursor is true, the blocks that the request takes are free and wrap only as `wrap`
+    /// allows, and `payload_segments` is the payload's true count.
+    #[inline(always)]
+    pub unsafe fn write<O: Operands, P: Payload>(
+        self,
+        at: Cursor,
+        wrap: Wrap,
+        work: Work<O, P>,
+        payload_segments: u32,
+        audience: Audience,
+    ) -> Cursor {
+        let end = at.after(Work::<O, P>::blocks(payload_segments));
+        // SAFETY: a true cursor is within the ring, and so within its ledger.
+        unsafe { &*self.slot(at) }.record(work.id, end.position, audience);
+
+        let control = Control {
+            opcode: work.opcode,
+            segments: 1 + O::SEGMENTS + payload_segments,
+            flags: work.flags,
+            immediate: work.immediate,
+        };
+        let mut written = 0;
+        let mut put = |segment| {
+            let place = match wrap {
+                Wrap::Never => self.block(at).wrapping_add(written),
+                Wrap::Maybe => self.wqes.segment(at.position.index(), written as u32),
+            };
+            // SAFETY: the place is in a block that the caller found free. Volatile keeps the store
+            // whole, or reading it back for BlueFlame would stall.
+            unsafe { place.write_volatile(segment) };
+            written += 1;
+        };
+        put(at.control.or(Segment::new(control.encode())));
+        work.operands.encode(&mut put);
+        if payload_segments != 0 {
+            work.payload.encode(&mut put);
+        }
+        end
+    }
+
+    #[inline(always)]
+    pub fn read_block(self, index: u32) -> [Segment; 4] {
+        // SAFETY: the address is masked into the ring, which only the poster writes.
+        unsafe { self.wqes.block(index).cast::<[Segment; 4]>().read() }
+    }
+}
