@@ -91,7 +91,7 @@ impl Audience {
 pub(super) struct Slot {
     pub id: AtomicU64,
     /// Send: the end position and audience. Receive: 1 if completed ahead of its turn. Shared
-    /// receive: the position after it while posted, else 0.
+    /// receive: the position after the post that fills it, or will fill it next.
     pub state: AtomicU64,
 }
 
@@ -338,15 +338,10 @@ impl Ledger {
         Position(self.header().retired.load(Acquire))
     }
 
-    /// Moves `retired` on by one receive, and returns where it was.
+    /// Moves `retired` on by one receive, as one of several pollers, and returns where it was.
     #[inline(always)]
-    pub fn retire_next(self) -> Position {
-        if self.header().kind == (Kind::Shared { several_cqs: true }) {
-            return Position(self.header().retired.fetch_add(1, Relaxed));
-        }
-        let position = self.retired();
-        self.retire(position.next_receive());
-        position
+    pub fn retire_in_turn(self) -> Position {
+        Position(self.header().retired.fetch_add(1, Relaxed))
     }
 }
 

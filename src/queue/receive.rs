@@ -4,7 +4,7 @@ use core::fmt;
 use core::marker::PhantomData;
 use core::sync::atomic::Ordering::Relaxed;
 
-use super::ledger::{Kind, Ledger, Position, Wqes, in_window};
+use super::ledger::{Kind, Ledger, Position, Slot, Wqes, in_window};
 use super::payload::{Direction, PayloadLimits};
 use super::{check_qp_number, check_ring};
 use crate::arch::{self, Segment};
@@ -67,17 +67,17 @@ pub(super) fn scatter_ring(
 pub(super) fn count_segments(buffers: impl Sink, slices: u32) -> Result<u32, PostError> {
     let limits = PayloadLimits { slices, inline: 0 };
     let size = buffers.estimate(Direction::In, &limits);
-    if size.is_usual() {
+    if arch::usually(size.is_usual()) {
         return Ok(size.segments);
     }
-    arch::rarely();
     Ok(buffers.measure(Direction::In, &limits)?.segments)
 }
 
 /// Writes a scatter list, and ends it if it leaves room. Otherwise stale entries would be live.
 ///
 /// # Safety
-/// `list` has `room` free segments, and `segments` is what [`count_segments`] gave for that room.
+/// `list` has `room` free segments, at least 1, and `segments` is what [`count_segments`] gave for
+/// that room.
 #[inline(always)]
 pub(super) unsafe fn write_list(
     mut list: *mut Segment,
@@ -85,16 +85,15 @@ pub(super) unsafe fn write_list(
     buffers: impl Sink,
     segments: u32,
 ) {
-    let mut put = |segment| {
-        // SAFETY: at most `room` segments are put.
-        unsafe { list.write(segment) };
-        list = list.wrapping_add(1);
-    };
+    let end = list.wrapping_add(segments.min(room - 1) as usize);
+    // SAFETY: the place is within the room. A full list overwrites it, which saves a branch.
+    unsafe { end.write(Segment::new(Data::TERMINATOR.encode())) };
     if segments != 0 {
-        buffers.encode(&mut put);
-    }
-    if segments < room {
-        put(Segment::new(Data::TERMINATOR.encode()));
+        buffers.encode(|segment| {
+            // SAFETY: at most `room` segments are put.
+            unsafe { list.write(segment) };
+            list = list.wrapping_add(1);
+        });
     }
 }
 
@@ -154,10 +153,23 @@ impl<'a> ReceiveQueue<'a> {
     #[inline(always)]
     pub fn batch(&mut self) -> ReceiveBatch<'_, 'a> {
         ReceiveBatch {
-            ledger: self.ledger,
-            wqes: self.wqes,
-            posted: self.posted,
+            window: self.window(self.posted),
+            room: self.wqes.stride,
             queue: self,
+        }
+    }
+
+    /// The entries from `posted` that are known to be free, as far as the ring's end.
+    #[inline(always)]
+    fn window(&self, posted: u64) -> Window {
+        let (index, mask) = (posted as u32, self.wqes.mask);
+        let end = self.stop.min((posted | u64::from(mask)) + 1);
+        let slot = (self.ledger).slot_at((index & mask) as usize * size_of::<Slot>());
+        Window {
+            slot,
+            entry: self.wqes.entry(index),
+            end_slot: slot.wrapping_add((end - posted) as usize),
+            end,
         }
     }
 
@@ -254,10 +266,31 @@ impl fmt::Debug for ReceiveQueue<'_> {
 #[must_use = "a batch does nothing until receives are pushed and it is rung"]
 pub struct ReceiveBatch<'q, 'a> {
     queue: &'q mut ReceiveQueue<'a>,
-    // Copies, which stay in registers.
-    ledger: Ledger,
-    wqes: Wqes,
-    posted: u64,
+    window: Window,
+    /// The segments in an entry: a copy, which stays in a register.
+    room: u32,
+}
+
+/// Consecutive free entries, in a form that a push moves on by two additions.
+#[derive(Clone, Copy, Debug)]
+struct Window {
+    slot: *mut Slot,
+    entry: *mut Segment,
+    end_slot: *mut Slot,
+    /// The receives that will have been posted once it is full.
+    end: u64,
+}
+
+impl Window {
+    #[inline(always)]
+    fn is_full(self) -> bool {
+        self.slot == self.end_slot
+    }
+
+    #[inline(always)]
+    fn posted(self) -> u64 {
+        self.end - ((self.end_slot.addr() - self.slot.addr()) / size_of::<Slot>()) as u64
+    }
 }
 
 impl ReceiveBatch<'_, '_> {
@@ -266,21 +299,22 @@ impl ReceiveBatch<'_, '_> {
     /// An empty list is a receive for a WRITE with immediate, which needs no buffer.
     #[inline(always)]
     pub fn push(&mut self, buffers: impl Sink, id: u64) -> Result<(), PostError> {
-        let segments = count_segments(buffers, self.wqes.stride)?;
-        if self.posted == self.queue.stop {
-            arch::rarely();
-            if self.posted == self.queue.find_room(self.posted) {
+        let segments = count_segments(buffers, self.room)?;
+        if !arch::usually(!self.window.is_full()) {
+            self.queue.find_room(self.window.end);
+            self.window = self.queue.window(self.window.end);
+            if self.window.is_full() {
                 return Err(PostError::Full);
             }
         }
-        let index = self.posted as u32;
-        // SAFETY: the ring and its ledger have one mask, and entries before `stop` are free.
+        let Window { slot, entry, .. } = self.window;
+        // SAFETY: the window's slots and entries are free, and within the ledger and the ring.
         unsafe {
-            let slot = self.ledger.slot_masked(index, self.wqes.mask);
-            slot.id.store(id, Relaxed);
-            write_list(self.wqes.entry(index), self.wqes.stride, buffers, segments);
+            write_list(entry, self.room, buffers, segments);
+            (*slot).id.store(id, Relaxed);
         }
-        self.posted += 1;
+        self.window.slot = slot.wrapping_add(1);
+        self.window.entry = entry.wrapping_add(self.room as usize);
         Ok(())
     }
 
@@ -292,7 +326,7 @@ impl ReceiveBatch<'_, '_> {
 impl Drop for ReceiveBatch<'_, '_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.queue.publish(self.posted);
+        self.queue.publish(self.window.posted());
     }
 }
 

@@ -2,7 +2,10 @@
 //!
 //! Its ring is a linked list, because receives complete in any order. The ledger's words are a
 //! queue of free entries: word `p` names the entry that post `p` fills, and is tagged with `p`.
-//! Pollers append the entries they retire, and the poster links each entry to the next as it posts.
+//! A poller appends each entry that it retires, marks its slot with the post that will fill it, and
+//! links it in, so that a post need write no more than its buffers. Several pollers may append out
+//! of order, and then the poster does the linking.
+//!
 //! The NIC may read a link as soon as its entry is posted, so one entry is always kept back.
 
 use core::fmt;
@@ -15,7 +18,9 @@ use super::receive::{count_segments, scatter_ring, write_list};
 use crate::arch::{self, Segment};
 use crate::error::geometry;
 use crate::mlx5::{producer_record, wqe};
-use crate::{AttachError, PostError, Sink, Storage};
+use crate::{AttachError, PostError, Sink, Slice, Storage};
+
+const NO_BUFFERS: &[Slice<'_>] = &[];
 
 /// A shared receive ring of the linked-list kind, in plain addresses and sizes.
 ///
@@ -59,6 +64,9 @@ pub struct SharedReceiveQueue<'a> {
     first_index: u32,
     /// The entries that are never in use at once: at least one.
     kept_back: u32,
+    several_cqs: bool,
+    /// Whether any entry may hold anything but a bufferless receive.
+    has_had_buffers: bool,
     storage: PhantomData<&'a mut [Storage]>,
 }
 
@@ -70,7 +78,24 @@ fn free_word(post: u32, entry: u32) -> u64 {
     u64::from(post) << 32 | u64::from(entry)
 }
 
+#[inline(always)]
+fn entry_of(ledger: Ledger, post: u32) -> u32 {
+    // SAFETY: this module has only the ledgers of shared queues.
+    unsafe { ledger.word(post) }.load(Relaxed) as u32
+}
+
+/// # Safety
+/// `entry` is not outstanding, and nobody else writes its link.
+#[inline(always)]
+unsafe fn link(wqes: Wqes, entry: u32, next: u32) {
+    // SAFETY: the address is masked into the ring. The rest is passed on to the caller.
+    unsafe { (wqes.entry(entry)).write(Segment::new(wqe::link(next as u16))) };
+}
+
 impl<'a> SharedReceiveQueue<'a> {
+    /// The id of each receive that [`refill`](Self::refill) posts.
+    pub const BUFFERLESS: u64 = u64::MAX;
+
     /// Takes over a new shared receive ring.
     ///
     /// # Safety
@@ -98,9 +123,15 @@ impl<'a> SharedReceiveQueue<'a> {
         // SAFETY: this queue and its completion queues all carry the storage's lifetime.
         let ledger = unsafe { Ledger::create(storage, kind, wqes, ring.depth, start) }?;
         for entry in 0..ring.entries {
-            let post = ring.first_index.wrapping_add(entry);
-            // SAFETY: the ledger is a shared queue's.
-            unsafe { ledger.word(post) }.store(free_word(post, entry), Relaxed);
+            let (post, slot) = (start.0 + u64::from(entry), ledger.slot(entry));
+            slot.id.store(Self::BUFFERLESS, Relaxed);
+            slot.state.store(post + 1, Relaxed);
+            // SAFETY: the ledger is a shared queue's, and no entry has been posted.
+            unsafe {
+                (ledger.word(post as u32)).store(free_word(post as u32, entry), Relaxed);
+                link(wqes, entry, (entry + 1) & wqes.mask);
+                write_list(wqes.entry(entry).add(1), wqes.stride - 1, NO_BUFFERS, 0);
+            }
         }
         Ok(Self {
             ledger,
@@ -109,6 +140,8 @@ impl<'a> SharedReceiveQueue<'a> {
             posted: start.0,
             first_index: ring.first_index,
             kept_back: ring.entries - ring.depth,
+            several_cqs: ring.several_cqs,
+            has_had_buffers: false,
             storage: PhantomData,
         })
     }
@@ -116,6 +149,7 @@ impl<'a> SharedReceiveQueue<'a> {
     /// Starts a run of receives that the NIC will be told of together.
     #[inline(always)]
     pub fn batch(&mut self) -> SharedReceiveBatch<'_, 'a> {
+        self.has_had_buffers = true;
         SharedReceiveBatch { queue: self }
     }
 
@@ -133,12 +167,15 @@ impl<'a> SharedReceiveQueue<'a> {
             return Err(PostError::Full);
         }
         for _ in 0..count {
-            let completed = self.entry_of((self.posted as u32).wrapping_add(self.kept_back));
+            let completed = entry_of(
+                self.ledger,
+                (self.posted as u32).wrapping_add(self.kept_back),
+            );
             let id = self.ledger.slot(completed).id.load(Relaxed);
             let from = self.wqes.entry(completed).wrapping_add(1);
             // SAFETY: the check above found room. Both lists are in free entries of the ring.
             unsafe {
-                let to = self.link_next(id);
+                let to = self.claim_next(id);
                 to.write(from.read());
                 if self.max_slices() > 1 {
                     (to.add(1)).copy_from(from.add(1), self.max_slices() as usize - 1);
@@ -149,10 +186,33 @@ impl<'a> SharedReceiveQueue<'a> {
         Ok(())
     }
 
+    /// Fills the queue to its depth with receives that have no buffer, and returns how many.
+    ///
+    /// They are for WRITEs with immediate, and have the id [`BUFFERLESS`](Self::BUFFERLESS). A SEND
+    /// with any data would fail on one. No entry is written, whatever the count, on a queue that
+    /// has one completion queue and has never had a [`batch`](Self::batch).
     #[inline(always)]
-    fn entry_of(&self, post: u32) -> u32 {
-        // SAFETY: the ledger is a shared queue's.
-        unsafe { self.ledger.word(post) }.load(Relaxed) as u32
+    pub fn refill(&mut self) -> u32 {
+        if !arch::usually(!(self.has_had_buffers | self.several_cqs)) {
+            return self.refill_each();
+        }
+        let count = self.depth() - self.outstanding();
+        self.posted += u64::from(count);
+        self.publish();
+        count
+    }
+
+    #[inline(never)]
+    fn refill_each(&mut self) -> u32 {
+        let (room, mut count) = (self.max_slices(), 0);
+        // Nothing is published meanwhile, so this ends within the depth.
+        while self.replaced_by(0).is_some() {
+            // SAFETY: an entry is free, and an empty list has no segments.
+            unsafe { write_list(self.claim_next(Self::BUFFERLESS), room, NO_BUFFERS, 0) };
+            count += 1;
+        }
+        self.publish();
+        count
     }
 
     /// The free entry that makes room for the post `ahead` of the next, if it has been freed.
@@ -164,22 +224,22 @@ impl<'a> SharedReceiveQueue<'a> {
         ((word >> 32) as u32 == post).then_some(word as u32)
     }
 
-    /// Claims the next entry for `id`, links it, and returns its scatter list to be filled.
+    /// Claims the next entry for `id`, and returns its scatter list to be filled.
     ///
     /// # Safety
     /// `replaced_by(0)` has found an entry.
     #[inline(always)]
-    unsafe fn link_next(&mut self, id: u64) -> *mut Segment {
-        let post = self.posted as u32;
-        let (entry, next) = (self.entry_of(post), self.entry_of(post.wrapping_add(1)));
+    unsafe fn claim_next(&mut self, id: u64) -> *mut Segment {
+        let (post, ledger, wqes) = (self.posted as u32, self.ledger, self.wqes);
+        let entry = entry_of(ledger, post);
         self.posted += 1;
-        let slot = self.ledger.slot(entry);
-        slot.id.store(id, Relaxed);
-        slot.state.store(self.posted, Relaxed);
-        let link = self.wqes.entry(entry);
-        // SAFETY: the entry is in the ring, and free since all words up to the caller's are set.
-        unsafe { link.write(Segment::new(wqe::link(next as u16))) };
-        link.wrapping_add(1)
+        if self.several_cqs {
+            // SAFETY: the entry is free, since all words up to the caller's are set.
+            unsafe { link(wqes, entry, entry_of(ledger, post.wrapping_add(1))) };
+        }
+        // SAFETY: the ring and its ledger have one mask.
+        (unsafe { ledger.slot_masked(entry, wqes.mask) }.id).store(id, Relaxed);
+        wqes.entry(entry).wrapping_add(1)
     }
 
     #[inline(always)]
@@ -238,7 +298,7 @@ impl SharedReceiveBatch<'_, '_> {
             return Err(PostError::Full);
         }
         // SAFETY: an entry is free, and the segments were counted for its room.
-        unsafe { write_list(self.queue.link_next(id), room, buffers, segments) };
+        unsafe { write_list(self.queue.claim_next(id), room, buffers, segments) };
         Ok(())
     }
 
@@ -268,8 +328,24 @@ pub(super) fn outstanding_index(ledger: Ledger, counter: u16) -> Option<u32> {
 /// The ledger is a shared queue's.
 #[inline(always)]
 pub(super) unsafe fn retire(ledger: Ledger, entry: u32) {
-    ledger.slot(entry).state.store(0, Relaxed);
-    let post = (ledger.retire_next().index()).wrapping_add(ledger.header().wqes.mask + 1);
+    let header = ledger.header();
+    let mark = |turn: Position| {
+        let post = turn.0 + u64::from(header.wqes.mask) + 1;
+        ledger.slot(entry).state.store(post + 1, Relaxed);
+        post as u32
+    };
+    let post = if header.kind == (Kind::Shared { several_cqs: true }) {
+        mark(ledger.retire_in_turn())
+    } else {
+        let turn = ledger.retired();
+        let tail = entry_of(ledger, turn.index().wrapping_sub(1));
+        // SAFETY: the last free entry is kept back until this one follows it.
+        unsafe { link(header.wqes, tail, entry) };
+        let post = mark(turn);
+        // A refill goes by this alone. It comes before the word, so that no post gets ahead of it.
+        ledger.retire(turn.next_receive());
+        post
+    };
     // SAFETY: the caller vouches for the ledger.
     unsafe { ledger.word(post) }.store(free_word(post, entry), Release);
 }

@@ -10,7 +10,7 @@ use super::channel::Channel;
 use super::error::in_range;
 use super::handle::{Handle, Lines};
 use super::queue_pair::QpParts;
-use super::{Device, Error, sys};
+use super::{Device, Error, SharedReceiveQueue, sys};
 use crate::{Capacity, CompletionRing, Outcome, Wake};
 
 /// Fields drop in order: each before what it depends on.
@@ -139,6 +139,19 @@ impl CompletionQueue {
     #[inline(always)]
     pub fn poll(&mut self, max: usize, deliver: impl FnMut(Outcome)) -> usize {
         self.core.poll(max, deliver)
+    }
+
+    /// Counts WRITEs by their immediates, and refills `receives`: see
+    /// [`ringbell::CompletionQueue::poll_immediates`](crate::CompletionQueue::poll_immediates).
+    #[inline(always)]
+    pub fn poll_immediates(
+        &mut self,
+        max: usize,
+        counts: &mut [u64],
+        receives: &mut SharedReceiveQueue,
+        other: impl FnMut(Outcome),
+    ) -> usize {
+        (self.core).poll_immediates(max, counts, &mut receives.core, other)
     }
 
     /// Asks for [`event_fd`](Self::event_fd) to become readable at the next completion that `wake`

@@ -16,7 +16,7 @@ use super::handle::{Handle, Lines};
 use super::receive::SrqParts;
 use super::scatter::ByDefault;
 use super::{Device, Error, sys};
-use crate::{Batch, Doorbell, RC, SendQueue, Signalling, Transport};
+use crate::{Batch, Doorbell, RC, SendQueue, Signalling, Simd, Transport};
 
 /// All that must outlive a QP's handles and its place in its completion queues. Fields drop in
 /// order: the QP before what it depends on.
@@ -154,6 +154,12 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
     /// Chooses which requests are signalled without being asked, from the next one on.
     pub fn set_signalling(&mut self, signalling: Signalling) {
         self.core.set_signalling(signalling);
+    }
+
+    /// Makes bulk calls use other instructions: see [`SendQueue::set_simd`].
+    #[must_use = "nothing changes if the CPU lacks them"]
+    pub fn set_simd(&mut self, simd: Simd) -> bool {
+        self.core.set_simd(simd)
     }
 
     /// Allows requests if the QP has reached RTS by other means, such as rdma_cm, and says whether

@@ -189,6 +189,13 @@ impl SharedReceiveQueue {
         self.core.rearm(count)
     }
 
+    /// Fills the queue with receives that have no buffer: see
+    /// [`ringbell::SharedReceiveQueue::refill`](crate::SharedReceiveQueue::refill).
+    #[inline(always)]
+    pub fn refill(&mut self) -> u32 {
+        self.core.refill()
+    }
+
     /// The verbs object, for calls that ringbell does not wrap. Do not post to it.
     pub fn as_raw(&self) -> *mut sys::ibv_srq {
         self.parts.handle.raw()

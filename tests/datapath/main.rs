@@ -8,6 +8,7 @@ mod bulk;
 mod completions;
 mod credits;
 mod encoding;
+mod immediates;
 mod memory;
 mod pages;
 mod receives;

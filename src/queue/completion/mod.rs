@@ -4,6 +4,7 @@ mod arm;
 mod detach;
 mod directory;
 mod entries;
+mod immediates;
 mod outcome;
 mod poll;
 mod retire;
