@@ -72,3 +72,10 @@ pub use region::{
     RemoteKey, RemoteRegion, Slice,
 };
 pub use storage::Storage;
+
+/// Compiles the Rust samples of the manual.
+#[cfg(all(doctest, feature = "verbs"))]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/datapath.md")]
+#[doc = include_str!("../docs/verbs.md")]
+mod manual {}
