@@ -1,20 +1,22 @@
-//! What `ringbell bench` prints, and how it fails. These need rdma-core and valgrind.
+//! What `ringbell bench` prints, and how it fails. These need rdma-core, UCX and valgrind.
 
 use serde_json::Value;
 use std::collections::BTreeSet;
+use std::io::Write;
 use std::process::{Command, Output};
 
 const CLASSIC: [&str; 2] = ["libmlx5-classic", "libmlx5-classic-lockless"];
 const EXTENDED: [&str; 2] = ["libmlx5-ex", "libmlx5-ex-lockless"];
-const NO_LIBRARY: &str = "--libmlx5 libmlx5-absent.so";
+const NO_LIBRARY: &str = "--libmlx5 libmlx5-absent.so --ucx libuct-absent.so";
 
 /// The command, set to take one sample.
 fn bench(arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_ringbell"));
-    command.arg("bench").args(arguments.split_whitespace());
+    command.arg("bench");
     if !arguments.contains("--seconds") {
         command.arg("--seconds=0");
     }
+    command.args(arguments.split_whitespace());
     command
 }
 
@@ -42,103 +44,225 @@ fn cells(report: &Value) -> &[Value] {
     report["cases"].as_array().unwrap()
 }
 
+/// The first cell of `path`.
+#[track_caller]
+fn cell<'a>(report: &'a Value, path: &str) -> &'a Value {
+    let found = cells(report).iter().find(|cell| cell["path"] == path);
+    found.expect(path)
+}
+
+#[track_caller]
+fn text<'a>(object: &'a Value, key: &str) -> &'a str {
+    object[key].as_str().expect(key)
+}
+
+#[track_caller]
+fn number(object: &Value, key: &str) -> f64 {
+    object[key].as_f64().expect(key)
+}
+
 fn keys(report: &Value) -> BTreeSet<(&str, u64, &str)> {
     let keys = cells(report).iter().map(|cell| {
-        let text = |field: &str| cell[field].as_str().unwrap();
-        (text("case"), cell["batch"].as_u64().unwrap(), text("path"))
+        let batch = cell["batch"].as_u64().unwrap();
+        (text(cell, "case"), batch, text(cell, "path"))
     });
     let keys: BTreeSet<_> = keys.collect();
     assert_eq!(keys.len(), cells(report).len(), "a cell is repeated");
     keys
 }
 
-#[test]
-fn every_case_runs_on_every_path_that_has_calls_for_it() {
-    let rows: [(&[u64], &str); _] = [
-        (
-            &[1],
-            "inline8 inline64 inline-varied send read fetch-add ud-send poll-empty",
-        ),
-        (&[16], "write-sliced recv srq-recv poll-send-mixed"),
-        (&[64], "write-bulk"),
-        (&[1, 16], "poll-send poll-recv poll-recv-small"),
-        (&[1, 16, 64], "write"),
-    ];
+/// Each row's cases, their batch sizes, and whether UCT has calls for them.
+type Rows<'a> = &'a [(&'a str, &'a [u64], bool)];
+
+/// Runs `rows`, and expects ringbell and each peer that has calls for them. Other paths may be there.
+#[track_caller]
+fn run_rows(rows: Rows) -> Value {
     let mut expected = BTreeSet::new();
-    for (batches, cases) in rows {
+    for &(cases, batches, on_ucx) in rows {
         for case in cases.split(' ') {
-            let extended = EXTENDED
-                .iter()
-                .filter(|_| !matches!(case, "recv" | "srq-recv"));
-            for path in extended.chain(&CLASSIC).chain(&["ringbell"]) {
-                expected.extend(batches.iter().map(|&batch| (case, batch, *path)));
+            let mut paths = [&["ringbell"][..], &CLASSIC].concat();
+            if !matches!(case, "recv" | "srq-recv") {
+                paths.extend(EXTENDED);
+            }
+            paths.extend(on_ucx.then_some("ucx"));
+            for path in paths {
+                expected.extend(batches.iter().map(|&batch| (case, batch, path)));
             }
         }
     }
-    let report = json(&mut bench(""));
-    assert_eq!(keys(&report), expected);
+    let cases: Vec<_> = rows.iter().map(|row| row.0.replace(' ', ",")).collect();
+    let report = json(&mut bench(&format!("--case {}", cases.join(","))));
+    let mut found = keys(&report);
+    found.retain(|key| !key.2.starts_with("ringbell-"));
+    assert_eq!(found, expected);
     for cell in cells(&report) {
-        assert!(cell["ns"].is_f64() && cell["median_ns"].is_f64(), "{cell}");
+        let [best, median, slow] = ["ns", "median_ns", "p90_ns"].map(|key| number(cell, key));
+        assert!(best <= median && median <= slow, "{cell}");
         assert!(cell.get("instructions").is_none(), "{cell}");
+        let levels: &[_] = match (text(cell, "path"), text(cell, "case")) {
+            (path, _) if !path.starts_with("ringbell") => &[None],
+            (_, "write-bulk" | "write-pages") => &["portable", "avx2", "avx512", "neon"].map(Some),
+            _ => &[Some("portable")],
+        };
+        assert!(levels.contains(&cell["simd"].as_str()), "{cell}");
     }
-    assert!(
-        report["libmlx5"]
-            .as_str()
-            .unwrap()
-            .starts_with("libmlx5.so.1")
-    );
-    assert!(
-        report["notice"]
-            .as_str()
-            .unwrap()
-            .contains("CPU costs on a software NIC")
-    );
-    assert!(["portable", "avx2", "avx512", "neon"].contains(&report["simd"].as_str().unwrap()));
+    report
 }
 
 #[test]
-fn the_speedup_is_against_the_fastest_libmlx5() {
+fn every_hot_case_runs_on_every_path_that_has_calls_for_it() {
+    let report = run_rows(&[
+        ("write", &[1], true),
+        ("write", &[16, 64], false),
+        ("inline8 inline64 inline-varied", &[1], true),
+        ("send read fetch-add poll-empty", &[1], true),
+        ("ud-send", &[1], false),
+        ("write-sliced recv srq-recv", &[16], false),
+        ("write-bulk", &[64], false),
+        ("poll-send", &[1, 16], true),
+        ("poll-send-mixed", &[16], true),
+        ("poll-recv poll-recv-small", &[1, 16], false),
+    ]);
+    assert!(text(&report, "libmlx5").starts_with("libmlx5.so.1"));
+    assert!(text(&report, "ucx").starts_with("1."));
+    assert!(text(&report, "notice").contains("CPU costs on a software NIC"));
+}
+
+#[test]
+fn completions_come_from_another_core_or_the_run_says_why_not() {
+    let mut alone = Command::new("taskset");
+    let cpu = rustix::thread::sched_getcpu().to_string();
+    alone.args(["--cpu-list", &cpu, env!("CARGO_BIN_EXE_ringbell")]);
+    let [_, error] = run(alone.args(["bench", "--case=poll-send-other-core"]), false);
+    assert!(error.contains("need two cores"), "{error}");
+
+    let probe = bench("--case poll-send-other-core --no-peers").output();
+    if String::from_utf8_lossy(&probe.unwrap().stderr).contains("need two cores") {
+        // Two hardware threads may be one core.
+        assert!(std::thread::available_parallelism().unwrap().get() <= 2);
+        let notice = b"NOT TESTED: the other-core rows, since this machine has one core\n";
+        return std::io::stderr().write_all(notice).unwrap();
+    }
+    let report = run_rows(&[
+        ("poll-send-other-core", &[1, 16], true),
+        ("poll-recv-other-core", &[16], false),
+    ]);
+    assert_ne!(number(&report, "pinned_to"), number(&report, "other_cpu"));
+}
+
+// A debug build is too slow for thousands of QPs. `make test-instructions` runs those.
+#[test]
+fn many_qps_take_turns_and_their_bookkeeping_is_told() {
+    let report = run_rows(&[
+        ("write-qps1 write-qps64", &[1], true),
+        ("poll-send-qps1 poll-send-qps64", &[16], true),
+    ]);
+    for cell in cells(&report) {
+        assert!(text(cell, "case").ends_with(&format!("qps{}", cell["qps"])));
+    }
+    let kept = report["bookkeeping"].as_array().unwrap();
+    for path in CLASSIC.iter().chain(&EXTENDED).chain(&["ringbell"]) {
+        let entry = kept.iter().find(|it| it["path"] == *path).expect(path);
+        // Each send needs its id, and none needs a whole block.
+        let per_send = number(entry, "bytes_per_qp") / number(entry, "send_depth");
+        assert!((8.0..64.0).contains(&per_send), "{entry}");
+    }
+}
+
+#[test]
+fn speedups_are_against_the_fastest_libmlx5_and_against_ucx() {
     let report = json(&mut bench("--case send"));
-    let ns = |cell: &Value| cell["ns"].as_f64().unwrap();
-    let [ours, peers @ ..] = cells(&report) else {
-        panic!("no cells")
-    };
-    assert_eq!((ours["path"].as_str(), peers.len()), (Some("ringbell"), 4));
-    let fastest = peers.iter().map(ns).fold(f64::INFINITY, f64::min);
-    assert!((ours["speedup"].as_f64().unwrap() - fastest / ns(ours)).abs() < 0.001);
-    assert!(peers.iter().all(|peer| peer.get("speedup").is_none()));
+    let ns = |path| number(cell(&report, path), "ns");
+    let libmlx5 = CLASSIC.into_iter().chain(EXTENDED);
+    let fastest = libmlx5.clone().map(ns).fold(f64::INFINITY, f64::min);
+    for (path, key, peer) in [
+        ("ringbell", "speedup", fastest),
+        ("ringbell", "speedup_ucx", ns("ucx")),
+        ("ucx", "speedup", fastest),
+    ] {
+        assert!((number(cell(&report, path), key) - peer / ns(path)).abs() < 0.001);
+    }
+    for path in libmlx5 {
+        assert!(cell(&report, path).get("speedup").is_none());
+    }
+}
+
+#[test]
+fn the_parts_add_up_to_a_lone_write_and_to_a_batch() {
+    let arguments = "--case write,poll-send --batch 1,64 --path ringbell --instructions";
+    let report = json(&mut bench(arguments));
+    let ([lone, long, poll], [build, doorbell, polled]) = (
+        cells(&report).as_array().unwrap(),
+        report["parts"].as_array().unwrap().as_array().unwrap(),
+    );
+    let names = [build, doorbell, polled].map(|part| text(part, "case"));
+    assert_eq!(names, ["build", "doorbell", "poll"]);
+    for key in ["ns", "instructions"] {
+        let of = |cell| number(cell, key);
+        assert!((of(build) + of(doorbell) - of(lone)).abs() < 0.01);
+        assert!((of(build) + of(doorbell) / 64.0 - of(long)).abs() < 0.01);
+        assert_eq!(of(polled), of(poll));
+    }
 }
 
 #[test]
 fn the_table_has_a_row_for_each_case_and_says_what_it_measures() {
-    let [table, _] = run(&mut bench("--case write-bulk,recv"), true);
+    let paths = [&["ringbell", "ucx"][..], &CLASSIC, &EXTENDED].concat();
+    let arguments = format!("--case send,recv --path {}", paths.join(","));
+    let [table, _] = run(&mut bench(&arguments), true);
     for phrase in [
         "CPU:",
         "libmlx5.so.1",
-        "Bulk SIMD:",
+        "UCX:",
         "ex-lockless",
         "CPU costs on a software NIC",
     ] {
         assert!(table.contains(phrase), "no `{phrase}` in\n{table}");
     }
-    for (start, spreads, gaps) in [("write-bulk 64 ", 5, 0), ("recv 16 ", 3, 2)] {
-        let mut rows = table
-            .lines()
-            .map(|line| line.split_whitespace().collect::<Vec<_>>());
-        let row = rows
-            .find(|words| words.join(" ").starts_with(start))
-            .expect(&table);
+    // The numbers of spreads, gaps and ratios.
+    for (start, expected) in [
+        ("send 1 portable ", [6, 0, 2]),
+        ("recv 16 portable ", [3, 4, 1]),
+    ] {
+        let mut rows = (table.lines()).map(|line| line.split_whitespace().collect::<Vec<_>>());
+        let row = rows.find(|words| words.join(" ").starts_with(start));
+        let row = row.expect(&table);
+        let count = |end| row.iter().filter(|word| word.ends_with(end)).count();
+        assert_eq!(['%', '-', 'x'].map(count), expected, "{table}");
+    }
+}
+
+#[test]
+fn csv_has_a_line_for_each_cell() {
+    let [csv, _] = run(&mut bench("--case send --path ringbell,ucx --csv"), true);
+    let lines: Vec<Vec<_>> = csv.lines().map(|it| it.split(',').collect()).collect();
+    let [header, ours, theirs] = lines.as_array().expect(&csv);
+    assert_eq!(header[..5], ["case", "batch", "path", "qps", "ns"]);
+    for (line, path) in [(ours, "ringbell"), (theirs, "ucx")] {
         assert_eq!(
-            row.iter().filter(|word| word.ends_with('%')).count(),
-            spreads,
-            "{table}"
+            (&line[..3], line.len()),
+            (&["send", "1", path][..], header.len())
         );
-        assert_eq!(
-            row.iter().filter(|word| **word == "-").count(),
-            gaps,
-            "{table}"
-        );
-        assert!(row.last().unwrap().ends_with('x'), "{table}");
+        assert!(line[4].parse::<f64>().is_ok(), "{csv}");
+    }
+}
+
+#[test]
+fn the_plot_shows_each_row_and_its_time() {
+    let directory = tempfile::tempdir().unwrap();
+    let file = directory.path().join("costs.svg");
+    let report = json(bench("--case send,poll-empty --plot").arg(&file));
+    let svg = std::fs::read_to_string(file).unwrap();
+    assert!(svg.starts_with("<svg") && svg.trim_end().ends_with("</svg>"));
+    let time = format!("\n{:.1}\n", number(cell(&report, "ringbell"), "ns"));
+    for phrase in [
+        "send \u{d7}1",
+        "poll-empty",
+        "libmlx5",
+        "software NIC",
+        &time,
+    ] {
+        assert!(svg.contains(phrase), "no `{phrase}` in\n{svg}");
     }
 }
 
@@ -152,7 +276,7 @@ fn filters_combine() {
 }
 
 #[test]
-fn without_libmlx5_it_measures_ringbell_and_names_the_packages() {
+fn without_peers_it_measures_ringbell_and_names_the_packages() {
     let arguments = format!("--case send {NO_LIBRARY}");
     let [table, advice] = run(&mut bench(&arguments), true);
     assert!(
@@ -164,20 +288,33 @@ fn without_libmlx5_it_measures_ringbell_and_names_the_packages() {
         "libibverbs1",
         "ibverbs-providers",
         "rdma-core",
+        "libuct-absent.so",
+        "libucx0",
     ] {
         assert!(advice.contains(phrase), "{advice}");
     }
     let report = json(&mut bench(&arguments));
-    assert_eq!(keys(&report), [("send", 1, "ringbell")].into());
+    assert!(
+        keys(&report)
+            .iter()
+            .all(|key| key.2.starts_with("ringbell"))
+    );
     assert!(report["libmlx5"].is_null() && cells(&report)[0].get("speedup").is_none());
 }
 
 #[test]
-fn instructions_are_counted_alike_whatever_the_environment_tells_libmlx5() {
+fn instructions_are_counted_alike_whatever_the_environment_tells_the_peers() {
     let counts = |command: &mut Command| {
         let report = json(command);
-        let count = |cell: &Value| cell["instructions"].as_f64().unwrap();
-        <[f64; 5]>::try_from(cells(&report).iter().map(count).collect::<Vec<_>>()).unwrap()
+        let paths = [
+            "ringbell",
+            CLASSIC[0],
+            EXTENDED[0],
+            CLASSIC[1],
+            EXTENDED[1],
+            "ucx",
+        ];
+        paths.map(|path| number(cell(&report, path), "instructions"))
     };
     let command = || bench("--case send --instructions");
     let usual = counts(&mut command());
@@ -187,12 +324,17 @@ fn instructions_are_counted_alike_whatever_the_environment_tells_libmlx5() {
         extended,
         classic_lockless,
         extended_lockless,
+        _,
     ] = usual;
     assert!(
         ringbell > 0.0 && classic > classic_lockless && extended > extended_lockless,
         "{usual:?}"
     );
-    let settings = [("MLX5_SINGLE_THREADED", "1"), ("MLX5_SHUT_UP_BF", "1")];
+    let settings = [
+        ("MLX5_SINGLE_THREADED", "1"),
+        ("MLX5_SHUT_UP_BF", "1"),
+        ("UCX_RC_MLX5_TX_CQ_MODERATION", "1"),
+    ];
     assert_eq!(counts(command().envs(settings)), usual);
 }
 
@@ -210,7 +352,11 @@ fn instructions_without_valgrind_say_what_to_install() {
 fn bad_options_are_refused_with_the_reason() {
     for (arguments, reason) in [
         ("--case wirte", "write-bulk"),
-        ("--path ucx", "libmlx5-classic"),
+        ("--path mpi", "libmlx5-classic"),
+        ("--plot costs.png", "must end in .svg"),
+        ("--plot absent/costs.svg", "directory does not exist"),
+        ("--json --csv", "cannot be used with"),
+        ("--path ucx --ucx libuct-absent.so", "libucx0"),
         ("--case send --batch 7", "nothing matches"),
         ("--case recv --path libmlx5-ex", "nothing matches"),
         ("--seconds=-1", "negative"),

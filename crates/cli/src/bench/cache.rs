@@ -1,5 +1,7 @@
 //! Brings rings and operands back into the cache, from which the sim's own work has pushed them.
 
+use super::case::{Case, Setting};
+
 const LINE: usize = 64;
 
 pub fn warm<T>(items: &[T]) {
@@ -38,9 +40,29 @@ impl HotRing {
         }
     }
 
+    /// # Safety
+    /// As for [`new`](Self::new).
+    pub unsafe fn of(ring: ringbell_sim::Ring) -> Self {
+        let start = std::ptr::with_exposed_provenance(ring.address);
+        // SAFETY: passed on to the caller.
+        unsafe { Self::new(start, ring.count, ring.stride) }
+    }
+
+    /// This completion ring, or one that warms nothing if the case is about its misses.
+    pub fn of_completions(self, case: &Case) -> Self {
+        match case.setting {
+            Setting::OtherCore => Self { stride: 0, ..self },
+            _ => self,
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.entries * self.stride
+    }
+
     pub fn warm_all(&self) {
         // SAFETY: the ring is mapped, by the constructor's contract.
-        unsafe { touch(self.start, self.entries * self.stride) }
+        unsafe { touch(self.start, self.bytes()) }
     }
 
     /// Reads the `count` entries after those of the last call.

@@ -1,8 +1,8 @@
 //! Counts instructions, by running this program again under callgrind.
 
-use super::case::ROUND;
 use super::meter::Meter;
 use super::plan::{Job, Plan};
+use super::rig::Rig;
 use anyhow::{Context, Result, bail, ensure};
 use std::collections::HashMap;
 use std::ffi::{CString, OsString};
@@ -17,6 +17,7 @@ const OVERHEAD: &str = "overhead";
 const FIRST_REQUEST: usize = (b'C' as usize) << 24 | (b'T' as usize) << 16;
 const TOGGLE_COLLECT: usize = FIRST_REQUEST + 2;
 const DUMP_STATS_AT: usize = FIRST_REQUEST + 3;
+const START_INSTRUMENTATION: usize = FIRST_REQUEST + 4;
 
 /// Valgrind knows a request by four rotations that cancel out, so a CPU does nothing with it.
 #[inline(always)]
@@ -54,27 +55,28 @@ fn dump(label: &str) -> Result<()> {
     Ok(())
 }
 
-/// The part that runs under callgrind. It prints the SIMD level, which valgrind may have lowered.
+/// The part that runs under callgrind. It prints the SIMD levels, which valgrind may have lowered.
 pub fn run_counted(plan: &Plan) -> Result<()> {
+    let mut rigs = plan.rigs()?;
+    // Setting up is several times faster without it.
+    request(START_INSTRUMENTATION, 0);
     (0..ROUNDS).for_each(|_| Meter::Callgrind.measure_nothing());
     dump(OVERHEAD)?;
-    for &job in &plan.jobs {
-        let mut rig = plan.rig(job)?;
+    for (job, rig) in plan.jobs.iter().zip(&mut rigs) {
         for _ in 0..ROUNDS {
             rig.round(&mut Meter::Callgrind)?;
         }
         dump(&job.to_string())?;
-        if let Some(simd) = rig.simd() {
-            println!("{simd}");
-        }
     }
+    let simd: Vec<_> = rigs.iter().map(Rig::simd).collect();
+    println!("{}", serde_json::to_string(&simd)?);
     Ok(())
 }
 
+/// Each list has an entry for each job, in order.
 pub struct Counts {
-    /// For each job, in order.
     pub per_request: Vec<f64>,
-    pub simd: Option<String>,
+    pub simd: Vec<Option<String>>,
 }
 
 /// Counts `jobs`, which this program picks when it is run with `arguments`.
@@ -82,7 +84,7 @@ pub fn count(jobs: &[Job], arguments: Vec<OsString>) -> Result<Counts> {
     let directory = tempfile::tempdir().context("cannot make a directory for callgrind")?;
     let output = Command::new("valgrind")
         .args(["--quiet", "--tool=callgrind", "--collect-atstart=no"])
-        .args(["--combine-dumps=yes", "--vgdb=no"])
+        .args(["--instr-atstart=no", "--combine-dumps=yes", "--vgdb=no"])
         .arg(format!(
             "--callgrind-out-file={}/counts",
             directory.path().display()
@@ -113,12 +115,14 @@ pub fn count(jobs: &[Job], arguments: Vec<OsString>) -> Result<Counts> {
         found.with_context(|| format!("callgrind has no count for {label}"))
     };
     let overhead = total(OVERHEAD)?;
-    let per_request =
-        |job: &Job| Ok((total(&job.to_string())? - overhead) / (ROUNDS * ROUND) as f64);
-    let printed = String::from_utf8_lossy(&output.stdout);
+    let per_request = |job: &Job| {
+        let requests = ROUNDS * job.case.round().requests();
+        Ok((total(&job.to_string())? - overhead) / requests as f64)
+    };
     Ok(Counts {
         per_request: jobs.iter().map(per_request).collect::<Result<_>>()?,
-        simd: printed.lines().next().map(str::to_owned),
+        simd: serde_json::from_slice(&output.stdout)
+            .context("the run under valgrind printed something unexpected")?,
     })
 }
 

@@ -1,5 +1,6 @@
 //! The cases, and the requests that every path posts for them.
 
+use super::endpoint::CQ_ENTRIES;
 use std::fmt;
 
 /// Distinct requests in a case. With more, verbs' work-request lists would leave the L1 cache.
@@ -15,6 +16,9 @@ pub const CQE_PAYLOAD: usize = 32;
 /// The area at the start of a datagram's receive buffer that is kept for a routing header.
 pub const DATAGRAM_HEADER: usize = 40;
 pub const QUEUE_KEY: u32 = 0x1234;
+
+/// The depth of a send queue whose QP takes turns with others.
+const TURN_DEPTH: usize = 64;
 
 const FIRST_ID: u64 = 0x5e4d_0000_0000_0100;
 
@@ -55,6 +59,10 @@ pub enum Step {
 pub enum Setting {
     /// In this core's cache.
     Hot,
+    /// The sim runs on another core, so each completion is in that core's cache.
+    OtherCore,
+    /// The QPs take one request each in turn, and their memory is left where the sim's work put it.
+    InTurn,
 }
 
 #[derive(Clone, Copy)]
@@ -105,6 +113,15 @@ pub fn all() -> Vec<Case> {
         ..case("poll-send-mixed", PollSends, Write)
     };
     let small = case("poll-recv-small", PollReceives, Send);
+    let other_core = |name, timed, operation| Case {
+        setting: Setting::OtherCore,
+        ..case(name, timed, operation)
+    };
+    let in_turn = |name, timed, qps| Case {
+        setting: Setting::InTurn,
+        qps,
+        ..case(name, timed, Write)
+    };
     let rows: [(Case, &[usize]); _] = [
         (write("write", Prebuilt), &[1, 16, 64]),
         (write("write-sliced", Sliced), &[16]),
@@ -123,10 +140,66 @@ pub fn all() -> Vec<Case> {
         (case("poll-recv", PollReceives, Send), &[1, 16]),
         (sized(small, CQE_PAYLOAD, CQE_PAYLOAD), &[1, 16]),
         (case("poll-empty", PollEmpty, Write), &[1]),
+        (
+            other_core("poll-send-other-core", PollSends, Write),
+            &[1, 16],
+        ),
+        (
+            other_core("poll-recv-other-core", PollReceives, Send),
+            &[16],
+        ),
+        (in_turn("write-qps1", PostSends, 1), &[1]),
+        (in_turn("write-qps64", PostSends, 64), &[1]),
+        (in_turn("write-qps1024", PostSends, 1024), &[1]),
+        (in_turn("write-qps4096", PostSends, 4096), &[1]),
+        (in_turn("poll-send-qps1", PollSends, 1), &[16]),
+        (in_turn("poll-send-qps64", PollSends, 64), &[16]),
+        (in_turn("poll-send-qps1024", PollSends, 1024), &[16]),
+        (in_turn("poll-send-qps4096", PollSends, 4096), &[16]),
     ];
     rows.into_iter()
         .flat_map(|(case, batches)| batches.iter().map(move |&batch| Case { batch, ..case }))
         .collect()
+}
+
+/// Passes over the first `entries` of the table.
+#[derive(Clone, Copy)]
+pub struct Round {
+    pub entries: usize,
+    pub laps: usize,
+}
+
+impl Round {
+    pub fn requests(self) -> usize {
+        self.entries * self.laps
+    }
+
+    pub fn of<T>(self, table: &[T]) -> impl Iterator<Item = &T> {
+        table[..self.entries].iter().cycle().take(self.requests())
+    }
+}
+
+/// The rounds of a case, in order.
+///
+/// Many QPs start with a lead-in of ever longer rounds, which leaves them spread evenly over the
+/// places of their rings. Each later round then has its true share of wraps and credit checks.
+pub struct Rounds {
+    whole: Round,
+    pub lead_in: usize,
+    pub done: usize,
+}
+
+impl Rounds {
+    pub fn advance(&mut self) -> Round {
+        self.done += 1;
+        if self.done > self.lead_in {
+            return self.whole;
+        }
+        Round {
+            entries: self.whole.entries / self.lead_in * self.done,
+            laps: 1,
+        }
+    }
 }
 
 /// One request. A SEND lands in a receive whose buffer is the [`SLOT`] at `remote`.
@@ -152,18 +225,45 @@ impl Case {
         let operands = |index: usize| Operands {
             id: FIRST_ID + index as u64,
             receive_id: !FIRST_ID + index as u64,
-            local: index * SLOT,
+            local: index % TABLE * SLOT,
             // An odd factor shuffles the slots.
             remote: (index * 29 + 7) % TABLE * SLOT,
             len: least + index % (most - least + 1),
             addend: 0x0101 * (index as u64 + 1),
         };
-        (0..TABLE).map(operands).collect()
+        (0..self.round().entries).map(operands).collect()
+    }
+
+    /// A whole round. It gives each QP a request at least.
+    pub fn round(&self) -> Round {
+        let entries = TABLE.max(self.qps);
+        let laps = ROUND.div_ceil(entries);
+        Round { entries, laps }
+    }
+
+    pub fn rounds(&self) -> Rounds {
+        let staggered = self.setting == Setting::InTurn && self.qps >= TURN_DEPTH;
+        Rounds {
+            whole: self.round(),
+            lead_in: if staggered { TURN_DEPTH } else { 0 },
+            done: 0,
+        }
+    }
+
+    /// Which QP an entry of the table goes to.
+    pub fn qp_of(&self, entry: usize) -> usize {
+        match self.setting {
+            Setting::InTurn => entry % self.qps,
+            _ => entry / self.share(),
+        }
     }
 
     /// Consecutive entries of the table that go to one QP.
     pub fn share(&self) -> usize {
-        TABLE / self.qps
+        match self.setting {
+            Setting::InTurn => 1,
+            _ => TABLE / self.qps,
+        }
     }
 
     /// Requests for each doorbell.
@@ -173,13 +273,38 @@ impl Case {
 
     /// The depth of each send queue.
     pub fn send_depth(&self) -> u32 {
-        (self.share() * LAPS) as u32
+        let share = self.round().requests() / self.qps;
+        match self.setting {
+            Setting::InTurn => share.max(TURN_DEPTH) as u32,
+            _ => share as u32,
+        }
+    }
+
+    /// The depth of each QP's own receive queue.
+    pub fn receive_depth(&self) -> u32 {
+        match self.setting {
+            Setting::InTurn => 0,
+            _ => ROUND as u32,
+        }
+    }
+
+    /// Entries in each completion ring: the power of two that holds a round.
+    pub fn cq_entries(&self) -> u32 {
+        (CQ_ENTRIES * self.round().requests() / ROUND) as u32
     }
 
     pub fn max_inline(&self) -> u32 {
         match self.form {
             Form::Inline => self.bytes.1 as u32,
             _ => 0,
+        }
+    }
+
+    /// The 64-byte blocks of a request. One has room for a WRITE with 28 inline bytes.
+    pub fn blocks(&self) -> u32 {
+        match self.operation {
+            Operation::Datagram => 2,
+            _ => (36 + self.max_inline()).div_ceil(64),
         }
     }
 

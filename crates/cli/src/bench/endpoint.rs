@@ -5,7 +5,7 @@ use super::meter::Meter;
 use anyhow::Result;
 use ringbell_sim::{Config, Memory, Sim};
 
-/// Entries in each completion ring: the power of two that holds a round.
+/// Entries in each completion ring of a plain case.
 pub const CQ_ENTRIES: usize = 2 * ROUND;
 
 /// Posts a round of requests.
@@ -37,7 +37,7 @@ pub struct Endpoint {
     pub post_receives: Post,
     pub send_cq: Box<dyn Poll>,
     pub receive_cq: Box<dyn Poll>,
-    /// The first QP's doorbell register.
+    /// The first QP's doorbell register, or null if the driver does not say.
     pub register: *const u8,
     /// The vector instructions of the path's bulk calls, if the case makes any.
     pub simd: Option<String>,
@@ -65,8 +65,18 @@ fn countdown(count: usize) -> impl Iterator {
 
 /// Calls `post` for each request of a round.
 #[inline(always)]
-pub fn each_request<R, E>(table: &[R], mut post: impl FnMut(&R) -> Result<(), E>) -> Result<(), E> {
-    for _ in countdown(LAPS) {
+pub fn each_request<R, E>(table: &[R], post: impl FnMut(&R) -> Result<(), E>) -> Result<(), E> {
+    each_lap(table, LAPS, post)
+}
+
+/// Calls `post` for each request of each lap.
+#[inline(always)]
+pub fn each_lap<R, E>(
+    table: &[R],
+    laps: usize,
+    mut post: impl FnMut(&R) -> Result<(), E>,
+) -> Result<(), E> {
+    for _ in countdown(laps) {
         for request in table {
             post(request)?;
         }

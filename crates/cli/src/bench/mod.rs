@@ -1,4 +1,4 @@
-//! `ringbell bench`: the CPU cost of posting and polling, beside the stock libmlx5.
+//! `ringbell bench`: the CPU cost of posting and polling, beside the stock libmlx5 and UCX.
 //!
 //! A [`case`] says what work is done and which step of it is timed. A [`path`] turns a case into an
 //! [`endpoint`], whose rounds a [`rig`] runs and verifies under a [`meter`].
@@ -6,7 +6,9 @@
 mod cache;
 mod callgrind;
 mod case;
+mod cpus;
 mod endpoint;
+mod heap;
 mod libmlx5;
 mod meter;
 mod native;
@@ -16,18 +18,21 @@ mod plan;
 mod report;
 mod rig;
 mod timing;
+mod ucx;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use case::Setting;
 use clap::builder::PossibleValuesParser;
 use path::Path;
 use peers::Peers;
 use plan::Plan;
 use report::Report;
 use std::io::{ErrorKind, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-/// Measure the CPU cost of posting and polling, beside the stock libmlx5
+/// Measure the CPU cost of posting and polling, beside the stock libmlx5 and UCX
 ///
 /// Every path moves real data through the software ConnectX, never a real device, and all data and
 /// ids are verified. The NIC's work and the checks are outside the timed part.
@@ -45,7 +50,11 @@ pub struct Args {
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = path_names())]
     path: Vec<String>,
 
-    /// How long to take samples [default: 0.5 for each row, and at least 2]
+    /// Run only ringbell's own paths
+    #[arg(long, conflicts_with = "path")]
+    no_peers: bool,
+
+    /// How long to take samples [default: 0.5 for each row, from 2 to 14]
     #[arg(long, value_name = "S", value_parser = seconds)]
     seconds: Option<Duration>,
 
@@ -56,6 +65,14 @@ pub struct Args {
     /// Print JSON instead of tables
     #[arg(long)]
     json: bool,
+
+    /// Print CSV instead of tables
+    #[arg(long, conflicts_with = "json")]
+    csv: bool,
+
+    /// Also draw the times
+    #[arg(long, value_name = "FILE.svg", value_parser = svg_file)]
+    plot: Option<PathBuf>,
 
     #[command(flatten)]
     files: peers::Files,
@@ -79,6 +96,18 @@ fn seconds(text: &str) -> Result<Duration> {
     Ok(Duration::try_from_secs_f64(text.parse()?)?)
 }
 
+/// Checked before the run, which a slip would waste.
+fn svg_file(text: &str) -> Result<PathBuf> {
+    let file = PathBuf::from(text);
+    let is_svg = file
+        .extension()
+        .is_some_and(|it| it.eq_ignore_ascii_case("svg"));
+    ensure!(is_svg, "the plot is SVG, so its name must end in .svg");
+    let directory = file.with_file_name(".");
+    ensure!(directory.is_dir(), "its directory does not exist");
+    Ok(file)
+}
+
 /// An empty filter lets everything through.
 fn allows<T: PartialEq<U>, U>(filter: &[T], value: U) -> bool {
     filter.is_empty() || filter.iter().any(|wanted| *wanted == value)
@@ -87,8 +116,15 @@ fn allows<T: PartialEq<U>, U>(filter: &[T], value: U) -> bool {
 pub fn run(args: Args) -> Result<ExitCode> {
     let mut cases = case::all();
     cases.retain(|case| allows(&args.case, case.name) && allows(&args.batch, case.batch));
+    let crosses = |case: &case::Case| case.setting == Setting::OtherCore;
+    if cpus::other().is_none() && cases.iter().any(crosses) {
+        const WHY: &str = "the other-core rows need two cores, and this process may use only one";
+        ensure!(args.case.is_empty(), WHY);
+        eprintln!("ringbell: {WHY}");
+        cases.retain(|case| !crosses(case));
+    }
     let mut paths = Path::ALL.to_vec();
-    paths.retain(|path| allows(&args.path, path.name()));
+    paths.retain(|path| allows(&args.path, path.name()) && !(args.no_peers && path.is_peer()));
 
     let peers = Peers::load(&args.files, &paths, !args.path.is_empty())?;
     let plan = Plan::new(&cases, &paths, peers);
@@ -107,16 +143,22 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let same_again = std::env::args_os().skip(1).chain(["--counted".into()]);
     let count = || callgrind::count(&plan.jobs, same_again.collect());
     let counts = args.instructions.then(count).transpose()?;
-    let usual = Duration::from_millis(500) * cases.len().max(4) as u32;
+    let usual = Duration::from_millis(500) * cases.len().clamp(4, 28) as u32;
     let timings = timing::measure(&plan, args.seconds.unwrap_or(usual))?;
 
-    let report = Report::new(&plan, timings, counts);
-    let text = match args.json {
-        true => serde_json::to_string_pretty(&report)? + "\n",
-        false => report.to_string(),
+    let report = Report::new(&plan, timings, counts)?;
+    let text = match (args.json, args.csv) {
+        (true, _) => serde_json::to_string_pretty(&report)? + "\n",
+        (_, true) => report.csv()?,
+        _ => report.to_string(),
     };
     match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(ExitCode::SUCCESS),
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => return Err(error.into()),
+        _ => {}
     }
+    if let Some(file) = &args.plot {
+        let written = std::fs::write(file, report.svg()?);
+        written.with_context(|| format!("cannot write {}", file.display()))?;
+    }
+    Ok(ExitCode::SUCCESS)
 }

@@ -5,6 +5,7 @@ use super::path::Path;
 use super::peers::Peers;
 use super::rig::Rig;
 use anyhow::{Context, Result};
+use rustix::process::{Resource, getrlimit, setrlimit};
 use std::fmt;
 
 /// One cell of the report.
@@ -40,11 +41,17 @@ impl Plan {
         Self { jobs, peers }
     }
 
-    pub fn rig(&self, job: Job) -> Result<Rig> {
-        let endpoint = job.path.open(&job.case, &self.peers);
-        Rig::new(
-            job,
-            endpoint.with_context(|| format!("cannot set up {job}"))?,
-        )
+    /// One for each job, in order.
+    pub fn rigs(&self) -> Result<Vec<Rig>> {
+        // Each device takes a few descriptors. If the limit stays too low, opening one says so.
+        let mut limit = getrlimit(Resource::Nofile);
+        limit.current = limit.maximum;
+        let _ = setrlimit(Resource::Nofile, limit);
+        let rig = |&job: &Job| {
+            let endpoint = job.path.open(&job.case, &self.peers);
+            let endpoint = endpoint.with_context(|| format!("cannot set up {job}"))?;
+            Rig::new(job, endpoint)
+        };
+        self.jobs.iter().map(rig).collect()
     }
 }

@@ -4,5 +4,5 @@ mod library;
 mod setup;
 
 pub(crate) use library::call;
-pub use library::{Library, done, made};
+pub use library::{Library, done, made, real_file};
 pub use setup::{connect, initialise, lockless_domain};

@@ -1,12 +1,12 @@
 //! Loads libmlx5, and opens the sim's device through it.
 
 use super::Locking;
+use crate::bench::peers::replace_settings;
 pub use crate::stock::{Library, done, made};
 use anyhow::{Context as _, Result, anyhow};
 use ringbell::verbs::sys::*;
 use ringbell_sim::verbs::Device;
 use std::ffi::{CStr, OsStr};
-use std::os::unix::ffi::OsStrExt;
 
 impl Library {
     pub fn load(file: &OsStr) -> Result<&'static Self> {
@@ -23,14 +23,9 @@ impl Library {
     ///
     /// Create all its queues before opening another: the library keeps that setting in a global.
     pub fn open(&self, device: &Device, locking: Locking) -> Result<*mut ibv_context> {
-        let names = std::env::vars_os().map(|(name, _)| name);
-        for name in names.filter(|name| name.as_bytes().starts_with(b"MLX5_")) {
-            // SAFETY: the benchmark has one thread.
-            unsafe { std::env::remove_var(name) };
-        }
-        if locking == Locking::Lockless {
-            // SAFETY: likewise.
-            unsafe { std::env::set_var("MLX5_SINGLE_THREADED", "1") };
+        match locking {
+            Locking::Lockless => replace_settings("MLX5_", &[("MLX5_SINGLE_THREADED", "1")]),
+            Locking::Locked => replace_settings("MLX5_", &[]),
         }
         let mut count = 0;
         // SAFETY: the list has `count` devices, each named by a C string, until it is freed.

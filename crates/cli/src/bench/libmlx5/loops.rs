@@ -4,7 +4,9 @@
 //! Every function here needs live verbs objects, and requests that name live memory.
 
 use crate::bench::case::QUEUE_KEY;
-use crate::bench::endpoint::{Delivery, each_batch, each_empty_poll, each_poll, each_request};
+use crate::bench::endpoint::{
+    Delivery, each_batch, each_empty_poll, each_lap, each_poll, each_request,
+};
 use crate::stock::call;
 use ringbell::verbs::sys::*;
 use std::ffi::c_int;
@@ -112,6 +114,28 @@ pub unsafe fn wr_batches<const KIND: u8>(
     // SAFETY: passed on to the caller.
     each_batch(table, size, |requests| unsafe {
         build_batch::<KIND>(qp, requests)
+    })
+}
+
+#[inline(never)]
+pub unsafe fn post_in_turn(table: &[(*mut ibv_qp, *const ibv_send_wr)], laps: usize) -> Posted {
+    let mut refused = null_mut();
+    // SAFETY: the caller vouches for the QPs and the requests, which are only read.
+    each_lap(table, laps, |&(qp, request)| unsafe {
+        posted(call!(
+            (*(*qp).context).ops.post_send,
+            qp,
+            request.cast_mut(),
+            &mut refused
+        ))
+    })
+}
+
+#[inline(never)]
+pub unsafe fn wr_in_turn(table: &[(*mut ibv_qp_ex, Request)], laps: usize) -> Posted {
+    // SAFETY: passed on to the caller.
+    each_lap(table, laps, |(qp, request)| unsafe {
+        build_batch::<{ kind::WRITE }>(*qp, std::slice::from_ref(request))
     })
 }
 

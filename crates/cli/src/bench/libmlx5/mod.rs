@@ -1,13 +1,15 @@
 //! The libmlx5 paths: the stock library, on queues that it makes on the sim's device.
 
+mod in_turn;
 mod library;
 mod loops;
 mod queues;
 
+pub use in_turn::bookkeeping;
 pub use library::Library;
 
 use super::cache::{self, HotRing};
-use super::case::{Case, Form, Operands, Operation, QUEUE_KEY, ROUND, SLOT};
+use super::case::{Case, Form, Operands, Operation, QUEUE_KEY, ROUND, SLOT, Setting};
 use super::endpoint::{self, Delivery, Endpoint, Poll, Post};
 use super::meter::Meter;
 use anyhow::{Result, ensure};
@@ -45,7 +47,7 @@ pub fn open(
     let (local, remote) = (endpoint::buffer(&sim)?, endpoint::buffer(&sim)?);
     let context = Context::open(library, &device, locking)?;
     let (local_keys, remote_keys) = (context.register(&local)?, context.register(&remote)?);
-    let (send_cq, receive_cq) = (context.create_cq()?, context.create_cq()?);
+    let (send_cq, receive_cq) = (context.create_cq(case)?, context.create_cq(case)?);
     let shared = case
         .shared_receives
         .then(|| context.create_srq())
@@ -84,7 +86,10 @@ pub fn open(
                 loops::post_recv,
             ),
         },
-        post_sends: sender(*case, interface, qps, requests, local.clone()),
+        post_sends: match case.setting {
+            Setting::InTurn => in_turn::sender(case, interface, &qps, requests),
+            _ => sender(*case, interface, qps, requests, local.clone()),
+        },
         send_cq: poller(send_cq, false),
         receive_cq: poller(receive_cq, true),
         sim,

@@ -7,7 +7,6 @@ use super::Locking;
 use super::library::{Library, done, made};
 use crate::bench::cache::HotRing;
 use crate::bench::case::{Case, Operation, QUEUE_KEY, ROUND};
-use crate::bench::endpoint::CQ_ENTRIES;
 use crate::stock::{connect, initialise, lockless_domain};
 use anyhow::Result;
 use ringbell::verbs::sys::*;
@@ -104,10 +103,10 @@ impl Context {
         })
     }
 
-    pub fn create_cq(&self) -> Result<Cq> {
+    pub fn create_cq(&self, case: &Case) -> Result<Cq> {
         let lockless = self.locking == Locking::Lockless;
         let mut attributes = ibv_cq_init_attr_ex {
-            cqe: CQ_ENTRIES as u32 - 1,
+            cqe: case.cq_entries() - 1,
             wc_flags: IBV_WC_EX_WITH_BYTE_LEN.into(),
             comp_mask: IBV_CQ_INIT_ATTR_MASK_FLAGS,
             flags: if lockless {
@@ -127,6 +126,7 @@ impl Context {
             (object.cq.in_, object.cq.out) = (cq.cast(), &raw mut rings);
             self.describe(MLX5DV_OBJ_CQ, object)?;
             let ring = HotRing::new(rings.buf.cast(), rings.cqe_cnt, rings.cqe_size);
+            let ring = ring.of_completions(case);
             Ok(Cq { cq, ring })
         }
     }
@@ -170,7 +170,11 @@ impl Context {
             srq,
             cap: ibv_qp_cap {
                 max_send_wr: case.send_depth(),
-                max_recv_wr: if srq.is_null() { ROUND as u32 } else { 0 },
+                max_recv_wr: if srq.is_null() {
+                    case.receive_depth()
+                } else {
+                    0
+                },
                 max_send_sge: 1,
                 max_recv_sge: 1,
                 max_inline_data: case.max_inline(),

@@ -1,10 +1,13 @@
 //! The `ringbell` path: the public Rust API, on queues from the sim's in-process front.
 
+mod in_turn;
 mod loops;
 mod queues;
 
+pub use in_turn::bookkeeping;
+
 use super::cache::{self, HotRing};
-use super::case::{Case, Form, Operands, Operation, QUEUE_KEY, ROUND, SLOT, TABLE};
+use super::case::{Case, Form, Operands, Operation, QUEUE_KEY, ROUND, SLOT, Setting, TABLE};
 use super::endpoint::{self, Delivery, Endpoint, Poll, Post};
 use super::meter::Meter;
 use anyhow::{Result, ensure};
@@ -25,10 +28,14 @@ pub fn open(case: &Case) -> Result<Endpoint> {
     }));
     let mut simd = None;
     let post_sends = match case.form {
+        _ if case.setting == Setting::InTurn => in_turn::sender(case, &mut queues, regions)?,
         Form::Bulk => bulk_sender(case, &mut queues, regions, &mut simd)?,
         _ => choose_sender(case, &mut queues, regions)?,
     };
-    let post_receives = receiver(case, &mut queues, remote_region)?;
+    let post_receives = match case.takes_receives() {
+        true => receiver(case, &mut queues, remote_region)?,
+        false => Box::new(|_: &mut Meter| Ok(())),
+    };
     let poller = |cq, receives| Box::new(Poller { cq, receives });
     Ok(Endpoint {
         register: std::ptr::with_exposed_provenance(queues.qps[0].register.address),

@@ -3,15 +3,15 @@
 //! Bookkeeping storage is leaked: there is little of it, and the process is short.
 
 use crate::bench::cache::HotRing;
-use crate::bench::case::{Case, Operation, QUEUE_KEY, ROUND};
-use crate::bench::endpoint::CQ_ENTRIES;
+use crate::bench::case::{Case, Operation, QUEUE_KEY, ROUND, Setting};
 use anyhow::{Context, Result};
 use ringbell::{
-    Access, AtomicOrder, CompletionQueue, CompletionRing, Doorbell, LocalKey, ReceiveQueue,
-    ReceiveRing, Region, RegionTable, Registration, RemoteKey, SendQueue, SendRing,
+    Access, AtomicOrder, Capacity, CompletionQueue, CompletionRing, Doorbell, LocalKey,
+    ReceiveQueue, ReceiveRing, Region, RegionTable, Registration, RemoteKey, SendQueue, SendRing,
     SharedReceiveQueue, SharedReceiveRing, Storage, Transport,
 };
 use ringbell_sim::{self as sim, CqConfig, Memory, Qp, QpConfig, Sim, Srq, SrqConfig};
+use std::borrow::Borrow;
 use std::ptr::with_exposed_provenance_mut as pointer;
 
 fn storage(lines: usize) -> &'static mut [Storage] {
@@ -20,7 +20,7 @@ fn storage(lines: usize) -> &'static mut [Storage] {
 
 fn hot(ring: sim::Ring) -> HotRing {
     // SAFETY: rings stay mapped as long as the sim, which the endpoint holds.
-    unsafe { HotRing::new(pointer(ring.address), ring.count, ring.stride) }
+    unsafe { HotRing::of(ring) }
 }
 
 pub struct Cq {
@@ -30,9 +30,9 @@ pub struct Cq {
 }
 
 impl Cq {
-    fn new(sim: &Sim, regions: &'static RegionTable, qps: usize) -> Result<Self> {
+    fn new(sim: &Sim, regions: &'static RegionTable, case: &Case) -> Result<Self> {
         let cq = sim.create_cq(CqConfig {
-            entries: CQ_ENTRIES as u32,
+            entries: case.cq_entries(),
             ..CqConfig::default()
         })?;
         let ring = CompletionRing {
@@ -40,13 +40,18 @@ impl Cq {
             entries: cq.ring.count,
             entry_bytes: cq.ring.stride,
             record: pointer(cq.record),
+            // Room for the whole depth of thousands of QPs would make it larger than the peers'.
+            capacity: match case.setting {
+                Setting::InTurn => Capacity::Unchecked,
+                _ => Capacity::Reserved,
+            },
             ..Default::default()
         };
-        let storage = storage(CompletionRing::lines(qps));
+        let storage = storage(CompletionRing::lines(case.qps));
         Ok(Self {
             // SAFETY: the ring is new, and is mapped as long as the endpoint's sim.
             queue: unsafe { CompletionQueue::attach(&ring, regions, storage) }?,
-            ring: hot(cq.ring),
+            ring: hot(cq.ring).of_completions(case),
             number: cq.cqn,
         })
     }
@@ -66,7 +71,7 @@ impl Queues {
     /// The rings have the sizes that libmlx5 gives them for the same case.
     pub fn new(sim: &Sim, case: &Case) -> Result<Self> {
         let regions = Box::leak(Box::new(RegionTable::new(storage(RegionTable::lines(2)))));
-        let (send_cq, receive_cq) = (Cq::new(sim, regions, case.qps)?, Cq::new(sim, regions, 1)?);
+        let (send_cq, receive_cq) = (Cq::new(sim, regions, case)?, Cq::new(sim, regions, case)?);
         let pd = sim.alloc_pd();
         let shared = SrqConfig {
             wqes: 2 * ROUND as u32,
@@ -83,17 +88,14 @@ impl Queues {
         } else {
             sim::Transport::Rc
         };
-        // A block has room for a WRITE with 28 inline bytes, but not for a datagram.
-        let blocks = if datagram {
-            2
-        } else {
-            (36 + case.max_inline()).div_ceil(64)
-        };
         let config = QpConfig {
             recv_cq: receive_cq.number,
             srq: srq.map(|srq| srq.srqn),
-            send_blocks: (case.send_depth() * blocks).next_power_of_two(),
-            recv_wqes: ROUND as u32,
+            send_blocks: (case.send_depth() * case.blocks()).next_power_of_two(),
+            recv_wqes: case.receive_depth(),
+            register: (case.setting == Setting::InTurn)
+                .then(|| sim.alloc_register(true))
+                .transpose()?,
             recv_stride: 16,
             ..QpConfig::new(transport, pd, send_cq.number)
         };
@@ -131,33 +133,47 @@ impl Queues {
         Ok(unsafe { Region::host(self.regions, registration, memory.as_ptr()) }?)
     }
 
+    /// Takes charge of a QP's register. Call it once for each register.
+    pub fn doorbell(&self, index: usize) -> Result<Doorbell> {
+        let register = self.qps[index].register;
+        let half = register.blueflame_size as usize;
+        // SAFETY: only ringbell drives this sim's QPs.
+        Ok(unsafe { Doorbell::blueflame(pointer(register.address), half) }?)
+    }
+
+    pub fn attach_sender<T: Transport, D: Borrow<Doorbell>>(
+        &mut self,
+        case: &Case,
+        index: usize,
+        doorbell: D,
+    ) -> Result<SendQueue<'static, T, D>> {
+        let qp = self.qps[index];
+        let ring = SendRing {
+            qp_number: qp.qpn,
+            buffer: pointer(qp.sq.address),
+            blocks: qp.sq.count,
+            record: pointer(qp.record + 4),
+            depth: case.send_depth(),
+            max_slices: 1,
+            max_inline: case.max_inline(),
+            mtu: 1024,
+            atomics: Some(AtomicOrder::Host),
+            ..Default::default()
+        };
+        let storage = storage(SendRing::lines(ring.blocks));
+        // SAFETY: the QP is new, uses that register, and was made for the case's transport.
+        Ok(unsafe { self.send_cq.queue.attach_send(&ring, doorbell, storage) }?)
+    }
+
     pub fn attach_senders<T: Transport>(
         &mut self,
         case: &Case,
     ) -> Result<Vec<(SendQueue<'static, T>, HotRing)>> {
-        let attach = |qp: &Qp| {
-            let ring = SendRing {
-                qp_number: qp.qpn,
-                buffer: pointer(qp.sq.address),
-                blocks: qp.sq.count,
-                record: pointer(qp.record + 4),
-                depth: case.send_depth(),
-                max_slices: 1,
-                max_inline: case.max_inline(),
-                mtu: 1024,
-                atomics: Some(AtomicOrder::Host),
-                ..Default::default()
-            };
-            let (register, half) = (pointer(qp.register.address), qp.register.blueflame_size);
-            let storage = storage(SendRing::lines(ring.blocks));
-            // SAFETY: the QP is new, has its own register, and was made for the case's transport.
-            let queue = unsafe {
-                let doorbell = Doorbell::blueflame(register, half as usize)?;
-                self.send_cq.queue.attach_send(&ring, doorbell, storage)
-            }?;
-            Ok((queue, hot(qp.sq)))
+        let attach = |index| {
+            let queue = self.attach_sender(case, index, self.doorbell(index)?)?;
+            Ok((queue, hot(self.qps[index].sq)))
         };
-        self.qps.iter().map(attach).collect()
+        (0..case.qps).map(attach).collect()
     }
 
     /// Only the first QP receives.

@@ -1,8 +1,13 @@
 //! Runs rounds on one path's queues, and checks all that they moved and reported.
 
-use super::case::{CQE_PAYLOAD, DATAGRAM_HEADER, Form, LAPS, Operands, Operation, ROUND, Step};
+use super::case::{
+    CQE_PAYLOAD, DATAGRAM_HEADER, Form, LAPS, Operands, Operation, ROUND, Round, Rounds, Setting,
+    Step,
+};
+use super::cpus;
 use super::endpoint::{Delivery, Endpoint};
 use super::meter::Meter;
+use super::path::Path;
 use super::plan::Job;
 use anyhow::{Context, Result, bail, ensure};
 use ringbell_sim::Memory;
@@ -15,7 +20,7 @@ pub struct Rig {
     table: Vec<Operands>,
     endpoint: Endpoint,
     random: fastrand::Rng,
-    rounds: u64,
+    rounds: Rounds,
 }
 
 fn contents(memory: &Memory) -> Vec<u8> {
@@ -23,36 +28,40 @@ fn contents(memory: &Memory) -> Vec<u8> {
 }
 
 impl Rig {
-    /// Runs a first round, which also proves that the case takes the route that it is named for.
+    /// Runs the lead-in and a whole round. The first proves that the case takes its named route.
     pub fn new(job: Job, endpoint: Endpoint) -> Result<Self> {
         let mut rig = Self {
             job,
             table: job.case.table(),
             endpoint,
             random: fastrand::Rng::with_seed(1),
-            rounds: 0,
+            rounds: job.case.rounds(),
         };
-        rig.round(&mut Meter::Off)?;
+        for _ in 0..=rig.rounds.lead_in {
+            rig.round(&mut Meter::Off)?;
+        }
         Ok(rig)
     }
 
-    pub fn simd(&self) -> Option<&str> {
-        self.endpoint.simd.as_deref()
+    /// Which of ringbell's encoders the job runs. Only bulk calls have a choice.
+    pub fn simd(&self) -> Option<String> {
+        let single = || (!self.job.path.is_peer()).then(|| "portable".into());
+        self.endpoint.simd.clone().or_else(single)
     }
 
     /// Posts, executes, polls and verifies a round. `meter` sees only the case's timed step.
     pub fn round(&mut self, meter: &mut Meter) -> Result<()> {
-        let result = self.run_steps(meter);
-        self.rounds += 1;
+        let round = self.rounds.advance();
+        let result = self.run_steps(round, meter);
         // A broken rule explains whatever else went wrong.
         let checked = match self.endpoint.sim.take_violations().first() {
             Some(violation) => Err(anyhow::anyhow!("the sim saw a rule broken: {violation}")),
             None => result,
         };
-        checked.with_context(|| format!("{} failed in round {}", self.job, self.rounds))
+        checked.with_context(|| format!("{} failed in round {}", self.job, self.rounds.done))
     }
 
-    fn run_steps(&mut self, meter: &mut Meter) -> Result<()> {
+    fn run_steps(&mut self, round: Round, meter: &mut Meter) -> Result<()> {
         let case = self.job.case;
         let before = [&self.endpoint.local, &self.endpoint.remote].map(|memory| {
             let mut bytes = vec![0; memory.size()];
@@ -60,7 +69,7 @@ impl Rig {
             memory.write(0, &bytes);
             bytes
         });
-        let signalled = self.signalled();
+        let signalled = self.signalled(round);
         let mut meters = [Meter::Off, std::mem::replace(meter, Meter::Off)];
         let timed = |step| usize::from(step == case.timed);
 
@@ -68,8 +77,8 @@ impl Rig {
             (self.endpoint.post_receives)(&mut meters[timed(Step::PostReceives)])?;
         }
         (self.endpoint.post_sends)(&mut meters[timed(Step::PostSends)])?;
-        self.execute()?;
-        if self.rounds == 0 {
+        self.execute(round)?;
+        if self.rounds.done == 1 {
             self.check_route(&before[1])?;
         }
         let Endpoint {
@@ -77,8 +86,12 @@ impl Rig {
             receive_cq,
             ..
         } = &mut self.endpoint;
-        let count = signalled.len() * LAPS;
-        let batch = case.batch.min(count);
+        let count = signalled.len() * round.laps;
+        let batch = match count.is_multiple_of(case.batch) {
+            true => case.batch,
+            false if case.form == Form::Bulk => count,
+            false => 1,
+        };
         let sent = send_cq.take(count, batch, &mut meters[timed(Step::PollSends)])?;
         let mut received = Vec::new();
         if case.takes_receives() {
@@ -87,35 +100,48 @@ impl Rig {
         send_cq.find_nothing(&mut meters[timed(Step::PollEmpty)])?;
         [_, *meter] = meters;
 
-        self.check_sends(&signalled, &sent)?;
+        let completed = sent.len();
+        ensure!(completed == count, "{completed} sends completed of {count}");
+        match case.setting {
+            Setting::InTurn => self.check_turns(&signalled, &sent)?,
+            _ => self.check_sends(&signalled, &sent)?,
+        }
         self.check_receives(&received)?;
-        self.check_data(before)
+        self.check_data(round, before)
     }
 
     /// The ids that a lap reports.
-    fn signalled(&self) -> Vec<u64> {
+    fn signalled(&self, round: Round) -> Vec<u64> {
         let case = self.job.case;
+        // UCT has no way to ask for the completion of an inline WRITE.
+        if self.job.path == Path::Ucx && case.form == Form::Inline {
+            return Vec::new();
+        }
         let period = if case.form == Form::Bulk {
             case.batch
         } else {
             1
         };
-        let last_of_each = self.table.iter().skip(period - 1).step_by(period);
+        let last_of_each = self.table[..round.entries]
+            .iter()
+            .skip(period - 1)
+            .step_by(period);
         last_of_each.map(|request| request.id).collect()
     }
 
-    fn execute(&self) -> Result<()> {
-        let sim = &self.endpoint.sim;
-        let executed = match self.job.case.qps {
-            1 => sim.run(),
+    fn execute(&self, round: Round) -> Result<()> {
+        let (sim, case, posted) = (&self.endpoint.sim, self.job.case, round.requests());
+        let executed = if case.setting == Setting::OtherCore {
+            cpus::on_other(|| sim.run())?
+        } else if case.qps > 1 && posted > case.qps {
             // Single steps take the QPs in turn.
-            _ => std::iter::repeat_with(|| sim.step())
-                .take_while(|&more| more)
-                .count(),
+            std::iter::from_fn(|| sim.step().then_some(())).count()
+        } else {
+            sim.run()
         };
         ensure!(
-            executed == ROUND,
-            "the NIC finished {executed} requests of {ROUND}"
+            executed == posted,
+            "the NIC finished {executed} requests of {posted}"
         );
         Ok(())
     }
@@ -123,7 +149,7 @@ impl Rig {
     /// Runs between the NIC's work and the polls.
     fn check_route(&self, remote_before: &[u8]) -> Result<()> {
         let case = self.job.case;
-        if case.post_batch() == 1 {
+        if case.post_batch() == 1 && !self.endpoint.register.is_null() {
             // SAFETY: a register has at least a block, and the sim's are ordinary memory.
             let block = unsafe { self.endpoint.register.cast::<[u64; 4]>().read_volatile() };
             // A plain doorbell writes only the first word.
@@ -132,7 +158,8 @@ impl Rig {
                 "lone requests did not go by BlueFlame"
             );
         }
-        if case.operation == Operation::Send {
+        // UCX receives into buffers of its own.
+        if case.operation == Operation::Send && self.job.path != Path::Ucx {
             let in_cqe = contents(&self.endpoint.remote) == remote_before;
             ensure!(
                 in_cqe == (case.bytes.1 <= CQE_PAYLOAD),
@@ -146,12 +173,6 @@ impl Rig {
     fn check_sends(&self, signalled: &[u64], sent: &[Delivery]) -> Result<()> {
         let qps = self.job.case.qps;
         let shares = || signalled.chunks(signalled.len() / qps);
-        let count = signalled.len() * LAPS;
-        ensure!(
-            sent.len() == count,
-            "{} sends completed of {count}",
-            sent.len()
-        );
         // Which QP the NIC takes first is its own affair, but then each keeps its turn.
         for (turn, first) in sent.iter().take(qps).enumerate() {
             let Some(share) = shares().find(|share| share[0] == first.id) else {
@@ -164,6 +185,18 @@ impl Rig {
             ensure!(!repeated, "the id {:#x} was reported twice", first.id);
             let found = sent.iter().skip(turn).step_by(qps).map(|sent| sent.id);
             compare("send id", found, share.repeat(LAPS))?;
+        }
+        Ok(())
+    }
+
+    /// Each lap reports every id once. Only the ids of one QP have an order.
+    fn check_turns(&self, signalled: &[u64], sent: &[Delivery]) -> Result<()> {
+        for lap in sent.chunks(signalled.len()) {
+            let mut ids: Vec<_> = lap.iter().map(|sent| sent.id).collect();
+            if self.job.case.qps > 1 {
+                ids.sort();
+            }
+            compare("send id", ids, signalled.iter().copied())?;
         }
         Ok(())
     }
@@ -191,9 +224,9 @@ impl Rig {
     }
 
     /// Does the round's work on copies of both buffers, and compares every byte.
-    fn check_data(&self, [mut local, mut remote]: [Vec<u8>; 2]) -> Result<()> {
+    fn check_data(&self, round: Round, [mut local, mut remote]: [Vec<u8>; 2]) -> Result<()> {
         let found = [&self.endpoint.local, &self.endpoint.remote].map(contents);
-        for request in self.table.iter().cycle().take(ROUND) {
+        for request in round.of(&self.table) {
             // A routing header's area may hold anything.
             let header = request.remote..request.remote + self.header();
             remote[header.clone()].copy_from_slice(&found[1][header.clone()]);
