@@ -46,7 +46,7 @@ pub fn sim(options: &str) -> Command {
     command
 }
 
-/// What a program left: its status, and its standard output and error together.
+/// What a program left: its status, and its standard output followed by its standard error.
 pub struct Outcome {
     pub status: ExitStatus,
     pub text: String,
@@ -112,18 +112,18 @@ pub struct Running {
 
 impl Running {
     pub fn start(mut command: Command) -> Self {
-        let (mut reader, writer) = io::pipe().unwrap();
-        let child = command
-            .stdin(Stdio::piped())
-            .stdout(writer.try_clone().unwrap())
-            .stderr(writer)
-            .spawn()
-            .unwrap();
-        let output = thread::spawn(move || {
+        fn read(mut pipe: impl Read) -> String {
             let mut bytes = Vec::new();
-            reader.read_to_end(&mut bytes).unwrap();
+            pipe.read_to_end(&mut bytes).unwrap();
             String::from_utf8_lossy(&bytes).into_owned()
-        });
+        }
+        command.stdin(Stdio::piped());
+        // On one pipe a warning could land in the middle of a row of results.
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().unwrap();
+        let (results, warnings) = (child.stdout.take().unwrap(), child.stderr.take().unwrap());
+        let warnings = thread::spawn(|| read(warnings));
+        let output = thread::spawn(|| read(results) + &warnings.join().unwrap());
         Self {
             child,
             output: Some(output),

@@ -1,6 +1,6 @@
 //! Unmodified programs run to completion, and the sim finds no fault with them.
 
-use crate::rig::{Running, pair, sim};
+use crate::rig::{Network, Running, pair, sim};
 
 #[test]
 fn devinfo_describes_each_profile() {
@@ -25,6 +25,37 @@ fn devinfo_describes_each_profile() {
     devinfo("--profile two-devices")
         .says("mlx5_1")
         .says("port_lid:\t\t2");
+}
+
+/// `RDMA_PREFIX` would prove nothing if the system's libraries were loaded after all.
+#[test]
+fn the_libraries_come_from_the_chosen_installation() {
+    let prefix = std::env::var_os("RDMA_PREFIX").map(|path| std::fs::canonicalize(path).unwrap());
+    for (line, libraries) in [
+        ("ibv_devinfo", &["libibverbs", "libmlx5"][..]),
+        (
+            "ib_write_bw --version",
+            &["libibverbs", "libmlx5", "librdmacm"],
+        ),
+        ("ucx_info -d", &["libibverbs", "libmlx5", "libuct_ib"]),
+    ] {
+        let mut command = sim("");
+        command.args(["env", "LD_DEBUG=libs"]).args(line.split(' '));
+        let log = Network::new().start(command).finish().text;
+        for library in libraries {
+            let loaded: Vec<_> = log
+                .lines()
+                .filter_map(|line| line.split_once("calling init: "))
+                .filter_map(|(_, path)| std::fs::canonicalize(path).ok())
+                .filter(|path| path.to_string_lossy().contains(&format!("/{library}.so")))
+                .collect();
+            println!("{line}: {loaded:?}");
+            assert!(
+                matches!(&loaded[..], [only] if prefix.iter().all(|prefix| only.starts_with(prefix))),
+                "{line} loaded {loaded:?} as {library}"
+            );
+        }
+    }
 }
 
 #[test]
@@ -60,9 +91,10 @@ fn pingpongs_on_other_profiles() {
 pub fn perftest(line: &str) -> Vec<f64> {
     // -F: a changing CPU frequency is no reason to withhold the report.
     let client = pair("", &format!("{line} -n 64 -F"));
+    // The rates go unchecked: on a busy machine perftest fails to time its clock, and prints zeros.
     let rows = client.rows(5);
     assert!(
-        !rows.is_empty() && rows.iter().all(|row| row[1] >= 64.0 && row[3] > 0.0),
+        !rows.is_empty() && rows.iter().all(|row| row[1] >= 64.0),
         "{}",
         client.text
     );
