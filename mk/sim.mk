@@ -30,5 +30,6 @@ sim-bindings:
 		--allowlist-type 'mlx5_ib_(alloc_ucontext_(req_v2|resp|resp_mask)|alloc_uctx_v2_flags|alloc_pd_resp|query_device_resp)' \
 		--allowlist-type 'mlx5_ib_((create|modify|resize)_(cq|qp|srq|ah)(_resp|_flags)?|clock_info|mmap_cmd)' \
 		--allowlist-type 'mlx5_ib_(objects|uar_.*)|mlx5_user_cmds_supp_uhw' \
+		--allowlist-var 'IB_USER_VERBS_EX_CMD_MODIFY_CQ' \
 		--allowlist-var 'UVERBS_ATTR_(UHW_.*|F_.*)|MLX5_QP_FLAG_.*|IB_USER_VERBS_CMD_FLAG_EXTENDED|RDMA_IOCTL_MAGIC'
 	rustfmt --edition 2024 crates/sim/src/verbs/kernel_bindings.rs

@@ -11,9 +11,16 @@ static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
     // Test processes that run side by side each build it, and swap it in whole.
     let fresh = program.with_extension(std::process::id().to_string());
     let mut cc = Command::new("cc");
-    cc.args(["-Wall", "-Werror", "-rdynamic", "-o"])
-        .arg(&fresh)
-        .current_dir(sources);
+    cc.args([
+        "-Wall",
+        "-Wextra",
+        "-Wno-missing-field-initializers",
+        "-Werror",
+        "-rdynamic",
+        "-o",
+    ])
+    .arg(&fresh)
+    .current_dir(sources);
     cc.args([
         "rig.c",
         "objects.c",
@@ -72,6 +79,8 @@ cases! {
     reregistration_changes_range_rights_and_domain says "lacks the REMOTE_WRITE right", "another protection domain";
     thread_and_parent_domains_carry_traffic;
     a_reply_goes_back_through_an_ah_made_from_the_completion;
+    a_failed_datagram_stops_only_the_send_queue says "no region has lkey";
+    queues_keep_to_the_limits_of_the_device says "there is no completion vector 8", "a period of 4096 us";
     unsupported_verbs_fail_like_the_kernel;
     churn_leaks_no_descriptor;
     two_devices_reach_each_other with "--profile two-devices";
@@ -86,6 +95,7 @@ cases! {
     an_srq_reports_its_limit_and_the_last_wqe says "cannot be resized";
     a_drained_qp_holds_its_sends;
     a_cq_resizes_with_its_completions says "more than the new size";
+    a_cq_cannot_shrink_below_what_was_just_posted says "holds 6 completions";
     a_cq_overrun_is_fatal says "rule 14 (CQ overrun)";
     a_cut_link_is_a_port_event with "--fault cut:1";
 

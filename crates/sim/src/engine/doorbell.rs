@@ -28,6 +28,11 @@ pub enum TraceEvent<'a> {
         /// What it wrote, in memory order.
         bytes: &'a [u8],
     },
+    /// A load from a doorbell page, which no driver may make.
+    RegisterLoad {
+        /// Where it read.
+        address: usize,
+    },
 }
 
 /// What a word of a doorbell record publishes.
@@ -128,6 +133,10 @@ impl Engine {
             }
             TraceEvent::RecordStore { address, value } => {
                 self.store_record(address, u32::from_be(value))
+            }
+            TraceEvent::RegisterLoad { address } => {
+                let detail = format!("the load at {address:#x} reads a write-only doorbell page");
+                self.shared.report.violation(Rule::DoorbellStore, detail);
             }
             TraceEvent::RegisterStore { address, bytes } => {
                 cpu.ordered = false;

@@ -26,8 +26,16 @@ pub enum QpState {
     ReadyToSend = 3,
     /// Requests in flight finish, and no new one starts.
     Draining = 4,
+    /// A request of a UC or UD QP has failed. Sends are flushed, and receives go on.
+    SendError = 5,
     /// Every WQE is flushed.
     Error = 6,
+}
+
+impl QpState {
+    pub(crate) fn flushes_sends(self) -> bool {
+        matches!(self, Self::SendError | Self::Error)
+    }
 }
 
 impl fmt::Display for QpState {
@@ -38,6 +46,7 @@ impl fmt::Display for QpState {
             Self::ReadyToReceive => "RTR",
             Self::ReadyToSend => "RTS",
             Self::Draining => "SQD",
+            Self::SendError => "SQE",
             Self::Error => "ERR",
         })
     }
@@ -171,6 +180,18 @@ impl Qp {
                 }
             }
             _ => {}
+        }
+    }
+
+    /// Follows an error completion on the send queue.
+    pub(super) fn fail_sends(&mut self, shared: &mut Shared) {
+        use QpState::{Draining, ReadyToSend, SendError};
+        if matches!(self.setup.transport, Transport::Uc | Transport::Ud)
+            && matches!(self.state, ReadyToSend | Draining | SendError)
+        {
+            (self.state, self.sq.wait) = (SendError, None);
+        } else {
+            self.enter(QpState::Error, shared);
         }
     }
 

@@ -136,7 +136,7 @@ impl Qp {
     pub(super) fn prepare(&mut self, shared: &mut Shared) -> Option<u32> {
         if self.sq.next >= self.sq.rung
             || self.sq.stalled
-            || self.state == QpState::Error
+            || self.state.flushes_sends()
             || self.is_waiting(shared)
             || self.must_disconnect_first()
         {
@@ -279,8 +279,7 @@ impl Qp {
         let Some(position) = started.position(|posted| posted.ticket == response.ticket) else {
             return;
         };
-        if self.state == QpState::Error
-            || matches!(self.sq.posted[position].stage, Stage::Failed(_))
+        if self.state.flushes_sends() || matches!(self.sq.posted[position].stage, Stage::Failed(_))
         {
             return;
         }
@@ -420,7 +419,7 @@ impl Qp {
         while retired < limit && self.sq.rung > 0 && !self.sq.stalled {
             let failure = match self.sq.posted[0].stage {
                 Stage::Done => None,
-                _ if self.state == QpState::Error => Some(Status::WR_FLUSH_ERR),
+                _ if self.state.flushes_sends() => Some(Status::WR_FLUSH_ERR),
                 Stage::Failed(status) => Some(status),
                 _ => break,
             };
@@ -482,7 +481,7 @@ impl Qp {
             .map_or(self.sq.published, |next| next.index);
         self.complete(kind, posted.index, payload, shared);
         if failure.is_some() {
-            self.enter(QpState::Error, shared);
+            self.fail_sends(shared);
         }
     }
 }

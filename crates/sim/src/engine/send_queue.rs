@@ -195,7 +195,7 @@ impl Qp {
             wqe.flaw = Some(Rejection::malformed(rule, detail));
         }
         let watched =
-            shared.config.watch_buffers && !wqe.opcode.fetches() && self.state != QpState::Error;
+            shared.config.watch_buffers && !wqe.opcode.fetches() && !self.state.flushes_sends();
         let buffers = watched.then(|| shared.regions.snapshot(self.setup.pd, wqe.pointers()));
         Posted {
             index,

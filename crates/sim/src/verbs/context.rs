@@ -50,6 +50,7 @@ fn classic(command: u32, driver: Driver) -> Option<(&'static str, Handler)> {
             (abi::IB_USER_VERBS_CMD_CREATE_CQ, false) => ("ibv_create_cq", cq::create),
             (abi::IB_USER_VERBS_CMD_CREATE_CQ, true) => ("ibv_create_cq_ex", cq::create_extended),
             (abi::IB_USER_VERBS_CMD_RESIZE_CQ, false) => ("ibv_resize_cq", cq::resize),
+            (abi::IB_USER_VERBS_EX_CMD_MODIFY_CQ, true) => ("ibv_modify_cq", cq::modify),
             (abi::IB_USER_VERBS_CMD_DESTROY_CQ, false) => ("ibv_destroy_cq", cq::destroy),
             (abi::IB_USER_VERBS_CMD_CREATE_SRQ, false) => ("ibv_create_srq", srq::create),
             (abi::IB_USER_VERBS_CMD_CREATE_XSRQ, false) => {

@@ -29,7 +29,7 @@ plain! {
     ib_uverbs_alloc_mw ib_uverbs_alloc_mw_resp ib_uverbs_open_xrcd mlx5_ib_modify_qp_resp
     ib_uverbs_create_ah mlx5_ib_create_ah_resp
     ib_uverbs_create_cq ib_uverbs_ex_create_cq ib_uverbs_ex_create_cq_resp mlx5_ib_create_cq
-    ib_uverbs_resize_cq mlx5_ib_resize_cq ib_uverbs_destroy_cq ib_uverbs_destroy_cq_resp
+    ib_uverbs_ex_modify_cq ib_uverbs_resize_cq mlx5_ib_resize_cq ib_uverbs_destroy_cq ib_uverbs_destroy_cq_resp
     ib_uverbs_create_srq ib_uverbs_create_xsrq ib_uverbs_create_srq_resp mlx5_ib_create_srq
     ib_uverbs_modify_srq ib_uverbs_query_srq ib_uverbs_query_srq_resp ib_uverbs_destroy_srq
     ib_uverbs_create_qp ib_uverbs_ex_create_qp ib_uverbs_ex_create_qp_resp mlx5_ib_create_qp

@@ -130,6 +130,19 @@ pub const IB_USER_VERBS_CMD_CLOSE_XRCD: ib_uverbs_write_cmds = 38;
 pub const IB_USER_VERBS_CMD_CREATE_XSRQ: ib_uverbs_write_cmds = 39;
 pub const IB_USER_VERBS_CMD_OPEN_QP: ib_uverbs_write_cmds = 40;
 pub type ib_uverbs_write_cmds = ::core::ffi::c_uint;
+pub const IB_USER_VERBS_EX_CMD_QUERY_DEVICE: _bindgen_ty_2 = 1;
+pub const IB_USER_VERBS_EX_CMD_CREATE_CQ: _bindgen_ty_2 = 18;
+pub const IB_USER_VERBS_EX_CMD_CREATE_QP: _bindgen_ty_2 = 24;
+pub const IB_USER_VERBS_EX_CMD_MODIFY_QP: _bindgen_ty_2 = 26;
+pub const IB_USER_VERBS_EX_CMD_CREATE_FLOW: _bindgen_ty_2 = 50;
+pub const IB_USER_VERBS_EX_CMD_DESTROY_FLOW: _bindgen_ty_2 = 51;
+pub const IB_USER_VERBS_EX_CMD_CREATE_WQ: _bindgen_ty_2 = 52;
+pub const IB_USER_VERBS_EX_CMD_MODIFY_WQ: _bindgen_ty_2 = 53;
+pub const IB_USER_VERBS_EX_CMD_DESTROY_WQ: _bindgen_ty_2 = 54;
+pub const IB_USER_VERBS_EX_CMD_CREATE_RWQ_IND_TBL: _bindgen_ty_2 = 55;
+pub const IB_USER_VERBS_EX_CMD_DESTROY_RWQ_IND_TBL: _bindgen_ty_2 = 56;
+pub const IB_USER_VERBS_EX_CMD_MODIFY_CQ: _bindgen_ty_2 = 57;
+pub type _bindgen_ty_2 = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
 pub struct ib_uverbs_cq_moderation_caps {

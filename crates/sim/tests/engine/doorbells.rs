@@ -244,3 +244,11 @@ fn a_traced_arm_takes_effect_at_its_doorbell() {
         (vec![], vec![Rule::Arming])
     );
 }
+
+#[test]
+fn a_register_must_not_be_read() {
+    let (sim, a, _b) = traced(true);
+    let address = a.qp.register.address;
+    sim.trace(TraceEvent::RegisterLoad { address });
+    assert_eq!(broken(&sim), [Rule::DoorbellStore]);
+}

@@ -31,9 +31,13 @@ fn rejected(
         text.starts_with(&format!("rule {} (", rule as u8)) && text.contains("WQE qp 0x"),
         "{text}"
     );
+    let state = match transport {
+        Transport::Rc => QpState::Error,
+        _ => QpState::SendError,
+    };
     assert_eq!(
         (a.statuses(), sim.qp_state(a.qp.qpn)),
-        (vec![Some(status)], Ok(QpState::Error))
+        (vec![Some(status)], Ok(state))
     );
     assert!(b.memory.read(0, MEMORY) == vec![0; MEMORY]);
 }

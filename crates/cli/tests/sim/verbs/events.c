@@ -139,6 +139,15 @@ void a_cq_resizes_with_its_completions(void)
 	}
 }
 
+void a_cq_cannot_shrink_below_what_was_just_posted(void)
+{
+	struct end a, b;
+	open_pair(&a, &b);
+	for (int i = 0; i < 6; i++)
+		post(&a, IBV_WR_RDMA_WRITE, 8, card_of(&b), 0);
+	EQUAL(ibv_resize_cq(a.cq, 1), EINVAL);
+}
+
 void a_cq_overrun_is_fatal(void)
 {
 	struct end a = open_device("mlx5_0", 3), b = open_end();

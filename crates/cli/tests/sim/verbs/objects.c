@@ -202,6 +202,59 @@ void a_reply_goes_back_through_an_ah_made_from_the_completion(void)
 	}
 }
 
+void a_failed_datagram_stops_only_the_send_queue(void)
+{
+	struct end a = open_device("mlx5_0", 15), b = open_device("mlx5_0", 15);
+	add_qp(&a, IBV_QPT_UD);
+	add_qp(&b, IBV_QPT_UD);
+	connect_ends(&a, &b);
+	struct ibv_ah_attr path = card_of(&b).path;
+	struct ibv_ah *from_a = ibv_create_ah(a.pd, &path), *from_b = ibv_create_ah(b.pd, &path);
+	post_receive(&a, 1024, 100);
+	post_receive(&b, 1024, 100);
+	a.mr->lkey ^= 0x5a00;
+	send_datagram(&a, from_a, b.qp->qp_num, "bad key");
+	a.mr->lkey ^= 0x5a00;
+	send_datagram(&a, from_a, b.qp->qp_num, "flushed");
+	EQUAL(next_completion(&a).status, IBV_WC_LOC_PROT_ERR);
+	EQUAL(next_completion(&a).status, IBV_WC_WR_FLUSH_ERR);
+	EQUAL(state_of(a.qp), IBV_QPS_SQE);
+	send_datagram(&b, from_b, a.qp->qp_num, "arrives");
+	EQUAL(next_completion(&a).status, IBV_WC_SUCCESS);
+	EQUAL(move(a.qp, (struct ibv_qp_attr){0}, IBV_QPS_RTS, IBV_QP_STATE), 0);
+	send_datagram(&a, from_a, b.qp->qp_num, "mended");
+	EQUAL(next_completion(&b).status, IBV_WC_SUCCESS);
+	CHECK(!strcmp(b.buffer + 1064, "mended"));
+}
+
+void queues_keep_to_the_limits_of_the_device(void)
+{
+	struct end end = open_device("mlx5_0", 15);
+	struct ibv_device_attr_ex device;
+	EQUAL(ibv_query_device_ex(end.context, NULL, &device), 0);
+	struct ibv_device_attr most = device.orig_attr;
+	REFUSED(ibv_create_cq(end.context, most.max_cqe + 1, NULL, NULL, 0), EINVAL);
+	REFUSED(ibv_create_cq(end.context, 1, NULL, NULL, end.context->num_comp_vectors), EINVAL);
+
+	struct ibv_modify_cq_attr change = {IBV_CQ_ATTR_MODERATE, {16, device.cq_mod_caps.max_cq_period}};
+	CHECK(change.moderate.cq_period);
+	EQUAL(ibv_modify_cq(end.cq, &change), 0);
+	change.moderate.cq_period++;
+	EQUAL(ibv_modify_cq(end.cq, &change), EINVAL);
+
+	struct ibv_srq_init_attr shared = {.attr = {most.max_srq_wr, most.max_srq_sge}};
+	CHECK(ibv_create_srq(end.pd, &shared));
+	REFUSED(ibv_create_srq(end.pd, &(struct ibv_srq_init_attr){.attr = {most.max_srq_wr + 1, 1}}), EINVAL);
+
+	struct ibv_qp_init_attr init = {.send_cq = end.cq, .recv_cq = end.cq, .qp_type = IBV_QPT_RC};
+	init.cap = (struct ibv_qp_cap){1, most.max_qp_wr, most.max_sge, most.max_sge};
+	CHECK(ibv_create_qp(end.pd, &init));
+	init.cap = (struct ibv_qp_cap){most.max_qp_wr + 1, 1, 1, 1};
+	REFUSED(ibv_create_qp(end.pd, &init), EINVAL);
+	init.cap = (struct ibv_qp_cap){1, most.max_qp_wr + 1, 1, 1};
+	REFUSED(ibv_create_qp(end.pd, &init), EINVAL);
+}
+
 void unsupported_verbs_fail_like_the_kernel(void)
 {
 	struct end end = open_device("mlx5_0", 15);

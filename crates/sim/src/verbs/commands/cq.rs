@@ -1,6 +1,6 @@
 //! Completion queues and completion channels.
 
-use super::device::{COMPLETION_VECTORS, MAX_CQE};
+use super::device::{COMPLETION_VECTORS, MAX_CQE, MAX_MODERATION_PERIOD};
 use super::{Command, Object, unsupported};
 use crate::engine::report::Subject;
 use crate::engine::{Arming, CqSetup, Dma};
@@ -126,11 +126,29 @@ pub(crate) fn resize(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
         usize::from(driver.cqe_size) == command.engine.cq(cqn)?.setup.entry_bytes,
         "the size of a CQE cannot change"
     );
+    command.engine.catch_up(None);
     command.engine.resize_cq(
         cqn,
         ring(driver.buf_addr, request.cqe, driver.cqe_size.into())?,
     )?;
     call.reply(&request.cqe);
+    Ok(())
+}
+
+/// Moderation lets a device delay events. This one checks the request, and delays none.
+pub(crate) fn modify(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
+    const MODERATE: u32 = 1;
+    let request: abi::ib_uverbs_ex_modify_cq = call.request();
+    let (mask, period) = (request.attr_mask, request.attr.cq_period);
+    command.cq(request.cq_handle)?;
+    require!(mask != 0, "the attribute mask is empty");
+    if mask != MODERATE {
+        return Err(unsupported(format_args!("CQ attributes {mask:#x}")));
+    }
+    require!(
+        period <= MAX_MODERATION_PERIOD,
+        "a period of {period} us is above the device's limit of {MAX_MODERATION_PERIOD}"
+    );
     Ok(())
 }
 

@@ -18,6 +18,7 @@ const MAX_QP: u32 = crate::fabric::QPS_PER_PROCESS;
 pub(super) const MAX_WQES: u32 = 1 << 15;
 pub(super) const MAX_CQE: u32 = (1 << 22) - 1;
 pub(super) const MAX_FETCHES: u8 = 16;
+pub(super) const MAX_MODERATION_PERIOD: u16 = 0xfff;
 pub(super) const COMPLETION_VECTORS: u32 = 8;
 /// libmlx5 maps the clock's page at a fixed offset. Doorbell pages lie above all such offsets.
 const CLOCK_INFO_PAGE: u64 = (abi::MLX5_IB_MMAP_CLOCK_INFO as u64) << 8;
@@ -168,6 +169,11 @@ pub(crate) fn query(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
         timestamp_mask: i64::MAX as u64,
         hca_core_clock: 1_000_000,
         device_cap_flags_ex: flags,
+        cq_moderation_caps: abi::ib_uverbs_cq_moderation_caps {
+            max_cq_moderation_count: u16::MAX,
+            max_cq_moderation_period: MAX_MODERATION_PERIOD,
+            reserved: 0,
+        },
         ..Default::default()
     };
     call.reply(&reply);

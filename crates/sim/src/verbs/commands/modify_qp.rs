@@ -82,6 +82,7 @@ fn transition(from: QpState, to: QpState, transport: Transport) -> Option<(Mask,
         ),
         (ReadyToReceive, ReadyToSend) => (Mask::SQ_PSN | requester, running),
         (ReadyToSend | Draining, ReadyToSend) => (none, running),
+        (SendError, ReadyToSend) => (none, Mask::CUR_STATE | rights),
         (ReadyToSend, Draining) => (none, Mask::EN_SQD_ASYNC_NOTIFY),
         (Draining, Draining) => (
             none,
