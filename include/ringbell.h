@@ -171,6 +171,21 @@ struct ibv_srq;
 // A flag of a device: `gid_index` is set.
 #define RINGBELL_DEVICE_GID_INDEX 1
 
+// A way for the NIC to reach GPU memory: through a dma-buf.
+#define RINGBELL_ROUTE_DMA_BUF 1
+
+// A way for the NIC to reach GPU memory: through nvidia-peermem.
+#define RINGBELL_ROUTE_PEER_MEMORY 2
+
+// The GPU orders the NIC's writes itself, so `ringbell_region_flush` returns at once.
+#define RINGBELL_FLUSH_NOT_NEEDED 0
+
+// `ringbell_region_flush` calls `cuFlushGPUDirectRDMAWrites`.
+#define RINGBELL_FLUSH_DRIVER 1
+
+// `ringbell_region_flush` has the NIC read the memory.
+#define RINGBELL_FLUSH_NIC_READ 2
+
 // A flag of `ringbell_cq_create`: the queue gets a descriptor to sleep on.
 #define RINGBELL_CQ_EVENTS 2
 
@@ -283,6 +298,22 @@ typedef enum ringbell_result {
   RINGBELL_NO_DMA_BUF = 311,
   // Writable device memory was refused, because a QP has scatter-to-CQE on by default.
   RINGBELL_SCATTER_TO_CQE = 312,
+  // libcuda is missing, too old, a stub, or unlike the kernel's module.
+  RINGBELL_NO_GPU_DRIVER = 350,
+  // There is no GPU, or none of that number.
+  RINGBELL_NO_GPU = 351,
+  // The memory is managed, so it can move while the NIC uses it.
+  RINGBELL_MANAGED_MEMORY = 352,
+  // The address or region is not GPU memory.
+  RINGBELL_NOT_GPU_MEMORY = 353,
+  // The GPU has too little free memory.
+  RINGBELL_OUT_OF_GPU_MEMORY = 354,
+  // Neither dma-buf nor nvidia-peermem could register the memory.
+  RINGBELL_NO_GPU_ROUTE = 355,
+  // The allocation is of a kind that no NIC may reach.
+  RINGBELL_NOT_RDMA_CAPABLE = 356,
+  // Any other call to libcuda failed.
+  RINGBELL_CUDA_FAILED = 357,
   // A request failed with `IBV_WC_LOC_LEN_ERR`.
   RINGBELL_FAILED_LOCAL_LENGTH = 400,
   // A request failed with `IBV_WC_LOC_QP_OP_ERR`.
@@ -740,6 +771,33 @@ typedef struct ringbell_device_info {
   // 1 if every packet carries a routing header.
   uint32_t global;
 } ringbell_device_info;
+
+// A GPU, and what it can do with a NIC.
+typedef struct ringbell_gpu_info {
+  // `sizeof` this struct, set by the caller.
+  size_t size;
+  // Its model, terminated.
+  char name[128];
+  // Its PCI address as sysfs spells it, terminated.
+  char pci_address[32];
+  // The `RINGBELL_ROUTE_` bits that it and its driver support. The kernel may lack either.
+  uint32_t routes;
+  // One `RINGBELL_FLUSH_` value.
+  uint32_t flush;
+} ringbell_gpu_info;
+
+// Where a GPU region is, and how the NIC reaches it.
+typedef struct ringbell_gpu_region_info {
+  // `sizeof` this struct, set by the caller.
+  size_t size;
+  // Why dma-buf, which is tried first, did not work. Empty if it did. It lasts as long as the
+  // region.
+  const char *why_not_dma_buf;
+  // The GPU's number.
+  uint32_t gpu;
+  // One `RINGBELL_ROUTE_` value.
+  uint32_t route;
+} ringbell_gpu_region_info;
 
 // The settings of a new QP. Null, or 0 in a field, gives the default.
 typedef struct ringbell_qp_options {
@@ -1305,6 +1363,70 @@ enum ringbell_result ringbell_region_adopt(const struct ringbell_device *device,
 // before closing the device.
 RINGBELL_API
 const struct ringbell_region_table *ringbell_device_table(const struct ringbell_device *device);
+
+// Counts the GPUs, and fails if there is none. The first call that needs libcuda loads it, and no
+// call changes the thread's current CUDA context.
+RINGBELL_API enum ringbell_result ringbell_gpu_count(uint32_t *count);
+
+// Describes the GPU that CUDA gives this number, from 0. Set `info->size` first.
+RINGBELL_API enum ringbell_result ringbell_gpu_query(uint32_t gpu, struct ringbell_gpu_info *info);
+
+// Allocates and registers `length` bytes of zeros on a GPU, in its primary context. The address
+// that `ringbell_region_query` gives is the device pointer.
+//
+// Register writable GPU memory before creating QPs, which then have scatter-to-CQE off.
+RINGBELL_API
+enum ringbell_result ringbell_region_allocate_gpu(const struct ringbell_device *device,
+                                                  uint32_t gpu,
+                                                  size_t length,
+                                                  uint32_t access,
+                                                  struct ringbell_region **region);
+
+// Registers any part of an allocation on any GPU, by its device pointer. The memory stays the
+// caller's. It and its CUDA context must outlive the region.
+RINGBELL_API
+enum ringbell_result ringbell_region_register_gpu(const struct ringbell_device *device,
+                                                  uint64_t pointer,
+                                                  size_t length,
+                                                  uint32_t access,
+                                                  struct ringbell_region **region);
+
+// Registers `length` bytes of any exporter's dma-buf, from `offset` on, with no use of CUDA.
+// Requests know the first as `address`, which has the same place in a host page as `offset`: pass
+// the device pointer, or `offset`. `fd` stays the caller's, and may be closed at once.
+RINGBELL_API
+enum ringbell_result ringbell_region_register_dma_buf(const struct ringbell_device *device,
+                                                      int fd,
+                                                      uint64_t offset,
+                                                      size_t length,
+                                                      uint64_t address,
+                                                      uint32_t access,
+                                                      struct ringbell_region **region);
+
+// Tells which GPU holds a region, and how it was registered. Set `info->size` first.
+RINGBELL_API
+enum ringbell_result ringbell_region_query_gpu(const struct ringbell_region *region,
+                                               struct ringbell_gpu_region_info *info);
+
+// Makes the data of every completion polled so far visible to the device that holds the region,
+// running kernels included. Host memory needs nothing, and a dma-buf region has the NIC read it.
+// Device memory from `ringbell_region_attach` is refused.
+RINGBELL_API enum ringbell_result ringbell_region_flush(const struct ringbell_region *region);
+
+// Copies host bytes into a GPU region through the driver, and waits for that. This is how a
+// `RINGBELL_UNDELIVERED` payload reaches its buffer.
+RINGBELL_API
+enum ringbell_result ringbell_region_copy_to_gpu(const struct ringbell_region *region,
+                                                 size_t offset,
+                                                 const void *data,
+                                                 size_t length);
+
+// Copies bytes of a GPU region to the host through the driver. Flush first for received data.
+RINGBELL_API
+enum ringbell_result ringbell_region_copy_from_gpu(const struct ringbell_region *region,
+                                                   size_t offset,
+                                                   void *buffer,
+                                                   size_t length);
 
 // Creates a completion queue that holds at least `capacity` completions. Each QP reserves its send
 // and receive depths in it. `flags` is `RINGBELL_CQ_EVENTS` or 0.

@@ -1,7 +1,30 @@
 # GPU regions. `make test` runs their tests on a stand-in libcuda.
 
-.PHONY: test-gpu
+.PHONY: test-gpu test-gpu-from-c gpu-programs
+
+TESTS += test-gpu-from-c
+
+GPU_DIR := $(abspath $(TARGET_DIR))/gpu
+GPU_SIM = $(TARGET_DIR)/debug/ringbell sim --fabric gpu-$$$$ --
+STAND_IN = LD_LIBRARY_PATH=$(GPU_DIR)
+
+$(GPU_DIR)/libcuda.so: tests/stand_in_cuda/libcuda.c
+	mkdir -p $(@D)
+	$(CC) -shared -fPIC -Wall -Wextra -Werror -Wl,-soname,libcuda.so.1 -o $@ $<
+
+gpu-programs: library
+	cargo build --workspace --features ringbell/verbs --bins --examples
+	mkdir -p $(GPU_DIR)
+	$(CC) -Wall -Wextra -Werror -Iinclude -o $(GPU_DIR)/from_c tests/cuda/from_c.c \
+		$(LIBRARY_DIR)/libringbell.a -lpthread -ldl
+
+test-gpu-from-c: gpu-programs $(GPU_DIR)/libcuda.so
+	for machine in any ordering=0 ordering=100 'dma_buf=0 host_flush=0' 'dma_buf=0 peermem=0' \
+		gpus=0 cuInit=34 cuMemAlloc_v2=1; do \
+		$(STAND_IN) STAND_IN_CUDA="$$machine" $(GPU_SIM) $(GPU_DIR)/from_c "$$machine" || exit; \
+	done
 
 # Needs an NVIDIA GPU. The NIC is the sim, unless RINGBELL_TEST_DEVICE names a real one.
-test-gpu:
+test-gpu: gpu-programs
 	cargo test --package ringbell --features cuda --test cuda -- --ignored
+	$(if $(RINGBELL_TEST_DEVICE),,$(GPU_SIM)) $(GPU_DIR)/from_c

@@ -77,6 +77,15 @@ impl ringbell_region {
             },
         })))
     }
+
+    /// What [`boxed`](Self::boxed) was given, if that was a `T`.
+    #[cfg(feature = "cuda")]
+    pub(super) fn owner<T: core::any::Any>(&self) -> Option<&T> {
+        match &self.owner {
+            Owner::Library { _registered: owner } => owner.downcast_ref(),
+            Owner::Caller { .. } => None,
+        }
+    }
 }
 
 /// What registering memory with the NIC gave.

@@ -104,6 +104,23 @@ pub enum ringbell_result {
     /// Writable device memory was refused, because a QP has scatter-to-CQE on by default.
     RINGBELL_SCATTER_TO_CQE = 312,
 
+    /// libcuda is missing, too old, a stub, or unlike the kernel's module.
+    RINGBELL_NO_GPU_DRIVER = 350,
+    /// There is no GPU, or none of that number.
+    RINGBELL_NO_GPU = 351,
+    /// The memory is managed, so it can move while the NIC uses it.
+    RINGBELL_MANAGED_MEMORY = 352,
+    /// The address or region is not GPU memory.
+    RINGBELL_NOT_GPU_MEMORY = 353,
+    /// The GPU has too little free memory.
+    RINGBELL_OUT_OF_GPU_MEMORY = 354,
+    /// Neither dma-buf nor nvidia-peermem could register the memory.
+    RINGBELL_NO_GPU_ROUTE = 355,
+    /// The allocation is of a kind that no NIC may reach.
+    RINGBELL_NOT_RDMA_CAPABLE = 356,
+    /// Any other call to libcuda failed.
+    RINGBELL_CUDA_FAILED = 357,
+
     /// A request failed with `IBV_WC_LOC_LEN_ERR`.
     RINGBELL_FAILED_LOCAL_LENGTH = 400,
     /// A request failed with `IBV_WC_LOC_QP_OP_ERR`.
@@ -292,6 +309,16 @@ texts! {
     RINGBELL_NO_DMA_BUF: c"a dma-buf cannot be registered: that needs Linux 5.12 and rdma-core 34",
     RINGBELL_SCATTER_TO_CQE: c"a QP has scatter-to-CQE on by default: register device memory \
         before creating QPs, or create them with RINGBELL_QP_NO_SCATTER_TO_CQE",
+    RINGBELL_NO_GPU_DRIVER: c"no usable NVIDIA driver: install it, or pass the GPUs into the container",
+    RINGBELL_NO_GPU: c"no such GPU: check nvidia-smi and CUDA_VISIBLE_DEVICES",
+    RINGBELL_MANAGED_MEMORY: c"managed memory cannot be registered: allocate with cudaMalloc",
+    RINGBELL_NOT_GPU_MEMORY: c"the address or region is not GPU memory",
+    RINGBELL_OUT_OF_GPU_MEMORY: c"the GPU has too little free memory",
+    RINGBELL_NO_GPU_ROUTE: c"neither dma-buf nor nvidia-peermem can register the memory: \
+        `ringbell doctor` checks both",
+    RINGBELL_NOT_RDMA_CAPABLE: c"the allocation does not allow GPUDirect RDMA: use cudaMalloc in \
+        place of a memory pool, or set gpuDirectRDMACapable for cuMemCreate",
+    RINGBELL_CUDA_FAILED: c"a call to libcuda failed",
     RINGBELL_CALL_FAILED: c"a call to rdma-core or the system failed",
 }
 

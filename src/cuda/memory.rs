@@ -140,8 +140,7 @@ impl Home {
     /// Exports the host pages that hold a range, and gives the range's offset in them. The GPU
     /// supports dma-buf.
     pub fn export(&self, pointer: u64, len: usize) -> Result<(OwnedFd, u64), Error> {
-        let offset = pointer % page_size();
-        let size = (offset + len as u64).next_multiple_of(page_size()) as usize;
+        let (offset, size) = place_in_pages(pointer, len, page_size());
         let kind = CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
         // SAFETY: the driver has the function, and on success gives a descriptor that is ours.
         self.context.enter(|| unsafe {
@@ -156,5 +155,30 @@ impl Home {
             ))?;
             Ok((OwnedFd::from_raw_fd(fd), offset))
         })
+    }
+}
+
+/// A range's offset in the pages that hold it, and their size together.
+fn place_in_pages(pointer: u64, len: usize, page: u64) -> (u64, usize) {
+    let offset = pointer % page;
+    (
+        offset,
+        (offset + len as u64).next_multiple_of(page) as usize,
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::place_in_pages;
+
+    #[test]
+    fn an_export_is_rounded_outward_to_the_hosts_own_page_size() {
+        assert_eq!(place_in_pages(0x7_1200, 0x100, 0x1000), (0x200, 0x1000));
+        assert_eq!(
+            place_in_pages(0x7_1200, 0x100, 0x1_0000),
+            (0x1200, 0x1_0000)
+        );
+        assert_eq!(place_in_pages(0x7_ffff, 2, 0x1_0000), (0xffff, 0x2_0000));
+        assert_eq!(place_in_pages(0x7_0000, 0x1_0000, 0x1_0000), (0, 0x1_0000));
     }
 }

@@ -1,5 +1,6 @@
 //! Registered GPU memory.
 
+use core::ffi::c_void;
 use core::fmt;
 use core::ops::Deref;
 use std::string::String;
@@ -140,7 +141,18 @@ impl<O> Region<O> {
     /// Fills `bytes` from the region at `offset`, through the driver. [`flush`](Self::flush) first
     /// for received data.
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), Error> {
-        let (to, len) = (bytes.as_mut_ptr().cast(), bytes.len());
+        // SAFETY: the slice is writable.
+        unsafe { self.read_raw(offset, bytes.as_mut_ptr().cast(), bytes.len()) }
+    }
+
+    /// # Safety
+    /// `to` has `len` writable bytes.
+    pub(crate) unsafe fn read_raw(
+        &self,
+        offset: usize,
+        to: *mut c_void,
+        len: usize,
+    ) -> Result<(), Error> {
         // SAFETY: both ranges are `len` bytes long.
         self.copy(offset, len, |from| unsafe {
             call!(cuMemcpyDtoH_v2(to, from, len))

@@ -2,9 +2,8 @@
  * memory is the sim's device memory, which faults when the CPU touches it.
  *
  * Settings are words like `name=number`, from STAND_IN_CUDA or stand_in_reset():
- *   gpus, gpudirect, dma_buf, host_flush, pools   1 by default
+ *   gpus, gpudirect, dma_buf, peermem, host_flush, pools   1 by default
  *   ordering   the RDMA write ordering: 0, the default, makes the sim hold writes back
- *   page       the host page size that exports must keep
  *   newest     the highest device attribute that the driver knows
  *   cuName     makes that function fail with this code
  */
@@ -39,6 +38,7 @@ struct sim {
     void *(*view)(void *, uint64_t, size_t);
     void (*flush)(void *);
     void (*hold_writes)(void *, bool);
+    void (*unload_peer_memory)(void *);
 };
 
 struct context {
@@ -161,6 +161,8 @@ int cuInit(unsigned flags)
         sim = of_launcher();
     if (sim && !started)
         sim->hold_writes(sim->self, setting("ordering", 0) == 0);
+    if (sim && !setting("peermem", 1))
+        sim->unload_peer_memory(sim->self);
     started = true;
     return OK;
 }
@@ -443,7 +445,7 @@ int cuPointerSetAttribute(const unsigned *value, int attribute, uint64_t pointer
 int cuMemGetHandleForAddressRange(int *fd, uint64_t start, size_t size, int type, uint64_t flags)
 {
     IN_CONTEXT();
-    uint64_t page = setting("page", getpagesize());
+    uint64_t page = getpagesize();
     REQUIRE(setting("dma_buf", 1), NOT_SUPPORTED);
     REQUIRE(type == 1 && flags == 0 && size && (start | size) % page == 0, INVALID_VALUE);
     struct block *block = find(start + size - page) ? find(start + size - page) : find(start + 512);

@@ -4,7 +4,7 @@ use core::ffi::{CStr, c_char};
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
-use super::{chosen, free, leak};
+use super::{chosen, free, leak, terminated};
 use crate::capi::boundary::{
     Growable, Refusal, call, given, known_flags, read_options, set_up, write_sized,
 };
@@ -151,14 +151,11 @@ pub unsafe extern "C" fn ringbell_device_query(
 ) -> ringbell_result {
     call(|| {
         let device = &given(device)?.0;
-        let (port, mut name) = (device.port(), [0; 64]);
-        for (to, from) in name[..63].iter_mut().zip(device.name().bytes()) {
-            *to = from as c_char;
-        }
+        let port = device.port();
         let described = ringbell_device_info {
             size: 0,
             pd: device.as_raw(),
-            name,
+            name: terminated(device.name()),
             gid: port.gid.octets(),
             gid_index: port.gid_index.into(),
             port: port.number.into(),

@@ -10,20 +10,23 @@ use crate::capi::result::ringbell_result::{self, *};
 use crate::verbs::{self, Device, sys};
 use crate::{Access, LocalKey, Region, RegionTable, Registration, RemoteKey};
 
-fn hold(
+pub(super) fn hold(
     device: Option<&ringbell_device>,
     access: u32,
     region: Option<&mut MaybeUninit<*mut ringbell_region>>,
-    register: impl FnOnce(&Device, Access) -> Result<verbs::Region, Refusal>,
+    register: impl FnOnce(&Device, Access) -> Result<*mut ringbell_region, Refusal>,
 ) -> ringbell_result {
     set_up(|| {
         let (device, region) = (&given(device)?.0, given(region)?);
         let _ = known_flags(access, Access::all().bits())?;
-        let owner = register(device, Access::from_bits_truncate(access))?;
-        let (registration, host) = (*owner.registration(), owner.as_ptr());
-        region.write(ringbell_region::boxed(registration, host, owner)?);
+        region.write(register(device, Access::from_bits_truncate(access))?);
         Ok(())
     })
+}
+
+fn on_host(owner: verbs::Region) -> Result<*mut ringbell_region, Refusal> {
+    let (registration, host) = (*owner.registration(), owner.as_ptr());
+    Ok(ringbell_region::boxed(registration, host, owner)?)
 }
 
 /// Allocates and registers `length` bytes of zeros, aligned to a page, with `RINGBELL_ACCESS_`
@@ -36,7 +39,7 @@ pub extern "C" fn ringbell_region_allocate(
     region: Option<&mut MaybeUninit<*mut ringbell_region>>,
 ) -> ringbell_result {
     hold(device, access, region, |device, access| {
-        Ok(device.allocate(length, access)?)
+        on_host(device.allocate(length, access)?)
     })
 }
 
@@ -52,7 +55,7 @@ pub unsafe extern "C" fn ringbell_region_register(
     hold(device, access, region, |device, access| {
         let start = given(core::ptr::NonNull::new(data))?.as_ptr().cast();
         // SAFETY: the caller vouches for the memory.
-        Ok(unsafe { device.register_raw(start, length, access) }?)
+        on_host(unsafe { device.register_raw(start, length, access) }?)
     })
 }
 

@@ -1,5 +1,6 @@
 //! The calls that set things up through rdma-core. Their handles are the library's, on the heap.
 
+use core::ffi::c_char;
 use core::ptr::NonNull;
 use std::boxed::Box;
 
@@ -7,6 +8,9 @@ use std::boxed::Box;
 pub(super) mod device;
 
 mod memory;
+
+#[cfg(feature = "cuda")]
+mod gpu;
 
 mod queues;
 
@@ -30,4 +34,10 @@ unsafe fn free<T: ?Sized>(value: *mut T) {
 /// In C's options, 0 stands for the default.
 fn chosen(value: u32) -> Option<u32> {
     (value != 0).then_some(value)
+}
+
+/// As much of `text` as leaves room for a NUL.
+fn terminated<const N: usize>(text: &str) -> [c_char; N] {
+    let mut bytes = text.bytes().take(N - 1);
+    core::array::from_fn(|_| bytes.next().unwrap_or(0) as c_char)
 }

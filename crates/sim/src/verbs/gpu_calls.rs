@@ -18,6 +18,7 @@ pub struct GpuCalls {
     view: extern "C" fn(&Sim, usize, usize) -> usize,
     flush: extern "C" fn(&Sim),
     hold_writes: extern "C" fn(&Sim, bool),
+    unload_peer_memory: extern "C" fn(&Sim),
 }
 
 fn code(result: Result<i32>) -> i32 {
@@ -53,6 +54,10 @@ extern "C" fn hold_writes(sim: &Sim, hold_writes: bool) {
     });
 }
 
+extern "C" fn unload_peer_memory(sim: &Sim) {
+    sim.lock().arena.platform.peer_memory = false;
+}
+
 impl GpuCalls {
     /// The calls of `sim`.
     pub fn new(sim: &Sim) -> Box<Self> {
@@ -64,6 +69,7 @@ impl GpuCalls {
             view,
             flush,
             hold_writes,
+            unload_peer_memory,
         })
     }
 

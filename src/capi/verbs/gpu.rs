@@ -1,0 +1,281 @@
+//! GPU regions, and other device memory.
+
+use core::ffi::{c_char, c_int, c_void};
+use core::mem::MaybeUninit;
+use std::ffi::CString;
+use std::os::fd::BorrowedFd;
+
+use super::device::ringbell_device;
+use super::memory::hold;
+use super::terminated;
+use crate::capi::boundary::{Growable, Refusal, array, given, set_up, write_sized};
+use crate::capi::region::{ringbell_region, ringbell_region_data};
+use crate::capi::result::ringbell_result::{self, *};
+use crate::cuda::{self, Error, Flush, Gpu, Route};
+use crate::verbs::DeviceRegion;
+
+/// A way for the NIC to reach GPU memory: through a dma-buf.
+pub const RINGBELL_ROUTE_DMA_BUF: u32 = 1;
+/// A way for the NIC to reach GPU memory: through nvidia-peermem.
+pub const RINGBELL_ROUTE_PEER_MEMORY: u32 = 2;
+
+/// The GPU orders the NIC's writes itself, so `ringbell_region_flush` returns at once.
+pub const RINGBELL_FLUSH_NOT_NEEDED: u32 = 0;
+/// `ringbell_region_flush` calls `cuFlushGPUDirectRDMAWrites`.
+pub const RINGBELL_FLUSH_DRIVER: u32 = 1;
+/// `ringbell_region_flush` has the NIC read the memory.
+pub const RINGBELL_FLUSH_NIC_READ: u32 = 2;
+
+/// A GPU, and what it can do with a NIC.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ringbell_gpu_info {
+    /// `sizeof` this struct, set by the caller.
+    pub size: usize,
+    /// Its model, terminated.
+    pub name: [c_char; 128],
+    /// Its PCI address as sysfs spells it, terminated.
+    pub pci_address: [c_char; 32],
+    /// The `RINGBELL_ROUTE_` bits that it and its driver support. The kernel may lack either.
+    pub routes: u32,
+    /// One `RINGBELL_FLUSH_` value.
+    pub flush: u32,
+}
+
+// SAFETY: it starts with its size, and is integers with no padding.
+unsafe impl Growable for ringbell_gpu_info {}
+
+/// Where a GPU region is, and how the NIC reaches it.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ringbell_gpu_region_info {
+    /// `sizeof` this struct, set by the caller.
+    pub size: usize,
+    /// Why dma-buf, which is tried first, did not work. Empty if it did. It lasts as long as the
+    /// region.
+    pub why_not_dma_buf: *const c_char,
+    /// The GPU's number.
+    pub gpu: u32,
+    /// One `RINGBELL_ROUTE_` value.
+    pub route: u32,
+}
+
+// SAFETY: it starts with its size, and is integers and a raw pointer with no padding.
+unsafe impl Growable for ringbell_gpu_region_info {}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        let result = match &error {
+            Error::NoDriver(_) => RINGBELL_NO_GPU_DRIVER,
+            Error::NoGpu | Error::UnknownGpu { .. } => RINGBELL_NO_GPU,
+            Error::Managed => RINGBELL_MANAGED_MEMORY,
+            Error::NotGpuMemory(_) => RINGBELL_NOT_GPU_MEMORY,
+            Error::OutOfBounds { .. } => RINGBELL_OUT_OF_BOUNDS,
+            Error::OutOfMemory(_) => RINGBELL_OUT_OF_GPU_MEMORY,
+            Error::NoRoute { .. } => RINGBELL_NO_GPU_ROUTE,
+            Error::NotRdmaCapable => RINGBELL_NOT_RDMA_CAPABLE,
+            Error::Call { .. } => RINGBELL_CUDA_FAILED,
+            Error::Verbs(cause) => cause.into(),
+        };
+        Self::new(result, &error)
+    }
+}
+
+/// The owner of a GPU region's handle.
+struct OnGpu {
+    region: cuda::Region,
+    why_not_dma_buf: CString,
+}
+
+fn on_gpu(region: cuda::Region) -> Result<*mut ringbell_region, Refusal> {
+    let why_not_dma_buf = match region.route() {
+        Route::DmaBuf => CString::default(),
+        Route::PeerMemory { dma_buf } => CString::new(dma_buf.as_str()).unwrap_or_default(),
+    };
+    let registration = *region.registration();
+    let owner = OnGpu {
+        region,
+        why_not_dma_buf,
+    };
+    Ok(ringbell_region::boxed(
+        registration,
+        core::ptr::null_mut(),
+        owner,
+    )?)
+}
+
+fn gpu_owner(region: Option<&ringbell_region>) -> Result<&OnGpu, Refusal> {
+    let text =
+        "the region is not from ringbell_region_allocate_gpu or ringbell_region_register_gpu";
+    (given(region)?.owner()).ok_or_else(|| Refusal::new(RINGBELL_NOT_GPU_MEMORY, &text))
+}
+
+/// Counts the GPUs, and fails if there is none. The first call that needs libcuda loads it, and no
+/// call changes the thread's current CUDA context.
+#[unsafe(no_mangle)]
+pub extern "C" fn ringbell_gpu_count(count: Option<&mut MaybeUninit<u32>>) -> ringbell_result {
+    set_up(|| {
+        given(count)?.write(Gpu::count()?);
+        Ok(())
+    })
+}
+
+/// Describes the GPU that CUDA gives this number, from 0. Set `info->size` first.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_gpu_query(
+    gpu: u32,
+    info: *mut ringbell_gpu_info,
+) -> ringbell_result {
+    set_up(|| {
+        let gpu = Gpu::open(gpu)?;
+        let described = ringbell_gpu_info {
+            size: 0,
+            name: terminated(gpu.name()),
+            pci_address: terminated(gpu.pci_address()),
+            routes: u32::from(gpu.supports_dma_buf()) * RINGBELL_ROUTE_DMA_BUF
+                + u32::from(gpu.supports_gpudirect()) * RINGBELL_ROUTE_PEER_MEMORY,
+            flush: match gpu.flush_method() {
+                Flush::NotNeeded => RINGBELL_FLUSH_NOT_NEEDED,
+                Flush::Driver => RINGBELL_FLUSH_DRIVER,
+                Flush::NicRead => RINGBELL_FLUSH_NIC_READ,
+            },
+        };
+        // SAFETY: the caller vouches for the struct.
+        Ok(unsafe { write_sized(info, described) }?)
+    })
+}
+
+/// Allocates and registers `length` bytes of zeros on a GPU, in its primary context. The address
+/// that `ringbell_region_query` gives is the device pointer.
+///
+/// Register writable GPU memory before creating QPs, which then have scatter-to-CQE off.
+#[unsafe(no_mangle)]
+pub extern "C" fn ringbell_region_allocate_gpu(
+    device: Option<&ringbell_device>,
+    gpu: u32,
+    length: usize,
+    access: u32,
+    region: Option<&mut MaybeUninit<*mut ringbell_region>>,
+) -> ringbell_result {
+    hold(device, access, region, |device, access| {
+        on_gpu(device.allocate_gpu(&Gpu::open(gpu)?, length, access)?)
+    })
+}
+
+/// Registers any part of an allocation on any GPU, by its device pointer. The memory stays the
+/// caller's. It and its CUDA context must outlive the region.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_region_register_gpu(
+    device: Option<&ringbell_device>,
+    pointer: u64,
+    length: usize,
+    access: u32,
+    region: Option<&mut MaybeUninit<*mut ringbell_region>>,
+) -> ringbell_result {
+    hold(device, access, region, |device, access| {
+        // SAFETY: the caller vouches for the memory.
+        on_gpu(unsafe { device.register_gpu_raw(pointer, length, access) }?)
+    })
+}
+
+/// Registers `length` bytes of any exporter's dma-buf, from `offset` on, with no use of CUDA.
+/// Requests know the first as `address`, which has the same place in a host page as `offset`: pass
+/// the device pointer, or `offset`. `fd` stays the caller's, and may be closed at once.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_region_register_dma_buf(
+    device: Option<&ringbell_device>,
+    fd: c_int,
+    offset: u64,
+    length: usize,
+    address: u64,
+    access: u32,
+    region: Option<&mut MaybeUninit<*mut ringbell_region>>,
+) -> ringbell_result {
+    hold(device, access, region, |device, access| {
+        if fd < 0 {
+            return Err(Refusal::new(RINGBELL_BAD_ARGUMENT, &"fd is negative"));
+        }
+        // SAFETY: the caller keeps it open during the call.
+        let fd = unsafe { BorrowedFd::borrow_raw(fd) };
+        let owner = device.register_dma_buf(fd, offset, length, address, access)?;
+        let registration = *owner.registration();
+        Ok(ringbell_region::boxed(
+            registration,
+            core::ptr::null_mut(),
+            owner,
+        )?)
+    })
+}
+
+/// Tells which GPU holds a region, and how it was registered. Set `info->size` first.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_region_query_gpu(
+    region: Option<&ringbell_region>,
+    info: *mut ringbell_gpu_region_info,
+) -> ringbell_result {
+    set_up(|| {
+        let owner = gpu_owner(region)?;
+        let described = ringbell_gpu_region_info {
+            size: 0,
+            why_not_dma_buf: owner.why_not_dma_buf.as_ptr(),
+            gpu: owner.region.gpu().ordinal(),
+            route: match owner.region.route() {
+                Route::DmaBuf => RINGBELL_ROUTE_DMA_BUF,
+                Route::PeerMemory { .. } => RINGBELL_ROUTE_PEER_MEMORY,
+            },
+        };
+        // SAFETY: the caller vouches for the struct.
+        Ok(unsafe { write_sized(info, described) }?)
+    })
+}
+
+/// Makes the data of every completion polled so far visible to the device that holds the region,
+/// running kernels included. Host memory needs nothing, and a dma-buf region has the NIC read it.
+/// Device memory from `ringbell_region_attach` is refused.
+#[unsafe(no_mangle)]
+pub extern "C" fn ringbell_region_flush(region: Option<&ringbell_region>) -> ringbell_result {
+    set_up(|| {
+        let region = given(region)?;
+        if let Some(owner) = region.owner::<OnGpu>() {
+            owner.region.flush()?;
+        } else if let Some(registered) = region.owner::<DeviceRegion>() {
+            registered.flush()?;
+        } else if ringbell_region_data(Some(region)).is_null() {
+            let text = "ringbell cannot flush device memory that it did not register";
+            return Err(Refusal::new(RINGBELL_MISMATCH, &text));
+        }
+        Ok(())
+    })
+}
+
+/// Copies host bytes into a GPU region through the driver, and waits for that. This is how a
+/// `RINGBELL_UNDELIVERED` payload reaches its buffer.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_region_copy_to_gpu(
+    region: Option<&ringbell_region>,
+    offset: usize,
+    data: *const c_void,
+    length: usize,
+) -> ringbell_result {
+    set_up(|| {
+        // SAFETY: the caller vouches for the bytes.
+        let bytes = unsafe { array(data.cast::<u8>(), length) }?;
+        Ok(gpu_owner(region)?.region.write(offset, bytes)?)
+    })
+}
+
+/// Copies bytes of a GPU region to the host through the driver. Flush first for received data.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_region_copy_from_gpu(
+    region: Option<&ringbell_region>,
+    offset: usize,
+    buffer: *mut c_void,
+    length: usize,
+) -> ringbell_result {
+    set_up(|| {
+        let owner = gpu_owner(region)?;
+        given((length == 0 || !buffer.is_null()).then_some(()))?;
+        // SAFETY: the caller vouches for the buffer.
+        Ok(unsafe { owner.region.read_raw(offset, buffer, length) }?)
+    })
+}
