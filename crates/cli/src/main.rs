@@ -1,6 +1,7 @@
 //! The `ringbell` command. Each subcommand is a module with `Args` and `run`.
 
 mod bench;
+mod doctor;
 mod sim;
 mod stock;
 
@@ -21,12 +22,14 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Bench(bench::Args),
+    Doctor(doctor::Args),
     Sim(sim::Args),
 }
 
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Bench(args) => bench::run(args),
+        Command::Doctor(args) => doctor::run(args),
         Command::Sim(args) => sim::run(args),
     };
     result.unwrap_or_else(|error| {

@@ -1,0 +1,154 @@
+//! The report for people.
+
+use super::nic::Nic;
+use super::pci::{Distance, Path};
+use super::problems::Severity;
+use super::{Machine, Report};
+use std::io::{Result, Write};
+
+pub fn size(bytes: u64) -> String {
+    let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
+    let whole = |&(shift, _): &(u32, _)| bytes != 0 && bytes.trailing_zeros() >= shift;
+    let (shift, unit) = units.into_iter().find(whole).unwrap_or((0, "bytes"));
+    format!("{} {unit}", bytes >> shift)
+}
+
+fn row(out: &mut impl Write, label: &str, value: &str) -> Result<()> {
+    writeln!(out, "  {label:<16}{value}")
+}
+
+fn known(value: &Option<String>) -> &str {
+    value.as_deref().unwrap_or("unknown")
+}
+
+fn answer(value: impl Into<Option<bool>>) -> &'static str {
+    (value.into()).map_or("unknown", |yes| if yes { "yes" } else { "no" })
+}
+
+fn host(out: &mut impl Write, Machine { host, .. }: &Machine) -> Result<()> {
+    writeln!(out, "Host")?;
+    row(out, "kernel", known(&host.kernel))?;
+    row(
+        out,
+        "rdma-core",
+        host.rdma_core.as_deref().unwrap_or("missing"),
+    )?;
+    let mut memlock = host.memlock.soft.map_or("unlimited".into(), size);
+    if host.memlock.exempt && host.memlock.soft.is_some() {
+        memlock += ", which CAP_IPC_LOCK lifts for this process";
+    }
+    row(out, "memlock", &memlock)
+}
+
+fn nic(out: &mut impl Write, nic: &Nic) -> Result<()> {
+    let note = if nic.simulated {
+        " (the software NIC)"
+    } else {
+        ""
+    };
+    writeln!(out, "\nNIC {}{note}", nic.name)?;
+    row(out, "PCI address", known(&nic.pci_address))?;
+    row(out, "board", known(&nic.board))?;
+    row(out, "firmware", known(&nic.firmware))?;
+    if nic.mlx5 {
+        row(out, "BlueFlame", answer(nic.blueflame))?;
+        row(out, "dma-buf", answer(nic.dma_buf))?;
+        let formats = nic.timestamps.join(", ");
+        row(
+            out,
+            "timestamps",
+            if formats.is_empty() { "none" } else { &formats },
+        )?;
+    }
+    for port in &nic.ports {
+        let mut text = format!("{}, {}, MTU {}", port.state, port.link_layer, port.mtu);
+        if port.link_layer == "infiniband" {
+            text += &format!(", LID {}", port.lid);
+        }
+        row(out, &format!("port {}", port.number), &text)?;
+        for gid in &port.gids {
+            let mut text = format!("{}, {}", gid.address, gid.kind);
+            if let Some(interface) = &gid.interface {
+                text += &format!(", on {interface}");
+            }
+            if port.default_gid.map(u32::from) == Some(gid.index) {
+                text += " (default)";
+            }
+            row(out, &format!("  GID {}", gid.index), &text)?;
+        }
+    }
+    Ok(())
+}
+
+fn way(path: &Path) -> String {
+    let distance = match path.distance {
+        Distance::Switch => "one PCIe switch",
+        Distance::Switches => "several PCIe switches",
+        Distance::HostBridge => "the CPU's host bridge",
+        Distance::NumaNode => "two host bridges of one NUMA node",
+        Distance::Sockets => "the link between NUMA nodes",
+    };
+    let acs = if !path.acs_redirects.is_empty() {
+        format!("ACS redirects at {}", path.acs_redirects.join(", "))
+    } else if path.acs_unreadable.is_empty() {
+        "ACS does not redirect".into()
+    } else {
+        "ACS is unreadable (it takes root)".into()
+    };
+    format!("through {distance}; {acs}")
+}
+
+fn gpus(out: &mut impl Write, machine: &Machine) -> Result<()> {
+    let cuda = &machine.cuda;
+    if cuda.version.is_some() || cuda.driver.is_some() {
+        writeln!(out, "\nNVIDIA driver")?;
+        row(out, "version", known(&cuda.driver))?;
+        row(out, "CUDA", known(&cuda.version))?;
+        row(out, "open modules", answer(cuda.open_modules))?;
+        row(
+            out,
+            "nvidia-peermem",
+            cuda.peermem.as_deref().unwrap_or("not loaded"),
+        )?;
+    }
+    if machine.gpus.is_empty() {
+        writeln!(out, "\nNo GPU: {}", known(&cuda.error))?;
+    }
+    for gpu in &machine.gpus {
+        writeln!(out, "\nGPU {} ({})", gpu.index, gpu.name)?;
+        row(out, "PCI address", &gpu.pci_address)?;
+        row(out, "GPUDirect RDMA", answer(gpu.gpudirect))?;
+        row(out, "dma-buf", answer(gpu.dma_buf))?;
+        row(out, "flush", gpu.flush)?;
+        for nic in machine.nics.iter().filter(|nic| nic.mlx5) {
+            let joins = |path: &&Path| path.gpu == gpu.index && path.nic == nic.name;
+            let path = machine.paths.iter().find(joins).map(way);
+            row(out, &format!("to {} ", nic.name), known(&path))?;
+        }
+    }
+    Ok(())
+}
+
+pub fn print(out: &mut impl Write, Report { machine, problems }: &Report) -> Result<()> {
+    host(out, machine)?;
+    machine.nics.iter().try_for_each(|it| nic(out, it))?;
+    if machine.nics.is_empty() {
+        writeln!(out, "\nNo RDMA device")?;
+    }
+    gpus(out, machine)?;
+    for found in problems {
+        let severity = match found.severity {
+            Severity::Error => "error",
+            Severity::Warning => "warning",
+        };
+        writeln!(
+            out,
+            "\n{severity}: {}\n  cure: {}",
+            found.problem, found.cure
+        )?;
+    }
+    if problems.is_empty() {
+        writeln!(out, "\nNo problem found.")?;
+    }
+    Ok(())
+}
