@@ -117,22 +117,18 @@ impl<T: Transport> Twins<T> {
         while !sends.is_empty() || !receives.is_empty() {
             let take_send = receives.is_empty() || (!sends.is_empty() && self.random.bool());
             cqes.push(if take_send {
-                sends.remove(0)
+                [sends.remove(0); 2]
             } else {
                 receives.remove(0)
             });
         }
-        for cqe in &cqes {
-            let mut entry = vec![0; self.stock.cq.ring.stride as usize - 64];
-            self.random.fill(&mut entry);
-            entry.extend(cqe.0);
-            (self
-                .stock
-                .device
-                .sim()
-                .inject_cqe(self.stock.cq.cqn, &entry))
-            .unwrap();
-            self.rig.sim.inject_cqe(self.cq.raw.cqn, &entry).unwrap();
+        for pair in &cqes {
+            let mut front = vec![0; self.stock.cq.ring.stride as usize - 64];
+            self.random.fill(&mut front);
+            let [theirs, ours] = pair.map(|cqe| [&front[..], &cqe.0].concat());
+            let stock = self.stock.device.sim();
+            stock.inject_cqe(self.stock.cq.cqn, &theirs).unwrap();
+            self.rig.sim.inject_cqe(self.cq.raw.cqn, &ours).unwrap();
         }
 
         let mut cqes = cqes.iter();
@@ -144,7 +140,7 @@ impl<T: Transport> Twins<T> {
                 (theirs.len(), ours.len()),
                 (max.min(cqes.len()), max.min(cqes.len()))
             );
-            for ((wc, outcome), cqe) in theirs.iter().zip(ours).zip(&mut cqes) {
+            for ((wc, outcome), [cqe, _]) in theirs.iter().zip(ours).zip(&mut cqes) {
                 assert_eq!(
                     Report::of_verbs(wc, cqe),
                     Report::of_outcome(outcome),
@@ -236,7 +232,8 @@ impl<T: Transport> Twins<T> {
         cqes
     }
 
-    fn receive_cqes(&mut self, most: usize) -> Vec<Cqe> {
+    /// Each is for libmlx5 and for ringbell, and the two differ in their counters at most.
+    fn receive_cqes(&mut self, most: usize) -> Vec<[Cqe; 2]> {
         let outstanding = &mut self.receives.outstanding;
         let count = self.random.usize(..=outstanding.len().min(most));
         if self.srq.is_some() {
@@ -247,16 +244,24 @@ impl<T: Transport> Twins<T> {
             self.random.shuffle(&mut outstanding[..count]);
         }
         let completed: Vec<_> = outstanding.drain(..count).collect();
-        let to_cqe = |Posted { pieces, counter }| {
-            if self.random.u8(..10) == 0 {
-                return self.error(Cqe::RECEIVE_ERROR, counter);
-            }
-            let longest = self.random.choice([32, 66, 4096]).unwrap();
-            let len = self.random.usize(..=total(&pieces).min(longest));
-            let opcode = self.random.u8(1..=4);
-            let cqe = self.cqe(opcode, counter).byte_count(len as u32);
-            self.scatter(cqe, len)
+        let to_pair = |Posted { pieces, counters }| {
+            let cqe = self.receive_cqe(total(&pieces));
+            counters.map(|counter| cqe.with(60, &counter.to_be_bytes()))
         };
-        completed.into_iter().map(to_cqe).collect()
+        completed.into_iter().map(to_pair).collect()
+    }
+
+    /// An entry for a receive of `room` bytes, with no counter yet.
+    fn receive_cqe(&mut self, room: usize) -> Cqe {
+        if self.random.u8(..10) == 0 {
+            return self.error(Cqe::RECEIVE_ERROR, 0);
+        }
+        let longest = self.random.choice([32, 66, 4096]).unwrap();
+        let (len, opcode) = (
+            self.random.usize(..=room.min(longest)),
+            self.random.u8(1..=4),
+        );
+        let cqe = self.cqe(opcode, 0).byte_count(len as u32);
+        self.scatter(cqe, len)
     }
 }

@@ -12,13 +12,13 @@ use crate::twins::{Twins, assert_same_record, pieces};
 /// A receive that both sides have accepted.
 pub struct Posted {
     pub pieces: Vec<Range<usize>>,
-    /// What its CQE names it by.
-    pub counter: u16,
+    /// What a CQE names it by, for libmlx5 and for ringbell.
+    pub counters: [u16; 2],
 }
 
 #[derive(Default)]
 pub struct Receives {
-    next_counter: u16,
+    next_counters: [u16; 2],
     pub outstanding: Vec<Posted>,
 }
 
@@ -88,16 +88,24 @@ impl<T: Transport> Twins<T> {
         assert_eq!(pushed, accepted, "receives accepted");
 
         for (pieces, _) in batch.into_iter().take(accepted) {
-            let counter = self.receives.next_counter;
-            self.receives.next_counter = match shared {
-                true => u16::from_be_bytes(entry(rings[0], counter)[2..4].try_into().unwrap()),
-                false => counter.wrapping_add(1),
-            };
-            self.receives.outstanding.push(Posted { pieces, counter });
+            let counters = self.receives.next_counters;
+            self.receives.next_counters = [0, 1].map(|side| match shared {
+                true => {
+                    let link = entry(rings[side], counters[side]);
+                    u16::from_be_bytes([link[2], link[3]])
+                }
+                false => counters[side].wrapping_add(1),
+            });
+            self.receives.outstanding.push(Posted { pieces, counters });
         }
-        for Posted { pieces, counter } in &self.receives.outstanding {
-            let [theirs, ours] = rings.map(|ring| entry(ring, *counter));
-            assert_eq!(theirs, ours, "receive {counter}: {pieces:?}");
+        for Posted { pieces, counters } in &self.receives.outstanding {
+            let [mut theirs, ours] = [0, 1].map(|side| entry(rings[side], counters[side]));
+            if shared && self.stock.release > 44 {
+                // Difference: ringbell and release 44 reuse an SRQ's entries in the order that they
+                // completed, and release 65 by index. So each side's own links are followed.
+                theirs[2..4].copy_from_slice(&ours[2..4]);
+            }
+            assert_eq!(theirs, ours, "receive {counters:?}: {pieces:?}");
         }
         assert_same_record(records[0], records[1]);
     }
