@@ -92,6 +92,9 @@ struct ibv_srq;
 // A flag of a send ring: bulk calls use no vector instructions. They write the same bytes.
 #define RINGBELL_SQ_NO_SIMD 2
 
+// A flag of a send ring: the device has memory windows. Binding them also takes 4 blocks or more.
+#define RINGBELL_SQ_WINDOWS 4
+
 // The default signalling: about one request in each half ring is signalled so that space comes
 // back, and is not reported unless it fails.
 #define RINGBELL_SIGNAL_KEEP_ALIVE 0
@@ -150,8 +153,20 @@ struct ibv_srq;
 // In completions only: a raw request of another opcode.
 #define RINGBELL_OP_OTHER 10
 
+// In completions only: the binding of a memory window.
+#define RINGBELL_OP_BIND 11
+
+// In completions only: the invalidation of a local key.
+#define RINGBELL_OP_INVALIDATE 12
+
 // The most non-empty pieces in one request. No queue allows as many slices.
 #define RINGBELL_MAX_PIECES 64
+
+// With `RINGBELL_IMMEDIATE(value)`: every page carries the value, and not only the last.
+#define RINGBELL_EACH_PAGE 16
+
+// The id of each receive that `ringbell_refill` posts.
+#define RINGBELL_BUFFERLESS 18446744073709551615ull
 
 // In a completion's flags: `immediate` is the peer's value.
 #define RINGBELL_WITH_IMMEDIATE 1
@@ -256,6 +271,10 @@ typedef enum ringbell_result {
   RINGBELL_NOT_RESERVED = 114,
   // Two lists of pages differ in length or are empty, or a page has no bytes.
   RINGBELL_BAD_PAGES = 115,
+  // The device does not offer memory windows, or the ring is too small for a bind.
+  RINGBELL_WINDOWS_UNSUPPORTED = 120,
+  // The range of a window is longer than 2 GiB.
+  RINGBELL_WINDOW_TOO_LONG = 121,
   // A description breaks one of its rules.
   RINGBELL_BAD_GEOMETRY = 200,
   // The queue has been posted to or polled by other code.
@@ -708,6 +727,29 @@ typedef struct ringbell_transfer {
   // The length in bytes, at most 1 GiB.
   uint64_t length;
 } ringbell_transfer;
+
+// One datagram of a burst.
+typedef struct ringbell_datagram {
+  // Its data.
+  struct ringbell_slice data;
+  // Where it goes.
+  const struct ringbell_destination *to;
+} ringbell_datagram;
+
+// Where pages lie in a region: page `i` starts at `offset + indices[i] * stride`.
+typedef struct ringbell_page_list {
+  // The offset of index 0 in the region.
+  uint64_t offset;
+  // The index of each page, in the order of posting.
+  const uint32_t *indices;
+  // The bytes from one index to the next.
+  uint32_t stride;
+} ringbell_page_list;
+
+// A checked transfer of pages, and how much of it has been posted.
+typedef struct ringbell_pages {
+  uint64_t opaque[24];
+} ringbell_pages;
 
 // Reserved 64-byte blocks of a send ring. They may wrap around its end.
 typedef struct ringbell_blocks {
@@ -1269,6 +1311,68 @@ enum ringbell_result ringbell_read_bulk(struct ringbell_sq *sq,
                                         uint64_t first_id,
                                         uint64_t flags,
                                         size_t *taken);
+
+// Posts each datagram, just as `ringbell_write_bulk` posts WRITEs. UD.
+RINGBELL_API
+enum ringbell_result ringbell_send_burst(struct ringbell_sq *sq,
+                                         const struct ringbell_datagram *datagrams,
+                                         size_t count,
+                                         uint64_t first_id,
+                                         uint64_t flags,
+                                         size_t *taken);
+
+// As `ringbell_ring` for each queue, with fewer barriers. A queue may be listed twice.
+RINGBELL_API enum ringbell_result ringbell_ring_all(struct ringbell_sq *const *sqs, size_t count);
+
+// Pairs `count` pages of `page_length` bytes, and checks that each lies within its region. The
+// local region and both arrays of indices must stay as they are while `pages` is posted.
+//
+// Page `i` has the id `first_id + i`, and only the last page's completion is reported. A QP works
+// in order, so the id of the first failure also says how many pages finished.
+RINGBELL_API
+enum ringbell_result ringbell_pages_init(const struct ringbell_region *local,
+                                         const struct ringbell_page_list *local_pages,
+                                         const struct ringbell_remote_region *remote,
+                                         const struct ringbell_page_list *remote_pages,
+                                         size_t count,
+                                         uint32_t page_length,
+                                         uint64_t first_id,
+                                         struct ringbell_pages *pages);
+
+// Posts a WRITE for as many of the remaining pages as fit, and sets `*remaining`. It fails only if
+// it took none. To resume, poll and call it again. RC and UC.
+//
+// `flags` may have `RINGBELL_MORE`, `RINGBELL_IMMEDIATE(value)` and `RINGBELL_EACH_PAGE`.
+RINGBELL_API
+enum ringbell_result ringbell_write_pages(struct ringbell_sq *sq,
+                                          struct ringbell_pages *pages,
+                                          uint64_t flags,
+                                          size_t *remaining);
+
+// As `ringbell_write_pages`, with READs into the local pages. `flags` is `RINGBELL_MORE` or 0. RC.
+RINGBELL_API
+enum ringbell_result ringbell_read_pages(struct ringbell_sq *sq,
+                                         struct ringbell_pages *pages,
+                                         uint64_t flags,
+                                         size_t *remaining);
+
+// Fills a shared receive queue with receives that have no buffer, for WRITEs with immediate.
+// Returns how many it posted, or a `ringbell_result` negated.
+RINGBELL_API int ringbell_refill(struct ringbell_rq *srq);
+
+// Takes up to `max` completions, refills `srq`, and returns how many there were, or a
+// `ringbell_result` negated.
+//
+// A WRITE that took a bufferless receive adds one to `counts[immediate]`. Every other completion
+// goes to `other`, as does such a WRITE if its immediate is `tags` or more.
+RINGBELL_API
+int ringbell_poll_immediates(struct ringbell_cq *cq,
+                             int max,
+                             uint64_t *counts,
+                             uint32_t tags,
+                             struct ringbell_rq *srq,
+                             ringbell_report_fn other,
+                             void *context);
 
 // Finds `count` free blocks for one WQE that the caller writes itself, and clears its control
 // segment. The other bytes are stale.

@@ -8,7 +8,7 @@ ibv="$ibv|alloc_pd|dealloc_pd|reg_mr|reg_mr_iova2|dereg_mr|init_ah_from_wc|creat
 ibv="$ibv|create_cq|destroy_cq|create_srq|destroy_srq|query_srq"
 ibv="$ibv|create_qp|destroy_qp|modify_qp|query_qp|qp_to_qp_ex|get_async_event|ack_async_event"
 ibv="$ibv|create_comp_channel|destroy_comp_channel|get_cq_event|ack_cq_events|resize_cq"
-mlx5dv='is_supported|query_device|init_obj|create_cq|create_qp'
+mlx5dv='is_supported|query_device|init_obj|create_cq|create_qp|create_wq|get_clock_info'
 
 work=$(mktemp -d)
 trap 'rm -r "$work"' EXIT
@@ -23,6 +23,9 @@ echo '#include <infiniband/mlx5dv.h>' >"$work/verbs.h"
     --allowlist-type 'verbs_context|ibv_qp_ex|ibv_(access|send|wc)_flags|ibv_create_cq_(wc|attr)_flags' \
     --allowlist-type 'ibv_(qp|cq)_init_attr_mask|ibv_qp_attr_mask|ibv_qp_create_send_ops_flags' \
     --allowlist-type 'mlx5dv_(context_flags|obj_type|qp_create_flags|(qp|cq)_init_attr_mask)' \
+    --allowlist-type 'ibv_(srq|xrcd)_init_attr_mask|ibv_srq_type|ibv_rereg_mr_flags|mlx5dv_wq_init_attr.*' \
+    --allowlist-type 'mlx5dv_(context_comp_mask|clock_info)|ibv_wq_(attr|init_attr)_mask|ibv_raw_packet_caps' \
+    --allowlist-type 'ibv_flow_(spec_eth|attr|flags)|ibv_rx_hash_function_flags|ibv_device_cap_flags|ibv_values_mask' \
     --allowlist-item 'IBV_LINK_LAYER_.*|ibv_gid_type|ib_uverbs_query_port_flags' \
     --blocklist-type 'pthread_.*|__pthread.*|__atomic_wide.*' \
     --raw-line 'use libc::{pthread_cond_t, pthread_mutex_t};'

@@ -36,6 +36,10 @@ pub enum PostError {
     NothingToRearm,
     /// Two lists of pages differ in length or are empty, or a page has no bytes.
     BadPages,
+    /// The device does not offer memory windows, or the ring is too small for a bind.
+    WindowsUnsupported,
+    /// The range of a window is longer than 2 GiB.
+    WindowTooLong,
 }
 
 impl PostError {
@@ -68,6 +72,11 @@ impl PostError {
                 "the receive queue has never been filled: post as many receives as its depth \
                  before re-arming"
             }
+            Self::WindowsUnsupported => {
+                "the queue cannot bind or invalidate: the device has no memory windows, or the \
+                 send depth is less than 4"
+            }
+            Self::WindowTooLong => "a memory window covers at most 2 GiB",
             Self::BadPages => {
                 "the two lists of pages must be equally long, with at least one page of at least \
                  one byte"

@@ -43,6 +43,10 @@ mod mlx5;
 mod queue;
 #[allow(unsafe_code)]
 mod region;
+#[cfg(feature = "shaped")]
+#[allow(unsafe_code)]
+#[doc(hidden)]
+pub mod shaped;
 mod storage;
 #[cfg(feature = "verbs")]
 #[allow(unsafe_code)]
@@ -61,15 +65,21 @@ pub use queue::completion::{
 pub use queue::doorbell::Doorbell;
 pub use queue::payload::{Inline, InlineGather, Sink, Source};
 pub use queue::receive::{ReceiveBatch, ReceiveQueue, ReceiveRing};
+#[cfg(feature = "dc")]
+pub use queue::send::dc::{DC, DcDestination};
+#[cfg(any(feature = "dc", feature = "xrc"))]
+pub use queue::send::routed::{Addressed, Routed};
+#[cfg(feature = "xrc")]
+pub use queue::send::xrc::{XRC, XrcDestination};
 pub use queue::send::{
     AtomicOrder, Batch, Destination, PageImmediate, PageList, Pages, Request, SendQueue, SendRing,
     Signalling, Transfer, op, ring_all,
 };
 pub use queue::shared::{SharedReceiveBatch, SharedReceiveQueue, SharedReceiveRing};
-pub use queue::transport::{Connected, RC, Transport, UC, UD};
+pub use queue::transport::{BindsWindows, Connected, RC, Transport, UC, UD};
 pub use region::{
-    Access, DeviceMemory, HostMemory, LocalKey, Region, RegionTable, Registration, RemoteAddress,
-    RemoteKey, RemoteRegion, Slice,
+    Access, Binding, DeviceMemory, HostMemory, LocalKey, Region, RegionTable, Registration,
+    RemoteAddress, RemoteKey, RemoteRegion, Slice, Window, WindowType,
 };
 pub use storage::Storage;
 

@@ -1,5 +1,5 @@
-//! Builds the preload libraries that the command carries inside itself, since `cargo install`
-//! installs no shared library.
+//! Builds the shared libraries that the command carries inside itself, since `cargo install`
+//! installs none.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -9,37 +9,29 @@ fn variable(name: &str) -> String {
     env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"))
 }
 
-/// Builds `package`, always optimised, and leaves its library in `OUT_DIR`.
-fn build_library(package: &str, sources: &[&str]) {
+fn run(mut command: Command) {
+    let status =
+        (command.status()).unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+    assert!(status.success(), "{command:?} failed");
+}
+
+/// Builds `package` as `lib{name}.so`, always optimised, and leaves that in `OUT_DIR`.
+fn build_library(package: &str, name: &str, features: &str) {
     let (out, target) = (PathBuf::from(variable("OUT_DIR")), variable("TARGET"));
     // The outer build holds the lock of its own directory. One beside it serves every profile.
-    let build = out
-        .ancestors()
-        .find(|directory| directory.ends_with("build"));
-    let directory = build
-        .and_then(Path::parent)
-        .and_then(Path::parent)
-        .unwrap_or(&out)
-        .join("preload");
+    let build = out.ancestors().find(|it| it.ends_with("build"));
+    let beside = build.and_then(Path::parent).and_then(Path::parent);
+    let directory = beside.unwrap_or(&out).join("carried");
     let mut cargo = Command::new(variable("CARGO"));
+    cargo.args(["rustc", "--lib", "--crate-type=cdylib", "--offline"]);
     cargo.args([
-        "build",
-        "--release",
-        "--offline",
-        "--package",
-        package,
-        "--target",
-        &target,
+        "--profile=library",
+        "--config=profile.library.strip='debuginfo'",
     ]);
-    cargo.arg("--target-dir").arg(&directory);
-    for setting in [
-        "panic='abort'",
-        "strip='debuginfo'",
-        "lto=false",
-        "codegen-units=16",
-    ] {
-        cargo.arg(format!("--config=profile.release.{setting}"));
-    }
+    cargo.args(["--package", package, "--features", features]);
+    cargo
+        .args(["--target", &target, "--target-dir"])
+        .arg(&directory);
     // The library is loaded into foreign programs, so it takes no lint driver or instrumentation.
     for name in [
         "RUSTC_WORKSPACE_WRAPPER",
@@ -48,24 +40,46 @@ fn build_library(package: &str, sources: &[&str]) {
     ] {
         cargo.env_remove(name);
     }
-    let status = cargo
-        .status()
-        .unwrap_or_else(|error| panic!("cannot run cargo: {error}"));
-    assert!(status.success(), "building {package} failed");
-    let file = format!("lib{}.so", package.replace('-', "_"));
+    run(cargo);
+    let file = format!("lib{name}.so");
     std::fs::copy(
-        directory.join(target).join("release").join(&file),
+        directory.join(target).join("library").join(&file),
         out.join(&file),
     )
     .unwrap_or_else(|error| panic!("cannot copy {file}: {error}"));
-    sources
-        .iter()
-        .for_each(|path| println!("cargo::rerun-if-changed={path}"));
+}
+
+/// The benchmark's C loops. Their calls are bound to the C library when both are loaded.
+fn build_c_loops() {
+    let mut cc = Command::new(env::var_os("CC").unwrap_or("cc".into()));
+    cc.args([
+        "-O2",
+        "-shared",
+        "-fPIC",
+        "-Wall",
+        "-Wextra",
+        "-I../../include",
+    ]);
+    cc.args(["src/bench/c/loops.c", "-o"]);
+    cc.arg(Path::new(&variable("OUT_DIR")).join("libloops.so"));
+    run(cc);
 }
 
 fn main() {
-    build_library(
-        "ringbell-sim-preload",
-        &["../sim-preload", "../sim/src", "../sim/Cargo.toml"],
-    );
+    build_library("ringbell-sim-preload", "ringbell_sim_preload", "");
+    build_library("ringbell-preload", "ringbell_run", "");
+    build_library("ringbell", "ringbell", "capi,shaped");
+    build_c_loops();
+    for source in [
+        "../sim-preload",
+        "../sim/src",
+        "../sim/Cargo.toml",
+        "../preload",
+        "../../src",
+        "../../include",
+        "../../Cargo.toml",
+        "src/bench/c/loops.c",
+    ] {
+        println!("cargo::rerun-if-changed={source}");
+    }
 }

@@ -38,7 +38,8 @@ impl Simd {
         }
     }
 
-    pub(crate) fn detect() -> Self {
+    /// The best that this CPU has.
+    pub fn detect() -> Self {
         let best_first = [Self::Avx512, Self::Avx2, Self::Neon];
         (best_first.into_iter().find(|simd| simd.is_available())).unwrap_or(Self::Portable)
     }

@@ -2,13 +2,16 @@
 
 use core::mem::MaybeUninit;
 
-use super::boundary::{array, given};
+use super::boundary::{array, call, given};
 use super::post::RINGBELL_MORE;
-use super::region::{ringbell_region, ringbell_remote_region};
+use super::region::{
+    ringbell_destination, ringbell_region, ringbell_remote_region, ringbell_slice,
+};
 use super::request::{posting, require};
 use super::result::ringbell_result::{self, *};
 use super::sq::{RINGBELL_RC, RINGBELL_UD, ringbell_sq};
-use crate::{Batch, PostError, RC, RemoteRegion, Transfer};
+use crate::queue::send::erased::Sender;
+use crate::{Batch, PostError, RC, RemoteRegion, Transfer, UD};
 
 /// One element of a bulk call. The offsets count from the starts of the call's two regions.
 #[derive(Clone, Copy)]
@@ -89,4 +92,55 @@ pub unsafe extern "C" fn ringbell_read_bulk(
     let sq = (sq, |transport| transport == RINGBELL_RC);
     // SAFETY: the caller vouches for the array.
     unsafe { bulk(sq, (transfers, count), (flags, taken), push) }
+}
+
+/// One datagram of a burst.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ringbell_datagram {
+    /// Its data.
+    pub data: ringbell_slice,
+    /// Where it goes.
+    pub to: *const ringbell_destination,
+}
+
+/// Posts each datagram, just as `ringbell_write_bulk` posts WRITEs. UD.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_send_burst(
+    sq: Option<&mut ringbell_sq>,
+    datagrams: *const ringbell_datagram,
+    count: usize,
+    first_id: u64,
+    flags: u64,
+    taken: Option<&mut MaybeUninit<usize>>,
+) -> ringbell_result {
+    let taken = taken.map(|taken| taken.write(0));
+    posting(sq, |sq| {
+        let taken = given(taken)?;
+        require(sq.transport == RINGBELL_UD, RINGBELL_WRONG_TRANSPORT)?;
+        require(flags & !RINGBELL_MORE == 0, RINGBELL_BAD_ARGUMENT)?;
+        // SAFETY: the caller vouches for the array and its destinations.
+        let all = unsafe {
+            (array(datagrams, count)?.iter())
+                .map_while(|one| Some((one.data.get(), one.to.as_ref()?.get())))
+        };
+        *taken = (sq.sender).push::<UD, _>(|batch| batch.send_burst(all, first_id))?;
+        require(*taken != 0 || count == 0, RINGBELL_NULL_POINTER)?;
+        Ok(flags)
+    })
+}
+
+/// As `ringbell_ring` for each queue, with fewer barriers. A queue may be listed twice.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_ring_all(
+    sqs: *const *mut ringbell_sq,
+    count: usize,
+) -> ringbell_result {
+    call(|| {
+        // SAFETY: the caller vouches for the array, and an optional reference is a pointer.
+        let sqs = unsafe { array(sqs.cast::<Option<&ringbell_sq>>(), count) }?;
+        require(sqs.iter().all(Option::is_some), RINGBELL_NULL_POINTER)?;
+        Sender::ring_all(sqs.iter().flatten().map(|sq| &sq.sender));
+        Ok(())
+    })
 }

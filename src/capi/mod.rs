@@ -4,8 +4,6 @@
 //! null is aligned and points to a live object of its type, and a handle is used by one thread at a
 //! time. The libraries are built with `panic = "abort"`, so nothing unwinds into C.
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
-// The script that builds the libraries sets `freestanding`.
-#![allow(unexpected_cfgs)]
 
 // The header has this order.
 mod result;
@@ -29,6 +27,8 @@ mod post;
 mod request;
 
 mod bulk;
+
+mod pages;
 
 mod raw;
 

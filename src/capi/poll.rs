@@ -114,6 +114,8 @@ fn code_of(operation: Operation) -> u32 {
         Operation::FetchAdd => RINGBELL_OP_FETCH_ADD,
         Operation::Receive => RINGBELL_OP_RECEIVE,
         Operation::ReceiveWrite => RINGBELL_OP_RECEIVE_WRITE,
+        Operation::Bind => RINGBELL_OP_BIND,
+        Operation::Invalidate => RINGBELL_OP_INVALIDATE,
         Operation::Other => RINGBELL_OP_OTHER,
     }
 }

@@ -33,6 +33,10 @@ pub const RINGBELL_OP_RECEIVE: u32 = 8;
 pub const RINGBELL_OP_RECEIVE_WRITE: u32 = 9;
 /// In completions only: a raw request of another opcode.
 pub const RINGBELL_OP_OTHER: u32 = 10;
+/// In completions only: the binding of a memory window.
+pub const RINGBELL_OP_BIND: u32 = 11;
+/// In completions only: the invalidation of a local key.
+pub const RINGBELL_OP_INVALIDATE: u32 = 12;
 
 /// The most non-empty pieces in one request. No queue allows as many slices.
 pub const RINGBELL_MAX_PIECES: usize = 64;

@@ -59,6 +59,10 @@ pub enum ringbell_result {
     RINGBELL_NOT_RESERVED = 114,
     /// Two lists of pages differ in length or are empty, or a page has no bytes.
     RINGBELL_BAD_PAGES = 115,
+    /// The device does not offer memory windows, or the ring is too small for a bind.
+    RINGBELL_WINDOWS_UNSUPPORTED = 120,
+    /// The range of a window is longer than 2 GiB.
+    RINGBELL_WINDOW_TOO_LONG = 121,
 
     /// A description breaks one of its rules.
     RINGBELL_BAD_GEOMETRY = 200,
@@ -239,6 +243,8 @@ texts! {
         RINGBELL_ATOMICS_UNSUPPORTED <- AtomicsUnsupported,
         RINGBELL_NOTHING_TO_REARM <- NothingToRearm,
         RINGBELL_BAD_PAGES <- BadPages,
+        RINGBELL_WINDOWS_UNSUPPORTED <- WindowsUnsupported,
+        RINGBELL_WINDOW_TOO_LONG <- WindowTooLong,
     }
     Status {
         RINGBELL_FAILED_LOCAL_LENGTH <- LocalLength,

@@ -35,6 +35,8 @@ pub const RINGBELL_ATOMICS_BIG_ENDIAN: u32 = 2;
 pub const RINGBELL_SQ_RESULTS_IN_CQE: u32 = 1;
 /// A flag of a send ring: bulk calls use no vector instructions. They write the same bytes.
 pub const RINGBELL_SQ_NO_SIMD: u32 = 2;
+/// A flag of a send ring: the device has memory windows. Binding them also takes 4 blocks or more.
+pub const RINGBELL_SQ_WINDOWS: u32 = 4;
 
 /// The default signalling: about one request in each half ring is signalled so that space comes
 /// back, and is not reported unless it fails.
@@ -256,7 +258,7 @@ pub unsafe extern "C" fn ringbell_sq_attach(
             unsafe { (read_sized(ring)?, storage::split(storage, storage_size)?) };
         let has = known_flags(
             given.flags,
-            RINGBELL_SQ_RESULTS_IN_CQE | RINGBELL_SQ_NO_SIMD,
+            RINGBELL_SQ_RESULTS_IN_CQE | RINGBELL_SQ_NO_SIMD | RINGBELL_SQ_WINDOWS,
         )?;
         let ring = SendRing {
             qp_number: given.qp_number,
@@ -274,6 +276,7 @@ pub unsafe extern "C" fn ringbell_sq_attach(
                 _ => return Err(RINGBELL_BAD_ARGUMENT.into()),
             },
             results_in_cqe: has(RINGBELL_SQ_RESULTS_IN_CQE),
+            windows: has(RINGBELL_SQ_WINDOWS),
             first_index: given.first_index,
         };
         // SAFETY: the caller vouches for the ring, its transport and the doorbell.

@@ -41,20 +41,26 @@ pub(crate) struct Cqe {
     pub source_lid: [u8; 2],
     /// Bits 29:28 say that a GRH is present, 27:24 are the service level, 23:0 the sender's QP.
     pub source: [u8; 4],
-    _unused_28: [u8; 8],
+    _unused_28: [u8; 4],
+    /// The low 24 bits are the queue's user index, or under CQE version 0 the SRQ's number.
+    #[cfg_attr(not(feature = "xrc"), allow(dead_code))]
+    user_index: [u8; 4],
     /// The immediate, or the key that was invalidated.
     pub immediate: [u8; 4],
     _unused_40: [u8; 4],
     pub byte_count: [u8; 4],
-    _unused_48: [u8; 4],
-    pub hardware_syndrome: u8,
-    pub hardware_syndrome_type: u8,
-    pub vendor_syndrome: u8,
-    pub syndrome: u8,
+    /// An error has its syndromes in the last four bytes instead.
+    pub timestamp: [u8; 8],
     pub tail: Tail,
 }
 
 impl Cqe {
+    #[cfg(feature = "xrc")]
+    #[inline(always)]
+    pub fn user_index(&self) -> u32 {
+        u32::from_be_bytes(self.user_index) & super::MASK_24
+    }
+
     /// [`Tail::counter`], by a load of its own: that is cheaper than keeping the word.
     #[inline(always)]
     pub fn counter(&self) -> u16 {
@@ -67,8 +73,8 @@ const _: () = {
     assert!(size_of::<Cqe>() == CQE_BYTES);
     assert!(offset_of!(Cqe, path_bits) == 17 && offset_of!(Cqe, source_lid) == 22);
     assert!(offset_of!(Cqe, source) == 24 && offset_of!(Cqe, immediate) == 36);
-    assert!(offset_of!(Cqe, byte_count) == 44 && offset_of!(Cqe, hardware_syndrome) == 52);
-    assert!(offset_of!(Cqe, syndrome) == 55 && offset_of!(Cqe, tail) == 56);
+    assert!(offset_of!(Cqe, byte_count) == 44 && offset_of!(Cqe, timestamp) == 48);
+    assert!(offset_of!(Cqe, user_index) == 32 && offset_of!(Cqe, tail) == 56);
 };
 
 /// A CQE's last word: WQE opcode, QP number, WQE counter, signature, and the byte that holds the
@@ -83,6 +89,10 @@ impl Tail {
     const SOLICITED: u64 = 2 << 56;
     const KIND_AND_OWNER: u64 = (0xff << 56) & !Self::SOLICITED;
     const QP_NUMBER: u64 = 0xffff_ff00;
+
+    pub const fn bits(self) -> u64 {
+        self.0
+    }
 
     /// An entry that the NIC has not written, as seen on the lap whose owner bit is `owner`.
     pub const fn vacant(owner: u64) -> Self {
@@ -144,6 +154,10 @@ impl Tail {
     #[inline(always)]
     pub const fn wqe_opcode(self) -> u8 {
         self.0 as u8
+    }
+
+    pub const fn with_wqe_opcode(self, opcode: u8) -> Self {
+        Self(self.0 & !0xff | opcode as u64)
     }
 }
 
@@ -228,6 +242,10 @@ pub enum Operation {
     Receive,
     /// A receive that a peer's WRITE with immediate consumed. Its buffers are untouched.
     ReceiveWrite,
+    /// The binding of a memory window.
+    Bind,
+    /// The invalidation of a local key.
+    Invalidate,
     /// A send-side opcode that ringbell does not post.
     Other,
 }
@@ -243,7 +261,17 @@ impl Operation {
             READ => Self::Read,
             COMPARE_SWAP => Self::CompareSwap,
             FETCH_ADD => Self::FetchAdd,
+            UMR => Self::Bind,
+            INVALIDATE => Self::Invalidate,
             _ => Self::Other,
+        }
+    }
+
+    /// Only its lack of a list tells a UMR that frees a key from one that binds it.
+    pub(crate) const fn of_request(control: wqe::Control) -> Self {
+        match Self::of_wqe(control.opcode) {
+            Self::Bind if control.segments == 1 + super::umr::HEAD_SEGMENTS => Self::Invalidate,
+            operation => operation,
         }
     }
 }
@@ -259,6 +287,8 @@ impl fmt::Display for Operation {
             Self::FetchAdd => "fetch-add",
             Self::Receive => "receive",
             Self::ReceiveWrite => "receive of a WRITE's immediate",
+            Self::Bind => "bind",
+            Self::Invalidate => "invalidate",
             Self::Other => "request",
         })
     }

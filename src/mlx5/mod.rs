@@ -4,6 +4,7 @@
 
 pub(crate) mod cqe;
 pub(crate) mod syndrome;
+pub(crate) mod umr;
 pub(crate) mod wqe;
 
 /// QP numbers and the CQ consumer index have 24 bits.

@@ -23,6 +23,9 @@ pub(crate) mod opcode {
     pub const READ: u8 = 0x10;
     pub const COMPARE_SWAP: u8 = 0x11;
     pub const FETCH_ADD: u8 = 0x12;
+    /// Never posted. It marks the completion of a UMR that invalidates.
+    pub const INVALIDATE: u8 = 0x1b;
+    pub const UMR: u8 = 0x25;
 }
 
 pub(crate) mod flag {
@@ -30,6 +33,19 @@ pub(crate) mod flag {
     pub const SIGNAL: u8 = 0x08;
     /// Bits 7:5 are one value, not three flags. This is the one that libmlx5 uses for a fence.
     pub const FENCE: u8 = 0x80;
+    /// Waits for an earlier UMR, as `FENCE` does too.
+    const SMALL_FENCE: u8 = 0x20;
+    /// Waits for earlier READs and atomics alone. Only a raw request has it.
+    const READ_FENCE: u8 = 0x40;
+
+    /// `flags`, with a fence that also waits for an earlier UMR.
+    pub const fn after_umr(flags: u8) -> u8 {
+        match flags & 0xe0 {
+            0 => flags | SMALL_FENCE,
+            READ_FENCE => flags ^ READ_FENCE | FENCE,
+            _ => flags,
+        }
+    }
 }
 
 #[inline(always)]
@@ -146,6 +162,7 @@ pub(crate) const fn link(next: u16) -> [u64; 2] {
 }
 
 /// Completes an address handle's vector with the QP that a datagram goes to.
+#[inline]
 pub(crate) fn address_datagram(
     mut vector: [u8; ADDRESS_VECTOR_BYTES],
     qp_number: u32,
@@ -184,6 +201,12 @@ mod tests {
             .fold([0, 0], |a, b| [a[0] | b[0], a[1] | b[1]]);
         assert_eq!(bytes(whole), 0x00123409_a1b2c303_00000088_01020304);
         assert_eq!(Control::decode(whole), control);
+    }
+
+    #[test]
+    fn the_fence_after_a_umr_keeps_the_one_that_was_asked_for() {
+        let asked = [0x08, 0x28, 0x48, 0x68, 0x88];
+        assert_eq!(asked.map(flag::after_umr), [0x28, 0x28, 0x88, 0x68, 0x88]);
     }
 
     #[test]

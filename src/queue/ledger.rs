@@ -76,6 +76,8 @@ pub(super) enum Audience {
     Queue = Position::STEP << 30,
     /// The request itself is ringbell's own no-op. Not even its flush is reported.
     Drain = Position::STEP << 31,
+    /// As `Caller`, for an invalidation. Its CQE looks like a bind's, so the poller must be told.
+    Invalidation = (Position::STEP << 30) * 3,
 }
 
 impl Audience {
@@ -133,6 +135,7 @@ impl Slot {
         self.sent_for(index, Audience::Caller)
             .or_else(|| self.sent_for(index, Audience::Queue))
             .or_else(|| self.sent_for(index, Audience::Drain))
+            .or_else(|| self.sent_for(index, Audience::Invalidation))
     }
 
     #[inline(always)]
@@ -198,6 +201,8 @@ pub(super) struct Header {
     pub out_of_turn: AtomicU32,
     /// Shared receive queues: how many completion queues deliver for it.
     pub pollers: AtomicU32,
+    /// Send queues: the segments between a request's control segment and its remote address.
+    pub address_segments: AtomicU32,
     storage_lines: usize,
     published: OwnLine,
 }
@@ -211,6 +216,9 @@ struct OwnLine(AtomicU64);
 pub(super) struct Ledger(NonNull<Header>);
 
 impl Ledger {
+    /// Fills a place that is never read.
+    pub const DANGLING: Self = Self(NonNull::dangling());
+
     pub const fn lines(entries: u32, shared: bool) -> usize {
         let per_entry = size_of::<Slot>() + if shared { size_of::<AtomicU64>() } else { 0 };
         Storage::lines_for_bytes(size_of::<Header>() + entries as usize * per_entry)
@@ -234,6 +242,7 @@ impl Ledger {
             depth,
             out_of_turn: AtomicU32::new(0),
             pollers: AtomicU32::new(0),
+            address_segments: AtomicU32::new(0),
             storage_lines: storage.len(),
             published: OwnLine(AtomicU64::new(start.0)),
         };
@@ -309,13 +318,17 @@ impl Ledger {
     /// # Safety
     /// The ledger is a shared receive queue's.
     #[inline(always)]
-    pub unsafe fn word(&self, index: u32) -> &AtomicU64 {
-        let mask = self.header().wqes.mask;
+    pub unsafe fn words(self) -> *const AtomicU64 {
         // SAFETY: such a ledger has an initialised word for each entry, straight after the slots.
-        unsafe {
-            let words = self.slots().add(mask as usize + 1).cast::<AtomicU64>();
-            &*words.add((index & mask) as usize)
-        }
+        unsafe { (self.slots().add(self.header().wqes.mask as usize + 1)).cast() }
+    }
+
+    /// # Safety
+    /// As for [`words`](Self::words).
+    #[inline(always)]
+    pub unsafe fn word(&self, index: u32) -> &AtomicU64 {
+        // SAFETY: passed on to the caller, and the index is masked.
+        unsafe { &*self.words().add((index & self.header().wqes.mask) as usize) }
     }
 
     #[inline(always)]

@@ -46,8 +46,8 @@ pub struct PayloadLimits {
 
 #[derive(Clone, Copy)]
 pub struct Size {
-    pub(super) segments: u32,
-    pub(super) bytes: u64,
+    pub(crate) segments: u32,
+    pub(crate) bytes: u64,
 }
 
 /// A size in the form that one comparison tests. Anything unusual passes no test.
@@ -216,12 +216,22 @@ impl Payload for InlineGather<'_> {
 
     #[inline(always)]
     fn encode(self, put: impl FnMut(Segment)) {
-        let mut packer = Packer::new(self.len(), put);
-        for piece in self.0 {
-            packer.append(piece);
-        }
-        packer.finish();
+        pack(self.len(), self.0.iter().copied(), put);
     }
+}
+
+/// Yields the inline segments of `pieces`, which have `len` bytes in all.
+#[inline(always)]
+pub(crate) fn pack<'p>(
+    len: usize,
+    pieces: impl Iterator<Item = &'p [u8]>,
+    put: impl FnMut(Segment),
+) {
+    let mut packer = Packer::new(len, put);
+    for piece in pieces {
+        packer.append(piece);
+    }
+    packer.finish();
 }
 
 /// Cuts an inline header and its data into whole segments, in registers.

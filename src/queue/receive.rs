@@ -62,21 +62,27 @@ pub(super) fn scatter_ring(
     })
 }
 
-/// Counts the segments of `buffers`, for an entry with room for `slices`.
+/// Lets `post` have the number of segments in `buffers`, for an entry with room for `slices`.
+///
+/// The two calls stay apart, so that the usual count is a constant in the first.
 #[inline(always)]
-pub(super) fn count_segments(buffers: impl Sink, slices: u32) -> Result<u32, PostError> {
+pub(super) fn with_segments(
+    buffers: impl Sink,
+    slices: u32,
+    mut post: impl FnMut(u32) -> Result<(), PostError>,
+) -> Result<(), PostError> {
     let limits = PayloadLimits { slices, inline: 0 };
     let size = buffers.estimate(Direction::In, &limits);
     if arch::usually(size.is_usual()) {
-        return Ok(size.segments);
+        return post(size.segments);
     }
-    Ok(buffers.measure(Direction::In, &limits)?.segments)
+    post(buffers.measure(Direction::In, &limits)?.segments)
 }
 
 /// Writes a scatter list, and ends it if it leaves room. Otherwise stale entries would be live.
 ///
 /// # Safety
-/// `list` has `room` free segments, at least 1, and `segments` is what [`count_segments`] gave for
+/// `list` has `room` free segments, at least 1, and `segments` is what [`with_segments`] gave for
 /// that room.
 #[inline(always)]
 pub(super) unsafe fn write_list(
@@ -85,9 +91,10 @@ pub(super) unsafe fn write_list(
     buffers: impl Sink,
     segments: u32,
 ) {
-    let end = list.wrapping_add(segments.min(room - 1) as usize);
-    // SAFETY: the place is within the room. A full list overwrites it, which saves a branch.
-    unsafe { end.write(Segment::new(Data::TERMINATOR.encode())) };
+    if segments != room {
+        // SAFETY: the place is within the room.
+        unsafe { (list.add(segments as usize)).write(Segment::new(Data::TERMINATOR.encode())) };
+    }
     if segments != 0 {
         buffers.encode(|segment| {
             // SAFETY: at most `room` segments are put.
@@ -103,9 +110,9 @@ pub struct ReceiveQueue<'a> {
     pub(super) ledger: Ledger,
     wqes: Wqes,
     record: *mut u32,
-    /// Receives posted since the start. Being 64 bits, it tells whether the ring was ever filled.
-    posted: u64,
-    /// `posted` may reach this without another look at the ledger.
+    window: Window,
+    shape: Shape,
+    /// The receives posted may reach this without another look at the ledger.
     stop: u64,
     /// The index of the first receive.
     first_index: u32,
@@ -133,7 +140,12 @@ impl<'a> ReceiveQueue<'a> {
             ledger: unsafe { Ledger::create(storage, Kind::Receive, wqes, ring.depth, start) }?,
             wqes,
             record: ring.record,
-            posted: start.0,
+            window: Window::closed(start.0),
+            shape: Shape {
+                room: wqes.stride,
+                bytes: ring.stride as usize,
+                after_one: SEGMENT_BYTES % ring.stride as usize,
+            },
             stop: start.0,
             first_index: ring.first_index,
             qp_number: ring.qp_number,
@@ -142,8 +154,8 @@ impl<'a> ReceiveQueue<'a> {
     }
 
     /// Starts again from index 0, as the NIC does after a reset.
-    pub(super) fn restart(&mut self) {
-        (self.posted, self.stop, self.first_index) = (0, 0, 0);
+    pub(crate) fn restart(&mut self) {
+        (self.window, self.stop, self.first_index) = (Window::closed(0), 0, 0);
         self.ledger.restart(Position::first(0));
         // SAFETY: the record lives as long as the queue.
         unsafe { self.record.write_volatile(0) };
@@ -153,15 +165,22 @@ impl<'a> ReceiveQueue<'a> {
     #[inline(always)]
     pub fn batch(&mut self) -> ReceiveBatch<'_, 'a> {
         ReceiveBatch {
-            window: self.window(self.posted),
-            room: self.wqes.stride,
+            window: self.window,
+            shape: self.shape,
             queue: self,
         }
     }
 
-    /// The entries from `posted` that are known to be free, as far as the ring's end.
+    /// Receives posted since the start. Being 64 bits, it tells whether the ring was ever filled.
     #[inline(always)]
-    fn window(&self, posted: u64) -> Window {
+    pub(crate) fn posted(&self) -> u64 {
+        self.window.posted()
+    }
+
+    /// The free entries from `posted`, as far as the ring's end.
+    #[inline(always)]
+    fn open_window(&mut self, posted: u64) -> Window {
+        self.find_room(posted);
         let (index, mask) = (posted as u32, self.wqes.mask);
         let end = self.stop.min((posted | u64::from(mask)) + 1);
         let slot = (self.ledger).slot_at((index & mask) as usize * size_of::<Slot>());
@@ -180,26 +199,26 @@ impl<'a> ReceiveQueue<'a> {
     /// it. Where the depth is the ring's size, no entry is even rewritten.
     #[inline(always)]
     pub fn rearm(&mut self, count: u32) -> Result<(), PostError> {
-        let depth = self.depth();
-        if self.posted < u64::from(self.first_index) + u64::from(depth) {
+        let (depth, posted) = (self.depth(), self.posted());
+        if posted < u64::from(self.first_index) + u64::from(depth) {
             arch::rarely();
             return Err(PostError::NothingToRearm);
         }
-        let end = self.posted + u64::from(count);
-        if end > self.stop && end > self.find_room(self.posted) {
+        let end = posted + u64::from(count);
+        if end > self.stop && end > self.find_room(posted) {
             arch::rarely();
             return Err(PostError::Full);
         }
         if depth <= self.wqes.mask {
             self.copy_forward(count, depth);
         }
-        self.publish(end);
+        self.publish(Window::closed(end));
         Ok(())
     }
 
     /// Copies the next `count` entries from `depth` entries back.
     fn copy_forward(&self, count: u32, depth: u32) {
-        for to in (0..count).map(|offset| offset.wrapping_add(self.posted as u32)) {
+        for to in (0..count).map(|offset| offset.wrapping_add(self.posted() as u32)) {
             let from = to.wrapping_sub(depth);
             let id = self.ledger.slot(from).id.load(Relaxed);
             self.ledger.slot(to).id.store(id, Relaxed);
@@ -218,8 +237,9 @@ impl<'a> ReceiveQueue<'a> {
     }
 
     #[inline(always)]
-    fn publish(&mut self, posted: u64) {
-        self.posted = posted;
+    fn publish(&mut self, window: Window) {
+        let posted = window.posted();
+        self.window = window;
         self.ledger.publish(Position(posted));
         // SAFETY: the record lives as long as the queue.
         unsafe { arch::publish(self.record, producer_record(posted as u32)) };
@@ -240,7 +260,7 @@ impl<'a> ReceiveQueue<'a> {
     ///
     /// One that completes ahead of its turn counts until all before it have completed.
     pub fn outstanding(&self) -> u32 {
-        Position(self.posted).entries_since(self.ledger.retired())
+        Position(self.posted()).entries_since(self.ledger.retired())
     }
 
     /// The most slices in one receive.
@@ -267,8 +287,18 @@ impl fmt::Debug for ReceiveQueue<'_> {
 pub struct ReceiveBatch<'q, 'a> {
     queue: &'q mut ReceiveQueue<'a>,
     window: Window,
-    /// The segments in an entry: a copy, which stays in a register.
+    shape: Shape,
+}
+
+/// The size of an entry, in each form that a push needs.
+#[derive(Clone, Copy, Debug)]
+struct Shape {
+    /// In segments.
     room: u32,
+    bytes: usize,
+    /// The offset of the terminator of a list of one. Where that needs none it is 0, and the list
+    /// overwrites it.
+    after_one: usize,
 }
 
 /// Consecutive free entries, in a form that a push moves on by two additions.
@@ -282,6 +312,17 @@ struct Window {
 }
 
 impl Window {
+    /// No entries, so that the next push looks for some.
+    #[inline(always)]
+    fn closed(posted: u64) -> Self {
+        Self {
+            slot: core::ptr::null_mut(),
+            entry: core::ptr::null_mut(),
+            end_slot: core::ptr::null_mut(),
+            end: posted,
+        }
+    }
+
     #[inline(always)]
     fn is_full(self) -> bool {
         self.slot == self.end_slot
@@ -299,10 +340,23 @@ impl ReceiveBatch<'_, '_> {
     /// An empty list is a receive for a WRITE with immediate, which needs no buffer.
     #[inline(always)]
     pub fn push(&mut self, buffers: impl Sink, id: u64) -> Result<(), PostError> {
-        let segments = count_segments(buffers, self.room)?;
+        with_segments(
+            buffers,
+            self.shape.room,
+            #[inline(always)]
+            |segments| self.push_counted(buffers, segments, id),
+        )
+    }
+
+    #[inline(always)]
+    fn push_counted(
+        &mut self,
+        buffers: impl Sink,
+        segments: u32,
+        id: u64,
+    ) -> Result<(), PostError> {
         if !arch::usually(!self.window.is_full()) {
-            self.queue.find_room(self.window.end);
-            self.window = self.queue.window(self.window.end);
+            self.window = self.queue.open_window(self.window.end);
             if self.window.is_full() {
                 return Err(PostError::Full);
             }
@@ -310,11 +364,17 @@ impl ReceiveBatch<'_, '_> {
         let Window { slot, entry, .. } = self.window;
         // SAFETY: the window's slots and entries are free, and within the ledger and the ring.
         unsafe {
-            write_list(entry, self.room, buffers, segments);
+            if segments == 1 {
+                (entry.byte_add(self.shape.after_one))
+                    .write(Segment::new(Data::TERMINATOR.encode()));
+                buffers.encode(|segment| entry.write(segment));
+            } else {
+                write_list(entry, self.shape.room, buffers, segments);
+            }
             (*slot).id.store(id, Relaxed);
         }
         self.window.slot = slot.wrapping_add(1);
-        self.window.entry = entry.wrapping_add(self.room as usize);
+        self.window.entry = entry.wrapping_byte_add(self.shape.bytes);
         Ok(())
     }
 
@@ -326,7 +386,7 @@ impl ReceiveBatch<'_, '_> {
 impl Drop for ReceiveBatch<'_, '_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.queue.publish(self.window.posted());
+        self.queue.publish(self.window);
     }
 }
 

@@ -10,11 +10,12 @@
 
 use core::fmt;
 use core::marker::PhantomData;
+use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::check_ring;
 use super::ledger::{Kind, Ledger, Position, Wqes};
-use super::receive::{count_segments, scatter_ring, write_list};
+use super::receive::{scatter_ring, with_segments, write_list};
 use crate::arch::{self, Segment};
 use crate::error::geometry;
 use crate::mlx5::{producer_record, wqe};
@@ -150,7 +151,11 @@ impl<'a> SharedReceiveQueue<'a> {
     #[inline(always)]
     pub fn batch(&mut self) -> SharedReceiveBatch<'_, 'a> {
         self.has_had_buffers = true;
-        SharedReceiveBatch { queue: self }
+        SharedReceiveBatch {
+            list: self.list(),
+            posted: self.posted,
+            queue: self,
+        }
     }
 
     /// Posts again the `count` receives that completed first, with the same buffers and ids.
@@ -163,7 +168,7 @@ impl<'a> SharedReceiveQueue<'a> {
             return Err(PostError::NothingToRearm);
         }
         // Several pollers may append out of order, so each word is checked.
-        if !(0..count).all(|ahead| self.replaced_by(ahead).is_some()) {
+        if !(0..count).all(|ahead| self.list().has_room(self.posted + u64::from(ahead))) {
             return Err(PostError::Full);
         }
         for _ in 0..count {
@@ -177,8 +182,9 @@ impl<'a> SharedReceiveQueue<'a> {
             unsafe {
                 let to = self.claim_next(id);
                 to.write(from.read());
-                if self.max_slices() > 1 {
-                    (to.add(1)).copy_from(from.add(1), self.max_slices() as usize - 1);
+                // Volatile, or this becomes a call to `memmove`.
+                for at in 1..self.max_slices() as usize {
+                    to.add(at).write_volatile(from.add(at).read());
                 }
             }
         }
@@ -206,7 +212,7 @@ impl<'a> SharedReceiveQueue<'a> {
     fn refill_each(&mut self) -> u32 {
         let (room, mut count) = (self.max_slices(), 0);
         // Nothing is published meanwhile, so this ends within the depth.
-        while self.replaced_by(0).is_some() {
+        while self.list().has_room(self.posted) {
             // SAFETY: an entry is free, and an empty list has no segments.
             unsafe { write_list(self.claim_next(Self::BUFFERLESS), room, NO_BUFFERS, 0) };
             count += 1;
@@ -215,31 +221,27 @@ impl<'a> SharedReceiveQueue<'a> {
         count
     }
 
-    /// The free entry that makes room for the post `ahead` of the next, if it has been freed.
     #[inline(always)]
-    fn replaced_by(&self, ahead: u32) -> Option<u32> {
-        let post = (self.posted as u32).wrapping_add(ahead.wrapping_add(self.kept_back));
-        // SAFETY: the ledger is a shared queue's.
-        let word = unsafe { self.ledger.word(post) }.load(Acquire);
-        ((word >> 32) as u32 == post).then_some(word as u32)
+    fn list(&self) -> FreeList {
+        FreeList {
+            ledger: self.ledger,
+            // SAFETY: the ledger is a shared queue's.
+            words: unsafe { self.ledger.words() },
+            wqes: self.wqes,
+            kept_back: self.kept_back,
+            several_cqs: self.several_cqs,
+        }
     }
 
     /// Claims the next entry for `id`, and returns its scatter list to be filled.
     ///
     /// # Safety
-    /// `replaced_by(0)` has found an entry.
+    /// The next post has room.
     #[inline(always)]
     unsafe fn claim_next(&mut self, id: u64) -> *mut Segment {
-        let (post, ledger, wqes) = (self.posted as u32, self.ledger, self.wqes);
-        let entry = entry_of(ledger, post);
         self.posted += 1;
-        if self.several_cqs {
-            // SAFETY: the entry is free, since all words up to the caller's are set.
-            unsafe { link(wqes, entry, entry_of(ledger, post.wrapping_add(1))) };
-        }
-        // SAFETY: the ring and its ledger have one mask.
-        (unsafe { ledger.slot_masked(entry, wqes.mask) }.id).store(id, Relaxed);
-        wqes.entry(entry).wrapping_add(1)
+        // SAFETY: passed on to the caller.
+        unsafe { self.list().claim(self.posted - 1, id) }
     }
 
     #[inline(always)]
@@ -247,6 +249,11 @@ impl<'a> SharedReceiveQueue<'a> {
         self.ledger.publish(Position(self.posted));
         // SAFETY: the record lives as long as the queue.
         unsafe { arch::publish(self.record, producer_record(self.posted as u32)) };
+    }
+
+    #[cfg(feature = "shaped")]
+    pub(crate) fn posted(&self) -> u64 {
+        self.posted
     }
 
     /// The most receives outstanding at once.
@@ -283,6 +290,52 @@ impl fmt::Debug for SharedReceiveQueue<'_> {
 #[must_use = "a batch does nothing until receives are pushed and it is rung"]
 pub struct SharedReceiveBatch<'q, 'a> {
     queue: &'q mut SharedReceiveQueue<'a>,
+    list: FreeList,
+    posted: u64,
+}
+
+/// What a post needs in order to find its entry: copies, which stay in registers.
+#[derive(Clone, Copy, Debug)]
+struct FreeList {
+    ledger: Ledger,
+    words: *const AtomicU64,
+    wqes: Wqes,
+    kept_back: u32,
+    several_cqs: bool,
+}
+
+impl FreeList {
+    #[inline(always)]
+    fn word(&self, post: u32) -> &AtomicU64 {
+        // SAFETY: there is a word for each masked index.
+        unsafe { &*self.words.add((post & self.wqes.mask) as usize) }
+    }
+
+    /// Whether the entry that makes room for `post` has been freed.
+    #[inline(always)]
+    fn has_room(self, post: u64) -> bool {
+        let replaced = (post as u32).wrapping_add(self.kept_back);
+        (self.word(replaced).load(Acquire) >> 32) as u32 == replaced
+    }
+
+    /// Gives `id` the entry of `post`, and returns its scatter list to be filled.
+    ///
+    /// # Safety
+    /// `post` and all before it have found room.
+    #[inline(always)]
+    unsafe fn claim(self, post: u64, id: u64) -> *mut Segment {
+        let entry_of = |post| self.word(post).load(Relaxed) as u32;
+        let entry = entry_of(post as u32);
+        // SAFETY: the entry is free, since all words up to the one that had room are set. The ring
+        // and its ledger have one mask.
+        unsafe {
+            if self.several_cqs {
+                link(self.wqes, entry, entry_of((post as u32).wrapping_add(1)));
+            }
+            (self.ledger.slot_masked(entry, self.wqes.mask).id).store(id, Relaxed);
+        }
+        self.wqes.entry(entry).wrapping_add(1)
+    }
 }
 
 impl SharedReceiveBatch<'_, '_> {
@@ -291,15 +344,22 @@ impl SharedReceiveBatch<'_, '_> {
     /// An empty list is a receive for a WRITE with immediate, which needs no buffer.
     #[inline(always)]
     pub fn push(&mut self, buffers: impl Sink, id: u64) -> Result<(), PostError> {
-        let room = self.queue.max_slices();
-        let segments = count_segments(buffers, room)?;
-        if self.queue.replaced_by(0).is_none() {
-            arch::rarely();
-            return Err(PostError::Full);
-        }
-        // SAFETY: an entry is free, and the segments were counted for its room.
-        unsafe { write_list(self.queue.claim_next(id), room, buffers, segments) };
-        Ok(())
+        let room = self.list.wqes.stride - 1;
+        with_segments(
+            buffers,
+            room,
+            #[inline(always)]
+            |segments| {
+                if !arch::usually(self.list.has_room(self.posted)) {
+                    return Err(PostError::Full);
+                }
+                // SAFETY: an entry is free, and the segments were counted for its room.
+                unsafe { write_list(self.list.claim(self.posted, id), room, buffers, segments) };
+                self.posted += 1;
+                self.queue.posted = self.posted;
+                Ok(())
+            },
+        )
     }
 
     /// Tells the NIC about the batch, with one store to memory.

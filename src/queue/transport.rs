@@ -1,12 +1,17 @@
 //! The transports, as types, so that an operation that a transport lacks does not compile.
 
-mod sealed {
-    pub trait Sealed {}
+pub(super) mod sealed {
+    pub trait Sealed {
+        /// Its `ibv_qp_type`.
+        const QP_TYPE: u32;
+        /// The segments after the control segment that say where a request goes.
+        const ADDRESS_SEGMENTS: u32 = 0;
+    }
 }
 
-/// A QP's transport: [`RC`], [`UC`] or [`UD`].
+/// A QP's transport: [`RC`], [`UC`] or [`UD`], or with their features `DC` or `XRC`.
 pub trait Transport: sealed::Sealed + 'static {
-    /// Whether each request names its destination.
+    /// Whether each request is one packet that names its destination.
     const DATAGRAM: bool;
     /// Whether the peer acknowledges, which READ and atomics need.
     const RELIABLE: bool;
@@ -15,9 +20,13 @@ pub trait Transport: sealed::Sealed + 'static {
 /// A transport with one peer, which can therefore WRITE.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` has no connected peer",
-    note = "a datagram queue offers only `send_to` and `nop`"
+    note = "a datagram queue offers only `send_to` and `nop`, and DC and XRC requests start with `to`"
 )]
-pub trait Connected: Transport {}
+pub trait Connected: BindsWindows {}
+
+/// A transport whose QPs can bind and invalidate memory windows.
+#[diagnostic::on_unimplemented(message = "`{Self}` cannot bind or invalidate a memory window")]
+pub trait BindsWindows: Transport {}
 
 /// Reliable connection: every operation.
 #[derive(Debug)]
@@ -31,9 +40,21 @@ pub enum UC {}
 #[derive(Debug)]
 pub enum UD {}
 
-impl sealed::Sealed for RC {}
-impl sealed::Sealed for UC {}
-impl sealed::Sealed for UD {}
+impl sealed::Sealed for RC {
+    const QP_TYPE: u32 = 2;
+}
+
+impl sealed::Sealed for UC {
+    const QP_TYPE: u32 = 3;
+}
+
+impl sealed::Sealed for UD {
+    const QP_TYPE: u32 = 4;
+    const ADDRESS_SEGMENTS: u32 = 3;
+}
+
+impl BindsWindows for RC {}
+impl BindsWindows for UC {}
 impl Connected for RC {}
 impl Connected for UC {}
 

@@ -188,7 +188,10 @@ impl<M> Region<'_, M> {
 
     /// The offset and length of `range`.
     #[inline(always)]
-    fn locate(&self, range: impl RangeBounds<usize>) -> Result<(usize, usize), PostError> {
+    pub(super) fn locate(
+        &self,
+        range: impl RangeBounds<usize>,
+    ) -> Result<(usize, usize), PostError> {
         // Saturating is enough, since no region is `usize::MAX` bytes long.
         let start = match range.start_bound() {
             Bound::Included(&start) => start,

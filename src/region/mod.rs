@@ -3,10 +3,12 @@
 mod local;
 mod remote;
 mod table;
+mod window;
 
 pub use local::{DeviceMemory, HostMemory, Region, Registration, Slice};
 pub use remote::{RemoteAddress, RemoteRegion};
 pub use table::RegionTable;
+pub use window::{Binding, Window, WindowType};
 
 bitflags::bitflags! {
     /// What the NIC may do to a region. It may always read it for this machine's own requests.

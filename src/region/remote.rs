@@ -59,7 +59,7 @@ impl RemoteRegion {
         Ok(RemoteAddress {
             segment: Segment::new(wqe::remote_address(address, self.key.0)),
             remaining,
-            access: self.access,
+            rights: self.access.bits().into(),
         })
     }
 }
@@ -70,15 +70,21 @@ pub struct RemoteAddress {
     pub(crate) segment: Segment,
     /// The bytes from here to the region's end.
     pub(crate) remaining: u64,
-    pub(crate) access: Access,
+    /// The bits of its [`Access`], in a whole word so that a copy has no padding to carry.
+    rights: u64,
 }
 
 impl RemoteAddress {
+    #[inline(always)]
+    pub(crate) fn allows(&self, right: Access) -> bool {
+        self.rights & u64::from(right.bits()) != 0
+    }
+
     /// Says why `len` bytes cannot be accessed with `right`.
     #[inline]
     pub(crate) fn check(&self, right: Access, len: u32) -> Result<(), PostError> {
         // An empty message touches no memory, so the peer does not look at its key.
-        if len != 0 && !self.access.contains(right) {
+        if len != 0 && !self.allows(right) {
             return Err(PostError::RemoteAccessDenied);
         }
         if u64::from(len) > self.remaining {

@@ -2,7 +2,7 @@
 
 use core::fmt;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 
 use super::{Registration, within};
 use crate::{AttachError, Storage, arch};
@@ -23,9 +23,9 @@ struct Entry {
     host: AtomicPtr<u8>,
 }
 
-/// Counts copies in progress, on a cache line of its own.
+/// Set during a copy, on a cache line of its own.
 #[repr(align(64))]
-struct Copiers(AtomicU32);
+struct Lane(AtomicBool);
 
 const LANES: usize = 16;
 
@@ -33,14 +33,14 @@ const LANES: usize = 16;
 ///
 /// The NIC may put a small payload inside its completion and leave the copy to the CPU. The poller
 /// copies only into regions that are listed here, so it never touches GPU memory or memory that
-/// has been released. Pollers never wait for the table; dropping a region waits out any copy that
+/// has been released. Up to 16 pollers copy at once, and dropping a region waits out any copy that
 /// has begun.
 pub struct RegionTable<'a> {
     entries: &'a [Entry],
     /// The furthest that any entry has been placed from its home.
     longest_probe: AtomicUsize,
     /// Completion queues take these in turn, so that their threads seldom share a line.
-    lanes: [Copiers; LANES],
+    lanes: [Lane; LANES],
     next_lane: AtomicUsize,
 }
 
@@ -63,18 +63,17 @@ impl<'a> RegionTable<'a> {
         Self {
             entries,
             longest_probe: AtomicUsize::new(0),
-            lanes: [const { Copiers(AtomicU32::new(0)) }; LANES],
+            lanes: [const { Lane(AtomicBool::new(false)) }; LANES],
             next_lane: AtomicUsize::new(0),
         }
     }
 
-    /// Every entry, starting at the key's home.
-    #[inline]
-    fn probe(&self, key: u32) -> impl Iterator<Item = &Entry> {
-        let hash = u64::from(key.wrapping_mul(0x9e37_79b1));
-        let home = (hash.wrapping_mul(self.entries.len() as u64) >> 32) as usize;
-        let (before, from_home) = self.entries.split_at(home.min(self.entries.len()));
-        from_home.iter().chain(before)
+    /// The entry that is `distance`, less than the length, from the key's home.
+    #[inline(always)]
+    fn probe(&self, key: u32, distance: usize) -> Option<&Entry> {
+        let (hash, len) = (u64::from(key.wrapping_mul(0x9e37_79b1)), self.entries.len());
+        let at = (hash.wrapping_mul(len as u64) >> 32) as usize + distance;
+        (self.entries.get(at)).or_else(|| self.entries.get(at - len))
     }
 
     /// # Safety
@@ -90,7 +89,8 @@ impl<'a> RegionTable<'a> {
                 .state
                 .compare_exchange(FREE, CLAIMED, Acquire, Relaxed)
         };
-        let (distance, entry) = (self.probe(key).enumerate())
+        let (distance, entry) = (0..self.entries.len())
+            .filter_map(|distance| Some((distance, self.probe(key, distance)?)))
             .find(|(_, entry)| claim(entry).is_ok())
             .ok_or(AttachError::TooManyRegions)?;
         entry.address.store(registration.address, Relaxed);
@@ -107,27 +107,32 @@ impl<'a> RegionTable<'a> {
     }
 
     /// Copies `bytes` to the NIC's `address` under `key`, if that is listed memory.
-    #[inline]
-    pub(crate) fn copy_in(&self, lane: usize, key: u32, address: u64, bytes: &[u8]) -> bool {
-        let Copiers(copiers) = &self.lanes[lane % LANES];
+    #[inline(always)]
+    pub(crate) fn copy_in(&self, mut lane: usize, key: u32, address: u64, bytes: &[u8]) -> bool {
         // Both this pair and its mirror in `Listing::drop` are SeqCst, so either the entry is seen
         // withdrawn here or this copy is seen there.
-        copiers.fetch_add(1, SeqCst);
-        let mut copied = false;
-        for entry in self.probe(key).take(self.longest_probe.load(Relaxed) + 1) {
-            if entry.state.load(SeqCst) != listed(key) {
-                continue;
-            }
+        while !arch::usually(!self.lanes[lane % LANES].0.swap(true, SeqCst)) {
+            lane = lane.wrapping_add(1);
+        }
+        let mut distance = 0;
+        let copied = loop {
+            let Some(entry) = self.probe(key, distance) else {
+                break false;
+            };
+            let is_listed = entry.state.load(SeqCst) == listed(key);
             let offset = address.wrapping_sub(entry.address.load(Relaxed));
-            if within(offset, bytes.len() as u64, entry.len.load(Relaxed)) {
+            if is_listed && within(offset, bytes.len() as u64, entry.len.load(Relaxed)) {
                 let to = entry.host.load(Relaxed).wrapping_add(offset as usize);
                 // SAFETY: the range is within a listed region, whose release waits for us.
                 unsafe { arch::copy_shared(bytes.as_ptr(), to, bytes.len()) };
-                copied = true;
-                break;
+                break true;
             }
-        }
-        copiers.fetch_sub(1, Release);
+            if distance >= self.longest_probe.load(Relaxed) {
+                break false;
+            }
+            distance += 1;
+        };
+        self.lanes[lane % LANES].0.store(false, Release);
         copied
     }
 }
@@ -149,8 +154,8 @@ pub(super) struct Listing<'t> {
 impl Drop for Listing<'_> {
     fn drop(&mut self) {
         self.entry.state.store(CLAIMED, SeqCst);
-        for Copiers(copiers) in &self.table.lanes {
-            while copiers.load(SeqCst) != 0 {
+        for Lane(copying) in &self.table.lanes {
+            while copying.load(SeqCst) {
                 core::hint::spin_loop();
             }
         }
@@ -186,16 +191,19 @@ mod tests {
         let listing = unsafe { table.list(&registration, &raw mut byte) }.unwrap();
         assert!(table.copy_in(0, 7, 0, &[1]));
 
-        let (entry, Copiers(begun)) = (listing.entry, &table.lanes[LANES - 1]);
-        begun.fetch_add(1, SeqCst);
+        let (entry, Lane(begun)) = (listing.entry, &table.lanes[LANES - 1]);
+        begun.store(true, SeqCst);
         let (copied, state) = scope(|threads| {
             threads.spawn(|| drop(listing));
             while entry.state.load(SeqCst) == listed(7) {
                 yield_now();
             }
             (0..10).for_each(|_| yield_now());
-            let seen = (table.copy_in(0, 7, 0, &[2]), entry.state.load(SeqCst));
-            begun.fetch_sub(1, SeqCst);
+            let seen = (
+                table.copy_in(LANES - 1, 7, 0, &[2]),
+                entry.state.load(SeqCst),
+            );
+            begun.store(false, SeqCst);
             seen
         });
         assert_eq!((copied, state, byte), (false, CLAIMED, 1));

@@ -38,7 +38,7 @@ pub(super) fn qp_type<T: Transport>() -> sys::ibv_qp_type {
 }
 
 /// libmlx5 changes the WQE format under these variables, and no query reveals it.
-pub(super) fn refuse_signatures(variable: &str) -> Result<(), Error> {
+pub(crate) fn refuse_signatures(variable: &str) -> Result<(), Error> {
     matching(
         std::env::var_os(variable).is_none(),
         "WQE signatures are not supported: unset MLX5_QP_SIGNATURE and MLX5_SRQ_SIGNATURE",
@@ -140,6 +140,7 @@ impl Device {
             mtu: self.0.port.mtu,
             atomics: self.0.atomics(),
             results_in_cqe,
+            windows: self.attributes().max_mw > 0,
             first_index: 0,
         };
         let receive_ring = ReceiveRing {

@@ -144,6 +144,31 @@ pub const IBV_TRANSPORT_USNIC: ibv_transport_type = 2;
 pub const IBV_TRANSPORT_USNIC_UDP: ibv_transport_type = 3;
 pub const IBV_TRANSPORT_UNSPECIFIED: ibv_transport_type = 4;
 pub type ibv_transport_type = ::core::ffi::c_int;
+pub const IBV_DEVICE_RESIZE_MAX_WR: ibv_device_cap_flags = 1;
+pub const IBV_DEVICE_BAD_PKEY_CNTR: ibv_device_cap_flags = 2;
+pub const IBV_DEVICE_BAD_QKEY_CNTR: ibv_device_cap_flags = 4;
+pub const IBV_DEVICE_RAW_MULTI: ibv_device_cap_flags = 8;
+pub const IBV_DEVICE_AUTO_PATH_MIG: ibv_device_cap_flags = 16;
+pub const IBV_DEVICE_CHANGE_PHY_PORT: ibv_device_cap_flags = 32;
+pub const IBV_DEVICE_UD_AV_PORT_ENFORCE: ibv_device_cap_flags = 64;
+pub const IBV_DEVICE_CURR_QP_STATE_MOD: ibv_device_cap_flags = 128;
+pub const IBV_DEVICE_SHUTDOWN_PORT: ibv_device_cap_flags = 256;
+pub const IBV_DEVICE_INIT_TYPE: ibv_device_cap_flags = 512;
+pub const IBV_DEVICE_PORT_ACTIVE_EVENT: ibv_device_cap_flags = 1024;
+pub const IBV_DEVICE_SYS_IMAGE_GUID: ibv_device_cap_flags = 2048;
+pub const IBV_DEVICE_RC_RNR_NAK_GEN: ibv_device_cap_flags = 4096;
+pub const IBV_DEVICE_SRQ_RESIZE: ibv_device_cap_flags = 8192;
+pub const IBV_DEVICE_N_NOTIFY_CQ: ibv_device_cap_flags = 16384;
+pub const IBV_DEVICE_MEM_WINDOW: ibv_device_cap_flags = 131072;
+pub const IBV_DEVICE_UD_IP_CSUM: ibv_device_cap_flags = 262144;
+pub const IBV_DEVICE_XRC: ibv_device_cap_flags = 1048576;
+pub const IBV_DEVICE_MEM_MGT_EXTENSIONS: ibv_device_cap_flags = 2097152;
+pub const IBV_DEVICE_MEM_WINDOW_TYPE_2A: ibv_device_cap_flags = 8388608;
+pub const IBV_DEVICE_MEM_WINDOW_TYPE_2B: ibv_device_cap_flags = 16777216;
+pub const IBV_DEVICE_RC_IP_CSUM: ibv_device_cap_flags = 33554432;
+pub const IBV_DEVICE_RAW_IP_CSUM: ibv_device_cap_flags = 67108864;
+pub const IBV_DEVICE_MANAGED_FLOW_STEERING: ibv_device_cap_flags = 536870912;
+pub type ibv_device_cap_flags = ::core::ffi::c_uint;
 pub const IBV_ATOMIC_NONE: ibv_atomic_cap = 0;
 pub const IBV_ATOMIC_HCA: ibv_atomic_cap = 1;
 pub const IBV_ATOMIC_GLOB: ibv_atomic_cap = 2;
@@ -264,6 +289,8 @@ pub struct ibv_tso_caps {
     pub max_tso: u32,
     pub supported_qpts: u32,
 }
+pub const IBV_RX_HASH_FUNC_TOEPLITZ: ibv_rx_hash_function_flags = 1;
+pub type ibv_rx_hash_function_flags = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
 pub struct ibv_rss_caps {
@@ -280,6 +307,11 @@ pub struct ibv_packet_pacing_caps {
     pub qp_rate_limit_max: u32,
     pub supported_qpts: u32,
 }
+pub const IBV_RAW_PACKET_CAP_CVLAN_STRIPPING: ibv_raw_packet_caps = 1;
+pub const IBV_RAW_PACKET_CAP_SCATTER_FCS: ibv_raw_packet_caps = 2;
+pub const IBV_RAW_PACKET_CAP_IP_CSUM: ibv_raw_packet_caps = 4;
+pub const IBV_RAW_PACKET_CAP_DELAY_DROP: ibv_raw_packet_caps = 8;
+pub type ibv_raw_packet_caps = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
 pub struct ibv_tm_caps {
@@ -606,6 +638,10 @@ impl Default for ibv_td {
         }
     }
 }
+pub const IBV_XRCD_INIT_ATTR_FD: ibv_xrcd_init_attr_mask = 1;
+pub const IBV_XRCD_INIT_ATTR_OFLAGS: ibv_xrcd_init_attr_mask = 2;
+pub const IBV_XRCD_INIT_ATTR_RESERVED: ibv_xrcd_init_attr_mask = 4;
+pub type ibv_xrcd_init_attr_mask = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
 pub struct ibv_xrcd_init_attr {
@@ -627,6 +663,11 @@ impl Default for ibv_xrcd {
         }
     }
 }
+pub const IBV_REREG_MR_CHANGE_TRANSLATION: ibv_rereg_mr_flags = 1;
+pub const IBV_REREG_MR_CHANGE_PD: ibv_rereg_mr_flags = 2;
+pub const IBV_REREG_MR_CHANGE_ACCESS: ibv_rereg_mr_flags = 4;
+pub const IBV_REREG_MR_FLAGS_SUPPORTED: ibv_rereg_mr_flags = 7;
+pub type ibv_rereg_mr_flags = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct ibv_mr {
@@ -751,6 +792,13 @@ pub const IBV_SRQT_BASIC: ibv_srq_type = 0;
 pub const IBV_SRQT_XRC: ibv_srq_type = 1;
 pub const IBV_SRQT_TM: ibv_srq_type = 2;
 pub type ibv_srq_type = ::core::ffi::c_uint;
+pub const IBV_SRQ_INIT_ATTR_TYPE: ibv_srq_init_attr_mask = 1;
+pub const IBV_SRQ_INIT_ATTR_PD: ibv_srq_init_attr_mask = 2;
+pub const IBV_SRQ_INIT_ATTR_XRCD: ibv_srq_init_attr_mask = 4;
+pub const IBV_SRQ_INIT_ATTR_CQ: ibv_srq_init_attr_mask = 8;
+pub const IBV_SRQ_INIT_ATTR_TM: ibv_srq_init_attr_mask = 16;
+pub const IBV_SRQ_INIT_ATTR_RESERVED: ibv_srq_init_attr_mask = 32;
+pub type ibv_srq_init_attr_mask = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
 pub struct ibv_tm_cap {
@@ -780,6 +828,9 @@ impl Default for ibv_srq_init_attr_ex {
 }
 pub const IBV_WQT_RQ: ibv_wq_type = 0;
 pub type ibv_wq_type = ::core::ffi::c_uint;
+pub const IBV_WQ_INIT_ATTR_FLAGS: ibv_wq_init_attr_mask = 1;
+pub const IBV_WQ_INIT_ATTR_RESERVED: ibv_wq_init_attr_mask = 2;
+pub type ibv_wq_init_attr_mask = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct ibv_wq_init_attr {
@@ -806,6 +857,11 @@ pub const IBV_WQS_RDY: ibv_wq_state = 1;
 pub const IBV_WQS_ERR: ibv_wq_state = 2;
 pub const IBV_WQS_UNKNOWN: ibv_wq_state = 3;
 pub type ibv_wq_state = ::core::ffi::c_uint;
+pub const IBV_WQ_ATTR_STATE: ibv_wq_attr_mask = 1;
+pub const IBV_WQ_ATTR_CURR_STATE: ibv_wq_attr_mask = 2;
+pub const IBV_WQ_ATTR_FLAGS: ibv_wq_attr_mask = 4;
+pub const IBV_WQ_ATTR_RESERVED: ibv_wq_attr_mask = 8;
+pub type ibv_wq_attr_mask = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct ibv_wq_attr {
@@ -1646,11 +1702,55 @@ impl Default for ibv_ah {
         }
     }
 }
+pub const IBV_FLOW_ATTR_FLAGS_DONT_TRAP: ibv_flow_flags = 2;
+pub const IBV_FLOW_ATTR_FLAGS_EGRESS: ibv_flow_flags = 4;
+pub type ibv_flow_flags = ::core::ffi::c_uint;
 pub const IBV_FLOW_ATTR_NORMAL: ibv_flow_attr_type = 0;
 pub const IBV_FLOW_ATTR_ALL_DEFAULT: ibv_flow_attr_type = 1;
 pub const IBV_FLOW_ATTR_MC_DEFAULT: ibv_flow_attr_type = 2;
 pub const IBV_FLOW_ATTR_SNIFFER: ibv_flow_attr_type = 3;
 pub type ibv_flow_attr_type = ::core::ffi::c_uint;
+pub const IBV_FLOW_SPEC_ETH: ibv_flow_spec_type = 32;
+pub const IBV_FLOW_SPEC_IPV4: ibv_flow_spec_type = 48;
+pub const IBV_FLOW_SPEC_IPV6: ibv_flow_spec_type = 49;
+pub const IBV_FLOW_SPEC_IPV4_EXT: ibv_flow_spec_type = 50;
+pub const IBV_FLOW_SPEC_ESP: ibv_flow_spec_type = 52;
+pub const IBV_FLOW_SPEC_TCP: ibv_flow_spec_type = 64;
+pub const IBV_FLOW_SPEC_UDP: ibv_flow_spec_type = 65;
+pub const IBV_FLOW_SPEC_VXLAN_TUNNEL: ibv_flow_spec_type = 80;
+pub const IBV_FLOW_SPEC_GRE: ibv_flow_spec_type = 81;
+pub const IBV_FLOW_SPEC_MPLS: ibv_flow_spec_type = 96;
+pub const IBV_FLOW_SPEC_INNER: ibv_flow_spec_type = 256;
+pub const IBV_FLOW_SPEC_ACTION_TAG: ibv_flow_spec_type = 4096;
+pub const IBV_FLOW_SPEC_ACTION_DROP: ibv_flow_spec_type = 4097;
+pub const IBV_FLOW_SPEC_ACTION_HANDLE: ibv_flow_spec_type = 4098;
+pub const IBV_FLOW_SPEC_ACTION_COUNT: ibv_flow_spec_type = 4099;
+pub type ibv_flow_spec_type = ::core::ffi::c_uint;
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct ibv_flow_eth_filter {
+    pub dst_mac: [u8; 6usize],
+    pub src_mac: [u8; 6usize],
+    pub ether_type: u16,
+    pub vlan_tag: u16,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_flow_spec_eth {
+    pub type_: ibv_flow_spec_type,
+    pub size: u16,
+    pub val: ibv_flow_eth_filter,
+    pub mask: ibv_flow_eth_filter,
+}
+impl Default for ibv_flow_spec_eth {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct ibv_flow_attr {
@@ -1984,6 +2084,9 @@ impl Default for ibv_counter_attach_attr {
         }
     }
 }
+pub const IBV_VALUES_MASK_RAW_CLOCK: ibv_values_mask = 1;
+pub const IBV_VALUES_MASK_RESERVED: ibv_values_mask = 2;
+pub type ibv_values_mask = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
 pub struct ibv_values_ex {
@@ -2183,6 +2286,21 @@ impl Default for verbs_context {
         }
     }
 }
+pub const MLX5DV_CONTEXT_MASK_CQE_COMPRESION: mlx5dv_context_comp_mask = 1;
+pub const MLX5DV_CONTEXT_MASK_SWP: mlx5dv_context_comp_mask = 2;
+pub const MLX5DV_CONTEXT_MASK_STRIDING_RQ: mlx5dv_context_comp_mask = 4;
+pub const MLX5DV_CONTEXT_MASK_TUNNEL_OFFLOADS: mlx5dv_context_comp_mask = 8;
+pub const MLX5DV_CONTEXT_MASK_DYN_BFREGS: mlx5dv_context_comp_mask = 16;
+pub const MLX5DV_CONTEXT_MASK_CLOCK_INFO_UPDATE: mlx5dv_context_comp_mask = 32;
+pub const MLX5DV_CONTEXT_MASK_FLOW_ACTION_FLAGS: mlx5dv_context_comp_mask = 64;
+pub const MLX5DV_CONTEXT_MASK_DC_ODP_CAPS: mlx5dv_context_comp_mask = 128;
+pub const MLX5DV_CONTEXT_MASK_HCA_CORE_CLOCK: mlx5dv_context_comp_mask = 256;
+pub const MLX5DV_CONTEXT_MASK_NUM_LAG_PORTS: mlx5dv_context_comp_mask = 512;
+pub const MLX5DV_CONTEXT_MASK_SIGNATURE_OFFLOAD: mlx5dv_context_comp_mask = 1024;
+pub const MLX5DV_CONTEXT_MASK_DCI_STREAMS: mlx5dv_context_comp_mask = 2048;
+pub const MLX5DV_CONTEXT_MASK_WR_MEMCPY_LENGTH: mlx5dv_context_comp_mask = 4096;
+pub const MLX5DV_CONTEXT_MASK_CRYPTO_OFFLOAD: mlx5dv_context_comp_mask = 8192;
+pub type mlx5dv_context_comp_mask = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
 pub struct mlx5dv_cqe_comp_caps {
@@ -2647,6 +2765,21 @@ pub const MLX5DV_OBJ_DM: mlx5dv_obj_type = 16;
 pub const MLX5DV_OBJ_AH: mlx5dv_obj_type = 32;
 pub const MLX5DV_OBJ_PD: mlx5dv_obj_type = 64;
 pub type mlx5dv_obj_type = ::core::ffi::c_uint;
+pub const MLX5DV_WQ_INIT_ATTR_MASK_STRIDING_RQ: mlx5dv_wq_init_attr_mask = 1;
+pub type mlx5dv_wq_init_attr_mask = ::core::ffi::c_uint;
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct mlx5dv_striding_rq_init_attr {
+    pub single_stride_log_num_of_bytes: u32,
+    pub single_wqe_log_num_of_strides: u32,
+    pub two_byte_shift_en: u8,
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct mlx5dv_wq_init_attr {
+    pub comp_mask: u64,
+    pub striding_rq_attrs: mlx5dv_striding_rq_init_attr,
+}
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct mlx5_wqe_av {
@@ -2691,6 +2824,16 @@ impl Default for mlx5_wqe_av {
             s.assume_init()
         }
     }
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct mlx5dv_clock_info {
+    pub nsec: u64,
+    pub last_cycles: u64,
+    pub frac: u64,
+    pub mult: u32,
+    pub shift: u32,
+    pub mask: u64,
 }
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
@@ -2807,8 +2950,17 @@ pub struct Api {
         ctx_in: *mut ibv_context,
         attrs_out: *mut mlx5dv_context,
     ) -> ::core::ffi::c_int,
+    pub mlx5dv_create_wq: unsafe extern "C" fn(
+        context: *mut ibv_context,
+        wq_init_attr: *mut ibv_wq_init_attr,
+        mlx5_wq_attr: *mut mlx5dv_wq_init_attr,
+    ) -> *mut ibv_wq,
     pub mlx5dv_init_obj:
         unsafe extern "C" fn(obj: *mut mlx5dv_obj, obj_type: u64) -> ::core::ffi::c_int,
+    pub mlx5dv_get_clock_info: unsafe extern "C" fn(
+        context: *mut ibv_context,
+        clock_info: *mut mlx5dv_clock_info,
+    ) -> ::core::ffi::c_int,
     pub mlx5dv_is_supported: unsafe extern "C" fn(device: *mut ibv_device) -> bool,
 }
 impl Api {
@@ -2868,7 +3020,10 @@ impl Api {
         let mlx5dv_create_qp = unsafe { __library.get(b"mlx5dv_create_qp\0") }.map(|sym| *sym)?;
         let mlx5dv_query_device =
             unsafe { __library.get(b"mlx5dv_query_device\0") }.map(|sym| *sym)?;
+        let mlx5dv_create_wq = unsafe { __library.get(b"mlx5dv_create_wq\0") }.map(|sym| *sym)?;
         let mlx5dv_init_obj = unsafe { __library.get(b"mlx5dv_init_obj\0") }.map(|sym| *sym)?;
+        let mlx5dv_get_clock_info =
+            unsafe { __library.get(b"mlx5dv_get_clock_info\0") }.map(|sym| *sym)?;
         let mlx5dv_is_supported =
             unsafe { __library.get(b"mlx5dv_is_supported\0") }.map(|sym| *sym)?;
         Ok(Api {
@@ -2908,7 +3063,9 @@ impl Api {
             mlx5dv_create_cq,
             mlx5dv_create_qp,
             mlx5dv_query_device,
+            mlx5dv_create_wq,
             mlx5dv_init_obj,
+            mlx5dv_get_clock_info,
             mlx5dv_is_supported,
         })
     }
@@ -3120,12 +3277,27 @@ impl Api {
     ) -> ::core::ffi::c_int {
         unsafe { (self.mlx5dv_query_device)(ctx_in, attrs_out) }
     }
+    pub unsafe fn mlx5dv_create_wq(
+        &self,
+        context: *mut ibv_context,
+        wq_init_attr: *mut ibv_wq_init_attr,
+        mlx5_wq_attr: *mut mlx5dv_wq_init_attr,
+    ) -> *mut ibv_wq {
+        unsafe { (self.mlx5dv_create_wq)(context, wq_init_attr, mlx5_wq_attr) }
+    }
     pub unsafe fn mlx5dv_init_obj(
         &self,
         obj: *mut mlx5dv_obj,
         obj_type: u64,
     ) -> ::core::ffi::c_int {
         unsafe { (self.mlx5dv_init_obj)(obj, obj_type) }
+    }
+    pub unsafe fn mlx5dv_get_clock_info(
+        &self,
+        context: *mut ibv_context,
+        clock_info: *mut mlx5dv_clock_info,
+    ) -> ::core::ffi::c_int {
+        unsafe { (self.mlx5dv_get_clock_info)(context, clock_info) }
     }
     pub unsafe fn mlx5dv_is_supported(&self, device: *mut ibv_device) -> bool {
         unsafe { (self.mlx5dv_is_supported)(device) }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use super::adopt::{Adopted, qp_type, refuse_signatures};
 use super::error::{OTHER_DEVICE, in_range, matching};
-use super::handle::{Handle, extended};
+use super::handle::{Handle, api, extended};
 use super::{
     Adoption, CompletionQueue, Device, Error, QueuePair, ReceiveQueue, SharedReceiveQueue, sys,
 };
@@ -24,35 +24,50 @@ pub(super) struct DomainParts {
     device: Device,
 }
 
+/// # Safety
+/// The context is an open mlx5 device, and outlives the result.
+pub(crate) unsafe fn thread_domain(
+    context: *mut sys::ibv_context,
+) -> Result<Handle<sys::ibv_td>, Error> {
+    // SAFETY: every library that loads has these entries, and the handle gets its own destroy call.
+    unsafe {
+        let calls = (*extended(context))
+            .alloc_td
+            .zip((*extended(context)).dealloc_td);
+        let (alloc, dealloc) = calls.ok_or(Error::NoRegister(io::ErrorKind::Unsupported.into()))?;
+        Handle::own(alloc(context, &mut Default::default()), dealloc)
+            .ok_or_else(|| Error::NoRegister(io::Error::last_os_error()))
+    }
+}
+
+/// # Safety
+/// Both domains are of one mlx5 device, and outlive the result.
+pub(crate) unsafe fn parent_domain(
+    pd: *mut sys::ibv_pd,
+    td: *mut sys::ibv_td,
+) -> Result<Handle<sys::ibv_pd>, Error> {
+    let mut request = sys::ibv_parent_domain_init_attr {
+        pd,
+        td,
+        ..Default::default()
+    };
+    // SAFETY: as for `thread_domain`.
+    unsafe {
+        let context = (*pd).context;
+        let alloc = ((*extended(context)).alloc_parent_domain)
+            .ok_or(Error::NoRegister(io::ErrorKind::Unsupported.into()))?;
+        Handle::own(alloc(context, &mut request), api()?.ibv_dealloc_pd)
+            .ok_or_else(|| Error::last("ibv_alloc_parent_domain"))
+    }
+}
+
 impl DomainParts {
     fn new(device: &Device) -> Result<Arc<Self>, Error> {
-        let (api, context) = (device.0.api, device.0.handle.raw());
-        // SAFETY: every library that loads has these entries.
-        let calls = unsafe {
-            let table = extended(context);
-            (
-                (*table).alloc_td,
-                (*table).dealloc_td,
-                (*table).alloc_parent_domain,
-            )
-        };
-        let (Some(alloc), Some(dealloc), Some(alloc_parent)) = calls else {
-            return Err(Error::NoRegister(io::ErrorKind::Unsupported.into()));
-        };
-        // SAFETY: the context and its domain are live, and each handle is given its own kind's
-        // destroy call.
+        // SAFETY: the result keeps the device, and drops its parts in order.
         unsafe {
-            let thread_domain = Handle::own(alloc(context, &mut Default::default()), dealloc)
-                .ok_or_else(|| Error::NoRegister(io::Error::last_os_error()))?;
-            let mut request = sys::ibv_parent_domain_init_attr {
-                pd: device.0.pd.raw(),
-                td: thread_domain.raw(),
-                ..Default::default()
-            };
-            let parent = Handle::own(alloc_parent(context, &mut request), api.ibv_dealloc_pd)
-                .ok_or_else(|| Error::last("ibv_alloc_parent_domain"))?;
+            let thread_domain = thread_domain(device.0.handle.raw())?;
             Ok(Arc::new(Self {
-                parent,
+                parent: parent_domain(device.as_raw(), thread_domain.raw())?,
                 _thread_domain: thread_domain,
                 device: device.clone(),
             }))

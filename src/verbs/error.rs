@@ -125,13 +125,13 @@ pub enum Error {
 
 impl Error {
     /// The error of a call that has just set `errno`.
-    pub(super) fn last(call: &'static str) -> Self {
+    pub(crate) fn last(call: &'static str) -> Self {
         let error = io::Error::last_os_error();
         Self::Call { call, error }
     }
 
     /// As [`last`](Self::last), for a call that pins memory.
-    pub(super) fn last_pinning(call: &'static str) -> Self {
+    pub(crate) fn last_pinning(call: &'static str) -> Self {
         let error = io::Error::last_os_error();
         let mut limit = libc::rlimit {
             rlim_cur: libc::RLIM_INFINITY,
@@ -150,11 +150,11 @@ impl Error {
     }
 }
 
-pub(super) const OTHER_DEVICE: &str = "the object belongs to another device: use one `Device`, or its clones, for a QP and all of its \
+pub(crate) const OTHER_DEVICE: &str = "the object belongs to another device: use one `Device`, or its clones, for a QP and all of its \
      queues";
 
 /// Checks a call that returns 0 or an `errno` value.
-pub(super) fn status(call: &'static str, code: i32) -> Result<(), Error> {
+pub(crate) fn status(call: &'static str, code: i32) -> Result<(), Error> {
     match code {
         0 => Ok(()),
         ..0 => Err(Error::last(call)),
@@ -165,7 +165,7 @@ pub(super) fn status(call: &'static str, code: i32) -> Result<(), Error> {
     }
 }
 
-pub(super) fn in_range(
+pub(crate) fn in_range(
     what: &'static str,
     asked: impl Into<u64>,
     least: u64,
@@ -183,6 +183,6 @@ pub(super) fn in_range(
     })
 }
 
-pub(super) fn matching(holds: bool, otherwise: &'static str) -> Result<(), Error> {
+pub(crate) fn matching(holds: bool, otherwise: &'static str) -> Result<(), Error> {
     holds.then_some(()).ok_or(Error::Mismatch(otherwise))
 }

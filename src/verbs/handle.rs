@@ -11,7 +11,7 @@ use super::{Error, sys};
 use crate::Storage;
 
 /// libmlx5, and through it libibverbs. They are never unloaded.
-pub(super) fn api() -> Result<&'static sys::Api, Error> {
+pub(crate) fn api() -> Result<&'static sys::Api, Error> {
     static API: OnceLock<Result<sys::Api, String>> = OnceLock::new();
     // SAFETY: the bindings were generated from this library's headers, and its ABI is stable.
     let loaded =
@@ -22,7 +22,7 @@ pub(super) fn api() -> Result<&'static sys::Api, Error> {
 /// The table of calls that verbs.h reaches through inline functions.
 ///
 /// Only its fields may be read: an older library has fewer of them, at the start.
-pub(super) fn extended(context: *mut sys::ibv_context) -> *const sys::verbs_context {
+pub(crate) fn extended(context: *mut sys::ibv_context) -> *const sys::verbs_context {
     (context.wrapping_byte_sub(offset_of!(sys::verbs_context, context))).cast()
 }
 
@@ -30,7 +30,7 @@ type Destroy<T> = unsafe extern "C" fn(*mut T) -> c_int;
 
 /// A verbs object, which is destroyed on drop unless it is someone else's.
 #[derive(Debug)]
-pub(super) struct Handle<T> {
+pub(crate) struct Handle<T> {
     object: NonNull<T>,
     destroy: Option<Destroy<T>>,
 }
@@ -84,7 +84,7 @@ impl<T> Drop for Handle<T> {
 
 /// Heap storage that the core borrows for as long as its owner lives.
 #[derive(Debug)]
-pub(super) struct Lines(NonNull<[Storage]>);
+pub(crate) struct Lines(NonNull<[Storage]>);
 
 // SAFETY: it is plain memory.
 unsafe impl Send for Lines {}

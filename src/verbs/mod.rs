@@ -22,21 +22,21 @@
 //! Objects keep alive whatever they need, so they may be dropped in any order.
 
 mod address;
-mod adopt;
+pub(crate) mod adopt;
 mod channel;
 mod completion;
 mod connect;
 #[cfg(feature = "capi")]
 pub(crate) mod cores;
-mod create;
+pub(crate) mod create;
 mod device;
 mod device_region;
-mod error;
-mod handle;
+pub(crate) mod error;
+pub(crate) mod handle;
 mod loopback;
 mod port;
 mod queue_pair;
-mod receive;
+pub(crate) mod receive;
 mod region;
 mod reply;
 mod scatter;

@@ -138,6 +138,28 @@ impl Device {
     }
 }
 
+/// Describes a new queue, for at most `depth` receives.
+pub(crate) fn shared_ring(
+    exposed: &sys::mlx5dv_srq,
+    depth: u32,
+    several_cqs: bool,
+) -> Result<SharedReceiveRing, AttachError> {
+    // libmlx5 gives no size, and the tail shows it only while the list is in its first order.
+    let entries = exposed.tail + 1;
+    if exposed.head != 0 || !entries.is_power_of_two() {
+        return Err(AttachError::AlreadyUsed);
+    }
+    Ok(SharedReceiveRing {
+        buffer: exposed.buf.cast(),
+        entries,
+        stride: exposed.stride,
+        record: exposed.dbrec,
+        depth: depth.min(exposed.tail),
+        several_cqs,
+        first_index: 0,
+    })
+}
+
 impl SharedReceiveQueue {
     /// # Safety
     /// The queue is a live one of `device`, and is as `adopt_shared_receive_queue` requires.
@@ -151,21 +173,8 @@ impl SharedReceiveQueue {
         (request.srq.in_, request.srq.out) = (handle.raw(), &raw mut exposed);
         // SAFETY: the queue is live, and the output is zeroed.
         unsafe { device.0.expose(request, sys::MLX5DV_OBJ_SRQ) }?;
-        // libmlx5 gives no size, and the tail shows it only while the list is in its first order.
-        let entries = exposed.tail + 1;
-        if exposed.head != 0 || !entries.is_power_of_two() {
-            return Err(AttachError::AlreadyUsed.into());
-        }
-        let ring = SharedReceiveRing {
-            buffer: exposed.buf.cast(),
-            entries,
-            stride: exposed.stride,
-            record: exposed.dbrec,
-            depth: depth.min(exposed.tail),
-            several_cqs,
-            first_index: 0,
-        };
-        let storage = Lines::new(SharedReceiveRing::lines(entries));
+        let ring = shared_ring(&exposed, depth, several_cqs)?;
+        let storage = Lines::new(SharedReceiveRing::lines(ring.entries));
         // SAFETY: libmlx5 described the ring. This handle and each QP keep it and the storage.
         let core = unsafe { crate::SharedReceiveQueue::attach(&ring, storage.lend()) }?;
         let parts = Arc::new(SrqParts {

@@ -218,7 +218,7 @@ CASE(a_bulk_call_stops_at_the_first_bad_transfer)
 
 CASE(every_result_has_a_text_of_its_own)
 {
-    const char *unknown = ringbell_strerror(-1), *texts[256];
+    const char *unknown = ringbell_strerror(1000), *texts[256];
     size_t count = 0;
     for (int result = 0; result < 1000; result++) {
         const char *text = ringbell_strerror(result);

@@ -30,6 +30,7 @@ pub struct Shape {
     pub first_index: u32,
     pub results_in_cqe: bool,
     pub receives_in_cqe: bool,
+    pub windows: bool,
     pub qp_number: Option<u32>,
     pub register: Option<Register>,
 }
@@ -50,6 +51,7 @@ impl Shape {
         first_index: 0,
         results_in_cqe: false,
         receives_in_cqe: true,
+        windows: false,
         qp_number: None,
         register: None,
     };
@@ -223,6 +225,7 @@ impl Rig {
                 AtomicReply::HostOrder => AtomicOrder::Host,
             }),
             results_in_cqe: shape.results_in_cqe,
+            windows: shape.windows,
             first_index: shape.first_index,
         }
     }

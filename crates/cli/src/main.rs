@@ -2,8 +2,10 @@
 
 mod bench;
 mod doctor;
+mod run;
 mod sim;
 mod stock;
+mod supervise;
 
 use clap::{Parser, Subcommand};
 use std::process::ExitCode;
@@ -23,6 +25,7 @@ struct Cli {
 enum Command {
     Bench(bench::Args),
     Doctor(doctor::Args),
+    Run(run::Args),
     Sim(sim::Args),
 }
 
@@ -30,6 +33,7 @@ fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Bench(args) => bench::run(args),
         Command::Doctor(args) => doctor::run(args),
+        Command::Run(args) => run::run(args),
         Command::Sim(args) => sim::run(args),
     };
     result.unwrap_or_else(|error| {

@@ -18,6 +18,10 @@ pub(super) mod qp;
 
 mod connect;
 
+/// cbindgen:ignore
+#[cfg(feature = "shaped")]
+mod shaped;
+
 fn leak<T>(value: T) -> NonNull<T> {
     Box::leak(Box::new(value)).into()
 }

@@ -3,9 +3,9 @@
 
 use core::sync::atomic::Ordering::{Relaxed, Release};
 
+use super::entries::EntryRef;
 use super::settle::{Side, control_at};
 use super::{CompletionError, CompletionQueue, Failure, Outcome};
-use crate::mlx5::cqe::Tail;
 use crate::queue::ledger::{Audience, Kind, Ledger};
 use crate::queue::receive;
 use crate::{AttachError, Operation, ReceiveQueue, SendQueue, Storage};
@@ -122,7 +122,7 @@ impl<'a> CompletionQueue<'a> {
 
     /// Lets go of a QP's receive queue, its own or a shared one, if one is attached.
     pub(crate) fn detach_receiver(&mut self, qp_number: u32, report: &mut dyn FnMut(Outcome)) {
-        let Some(ledger) = self.receivers.find(qp_number) else {
+        let Some(ledger) = self.receivers.find_key(qp_number) else {
             return;
         };
         if ledger.header().kind == Kind::Receive {
@@ -143,8 +143,25 @@ impl<'a> CompletionQueue<'a> {
     #[cfg(feature = "verbs")]
     pub(crate) fn holds_receives_of(&self, qp_number: u32) -> bool {
         (0..self.entries.len())
-            .map_while(|ahead| self.entries.ready(self.entries.index.wrapping_add(ahead)))
-            .any(|tail| tail.qp_number() == qp_number && Side::of(tail) == Ok(Side::Receive))
+            .map(|ahead| self.entries.index.wrapping_add(ahead))
+            .take_while(|&index| self.entries.ready(index).is_some())
+            // SAFETY: the entry is ready.
+            .any(|index| unsafe { self.is_of(qp_number, Side::Receive, self.entries.at(index)) })
+    }
+
+    /// Whether an entry is of the queue that is listed under `key`.
+    ///
+    /// # Safety
+    /// The entry is ready, and has not been handed back.
+    pub(super) unsafe fn is_of(&self, key: u32, side: Side, entry: EntryRef) -> bool {
+        // SAFETY: passed on to the caller.
+        let fields = unsafe { entry.fields() };
+        let named = fields.tail.qp_number() == key;
+        #[cfg(feature = "xrc")]
+        let named = named
+            || super::xrc::key_of(fields.user_index()) == key
+                && self.receivers.find(fields.tail.qp_number()).is_none();
+        named && Side::of(fields.tail) == Ok(side)
     }
 
     fn finish_sends(&mut self, qp_number: u32, ledger: Ledger, report: &mut dyn FnMut(Outcome)) {
@@ -154,7 +171,7 @@ impl<'a> CompletionQueue<'a> {
             && index != published.index()
             && let Some(sent) = ledger.slot(index).sent(index)
         {
-            let operation = Operation::of_wqe(control_at(ledger, index).opcode);
+            let operation = Operation::of_request(control_at(ledger, index));
             ledger.retire(sent.end);
             if sent.audience != Audience::Drain {
                 report(abandoned(sent.id, qp_number, operation));
@@ -175,8 +192,7 @@ impl<'a> CompletionQueue<'a> {
     }
 
     /// Reports one queue's ready entries, and closes the gaps that they leave among the others.
-    fn extract(&mut self, qp_number: u32, side: Side, report: &mut dyn FnMut(Outcome)) {
-        let is_ours = |tail: Tail| tail.qp_number() == qp_number && Side::of(tail) == Ok(side);
+    pub(super) fn extract(&mut self, key: u32, side: Side, report: &mut dyn FnMut(Outcome)) {
         // The queue is about to go, and its ledger with it.
         self.entries.forget_recent();
         let (first, mut seen) = (self.entries.index, 0);
@@ -188,27 +204,29 @@ impl<'a> CompletionQueue<'a> {
             && let Some(tail) = self.entries.ready(index)
         {
             seen += 1;
-            if is_ours(tail) {
+            // SAFETY: the entry is ready.
+            if unsafe { self.is_of(key, side, self.entries.at(index)) } {
                 // SAFETY: the entry is ready, and only those before it have been handed back.
                 let outcome = unsafe { self.settle(self.entries.at(index), tail) };
                 outcome.into_iter().for_each(&mut *report);
                 settled += 1;
                 if settled == burst {
-                    self.remove_before(first.wrapping_add(seen), is_ours);
+                    self.remove_before(first.wrapping_add(seen), key, side);
                     settled = 0;
                 }
             }
         }
-        self.remove_before(first.wrapping_add(seen), is_ours);
+        self.remove_before(first.wrapping_add(seen), key, side);
     }
 
-    /// Hands back the entries that `is_gone` picks among those before `end`, which are all ready.
-    fn remove_before(&mut self, end: u32, is_gone: impl Fn(Tail) -> bool) {
+    /// Hands back one queue's entries among those before `end`, which are all ready.
+    fn remove_before(&mut self, end: u32, key: u32, side: Side) {
         crate::arch::after_owner_read();
         let (first, mut gap) = (self.entries.index, 0);
         for ahead in (0..end.wrapping_sub(first)).rev() {
             let index = first.wrapping_add(ahead);
-            if is_gone(self.entries.at(index).tail()) {
+            // SAFETY: the entry is ready.
+            if unsafe { self.is_of(key, side, self.entries.at(index)) } {
                 gap += 1;
             } else if gap != 0 {
                 // SAFETY: both are among the ready entries, `gap` apart.

@@ -14,13 +14,21 @@ use crate::{AttachError, Storage};
 struct Entry {
     /// The QP's number, in the form that a CQE has it.
     key: Pattern,
-    ledger: Option<Ledger>,
+    /// Never used in a vacancy.
+    ledger: Ledger,
 }
 
 const VACANT: Entry = Entry {
     key: Pattern::NONE,
-    ledger: None,
+    ledger: Ledger::DANGLING,
 };
+
+impl Entry {
+    #[inline(always)]
+    fn is_vacant(self) -> bool {
+        self.key == Pattern::NONE
+    }
+}
 
 /// A directory's entries, for look-ups that keep them in registers.
 #[derive(Clone, Copy)]
@@ -42,23 +50,36 @@ impl Table<'_> {
         }
     }
 
-    /// Finds nothing unless `key` is the [pattern of](Pattern::of_qp) a listed QP.
+    /// Passes the ledger to `found`, if `key` is the [pattern of](Pattern::of_qp) a listed QP.
+    ///
+    /// The two calls stay apart, so that a hit at home takes one branch.
     #[inline(always)]
-    pub fn find(self, key: Pattern) -> Option<Ledger> {
+    pub fn with(self, key: Pattern, found: impl FnOnce(Ledger)) -> bool {
         // SAFETY: `home` and `next` stay below the length.
         let at = |index| unsafe { *self.0.get_unchecked::<usize>(index) };
-        let mut entry = at(self.home(key));
-        if entry.key != key {
-            crate::arch::rarely();
-            let mut index = self.home(key);
-            while entry.key != key {
-                entry.ledger?;
-                index = self.next(index);
-                entry = at(index);
-            }
+        let mut index = self.home(key);
+        if key == Pattern::NONE {
+            return false;
         }
-        // SAFETY: only a vacancy has no ledger, and only a vacancy has that key.
-        (key != Pattern::NONE).then(|| unsafe { entry.ledger.unwrap_unchecked() })
+        if crate::arch::usually(at(index).key == key) {
+            found(at(index).ledger);
+            return true;
+        }
+        while at(index).key != key {
+            if at(index).is_vacant() {
+                return false;
+            }
+            index = self.next(index);
+        }
+        found(at(index).ledger);
+        true
+    }
+
+    #[inline(always)]
+    pub fn find(self, key: Pattern) -> Option<Ledger> {
+        let mut found = None;
+        self.with(key, |ledger| found = Some(ledger));
+        found
     }
 }
 
@@ -94,8 +115,8 @@ impl Directory {
         // SAFETY: passed on to the caller.
         let mut moved = unsafe { Self::new(storage) };
         for entry in (0..self.size).map(|index| self.get(index)) {
-            if let Some(ledger) = entry.ledger {
-                moved.insert(entry.key.qp_number(), ledger);
+            if !entry.is_vacant() {
+                moved.insert(entry.key.qp_number(), entry.ledger);
             }
         }
         *self = moved;
@@ -127,7 +148,7 @@ impl Directory {
     /// Where the key is listed, or else the vacancy where it would be.
     fn place(&self, key: Pattern) -> usize {
         let mut index = self.table().home(key);
-        while self.get(index).key != key && self.get(index).ledger.is_some() {
+        while self.get(index).key != key && !self.get(index).is_vacant() {
             index = self.table().next(index);
         }
         index
@@ -135,13 +156,20 @@ impl Directory {
 
     #[inline(always)]
     pub fn find(&self, qp_number: u32) -> Option<Ledger> {
-        (qp_number <= MASK_24).then(|| self.table().find(Pattern::of_qp(qp_number)))?
+        (qp_number <= MASK_24).then(|| self.find_key(qp_number))?
+    }
+
+    /// As [`find`](Self::find), also for a key beyond the QP numbers.
+    #[inline(always)]
+    pub fn find_key(&self, key: u32) -> Option<Ledger> {
+        self.table().find(Pattern::of_qp(key))
     }
 
     pub fn contains(&self, ledger: Ledger) -> bool {
-        (0..self.size).any(|index| self.get(index).ledger == Some(ledger))
+        (0..self.size).any(|index| self.get(index).ledger == ledger)
     }
 
+    #[inline(never)]
     pub fn check_room(&self, qp_number: u32) -> Result<(), AttachError> {
         if self.find(qp_number).is_some() {
             return Err(AttachError::DuplicateQueue(qp_number));
@@ -153,8 +181,9 @@ impl Directory {
     }
 
     /// Lists a QP that has passed [`check_room`](Self::check_room).
+    #[inline(never)]
     pub fn insert(&mut self, qp_number: u32, ledger: Ledger) {
-        let (key, ledger) = (Pattern::of_qp(qp_number), Some(ledger));
+        let key = Pattern::of_qp(qp_number);
         self.set(self.place(key), Entry { key, ledger });
         self.len += 1;
     }
@@ -167,7 +196,7 @@ impl Directory {
         loop {
             index = self.table().next(index);
             let entry = self.get(index);
-            if entry.ledger.is_none() {
+            if entry.is_vacant() {
                 return;
             }
             self.set(index, VACANT);

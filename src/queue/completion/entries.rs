@@ -1,6 +1,8 @@
 //! The completion ring itself: which entries are ready, and handing them back to the NIC.
 
 use core::mem::offset_of;
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
 
 use super::CompletionRing;
 use super::poll::Recent;
@@ -69,12 +71,18 @@ pub(super) struct Entries {
     first: EntryRef,
     len: u32,
     burst: u32,
+    /// How many entries had been handed back at an index of this lap, and that index.
+    #[cfg(feature = "shaped")]
+    tally: (u64, u32),
 }
 
 impl Entries {
     /// # Safety
     /// As for `CompletionQueue::attach`.
-    pub unsafe fn new(ring: &CompletionRing) -> Result<Self, AttachError> {
+    pub unsafe fn new(
+        ring: &CompletionRing,
+        check: impl FnOnce(&Self) -> Result<(), AttachError>,
+    ) -> Result<Self, AttachError> {
         geometry(
             aligned(ring.buffer, CQE_BYTES),
             "a completion ring must be non-null and aligned to 64 bytes",
@@ -105,24 +113,56 @@ impl Entries {
             first,
             len: ring.entries,
             burst: ring.entries,
+            #[cfg(feature = "shaped")]
+            tally: (0, ring.first_index),
         };
         entries.plan_run();
 
-        let lap = || (0..ring.entries).map(|ahead| ring.first_index.wrapping_add(ahead));
-        // SAFETY: the caller vouches for the record.
-        let consumed = unsafe { ring.record.read_volatile() };
-        if consumed != consumer_record(ring.first_index)
-            || lap().any(|index| entries.at(index).tail().opcode() != opcode::INVALID)
-        {
-            return Err(AttachError::AlreadyUsed);
-        }
+        check(&entries)?;
+
         // libmlx5 leaves owner bits that look ready. With these, that bit alone tells an empty ring.
-        for index in lap() {
-            let vacant = Tail::vacant(entries.owner_at(index));
-            // SAFETY: the entry is in the ring, and with no work outstanding the NIC is not writing.
-            unsafe { entries.at(index).tail_pointer().write_volatile(vacant) };
+        for index in entries.lap() {
+            let (entry, vacant) = (entries.at(index), Tail::vacant(entries.owner_at(index)));
+            if let old = entry.tail()
+                && old.opcode() == opcode::INVALID
+            {
+                // SAFETY: the word is in the ring, and aligned.
+                let word = unsafe { AtomicU64::from_ptr(entry.tail_pointer().cast()) };
+                // If this fails, the NIC has just written the entry.
+                let _ = word.compare_exchange(old.bits(), vacant.bits(), Relaxed, Relaxed);
+            }
         }
         Ok(entries)
+    }
+
+    fn lap(&self) -> impl Iterator<Item = u32> {
+        (0..self.len).map(|ahead| self.index.wrapping_add(ahead))
+    }
+
+    pub fn require_unused(&self) -> Result<(), AttachError> {
+        // SAFETY: the record lives as long as the ring.
+        let consumed = unsafe { self.record.read_volatile() };
+        let is_blank = |index| self.at(index).tail().opcode() == opcode::INVALID;
+        (consumed == consumer_record(self.index) && self.lap().all(is_blank))
+            .then_some(())
+            .ok_or(AttachError::AlreadyUsed)
+    }
+
+    /// The entries that have been handed back.
+    #[cfg(feature = "shaped")]
+    pub fn taken(&self) -> u64 {
+        self.tally.0 + u64::from(self.index.wrapping_sub(self.tally.1))
+    }
+
+    /// All the bytes of the entry at `index`.
+    ///
+    /// # Safety
+    /// The entry is ready, and is not handed back while the result is in use.
+    #[cfg(feature = "shaped")]
+    pub unsafe fn whole(&self, index: u32) -> &[u8] {
+        arch::after_owner_read();
+        // SAFETY: passed on to the caller.
+        unsafe { (self.at(index)).bytes(self.stride - CQE_BYTES, self.stride) }
     }
 
     pub fn len(&self) -> u32 {
@@ -160,6 +200,10 @@ impl Entries {
     #[cold]
     #[inline(never)]
     fn plan_run(&mut self) {
+        #[cfg(feature = "shaped")]
+        {
+            self.tally = (self.taken(), self.index);
+        }
         let rest_of_lap = self.len - (self.index & (self.len - 1));
         self.next = self.at(self.index);
         self.stop = self.index.wrapping_add(rest_of_lap.min(self.burst));
@@ -186,12 +230,18 @@ impl Entries {
     /// Tells the NIC that `count` more entries have been read, which are those before `next`.
     #[inline(always)]
     pub fn hand_back(&mut self, next: EntryRef, count: usize) {
+        if self.hand_back_within_run(next, count) == self.stop {
+            self.plan_run();
+        }
+    }
+
+    /// As [`hand_back`](Self::hand_back), for entries that do not end the run. Returns the index.
+    #[inline(always)]
+    pub fn hand_back_within_run(&mut self, next: EntryRef, count: usize) -> u32 {
         let index = self.index.wrapping_add(count as u32);
         (self.next, self.index) = (next, index);
         self.publish(index);
-        if index == self.stop {
-            self.plan_run();
-        }
+        index
     }
 
     /// Hands back the next entry.

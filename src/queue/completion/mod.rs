@@ -9,6 +9,10 @@ mod outcome;
 mod poll;
 mod retire;
 mod settle;
+#[cfg(feature = "shaped")]
+pub(crate) mod verbs_rules;
+#[cfg(feature = "xrc")]
+pub(crate) mod xrc;
 
 use core::borrow::Borrow;
 use core::fmt;
@@ -87,6 +91,8 @@ pub struct CompletionQueue<'a> {
     capacity: Capacity,
     reserved: u32,
     alarm: Alarm,
+    #[cfg(feature = "shaped")]
+    verbs_rules: Option<verbs_rules::VerbsRules>,
     storage: PhantomData<&'a mut [Storage]>,
 }
 
@@ -109,9 +115,26 @@ impl<'a> CompletionQueue<'a> {
         Storage::require(storage, CompletionRing::lines(1))?;
         let alarm = Alarm::new(ring)?;
         // SAFETY: the caller vouches for the ring.
-        let entries = unsafe { Entries::new(ring) }?;
+        let entries = unsafe { Entries::new(ring, Entries::require_unused) }?;
+        Ok(Self::of_parts(
+            entries,
+            alarm,
+            ring.capacity,
+            regions,
+            storage,
+        ))
+    }
+
+    /// `storage` has room for a QP at least.
+    fn of_parts(
+        entries: Entries,
+        alarm: Alarm,
+        capacity: Capacity,
+        regions: &'a RegionTable<'a>,
+        storage: &'a mut [Storage],
+    ) -> Self {
         let (senders, receivers) = storage.split_at_mut(storage.len() / 2);
-        Ok(Self {
+        Self {
             entries,
             // SAFETY: this queue carries the storage's lifetime.
             senders: unsafe { Directory::new(senders) },
@@ -119,11 +142,13 @@ impl<'a> CompletionQueue<'a> {
             receivers: unsafe { Directory::new(receivers) },
             regions,
             lane: regions.assign_lane(),
-            capacity: ring.capacity,
+            capacity,
             reserved: 0,
             alarm,
+            #[cfg(feature = "shaped")]
+            verbs_rules: None,
             storage: PhantomData,
-        })
+        }
     }
 
     /// Takes over the send ring of a new QP whose sends complete here.
@@ -178,7 +203,11 @@ impl<'a> CompletionQueue<'a> {
         queue: &SharedReceiveQueue<'a>,
     ) -> Result<(), AttachError> {
         check_qp_number(qp_number)?;
-        self.receivers.check_room(qp_number)?;
+        self.list_shared(qp_number, queue)
+    }
+
+    fn list_shared(&mut self, key: u32, queue: &SharedReceiveQueue<'a>) -> Result<(), AttachError> {
+        self.receivers.check_room(key)?;
         if !self.receivers.contains(queue.ledger) {
             let header = queue.ledger.header();
             let several_cqs = header.kind == Kind::Shared { several_cqs: true };
@@ -190,7 +219,7 @@ impl<'a> CompletionQueue<'a> {
                 return Err(AttachError::SharedQueueTaken);
             }
         }
-        self.receivers.insert(qp_number, queue.ledger);
+        self.receivers.insert(key, queue.ledger);
         Ok(())
     }
 

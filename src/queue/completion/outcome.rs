@@ -14,12 +14,13 @@ pub type Outcome = Result<Completion, CompletionError>;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Completion {
     id: u64,
-    tail: Tail,
-    byte_count: [u8; 4],
-    immediate: [u8; 4],
-    source: [u8; 4],
-    source_lid: [u8; 2],
-    path_bits: u8,
+    pub(crate) tail: Tail,
+    pub(crate) byte_count: [u8; 4],
+    pub(crate) immediate: [u8; 4],
+    pub(crate) source: [u8; 4],
+    pub(crate) source_lid: [u8; 2],
+    pub(crate) path_bits: u8,
+    pub(crate) timestamp: [u8; 8],
     /// The opcode says this too, but here the compiler knows it.
     received: bool,
 }
@@ -36,6 +37,7 @@ impl Completion {
             source: fields.source,
             source_lid: fields.source_lid,
             path_bits: fields.path_bits,
+            timestamp: fields.timestamp,
         }
     }
 
@@ -223,16 +225,17 @@ pub struct Syndromes {
 impl Failure {
     #[inline]
     pub(super) fn new(id: u64, operation: Operation, tail: Tail, fields: &Cqe) -> Self {
+        let [.., hardware, hardware_type, vendor, syndrome] = fields.timestamp;
         Self {
             id,
             qp_number: tail.qp_number(),
             operation,
-            status: Status::of_syndrome(fields.syndrome),
+            status: Status::of_syndrome(syndrome),
             syndromes: Syndromes {
-                syndrome: fields.syndrome,
-                vendor: fields.vendor_syndrome,
-                hardware: fields.hardware_syndrome,
-                hardware_type: fields.hardware_syndrome_type,
+                syndrome,
+                vendor,
+                hardware,
+                hardware_type,
             },
         }
     }
@@ -273,14 +276,19 @@ pub struct Undelivered {
     completion: Completion,
     bytes: [u8; 64],
     len: u8,
-    too_long: bool,
+    pub(crate) too_long: bool,
 }
 
 impl Undelivered {
     pub(super) fn new(completion: Completion, payload: &[u8], too_long: bool) -> Self {
+        let mut bytes = [0; 64];
+        bytes
+            .iter_mut()
+            .zip(payload)
+            .for_each(|(to, from)| *to = *from);
         Self {
             completion,
-            bytes: core::array::from_fn(|at| payload.get(at).copied().unwrap_or(0)),
+            bytes,
             len: payload.len() as u8,
             too_long,
         }

@@ -69,6 +69,46 @@ impl CompletionQueue<'_> {
         }
     }
 
+    /// Whether the next entry is not ready. Some that are not fail this quick test.
+    #[cfg(feature = "shaped")]
+    #[inline(always)]
+    pub(crate) fn seems_empty(&self) -> bool {
+        !(self.entries.next.tail()).on_lap_of(self.entries.sender.pattern)
+    }
+
+    /// Takes the next entry if it is a plain success of the send or receive queue that completed
+    /// last, and says whether it was one. It calls nothing, so its caller needs no stack frame.
+    #[cfg(feature = "shaped")]
+    #[inline(always)]
+    pub(crate) fn poll_usual(&mut self, mut deliver: impl FnMut(Completion)) -> bool {
+        let entries = &mut self.entries;
+        let (entry, pattern) = (entries.next, entries.next.tail().pattern());
+        if entries.run_length(2) != 2 {
+            return false;
+        }
+        // SAFETY: a pattern that matches shows the entry ready, and that its ledger is set. The
+        // entry is not the last of its run.
+        unsafe {
+            if pattern == entries.sender.pattern {
+                let (mut queue, fields) = (Sends::new(entries.sender.ledger()), entry.fields());
+                let Some(id) = queue.retire(fields.counter()) else {
+                    return false;
+                };
+                deliver(Completion::new(id, false, fields));
+            } else if pattern == entries.receiver.pattern {
+                let (mut queue, fields) = (Own::new(entries.receiver.ledger()), entry.fields());
+                let Some(id) = queue.retire(fields.counter()) else {
+                    return false;
+                };
+                deliver(Completion::new(id, true, fields));
+            } else {
+                return false;
+            }
+            entries.hand_back_within_run(entry.following(entries.stride), 1);
+        }
+        true
+    }
+
     /// Makes the queue of a plain receive the recent one of its kind, if the hot loop can serve it.
     #[inline(never)]
     fn remember_receiver(&mut self, pattern: Pattern) -> bool {

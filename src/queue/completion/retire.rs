@@ -41,7 +41,7 @@ impl<const RECEIVES: bool> InOrder<RECEIVES> {
     }
 
     #[inline(always)]
-    fn retire(&mut self, counter: u16) -> Option<u64> {
+    pub fn retire(&mut self, counter: u16) -> Option<u64> {
         // Found from the counter alone, so that the load need not wait for the previous entry's.
         // SAFETY: the mask is the ledger's own.
         let slot = unsafe { self.ledger.slot_masked(counter.into(), self.mask) };
@@ -114,8 +114,7 @@ impl Retire for AnySender<'_> {
     #[inline(always)]
     fn follow(&mut self, next: Pattern) -> bool {
         // Another lap, opcode or format makes a key that no QP has.
-        let found = self.senders.find(next.on_even_lap(self.owner));
-        found.map(|ledger| self.ledger = ledger).is_some()
+        (self.senders).with(next.on_even_lap(self.owner), |ledger| self.ledger = ledger)
     }
 }
 

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::arch::Segment;
 use crate::mlx5::cqe::{CQE_BYTES, Cqe, Format, Tail, opcode};
-use crate::mlx5::wqe::{Control, Data};
+use crate::mlx5::wqe::{self, Control, Data};
 use crate::queue::ledger::{Audience, Kind, Ledger, in_window};
 use crate::queue::{receive, shared};
 use crate::{Operation, Status};
@@ -65,6 +65,10 @@ impl CompletionQueue<'_> {
         let Some(tail) = self.entries.ready(self.entries.index) else {
             return false;
         };
+        #[cfg(feature = "shaped")]
+        if self.stops_at(tail) {
+            return false;
+        }
         // SAFETY: the entry is ready, and is handed back only afterwards.
         *outcome = unsafe { self.settle(self.entries.next, tail) };
         if Side::of(tail) == Ok(Side::Receive) {
@@ -109,9 +113,7 @@ impl CompletionQueue<'_> {
                 self.entries.next.bytes(0, len as usize),
             )
         };
-        if len > buffer.len
-            || !(self.regions).copy_in(self.lane, buffer.key, buffer.address, payload)
-        {
+        if len > buffer.len || !self.copy_to(buffer, payload) {
             return None;
         }
         let id = ledger.slot(index).id.load(Relaxed);
@@ -122,6 +124,20 @@ impl CompletionQueue<'_> {
             ledger.retire(retired.next_receive());
         }
         Some(Completion::new(id, true, fields))
+    }
+
+    #[inline(never)]
+    fn copy_part(&self, buffer: Data, bytes: &[u8]) -> bool {
+        self.copy_to(buffer, bytes)
+    }
+
+    #[inline(always)]
+    fn copy_to(&self, buffer: Data, bytes: &[u8]) -> bool {
+        #[cfg(feature = "shaped")]
+        if let Some(rules) = &self.verbs_rules {
+            return (rules.copy)(rules.device, buffer.key, buffer.address, bytes);
+        }
+        (self.regions).copy_in(self.lane, buffer.key, buffer.address, bytes)
     }
 
     /// Retires the request that an entry names, unless the entry is bad.
@@ -169,17 +185,22 @@ impl Ready<'_> {
             .ok_or(Defect::NotOutstanding)?;
         // An error entry's own copy of the opcode is not to be trusted.
         let control = control_at(ledger, index);
-        let operation = Operation::of_wqe(control.opcode);
 
         let outcome = if self.tail.opcode() == opcode::REQUESTER_ERROR {
+            let operation = Operation::of_request(control);
             let failure = Failure::new(sent.id, operation, self.tail, self.fields);
             let own_flush = sent.audience == Audience::Drain && failure.status == Status::Flushed;
             (!own_flush).then_some(Err(CompletionError::Failed(failure)))
+        } else if sent.audience == Audience::Invalidation {
+            let mut fields = *self.fields;
+            fields.tail = self.tail.with_wqe_opcode(wqe::opcode::INVALIDATE);
+            Some(Ok(Completion::new(sent.id, false, &fields)))
         } else {
             let completion = Completion::new(sent.id, false, self.fields);
-            let (operands, len) = match operation {
-                Operation::Read => (1, completion.byte_count()),
-                Operation::CompareSwap | Operation::FetchAdd => (2, 8),
+            let address = || ledger.header().address_segments.load(Relaxed);
+            let (operands, len) = match control.opcode {
+                wqe::opcode::READ => (address() + 1, completion.byte_count()),
+                wqe::opcode::COMPARE_SWAP | wqe::opcode::FETCH_ADD => (address() + 2, 8),
                 _ => (0, 0),
             };
             let wqes = ledger.header().wqes;
@@ -193,7 +214,10 @@ impl Ready<'_> {
 
     #[inline]
     fn settle_receive(&self) -> Result<Outcome, Defect> {
-        let ledger = (self.cq.receivers.find(self.tail.qp_number())).ok_or(Defect::UnknownQp)?;
+        let ledger = self.cq.receivers.find(self.tail.qp_number());
+        #[cfg(feature = "xrc")]
+        let ledger = ledger.or_else(|| self.cq.xrc_receiver(self.fields));
+        let ledger = ledger.ok_or(Defect::UnknownQp)?;
         let (wqes, is_shared) = (ledger.header().wqes, ledger.header().kind != Kind::Receive);
         let index = if is_shared {
             shared::outstanding_index(ledger, self.tail.counter())
@@ -244,11 +268,14 @@ impl Ready<'_> {
         for segment in list {
             // SAFETY: the segment is in the ring, and the poster leaves it alone until it is retired.
             let buffer = Data::decode(unsafe { segment.read() }.words());
-            if rest.is_empty() || buffer.len == 0 {
+            if rest.is_empty() || buffer == Data::TERMINATOR {
                 break;
             }
+            if buffer.len == 0 {
+                continue;
+            }
             let (part, later) = rest.split_at(rest.len().min(buffer.len as usize));
-            delivered &= (self.cq.regions).copy_in(self.cq.lane, buffer.key, buffer.address, part);
+            delivered &= self.cq.copy_part(buffer, part);
             rest = later;
         }
         Ok(if delivered && rest.is_empty() {

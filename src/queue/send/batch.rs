@@ -51,7 +51,8 @@ impl<'q, T> Batch<'q, T> {
         work: Work<O, P>,
     ) -> Result<(), PostError> {
         if !self.push_if_usual(work) {
-            self.poster.push_slowly(work)?;
+            // A copy made here, or the fast path would build the request in memory too.
+            self.poster.push_slowly(&mut { work })?;
             self.catch_up(self.head.position);
         }
         Ok(())

@@ -145,7 +145,7 @@ impl Encoder {
             unsafe { place.write_volatile(segment) };
             written += 1;
         };
-        put(at.control.or(Segment::new(control.encode())));
+        put((work.operands.control().or(Segment::new(control.encode()))).or(at.control));
         work.operands.encode(&mut put);
         if payload_segments != 0 {
             work.payload.encode(&mut put);

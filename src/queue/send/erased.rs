@@ -93,7 +93,6 @@ impl Sender {
     }
 
     /// Rings for each open batch, as [`ring_all`](crate::ring_all) does. A queue may come twice.
-    #[expect(dead_code, reason = "no C call uses it yet")]
     pub fn ring_all<'q>(senders: impl Iterator<Item = &'q Self>) {
         let mut round = Round::new();
         for sender in senders {
@@ -116,13 +115,6 @@ impl<'a, T, D> SendQueue<'a, T, D> {
 }
 
 impl<T, O: Op, P: Payload> Request<'_, '_, T, O, P> {
-    /// Sets the control segment's flags all at once.
-    #[inline(always)]
-    pub(crate) fn flags(mut self, flags: u8) -> Self {
-        self.work.flags = flags;
-        self
-    }
-
     /// Pushes by the fast path or not at all, so that the caller can hand over by a tail call.
     #[inline(always)]
     pub(crate) fn push_if_usual(self) -> bool {
@@ -133,7 +125,7 @@ impl<T, O: Op, P: Payload> Request<'_, '_, T, O, P> {
     #[inline(always)]
     pub(crate) fn push_slowly(self) -> Result<(), PostError> {
         let batch = self.batch;
-        batch.poster.push_slowly(self.work)?;
+        batch.poster.push_slowly(&mut { self.work })?;
         batch.catch_up(batch.head.position);
         Ok(())
     }

@@ -3,6 +3,8 @@
 mod batch;
 mod bulk;
 mod credits;
+#[cfg(feature = "dc")]
+pub(crate) mod dc;
 mod encoder;
 #[cfg(feature = "capi")]
 pub(crate) mod erased;
@@ -12,8 +14,15 @@ mod poster;
 #[cfg(feature = "capi")]
 pub(crate) mod raw;
 mod request;
+#[cfg(any(feature = "dc", feature = "xrc"))]
+pub(crate) mod routed;
 mod series;
 mod together;
+#[cfg(feature = "shaped")]
+pub(crate) mod unchecked;
+mod window;
+#[cfg(feature = "xrc")]
+pub(crate) mod xrc;
 
 use core::borrow::Borrow;
 use core::fmt;
@@ -79,6 +88,8 @@ pub struct SendRing {
     /// The NIC may put the results of READs and atomics in their CQEs, as it does for a QP made
     /// with `sq_sig_all`. ringbell then signals each of them, or the result would be lost.
     pub results_in_cqe: bool,
+    /// The device has memory windows. Binding them also takes a ring of at least 4 blocks.
+    pub windows: bool,
     /// The index of the next block that the NIC expects: 0 on a new QP.
     pub first_index: u32,
 }
@@ -195,6 +206,11 @@ impl<T, D> SendQueue<'_, T, D> {
     /// How atomics return their result, or `None` if the queue refuses them.
     pub fn atomics(&self) -> Option<AtomicOrder> {
         self.poster.limits.atomics
+    }
+
+    /// Whether it can bind and invalidate memory windows.
+    pub fn binds_windows(&self) -> bool {
+        self.poster.limits.windows
     }
 }
 

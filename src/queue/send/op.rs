@@ -8,6 +8,9 @@ use crate::mlx5::wqe::{self, ADDRESS_VECTOR_BYTES, SEGMENT_BYTES};
 use crate::queue::payload::{Direction, Estimate, PayloadLimits};
 use crate::{Access, PostError, RemoteAddress};
 
+#[cfg(any(feature = "dc", feature = "xrc"))]
+pub use super::routed::To;
+pub use super::window::{Bind, Invalidate, SendInvalidate};
 pub(super) use private::{Limits, Operands};
 
 mod private {
@@ -20,12 +23,22 @@ mod private {
         pub message: u32,
         pub atomics: Option<AtomicOrder>,
         pub results_in_cqe: bool,
+        pub windows: bool,
     }
 
     /// The segments between an operation's control segment and its payload.
     pub trait Operands: Copy {
         const SEGMENTS: u32;
         const DIRECTION: Direction = Direction::Out;
+        /// Whether the next request needs a fence.
+        const CHANGES_KEY: bool = false;
+        const INVALIDATES: bool = false;
+
+        /// More bits of the control segment.
+        #[inline(always)]
+        fn control(&self) -> Segment {
+            Segment::new([0, 0])
+        }
 
         /// A quick test that implies `check`.
         fn admits(&self, size: Estimate, limits: &Limits) -> bool;
@@ -133,8 +146,7 @@ impl Operands for Write {
 
     #[inline(always)]
     fn admits(&self, size: Estimate, _: &Limits) -> bool {
-        arch::usually(self.0.access.contains(Access::REMOTE_WRITE))
-            && size.at_most(self.0.remaining)
+        arch::usually(self.0.allows(Access::REMOTE_WRITE)) && size.at_most(self.0.remaining)
     }
 
     #[inline(always)]
@@ -154,7 +166,7 @@ impl Operands for Read {
 
     #[inline(always)]
     fn admits(&self, size: Estimate, _: &Limits) -> bool {
-        arch::usually(self.0.access.contains(Access::REMOTE_READ)) && size.at_most(self.0.remaining)
+        arch::usually(self.0.allows(Access::REMOTE_READ)) && size.at_most(self.0.remaining)
     }
 
     #[inline(always)]
@@ -176,7 +188,7 @@ impl Operands for Atomic {
     fn admits(&self, size: Estimate, limits: &Limits) -> bool {
         let target = &self.target;
         arch::usually(size.is_one_word())
-            && arch::usually(target.access.contains(Access::REMOTE_ATOMIC))
+            && arch::usually(target.allows(Access::REMOTE_ATOMIC))
             && arch::usually(target.remaining >= 8)
             && arch::usually(target.is_word_aligned())
             && limits.atomics.is_some()
@@ -207,11 +219,12 @@ impl Operands for Atomic {
 /// Where a datagram goes, ready to be copied into requests.
 #[derive(Clone, Copy)]
 pub struct Destination {
-    segments: [Segment; 3],
+    pub(crate) segments: [Segment; 3],
 }
 
 impl Destination {
     /// Joins an address handle's vector (`*mlx5dv_ah::av`) with a QP's number and queue key.
+    #[inline]
     pub fn new(address_vector: [u8; ADDRESS_VECTOR_BYTES], qp_number: u32, queue_key: u32) -> Self {
         let vector = wqe::address_datagram(address_vector, qp_number, queue_key);
         let word = |at: usize| u64::from_le_bytes(core::array::from_fn(|i| vector[at + i]));

@@ -1,13 +1,15 @@
 //! A send ring's state: admitting requests to it, and ringing for them.
 
+use core::sync::atomic::Ordering::Relaxed;
+
 use super::SendRing;
 use super::credits::{Credits, Signalling};
 use super::encoder::{Encoder, Work, Wrap};
 use super::op::{self, Limits, Operands};
 use crate::arch::{self, Segment};
 use crate::error::{aligned, geometry};
-use crate::mlx5::producer_record;
 use crate::mlx5::wqe::{self, Control, flag, opcode};
+use crate::mlx5::{producer_record, umr};
 use crate::queue::ledger::{Audience, Kind, Ledger, Position, Wqes};
 use crate::queue::payload::{Payload, PayloadLimits};
 use crate::queue::{check_qp_number, check_ring};
@@ -26,6 +28,9 @@ pub(in crate::queue) struct Poster {
     pub(super) simd: Simd,
     pub ledger: Ledger,
     pub qp_number: u32,
+    /// What the caller last said. `credits` is ready if this is, and no fence is owed.
+    pub(super) ready: bool,
+    pub(super) fence_owed: bool,
 }
 
 // SAFETY: the ring is tied to no thread, and the ledger is shared through atomics.
@@ -38,6 +43,23 @@ impl Poster {
         ring: &SendRing,
         storage: &mut [Storage],
     ) -> Result<Self, AttachError> {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            Self::of_kind(
+                ring,
+                (T::DATAGRAM, T::RELIABLE, T::ADDRESS_SEGMENTS),
+                storage,
+            )
+        }
+    }
+
+    /// [`new`](Self::new), compiled once for all transports.
+    #[inline(never)]
+    unsafe fn of_kind(
+        ring: &SendRing,
+        (datagram, reliable, address_segments): (bool, bool, u32),
+        storage: &mut [Storage],
+    ) -> Result<Self, AttachError> {
         check_qp_number(ring.qp_number)?;
         geometry(
             aligned(ring.buffer, wqe::BLOCK_BYTES),
@@ -48,25 +70,25 @@ impl Poster {
             "a send queue must allow at least one slice in a request",
         )?;
         geometry(
-            !T::DATAGRAM || (1..=wqe::MAX_MESSAGE).contains(&ring.mtu),
+            !datagram || (1..=wqe::MAX_MESSAGE).contains(&ring.mtu),
             "a datagram queue needs its port's MTU",
         )?;
         // SAFETY: the caller vouches for the record.
         unsafe { check_ring(ring.blocks, ring.depth, ring.record, ring.first_index) }?;
 
-        let header = 1 + if T::DATAGRAM {
-            op::SendTo::SEGMENTS
-        } else {
-            op::Write::SEGMENTS
-        };
+        let header = 1 + address_segments + u32::from(!datagram) * op::Write::SEGMENTS;
         let spare = wqe::MAX_SEGMENTS - header;
         let spare_bytes = spare * wqe::SEGMENT_BYTES as u32 - wqe::INLINE_HEADER_BYTES as u32;
         let payload = PayloadLimits {
             slices: ring.max_slices.min(spare),
             inline: ring.max_inline.min(spare_bytes),
         };
-        let largest =
-            wqe::blocks(header + payload.slices.max(wqe::inline_segments(payload.inline)));
+        let atomics = ring.atomics.filter(|_| reliable);
+        let windows = ring.windows && !datagram && ring.blocks >= umr::BIND_BLOCKS;
+        // An atomic has its operands and one slice after the remote address.
+        let tail = (payload.slices.max(wqe::inline_segments(payload.inline)))
+            .max(2 * u32::from(atomics.is_some()));
+        let largest = wqe::blocks(header + tail).max(u32::from(windows) * umr::BIND_BLOCKS);
         geometry(
             largest <= ring.blocks,
             "a send ring must hold the largest request that its limits allow",
@@ -80,6 +102,7 @@ impl Poster {
         let start = Position::first(ring.first_index);
         // SAFETY: the caller keeps the storage borrowed.
         let ledger = unsafe { Ledger::create(storage, Kind::Send, wqes, ring.depth, start) }?;
+        (ledger.header().address_segments).store(address_segments, Relaxed);
         Ok(Self {
             encoder: Encoder {
                 wqes,
@@ -91,25 +114,24 @@ impl Poster {
             record: ring.record,
             limits: Limits {
                 payload,
-                message: if T::DATAGRAM {
-                    ring.mtu
-                } else {
-                    wqe::MAX_MESSAGE
-                },
-                atomics: ring.atomics.filter(|_| T::RELIABLE),
+                message: if datagram { ring.mtu } else { wqe::MAX_MESSAGE },
+                atomics,
                 results_in_cqe: ring.results_in_cqe,
+                windows,
             },
             credits: Credits::new(ring.blocks, ring.depth, largest, start),
             simd: Simd::detect(),
             ledger,
             qp_number: ring.qp_number,
+            ready: true,
+            fence_owed: false,
         })
     }
 
     /// Starts again from index 0, as the NIC does after a reset.
     pub fn restart(&mut self) {
         self.head = Position::first(0);
-        self.stop = 0;
+        (self.stop, self.ready, self.fence_owed) = (0, false, false);
         self.credits.restart(self.head);
         self.ledger.restart(self.head);
         // SAFETY: the record lives as long as the poster.
@@ -122,7 +144,7 @@ impl Poster {
     }
 
     pub(super) fn set_ready(&mut self, ready: bool) {
-        self.credits.ready = ready;
+        (self.ready, self.credits.ready) = (ready, ready && !self.fence_owed);
         self.stop = self.head.index();
     }
 
@@ -131,7 +153,7 @@ impl Poster {
     #[inline(never)]
     pub(super) fn push_slowly<O: Operands, P: Payload>(
         &mut self,
-        work: Work<O, P>,
+        &mut work: &mut Work<O, P>,
     ) -> Result<(), PostError> {
         let asked = if work.needs_unasked_cqe(&self.limits) {
             Some(Audience::Queue)
@@ -152,22 +174,48 @@ impl Poster {
             return Err(PostError::MessageTooLong);
         }
         work.operands.check(size.bytes as u32, &self.limits)?;
-        let blocks = Work::<O, P>::blocks(size.segments);
-        let audience = self.credits.admit(self.ledger, self.head, blocks, asked)?;
-        if audience.is_some() {
-            work.flags |= flag::SIGNAL;
+        let at = self.encoder.cursor(self.head);
+        let mut audience;
+        (work.flags, audience) =
+            self.admit(Work::<O, P>::blocks(size.segments), work.flags, asked)?;
+        if O::INVALIDATES && audience == Audience::Caller {
+            audience = Audience::Invalidation;
         }
-        let audience = audience.unwrap_or(Audience::Caller);
-        let (encoder, at) = (self.encoder, self.encoder.cursor(self.head));
         // SAFETY: `admit` found the blocks free, and the size was just measured.
-        let end = unsafe { encoder.write(at, Wrap::Maybe, work, size.segments, audience) };
-        self.advance(end.position);
+        unsafe { (self.encoder).write(at, Wrap::Maybe, work, size.segments, audience) };
+        if O::CHANGES_KEY {
+            self.owe_fence();
+        }
         Ok(())
+    }
+
+    /// Moves past a request of `blocks`, which the caller then writes with the flags that this
+    /// returns: its own, with any signal and fence that the queue needs.
+    #[inline(never)]
+    pub(super) fn admit(
+        &mut self,
+        blocks: u32,
+        mut flags: u8,
+        asked: Option<Audience>,
+    ) -> Result<(u8, Audience), PostError> {
+        self.credits.ready = self.ready;
+        let admitted = self.credits.admit(self.ledger, self.head, blocks, asked);
+        if self.fence_owed {
+            self.fence_owed = admitted.is_err();
+            self.set_ready(self.ready);
+            flags = flag::after_umr(flags);
+        }
+        let audience = admitted?;
+        if audience.is_some() {
+            flags |= flag::SIGNAL;
+        }
+        self.advance(self.head.after(blocks));
+        Ok((flags, audience.unwrap_or(Audience::Caller)))
     }
 
     /// Moves past a request that `credits` has admitted, and says how far the fast path may go.
     #[inline(always)]
-    pub(super) fn advance(&mut self, head: Position) {
+    fn advance(&mut self, head: Position) {
         let blocks = self.credits.budget(head).min(self.encoder.stretch(head));
         (self.head, self.stop) = (head, head.index().wrapping_add(blocks));
     }

@@ -46,7 +46,13 @@ impl Sender {
         }
         let (poster, _) = self.parts();
         let (start, wqes) = (poster.head, poster.encoder.wqes);
-        poster.credits.fit(poster.ledger, start, blocks)?;
+        match poster.credits.fit(poster.ledger, start, blocks) {
+            Err(PostError::NotReady) => {
+                crate::arch::rarely();
+                poster.with_fence(|poster| poster.credits.fit(poster.ledger, start, blocks))
+            }
+            fits => fits,
+        }?;
         self.reservation = Some(Reservation { start, blocks });
         let first = wqes.block(start.index());
         // SAFETY: the block is free. Cleared, an earlier lap's request cannot be committed again.
@@ -76,7 +82,7 @@ impl Sender {
             return Err(RawError::Size);
         }
 
-        let mut flags = flags | written.flags;
+        let flags = flags | written.flags;
         let fetches = matches!(
             written.opcode,
             opcode::READ | opcode::COMPARE_SWAP | opcode::FETCH_ADD
@@ -86,10 +92,7 @@ impl Sender {
         } else {
             (fetches && poster.limits.results_in_cqe).then_some(Audience::Queue)
         };
-        let audience = poster.credits.admit(poster.ledger, start, blocks, asked)?;
-        if audience.is_some() {
-            flags |= flag::SIGNAL;
-        }
+        let (flags, audience) = poster.admit(blocks, flags, asked)?;
 
         // `Control` leaves out the opcode modifier, which is the first byte, and the signature and
         // stream, which are the three before the flags.
@@ -98,9 +101,11 @@ impl Sender {
         let index = Segment::new(wqe::control_index(start.index()));
         // SAFETY: as above.
         unsafe { first.write(kept.or(control).or(index).or(encoder.control_qp)) };
-        poster.advance(start.after(blocks));
         let slot = encoder.ledger.slot(start.index());
-        slot.record(id, poster.head, audience.unwrap_or(Audience::Caller));
+        slot.record(id, poster.head, audience);
+        if written.opcode == opcode::UMR {
+            poster.owe_fence();
+        }
         (self.last, self.reservation) = (start, None);
         Ok(())
     }

@@ -67,6 +67,14 @@ impl<'b, 'q, T, O: Op, P: Payload> Request<'b, 'q, T, O, P> {
         self
     }
 
+    /// Sets the control segment's flags all at once.
+    #[cfg(any(feature = "capi", feature = "shaped"))]
+    #[inline(always)]
+    pub(crate) fn flags(mut self, flags: u8) -> Self {
+        self.work.flags = flags;
+        self
+    }
+
     /// Writes the request into the ring. If it is refused, nothing has changed.
     ///
     /// Inline data has been copied on return. Slices are read or filled by the NIC at any time

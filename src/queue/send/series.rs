@@ -53,7 +53,14 @@ impl<T> Batch<'_, T> {
             call.flags = flag::SIGNAL;
         }
         let wanted = series.len().min(wqe::MAX_RING_ENTRIES as usize) as u32;
-        let room = poster.credits.room(poster.ledger, start, wanted)?;
+        let room = match poster.credits.room(poster.ledger, start, wanted) {
+            Err(PostError::NotReady) => {
+                let taken = push_fenced(poster, &call, series, wanted)?;
+                self.catch_up(start.after_each(taken - 1));
+                return Ok(taken as usize);
+            }
+            room => room?,
+        };
 
         let job = Writing {
             poster,
@@ -100,6 +107,31 @@ impl<T> Batch<'_, T> {
         // SAFETY: the block is in the ring, and the NIC does not know of it yet.
         unsafe { control.write(control.read().or(Segment::new(more.encode()))) };
     }
+}
+
+/// Pushes a series that follows a bind or an invalidation.
+#[cold]
+#[inline(never)]
+fn push_fenced(
+    poster: &mut Poster,
+    &call: &Call<'_>,
+    series: impl Series,
+    wanted: u32,
+) -> Result<u32, PostError> {
+    poster.with_fence(|poster| {
+        let room = poster.credits.room(poster.ledger, poster.head, wanted)?;
+        let job = Writing {
+            poster,
+            call,
+            series,
+            room,
+        };
+        // SAFETY: `room` found a free block for each request.
+        let taken = unsafe { job.write_singly(0, room) }?;
+        poster.head = poster.head.after_each(taken);
+        poster.stop = poster.head.index();
+        Ok(taken)
+    })
 }
 
 impl<'c> Call<'c> {

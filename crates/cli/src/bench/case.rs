@@ -42,6 +42,17 @@ pub enum Form {
     Sliced,
     /// By offsets, in one call for the batch that signals only its last request.
     Bulk,
+    /// As `Bulk`, by page indices, which are checked in the timed part.
+    Pages,
+    /// Receives only: the last ones again, by one call for the batch.
+    Again,
+}
+
+impl Form {
+    /// Whether one call posts a batch of sends, and signals only its last.
+    pub fn is_bulk(self) -> bool {
+        matches!(self, Self::Bulk | Self::Pages)
+    }
 }
 
 /// The steps of a round, in order. The NIC works between the posts and the polls.
@@ -108,6 +119,10 @@ pub fn all() -> Vec<Case> {
         shared_receives: true,
         ..case("srq-recv", PostReceives, Send)
     };
+    let repost = Case {
+        form: Again,
+        ..case("repost", PostReceives, Send)
+    };
     let mixed = Case {
         qps: 16,
         ..case("poll-send-mixed", PollSends, Write)
@@ -126,6 +141,7 @@ pub fn all() -> Vec<Case> {
         (write("write", Prebuilt), &[1, 16, 64]),
         (write("write-sliced", Sliced), &[16]),
         (write("write-bulk", Bulk), &[64]),
+        (sized(write("write-pages", Pages), 64, 64), &[64]),
         (sized(write("inline8", Inline), 8, 8), &[1]),
         (sized(write("inline64", Inline), 64, 64), &[1]),
         (sized(write("inline-varied", Inline), 1, 28), &[1]),
@@ -134,6 +150,7 @@ pub fn all() -> Vec<Case> {
         (sized(post("fetch-add", FetchAdd), 8, 8), &[1]),
         (post("ud-send", Datagram), &[1]),
         (case("recv", PostReceives, Send), &[16]),
+        (repost, &[32]),
         (shared, &[16]),
         (case("poll-send", PollSends, Write), &[1, 16]),
         (mixed, &[16]),
@@ -232,6 +249,13 @@ impl Case {
             addend: 0x0101 * (index as u64 + 1),
         };
         (0..self.round().entries).map(operands).collect()
+    }
+
+    /// The local and the remote [`SLOT`] of each request.
+    pub fn page_indices(&self) -> [Vec<u32>; 2] {
+        let index = |offset| (offset / SLOT) as u32;
+        let pair = |of: Operands| (index(of.local), index(of.remote));
+        <(Vec<_>, Vec<_>)>::from_iter(self.table().into_iter().map(pair)).into()
     }
 
     /// A whole round. It gives each QP a request at least.

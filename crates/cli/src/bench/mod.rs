@@ -3,8 +3,10 @@
 //! A [`case`] says what work is done and which step of it is timed. A [`path`] turns a case into an
 //! [`endpoint`], whose rounds a [`rig`] runs and verifies under a [`meter`].
 
+mod c;
 mod cache;
 mod callgrind;
+mod carried;
 mod case;
 mod cpus;
 mod endpoint;

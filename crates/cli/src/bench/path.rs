@@ -2,14 +2,18 @@
 
 use super::case::{Case, Form, Step};
 use super::endpoint::Endpoint;
-use super::libmlx5::{self, Interface, Locking};
+use super::libmlx5::{self, Driver, Interface, Locking};
 use super::peers::Peers;
-use super::{native, ucx};
+use super::{c, native, ucx};
 use anyhow::{Context, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Path {
     Ringbell,
+    C,
+    /// The classic calls, on lockless objects.
+    Verbs,
+    Run(Interface, Locking),
     Libmlx5(Interface, Locking),
     Ucx,
 }
@@ -22,6 +26,12 @@ impl Path {
         Self::Libmlx5(Interface::Classic, Locking::Lockless),
         Self::Libmlx5(Interface::Extended, Locking::Lockless),
         Self::Ucx,
+        Self::C,
+        Self::Verbs,
+        Self::Run(Interface::Classic, Locking::Locked),
+        Self::Run(Interface::Extended, Locking::Locked),
+        Self::Run(Interface::Classic, Locking::Lockless),
+        Self::Run(Interface::Extended, Locking::Lockless),
     ];
 
     pub fn name(self) -> &'static str {
@@ -33,6 +43,12 @@ impl Path {
             Self::Libmlx5(Classic, Lockless) => "libmlx5-classic-lockless",
             Self::Libmlx5(Extended, Lockless) => "libmlx5-ex-lockless",
             Self::Ucx => "ucx",
+            Self::C => "ringbell-c",
+            Self::Verbs => "ringbell-verbs",
+            Self::Run(Classic, Locked) => "ringbell-run",
+            Self::Run(Extended, Locked) => "ringbell-run-ex",
+            Self::Run(Classic, Lockless) => "ringbell-run-lockless",
+            Self::Run(Extended, Lockless) => "ringbell-run-ex-lockless",
         }
     }
 
@@ -45,8 +61,24 @@ impl Path {
         self.is_libmlx5() || self == Self::Ucx
     }
 
+    /// Which verbs calls it makes, if it makes any, and who serves them.
+    fn verbs_calls(self) -> Option<(Interface, Locking, Driver)> {
+        match self {
+            Self::Libmlx5(interface, locking) => Some((interface, locking, Driver::Stock)),
+            Self::Verbs => Some((Interface::Classic, Locking::Lockless, Driver::Header)),
+            Self::Run(interface, locking) => Some((interface, locking, Driver::Run)),
+            Self::Ringbell | Self::C | Self::Ucx => None,
+        }
+    }
+
     pub fn needs_libmlx5(self) -> bool {
-        self.is_libmlx5()
+        self.verbs_calls().is_some()
+    }
+
+    /// The libmlx5 path that makes the same calls.
+    pub fn stock_twin(self) -> Option<Self> {
+        let (interface, locking, _) = self.verbs_calls()?;
+        Some(Self::Libmlx5(interface, locking))
     }
 
     /// Whether it is offered more than the [plain](Case::is_plain) cases.
@@ -56,13 +88,19 @@ impl Path {
 
     /// The work that this path does for `case`, if it has calls for it.
     pub fn version_of(self, case: Case) -> Option<Case> {
-        match (self, case.form) {
-            (Self::Libmlx5(Interface::Extended, _), _) if case.timed == Step::PostReceives => None,
-            (Self::Ucx, _) if !ucx::has_calls_for(&case) => None,
-            (Self::Libmlx5(..), Form::Sliced | Form::Bulk) => Some(Case {
+        let has_own_form = matches!(
+            case.form,
+            Form::Sliced | Form::Bulk | Form::Pages | Form::Again
+        );
+        match self.verbs_calls() {
+            Some((Interface::Extended, ..)) if case.timed == Step::PostReceives => None,
+            // Verbs does these as it does the plain case, so only the peer is measured again.
+            Some((.., driver)) if has_own_form => (driver == Driver::Stock).then_some(Case {
                 form: Form::Prebuilt,
                 ..case
             }),
+            None if self == Self::Ucx && !ucx::has_calls_for(&case) => None,
+            None if self == Self::C && !c::has_calls_for(&case) => None,
             _ => Some(case),
         }
     }
@@ -80,13 +118,14 @@ impl Path {
 
     /// Makes connected queues on a sim of their own.
     pub fn open(self, case: &Case, peers: &Peers) -> Result<Endpoint> {
-        match self {
-            Self::Ringbell => native::open(case),
-            Self::Ucx => ucx::open(peers.ucx.context("UCX is not loaded")?, case),
-            Self::Libmlx5(interface, locking) => {
+        match (self, self.verbs_calls()) {
+            (_, Some((interface, locking, driver))) => {
                 let library = peers.libmlx5.context("libmlx5 is not loaded")?;
-                libmlx5::open(library, case, interface, locking)
+                libmlx5::open(library, case, interface, locking, driver)
             }
+            (Self::C, _) => c::open(case),
+            (Self::Ucx, _) => ucx::open(peers.ucx.context("UCX is not loaded")?, case),
+            _ => native::open(case),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Loads libmlx5, and checks its calls.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use ringbell::verbs::sys::Api;
 use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::io;
@@ -17,6 +17,13 @@ impl Library {
         // SAFETY: the user names a libmlx5, whose functions have the types of its headers.
         let api = unsafe { Api::new(file) }?;
         Ok(Box::leak(Box::new(Self { api })))
+    }
+
+    /// Another table of the same functions.
+    pub fn reload(&self) -> Result<Api> {
+        let file = real_file(self.api.mlx5dv_init_obj as _).context("libmlx5's file is gone")?;
+        // SAFETY: it is the library that has been loaded already.
+        Ok(unsafe { Api::new(file) }?)
     }
 
     /// The name of the real file, which ends in rdma-core's release.

@@ -46,6 +46,15 @@ pub fn sim(options: &str) -> Command {
     command
 }
 
+/// As [`sim`], and if `swapped` with `ringbell run --stats -- ` after that.
+pub fn launcher(options: &str, swapped: bool) -> Command {
+    let mut command = sim(options);
+    if swapped {
+        command.args([env!("CARGO_BIN_EXE_ringbell"), "run", "--stats", "--"]);
+    }
+    command
+}
+
 /// What a program left: its status, and its standard output followed by its standard error.
 pub struct Outcome {
     pub status: ExitStatus,
@@ -85,6 +94,16 @@ impl Outcome {
             self.text
         );
         self
+    }
+
+    /// The sends, receives and completions that `--stats` reports, if it does, in all processes.
+    pub fn through_ringbell(&self) -> Option<[u64; 3]> {
+        let counts = |line: &str| {
+            let words = line.split_once("through ringbell: ")?.1.split(' ');
+            <[u64; 3]>::try_from(words.flat_map(str::parse).collect::<Vec<_>>()).ok()
+        };
+        let all = self.text.lines().filter_map(counts);
+        all.reduce(|sum, more| [0, 1, 2].map(|at| sum[at] + more[at]))
     }
 
     /// The lines that are rows of at least `columns` numbers.
@@ -277,8 +296,13 @@ impl Network {
 
     /// Starts `line` as a server and as its client, each under its own `ringbell sim`.
     pub fn start_pair(&self, options: [&str; 2], line: &str) -> [Running; 2] {
-        let [server, mut client] = options.map(|options| {
-            let mut command = sim(options);
+        self.start_swapped(options, [false; 2], line)
+    }
+
+    /// As `start_pair`, with either side under `ringbell run` too.
+    fn start_swapped(&self, options: [&str; 2], swapped: [bool; 2], line: &str) -> [Running; 2] {
+        let [server, mut client] = [0, 1].map(|side| {
+            let mut command = launcher(options[side], swapped[side]);
             command.args(line.split_whitespace());
             command
         });
@@ -294,12 +318,28 @@ impl Drop for Network {
     }
 }
 
-/// Runs a server and its client to a clean end, and returns what the client left.
-pub fn pair(options: &str, line: &str) -> Outcome {
-    eprintln!("ringbell sim {options} -- {line}");
-    let network = Network::new();
-    let [server, client] = network.start_pair([options; 2], line);
-    let client = client.finish().clean();
-    server.finish().clean();
-    client
+/// Runs a server and its client to a clean end: plain, with both under `ringbell run`, and with one
+/// of them. `check` sees what the client left each time.
+pub fn pairs(options: &str, line: &str, check: impl Fn(Outcome)) {
+    // These drive their queues themselves, or use a transport that stays with libmlx5.
+    let stays = ["_mlx5", "XRC", "xsrq", "-c DC"]
+        .iter()
+        .any(|word| line.contains(word));
+    let one_side = line.len().is_multiple_of(2);
+    for swapped in [[false; 2], [true; 2], [one_side, !one_side]] {
+        eprintln!("ringbell sim {options} -- {line}, under ringbell run: {swapped:?}");
+        let network = Network::new();
+        let [server, client] = network.start_swapped([options; 2], swapped, line);
+        let (client, server) = (client.finish().clean(), server.finish().clean());
+        assert_eq!(
+            [&server, &client].map(|side| side.through_ringbell().is_some()),
+            swapped
+        );
+        if let Some([sends, _, completions]) = client.through_ringbell() {
+            let text = &client.text;
+            assert_eq!([sends != 0, completions != 0], [!stays; 2], "{text}");
+            assert!(stays || !text.contains("is libmlx5's"), "{text}");
+        }
+        check(client);
+    }
 }

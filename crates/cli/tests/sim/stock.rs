@@ -1,6 +1,6 @@
-//! Unmodified programs run to completion, and the sim finds no fault with them.
+//! Unmodified programs run to completion, also under `ringbell run`, and the sim finds no fault with them.
 
-use crate::rig::{Network, Running, pair, sim};
+use crate::rig::{Network, Running, pairs, sim};
 
 #[test]
 fn devinfo_describes_each_profile() {
@@ -70,8 +70,15 @@ fn pingpongs() {
         "ibv_ud_pingpong",
         "ibv_srq_pingpong",
     ] {
-        let client = pair("", line).says("1000 iters in");
-        assert!(!client.text.contains("invalid data"), "{}", client.text);
+        pairs("", line, |client| {
+            let client = client.says("1000 iters in");
+            assert!(!client.text.contains("invalid data"), "{}", client.text);
+            assert!(
+                client
+                    .through_ringbell()
+                    .is_none_or(|[sends, _, done]| sends == 1000 && done >= 2000)
+            );
+        });
     }
 }
 
@@ -83,22 +90,25 @@ fn pingpongs_on_other_profiles() {
         ("--profile no-blueflame,no-real-time", "ibv_rc_pingpong -t"),
         ("--profile two-devices", "ibv_rc_pingpong -d mlx5_1"),
     ] {
-        pair(options, line).says("1000 iters in");
+        pairs(options, line, |client| _ = client.says("1000 iters in"));
     }
 }
 
-/// Runs a perftest program for 64 iterations, and returns the message sizes that it reports.
-pub fn perftest(line: &str) -> Vec<f64> {
+/// Runs a perftest program for 64 iterations.
+pub fn perftest(line: &str) {
     // -F: a changing CPU frequency is no reason to withhold the report.
-    let client = pair("", &format!("{line} -n 64 -F"));
-    // The rates go unchecked: on a busy machine perftest fails to time its clock, and prints zeros.
-    let rows = client.rows(5);
-    assert!(
-        !rows.is_empty() && rows.iter().all(|row| row[1] >= 64.0),
-        "{}",
-        client.text
-    );
-    rows.iter().map(|row| row[0]).collect()
+    pairs("", &format!("{line} -n 64 -F"), |client| {
+        // The rates go unchecked: on a busy machine perftest fails to time its clock, and prints zeros.
+        let rows = client.rows(5);
+        assert!(
+            !rows.is_empty() && rows.iter().all(|row| row[1] >= 64.0),
+            "{}",
+            client.text
+        );
+        if line.ends_with(" -a") {
+            assert_eq!(rows[rows.len() - 1][0], 8_388_608.0);
+        }
+    });
 }
 
 #[test]
@@ -113,10 +123,7 @@ fn perftest_with_both_posting_apis() {
 }
 
 fn bandwidth_options(program: &str) {
-    assert_eq!(
-        perftest(&format!("{program} -a")).last(),
-        Some(&8_388_608.0)
-    );
+    perftest(&format!("{program} -a"));
     // Only a message that fits is sent inline, hence the second -I.
     for options in ["-q 4", "-l 16", "-I 220", "-I 220 -s 220", "-b", "-c UC"] {
         perftest(&format!("{program} {options}"));
@@ -139,26 +146,25 @@ fn ib_send_bw_options() {
 #[test]
 fn a_long_datagram_stream_loses_nothing() {
     // The server ends only when it has received them all.
-    assert_eq!(
-        pair("", "ib_send_bw -c UD -s 64 -n 20000 -F").rows(5)[0][1],
-        20_000.0
-    );
+    pairs("", "ib_send_bw -c UD -s 64 -n 20000 -F", |client| {
+        assert_eq!(client.rows(5)[0][1], 20_000.0)
+    });
+}
+
+fn ucx_perftest(line: &str) {
+    pairs("", &format!("{line} -n 64 -w 8"), |client| {
+        let iterations = client.rows(8).last().map(|row| row[0]);
+        assert_eq!(iterations, Some(64.0), "{}", client.text);
+    });
 }
 
 /// UCX sets up an RC connection over a UD transport, so it needs one of those too.
 pub fn ucx(transports: &str) {
     for test in ["tag_lat", "tag_bw", "ucp_put_lat", "ucp_put_bw", "ucp_get"] {
         for size in [8, 40_000] {
-            let client = pair(
-                "",
-                &format!("env UCX_TLS={transports} ucx_perftest -t {test} -s {size} -n 64 -w 8"),
-            );
-            assert_eq!(
-                client.rows(8).last().map(|row| row[0]),
-                Some(64.0),
-                "{}",
-                client.text
-            );
+            ucx_perftest(&format!(
+                "env UCX_TLS={transports} ucx_perftest -t {test} -s {size}"
+            ));
         }
     }
 }
@@ -166,16 +172,9 @@ pub fn ucx(transports: &str) {
 /// The same transport by name, so that UCX cannot have chosen another.
 pub fn uct(transport: &str, tests: &[&str]) {
     for test in tests {
-        let client = pair(
-            "",
-            &format!("ucx_perftest -d mlx5_0:1 -x {transport} -t {test} -n 64 -w 8"),
-        );
-        assert_eq!(
-            client.rows(8).last().map(|row| row[0]),
-            Some(64.0),
-            "{}",
-            client.text
-        );
+        ucx_perftest(&format!(
+            "ucx_perftest -d mlx5_0:1 -x {transport} -t {test}"
+        ));
     }
 }
 

@@ -1,6 +1,6 @@
 //! Unmodified programs run on DC and XRC, and the sim finds no fault with them.
 
-use crate::rig::pair;
+use crate::rig::pairs;
 use crate::stock::{RC_TESTS, perftest, uct, ucx};
 
 #[test]
@@ -9,7 +9,7 @@ fn xsrq_pingpong() {
         ("", "ibv_xsrq_pingpong -n 100"),
         ("--profile roce", "ibv_xsrq_pingpong -n 100 -g 1"),
     ] {
-        pair(options, line).says("success");
+        pairs(options, line, |client| _ = client.says("success"));
     }
 }
 
@@ -27,8 +27,11 @@ fn perftest_on_dc() {
         perftest(&format!("ib_{program} -c DC"));
     }
     perftest("ib_write_bw -c DC -q 4 -s 200000");
-    let client = pair("--profile roce", "ib_write_bw -c DC -x 3 -n 64 -F");
-    assert_eq!(client.rows(5)[0][1], 64.0);
+    pairs(
+        "--profile roce",
+        "ib_write_bw -c DC -x 3 -n 64 -F",
+        |client| assert_eq!(client.rows(5)[0][1], 64.0),
+    );
 }
 
 #[test]

@@ -1,16 +1,12 @@
 //! Gives the device to other programs: a sysfs tree, a preload library and an environment.
 
-use super::host::{Driver, Node, Scratch, sysfs};
+use super::Preload;
+use super::host::{Driver, Node, sysfs};
 use crate::engine::report;
 use crate::error::{Error, Result, require};
 use crate::wire::address::Port;
 use crate::{AtomicReply, Config, LinkLayer, Log, Sim};
-use rustix::fs::{StatVfsMountFlags, statvfs};
 use std::collections::BTreeMap;
-use std::ffi::OsString;
-use std::os::fd::AsRawFd;
-use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
 
@@ -106,8 +102,7 @@ impl Settings {
 /// The files that launched programs need. They are removed when this is dropped, or when the last
 /// such program has ended if that is later.
 pub struct Launcher {
-    scratch: Scratch,
-    library: PathBuf,
+    preload: Preload,
     settings: Settings,
 }
 
@@ -115,22 +110,8 @@ impl Launcher {
     /// `library` is the contents of the shared library that `ringbell-sim-preload` builds.
     pub fn new(settings: Settings, library: &[u8]) -> Result<Self> {
         settings.check()?;
-        let scratch = Scratch::create()?;
-        let place = scratch.path().display().to_string();
-        let cure = "set TMPDIR to another directory";
-        require!(
-            !place.contains([' ', ':']),
-            "LD_PRELOAD cannot name a file in {place}, which has a space or a colon; {cure}"
-        );
-        let no_exec = statvfs(scratch.path())
-            .is_ok_and(|mount| mount.f_flag.contains(StatVfsMountFlags::NOEXEC));
-        require!(
-            !no_exec,
-            "no library can be loaded from {place}, which is mounted noexec; {cure}"
-        );
-        let path = scratch.path().join("libringbell_sim.so");
-        std::fs::write(&path, library)
-            .map_err(|error| Error::os(format_args!("write {}", path.display()), error))?;
+        let preload = Preload::new("libringbell_sim.so", library)?;
+        let scratch = &preload.scratch;
         sysfs::create(&scratch.sysfs())?;
         let profile = settings.config.profile;
         for device in 0..profile.devices {
@@ -144,43 +125,15 @@ impl Launcher {
                 },
             )?;
         }
-        Ok(Self {
-            scratch,
-            library: path,
-            settings,
-        })
+        Ok(Self { preload, settings })
     }
 
     /// Makes `command` and its descendants see the device. Spawn it while `self` lives.
     pub fn configure(&self, command: &mut Command) {
-        let chosen = command
-            .get_envs()
-            .find(|(name, _)| *name == "LD_PRELOAD")
-            .map(|(_, value)| value.map(OsString::from));
-        // Ours goes last: sanitizers insist on being first.
-        let mut preload = chosen
-            .unwrap_or_else(|| std::env::var_os("LD_PRELOAD"))
-            .unwrap_or_default();
-        if !preload.is_empty() {
-            preload.push(":");
-        }
-        preload.push(&self.library);
+        self.preload.configure(command);
         command
-            .env("LD_PRELOAD", preload)
-            .env("SYSFS_PATH", self.scratch.sysfs())
+            .env("SYSFS_PATH", self.preload.scratch.sysfs())
             .env(SETTINGS_VARIABLE, self.settings.encode());
-        if let Some(lifeline) = self.scratch.lifeline().map(|fd| fd.as_raw_fd()) {
-            // A copy survives the exec. It sits above the numbers that shell scripts redirect.
-            let inherit = move || {
-                // SAFETY: `self` keeps the descriptor open, and `fcntl` is a bare system call.
-                match unsafe { libc::fcntl(lifeline, libc::F_DUPFD, 40) } {
-                    ..0 => Err(std::io::Error::last_os_error()),
-                    _ => Ok(()),
-                }
-            };
-            // SAFETY: the closure makes one system call, and neither allocates nor locks.
-            unsafe { command.pre_exec(inherit) };
-        }
     }
 }
 

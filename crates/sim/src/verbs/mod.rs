@@ -38,9 +38,11 @@ mod ioctl;
 mod kernel_bindings;
 mod launcher;
 mod pin;
+mod preload;
 
 pub use device::Device;
 pub use gpu_calls::GpuCalls;
 pub use launcher::{Launcher, Settings};
+pub use preload::Preload;
 
 use kernel_bindings as abi;

@@ -4,9 +4,11 @@ mod in_turn;
 mod library;
 mod loops;
 mod queues;
+mod swap;
 
 pub use in_turn::bookkeeping;
 pub use library::Library;
+pub use swap::Driver;
 
 use super::cache::{self, HotRing};
 use super::case::{Case, Form, Operands, Operation, QUEUE_KEY, ROUND, SLOT, Setting};
@@ -41,7 +43,12 @@ pub fn open(
     case: &Case,
     interface: Interface,
     locking: Locking,
+    driver: Driver,
 ) -> Result<Endpoint> {
+    let library = match driver {
+        Driver::Run => swap::hooked(library)?,
+        _ => library,
+    };
     let device = Device::attach(endpoint::sim_config())?;
     let sim = device.sim().clone();
     let (local, remote) = (endpoint::buffer(&sim)?, endpoint::buffer(&sim)?);
@@ -55,6 +62,12 @@ pub fn open(
     let srq = shared.as_ref().map_or(null_mut(), |shared| shared.0);
     let qps = (0..case.qps).map(|_| context.create_qp(case, [&send_cq, &receive_cq], srq));
     let qps = qps.collect::<Result<Vec<_>>>()?;
+
+    if driver == Driver::Header {
+        let cqs = [&send_cq, &receive_cq].map(|cq| cq.cq.cast());
+        // SAFETY: the objects are new, and this path is lockless.
+        unsafe { swap::attach(cqs, srq, qps.iter().map(|qp| qp.qp)) }?;
+    }
 
     let address_handle = context.address_handle()?;
     let request = |of: Operands| Request {

@@ -3,9 +3,9 @@
 use crate::bench::endpoint::{Delivery, each_batch, each_empty_poll, each_poll, each_request};
 use crate::bench::meter::forget_contents;
 use ringbell::{
-    Batch, CompletionError, CompletionQueue, Destination, Inline, PostError, RC, ReceiveQueue,
-    Region, RemoteAddress, RemoteRegion, SendQueue, SharedReceiveQueue, Slice, Transfer, Transport,
-    UD,
+    Batch, CompletionError, CompletionQueue, Destination, Inline, PageImmediate, PageList, Pages,
+    PostError, RC, ReceiveQueue, Region, RemoteAddress, RemoteRegion, SendQueue,
+    SharedReceiveQueue, Slice, Transfer, Transport, UD,
 };
 
 type Posted = Result<(), PostError>;
@@ -150,6 +150,45 @@ pub fn post_bulk(
             }
             batch.ring();
             Ok(())
+        },
+    )
+}
+
+/// Each lap is one transfer, whose ids start at `first_id`.
+#[inline(never)]
+pub fn post_pages(
+    queue: &mut SendQueue<'_>,
+    lists: &[PageList<'_>; 2],
+    regions: &Regions,
+    len: u32,
+    first_id: u64,
+) -> Posted {
+    each_request(
+        std::slice::from_ref(lists),
+        #[inline(always)]
+        |&[ours, theirs]| {
+            forget_contents(queue);
+            let Regions { local, remote } = regions;
+            let mut pages = Pages::new(local, ours, remote, theirs, len, first_id)?;
+            let mut batch = queue.batch();
+            batch.write_pages(&mut pages, PageImmediate::None)?;
+            batch.ring();
+            (pages.remaining() == 0)
+                .then_some(())
+                .ok_or(PostError::Full)
+        },
+    )
+}
+
+#[inline(never)]
+pub fn repost(queue: &mut ReceiveQueue<'_>, table: &[Receive], size: usize) -> Posted {
+    each_batch(
+        table,
+        size,
+        #[inline(always)]
+        |_| {
+            forget_contents(queue);
+            queue.rearm(size as u32)
         },
     )
 }

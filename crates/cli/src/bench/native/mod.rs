@@ -2,7 +2,7 @@
 
 mod in_turn;
 mod loops;
-mod queues;
+pub mod queues;
 
 pub use in_turn::bookkeeping;
 
@@ -13,7 +13,7 @@ use super::meter::Meter;
 use anyhow::{Result, ensure};
 use loops::{InlineWrite, Receive, Regions, Request};
 use queues::{Cq, Queues};
-use ringbell::{Destination, PostError, RC, Region, Transfer};
+use ringbell::{Destination, PageList, PostError, RC, Region, Transfer};
 use ringbell_sim::Sim;
 use std::hint::black_box;
 
@@ -29,7 +29,7 @@ pub fn open(case: &Case) -> Result<Endpoint> {
     let mut simd = None;
     let post_sends = match case.form {
         _ if case.setting == Setting::InTurn => in_turn::sender(case, &mut queues, regions)?,
-        Form::Bulk => bulk_sender(case, &mut queues, regions, &mut simd)?,
+        Form::Bulk | Form::Pages => bulk_sender(case, &mut queues, regions, &mut simd)?,
         _ => choose_sender(case, &mut queues, regions)?,
     };
     let post_receives = match case.takes_receives() {
@@ -175,6 +175,20 @@ fn bulk_sender(
     let table: Vec<_> = operands.iter().map(transfer).collect();
     let (mut queue, ring) = queues.attach_senders::<RC>(case)?.remove(0);
     *simd = Some(format!("{:?}", queue.simd()).to_lowercase());
+    if case.form == Form::Pages {
+        let (indices, len) = (case.page_indices(), case.bytes.1 as u32);
+        return Ok(Box::new(move |meter| {
+            ring.warm_all();
+            indices.iter().for_each(|list| cache::warm(list));
+            let lists = indices.each_ref().map(|indices| PageList {
+                offset: 0,
+                stride: SLOT as u32,
+                indices,
+            });
+            let (lists, regions, len, first_id) = black_box((&lists, regions, len, operands[0].id));
+            Ok(meter.measure(|| loops::post_pages(&mut queue, lists, regions, len, first_id))?)
+        }));
+    }
     Ok(Box::new(move |meter| {
         ring.warm_all();
         cache::warm(&table);
@@ -201,6 +215,16 @@ fn receiver(case: &Case, queues: &mut Queues, region: &'static Region) -> Result
             table,
             case.batch,
             loops::post_shared_receives,
+        ),
+        false if case.form == Form::Again => post_with(
+            queues.attach_receiver()?,
+            table,
+            case.batch,
+            |queue, table, batch| match loops::repost(queue, table, batch) {
+                // The first round, which is not measured, fills the queue.
+                Err(PostError::NothingToRearm) => loops::post_receives(queue, table, batch),
+                posted => posted,
+            },
         ),
         false => post_with(
             queues.attach_receiver()?,

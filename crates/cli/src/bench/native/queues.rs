@@ -18,7 +18,7 @@ fn storage(lines: usize) -> &'static mut [Storage] {
     vec![Storage::EMPTY; lines].leak()
 }
 
-fn hot(ring: sim::Ring) -> HotRing {
+pub fn hot(ring: sim::Ring) -> HotRing {
     // SAFETY: rings stay mapped as long as the sim, which the endpoint holds.
     unsafe { HotRing::of(ring) }
 }
@@ -26,7 +26,7 @@ fn hot(ring: sim::Ring) -> HotRing {
 pub struct Cq {
     pub queue: CompletionQueue<'static>,
     pub ring: HotRing,
-    number: u32,
+    made: sim::Cq,
 }
 
 impl Cq {
@@ -52,7 +52,7 @@ impl Cq {
             // SAFETY: the ring is new, and is mapped as long as the endpoint's sim.
             queue: unsafe { CompletionQueue::attach(&ring, regions, storage) }?,
             ring: hot(cq.ring).of_completions(case),
-            number: cq.cqn,
+            made: cq,
         })
     }
 }
@@ -62,6 +62,8 @@ pub struct Queues {
     pub qps: Vec<Qp>,
     pub send_cq: Cq,
     pub receive_cq: Cq,
+    /// The same two, for a path that attaches them afresh.
+    pub cqs: [sim::Cq; 2],
     srq: Option<Srq>,
     pd: sim::Pd,
     regions: &'static RegionTable<'static>,
@@ -89,7 +91,7 @@ impl Queues {
             sim::Transport::Rc
         };
         let config = QpConfig {
-            recv_cq: receive_cq.number,
+            recv_cq: receive_cq.made.cqn,
             srq: srq.map(|srq| srq.srqn),
             send_blocks: (case.send_depth() * case.blocks()).next_power_of_two(),
             recv_wqes: case.receive_depth(),
@@ -97,7 +99,7 @@ impl Queues {
                 .then(|| sim.alloc_register(true))
                 .transpose()?,
             recv_stride: 16,
-            ..QpConfig::new(transport, pd, send_cq.number)
+            ..QpConfig::new(transport, pd, send_cq.made.cqn)
         };
         let connected = |_| {
             let qp = sim.create_qp(config)?;
@@ -110,6 +112,7 @@ impl Queues {
         Ok(Self {
             sim: sim.clone(),
             qps: (0..case.qps).map(connected).collect::<Result<_>>()?,
+            cqs: [send_cq.made, receive_cq.made],
             send_cq,
             receive_cq,
             srq,
@@ -118,17 +121,21 @@ impl Queues {
         })
     }
 
-    pub fn register(&self, memory: &Memory) -> Result<Region<'static>> {
+    pub fn register_keys(&self, memory: &Memory) -> Result<Registration> {
         let keys = self
             .sim
             .register_memory(self.pd, memory, sim::Access::all())?;
-        let registration = Registration {
+        Ok(Registration {
             address: keys.iova,
             len: keys.len,
             local_key: LocalKey(keys.lkey),
             remote_key: RemoteKey(keys.rkey),
             access: Access::all(),
-        };
+        })
+    }
+
+    pub fn register(&self, memory: &Memory) -> Result<Region<'static>> {
+        let registration = self.register_keys(memory)?;
         // SAFETY: the sim has just registered this memory, and keeps it while it does.
         Ok(unsafe { Region::host(self.regions, registration, memory.as_ptr()) }?)
     }

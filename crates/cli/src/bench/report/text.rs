@@ -49,26 +49,80 @@ fn columns(f: &mut Formatter<'_>, columns: &[Vec<String>]) -> fmt::Result {
     Ok(())
 }
 
+fn titled(above: &str, below: &str) -> [String; 2] {
+    [above, below].map(String::from)
+}
+
+/// Columns over some rows. One with no text at all is left out.
+struct Table<'c> {
+    rows: Vec<&'c [Cell]>,
+    columns: Vec<Vec<String>>,
+}
+
+impl<'c> Table<'c> {
+    /// The rows that have a cell of a `wanted` path, named by their first two columns.
+    fn new(cells: &'c [Cell], wanted: fn(Path) -> bool) -> Self {
+        let rows = cells.chunk_by(same_case);
+        let mut table = Self {
+            rows: rows
+                .filter(|row| row.iter().any(|cell| wanted(cell.path)))
+                .collect(),
+            columns: Vec::new(),
+        };
+        table.add(titled("", "case"), &|row| Some(row[0].case.into()));
+        table.add(titled("", "batch"), &|row| Some(row[0].batch.to_string()));
+        table
+    }
+
+    fn add(&mut self, title: [String; 2], of_row: &dyn Fn(&[Cell]) -> Option<String>) {
+        let texts: Vec<_> = self.rows.iter().copied().map(of_row).collect();
+        if texts.iter().any(Option::is_some) {
+            let texts = texts.into_iter().map(|text| text.unwrap_or("-".into()));
+            self.columns.push(title.into_iter().chain(texts).collect());
+        }
+    }
+}
+
+fn is_another_way_in(path: Path) -> bool {
+    path != Path::Ringbell && !path.is_peer()
+}
+
+/// The paths from C, each beside its ratio to libmlx5.
+fn other_ways_in(f: &mut Formatter<'_>, cells: &[Cell], View { figure, .. }: View) -> fmt::Result {
+    let mut table = Table::new(cells, is_another_way_in);
+    if table.rows.is_empty() {
+        return Ok(());
+    }
+    for &path in Path::ALL.iter().filter(|&&path| is_another_way_in(path)) {
+        table.add(title(path), &|row| {
+            let of = |path| figure(row.iter().find(|cell| cell.path == path)?);
+            let best = || Some(Driver::Libmlx5.best(row, figure)?.1);
+            let (ours, theirs) = (of(path)?, path.stock_twin().map_or_else(best, of));
+            let ratio = theirs.map(|theirs| format!(" {:>5.1}x", theirs / ours));
+            Some(format!("{ours:.2}{}", ratio.unwrap_or_default()))
+        });
+    }
+    writeln!(
+        f,
+        "\nThe same from C, and the ratio to libmlx5 on the same calls and locks (for c, to its best)\n"
+    )?;
+    columns(f, &table.columns)
+}
+
 /// A row for each case and a column for each path, then ringbell's ratio to each peer.
 fn table(f: &mut Formatter<'_>, cells: &[Cell], view: View) -> fmt::Result {
     let View { figure, text, simd } = view;
-    let mut all = Vec::new();
-    let mut add = |title: [String; 2], of_row: &dyn Fn(&[Cell]) -> Option<String>| {
-        let texts: Vec<_> = cells.chunk_by(same_case).map(of_row).collect();
-        if texts.iter().any(Option::is_some) {
-            let texts = texts.into_iter().map(|text| text.unwrap_or("-".into()));
-            all.push(title.into_iter().chain(texts).collect());
-        }
-    };
-    let titled = |above: &str, below: &str| [above, below].map(String::from);
-    add(titled("", "case"), &|row| Some(row[0].case.into()));
-    add(titled("", "batch"), &|row| Some(row[0].batch.to_string()));
+    let mut table = Table::new(cells, |path| !is_another_way_in(path));
+    if table.rows.is_empty() {
+        return Ok(());
+    }
+    let mut add = |title, of_row: &dyn Fn(&[Cell]) -> Option<String>| table.add(title, of_row);
     add(titled("", "SIMD"), &|row| {
         let mut levels: Vec<_> = row.iter().filter_map(simd).collect();
         levels.dedup();
         (!levels.is_empty()).then(|| levels.join("/"))
     });
-    for &path in Path::ALL {
+    for &path in Path::ALL.iter().filter(|&&path| !is_another_way_in(path)) {
         add(title(path), &|row| {
             text(row.iter().find(|cell| cell.path == path)?)
         });
@@ -79,7 +133,7 @@ fn table(f: &mut Formatter<'_>, cells: &[Cell], view: View) -> fmt::Result {
             Some(format!("{ratio:.1}x"))
         });
     }
-    columns(f, &all)
+    columns(f, &table.columns)
 }
 
 fn time(cell: &Cell) -> Option<String> {
@@ -115,6 +169,7 @@ impl Report {
             "\nNanoseconds per request: the best of {samples} samples, and how far the median is above it\n"
         )?;
         table(f, &self.cases, TIMES)?;
+        other_ways_in(f, &self.cases, TIMES)?;
         if !self.parts.is_empty() {
             writeln!(f, "\nNanoseconds of {PARTS}\n")?;
             table(f, &self.parts, TIMES)?;
@@ -122,6 +177,7 @@ impl Report {
         if self.cases.iter().any(|cell| cell.instructions.is_some()) {
             writeln!(f, "\nInstructions per request, counted by callgrind\n")?;
             table(f, &self.cases, COUNTS)?;
+            other_ways_in(f, &self.cases, COUNTS)?;
             if !self.parts.is_empty() {
                 writeln!(f, "\nInstructions of {PARTS}\n")?;
                 table(f, &self.parts, COUNTS)?;
@@ -165,6 +221,12 @@ impl Report {
                 "libmlx5: ratios are to the best of the row. classic: ibv_post_send, ibv_poll_cq. \
                  ex: ibv_wr_*,\nibv_start_poll. lockless: a thread domain and \
                  MLX5_SINGLE_THREADED=1."
+            )?;
+        }
+        if any(|cell| is_another_way_in(cell.path)) {
+            writeln!(
+                f,
+                "c: ringbell.h and the shared library. verbs: ringbell_verbs.h, classic and lockless. run: `ringbell run`."
             )?;
         }
         if any(|cell| cell.path == Path::Ucx) {

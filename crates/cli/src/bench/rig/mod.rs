@@ -89,7 +89,7 @@ impl Rig {
         let count = signalled.len() * round.laps;
         let batch = match count.is_multiple_of(case.batch) {
             true => case.batch,
-            false if case.form == Form::Bulk => count,
+            false if case.form.is_bulk() => count,
             false => 1,
         };
         let sent = send_cq.take(count, batch, &mut meters[timed(Step::PollSends)])?;
@@ -117,11 +117,7 @@ impl Rig {
         if self.job.path == Path::Ucx && case.form == Form::Inline {
             return Vec::new();
         }
-        let period = if case.form == Form::Bulk {
-            case.batch
-        } else {
-            1
-        };
+        let period = if case.form.is_bulk() { case.batch } else { 1 };
         let last_of_each = self.table[..round.entries]
             .iter()
             .skip(period - 1)

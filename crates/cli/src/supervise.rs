@@ -37,8 +37,23 @@ impl Signals {
         }
     }
 
+    /// Runs `command`, drops what it `needs`, and ends as it did.
+    pub fn stand_in_for(&self, command: &mut Command, needs: impl Sized) -> ExitCode {
+        let status = self.run(command);
+        drop(needs);
+        status.map(end_like).unwrap_or_else(|error| {
+            let program = command.get_program().display();
+            eprintln!("ringbell: cannot run {program}: {error}");
+            // The codes that shells use.
+            ExitCode::from(match error.kind() {
+                io::ErrorKind::NotFound => 127,
+                _ => 126,
+            })
+        })
+    }
+
     /// Runs `command` to its end. It is killed if this process is.
-    pub fn run(&self, command: &mut Command) -> io::Result<ExitStatus> {
+    fn run(&self, command: &mut Command) -> io::Result<ExitStatus> {
         let (mask, parent) = (self.inherited_mask, std::process::id());
         // SAFETY: the closure makes only system calls.
         unsafe {
@@ -74,7 +89,7 @@ impl Signals {
 }
 
 /// Dies of the signal that killed the child, or returns its exit code.
-pub fn end_like(status: ExitStatus) -> ExitCode {
+fn end_like(status: ExitStatus) -> ExitCode {
     if let Some(signal) = status.signal() {
         // SAFETY: the pointers are valid, and the process is meant to end here.
         unsafe {

@@ -1,12 +1,11 @@
 //! `ringbell sim`: runs a program on the software ConnectX.
 
-mod supervise;
+use crate::supervise;
 
 use clap::ValueEnum;
 use ringbell_sim::verbs::{Launcher, Settings};
 use ringbell_sim::{AtomicReply, Config, Fault, LinkLayer, Log, Profile};
 use std::ffi::OsString;
-use std::io::ErrorKind;
 use std::process::{Command, ExitCode};
 
 const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libringbell_sim_preload.so"));
@@ -123,21 +122,5 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let launcher = Launcher::new(args.settings()?, LIBRARY)?;
     let mut command = Command::new(&args.command[0]);
     launcher.configure(command.args(&args.command[1..]));
-    let status = signals.run(&mut command);
-    drop(launcher);
-    Ok(match status {
-        Ok(status) => supervise::end_like(status),
-        Err(error) => {
-            eprintln!(
-                "ringbell: cannot run {}: {error}",
-                args.command[0].display()
-            );
-            // The codes that shells use.
-            ExitCode::from(if error.kind() == ErrorKind::NotFound {
-                127
-            } else {
-                126
-            })
-        }
-    })
+    Ok(signals.stand_in_for(&mut command, launcher))
 }

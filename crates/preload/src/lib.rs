@@ -1,0 +1,18 @@
+//! The library that `ringbell run` preloads. It watches a program create its verbs objects, and
+//! attaches each to the verbs-shaped calls just before its first post or poll.
+//!
+//! Every unsafe function keeps the rules of the verbs call that it stands for.
+#![allow(clippy::missing_safety_doc)]
+
+mod decide;
+mod devices;
+mod forward;
+mod queue_pairs;
+mod queues;
+mod regions;
+mod stats;
+mod watched;
+
+/// Tells a program's own copy of `ringbell_verbs.h` to stand back.
+#[unsafe(no_mangle)]
+pub extern "C" fn ringbell_run_is_loaded() {}

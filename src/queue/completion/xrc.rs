@@ -1,0 +1,57 @@
+//! XRC receive queues. Their entries name whichever target QP the message came through, which may
+//! be another process's, so they are listed among the receivers under their user index instead.
+
+use super::{CompletionQueue, Outcome};
+use crate::error::geometry;
+use crate::mlx5::MASK_24;
+use crate::mlx5::cqe::Cqe;
+use crate::queue::ledger::Ledger;
+use crate::{AttachError, SharedReceiveQueue};
+
+/// A directory key that is no QP's. Setting bit 24 instead could make the key of a vacancy.
+pub(crate) const fn key_of(user_index: u32) -> u32 {
+    1 << 25 | user_index
+}
+
+impl<'a> CompletionQueue<'a> {
+    /// Says that `queue` is an XRC receive queue that completes here, and reserves its depth.
+    ///
+    /// `user_index` is the number that its CQEs carry in bytes 33 to 35: the `user_index` of its
+    /// context, or under CQE version 0 its SRQ number.
+    ///
+    /// # Safety
+    /// The queue was created on this completion queue, with that index.
+    pub unsafe fn attach_xrc(
+        &mut self,
+        user_index: u32,
+        queue: &SharedReceiveQueue<'a>,
+    ) -> Result<(), AttachError> {
+        geometry(user_index <= MASK_24, "a user index must fit in 24 bits")?;
+        geometry(
+            self.receivers.find_key(key_of(user_index)).is_none(),
+            "each XRC receive queue of a completion queue needs a user index of its own",
+        )?;
+        self.list_shared(key_of(user_index), queue)
+    }
+
+    /// Parts with an XRC receive queue. `report` gets its completions that have not been polled.
+    ///
+    /// Stop its senders first, or their later messages will be bad entries.
+    pub fn detach_xrc(
+        &mut self,
+        user_index: u32,
+        mut report: impl FnMut(Outcome),
+    ) -> Result<(), AttachError> {
+        if user_index > MASK_24 || self.receivers.find_key(key_of(user_index)).is_none() {
+            return Err(AttachError::NotAttached);
+        }
+        self.detach_receiver(key_of(user_index), &mut report);
+        Ok(())
+    }
+
+    /// The XRC receive queue of an entry whose QP is not attached.
+    #[inline]
+    pub(super) fn xrc_receiver(&self, fields: &Cqe) -> Option<Ledger> {
+        self.receivers.find_key(key_of(fields.user_index()))
+    }
+}

@@ -1,0 +1,123 @@
+//! Memory windows: keys that open part of a region to peers for a while.
+
+use core::marker::PhantomData;
+use core::ops::RangeBounds;
+
+use super::{Access, Region, RemoteKey, RemoteRegion};
+use crate::PostError;
+use crate::mlx5::umr::{self, Change, right};
+use crate::mlx5::wqe::Data;
+
+/// Who may use a window, and who may close it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WindowType {
+    /// It is open through every QP of its protection domain, until it is bound again.
+    One,
+    /// It is open through the QP that bound it, until that QP or its peer invalidates it. Only then
+    /// can it be bound again.
+    Two,
+}
+
+/// A memory window, which a request [binds](crate::Batch::bind) to part of a region.
+#[derive(Debug)]
+pub struct Window {
+    key: RemoteKey,
+    kind: WindowType,
+}
+
+impl Window {
+    /// Wraps a window that the device has allocated, given its key (`ibv_mw::rkey`).
+    pub fn new(key: RemoteKey, kind: WindowType) -> Self {
+        Self { key, kind }
+    }
+
+    /// The key of its latest [`binding`](Self::binding), or before that the one it was made with.
+    pub fn key(&self) -> RemoteKey {
+        self.key
+    }
+
+    /// Checks a range of at most 2 GiB, and gives it the window's next key. A key comes round again
+    /// after 256 bindings.
+    ///
+    /// Peers get the remote rights in `access`, whatever the region's own. Binding an empty range
+    /// closes the window.
+    #[inline]
+    pub fn binding<'r, M>(
+        &mut self,
+        region: &'r Region<'_, M>,
+        range: impl RangeBounds<usize>,
+        access: Access,
+    ) -> Result<Binding<'r>, PostError> {
+        let ((offset, len), own) = (region.locate(range)?, region.registration());
+        let writes = Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
+        if access.intersects(writes) && !own.access.contains(Access::LOCAL_WRITE) {
+            return Err(PostError::NotWritable);
+        }
+        if len as u64 > umr::MAX_WINDOW {
+            return Err(PostError::WindowTooLong);
+        }
+        let memory = Data {
+            len: len as u32,
+            key: own.local_key.0,
+            address: own.address.wrapping_add(offset as u64),
+        };
+        let old_key = self.key;
+        self.key = RemoteKey(old_key.0 & !0xff | old_key.0.wrapping_add(1) & 0xff);
+        Ok(Binding {
+            old_key,
+            key: self.key,
+            kind: self.kind,
+            start: memory.address,
+            access: access & (writes | Access::REMOTE_READ),
+            memory,
+            region: PhantomData,
+        })
+    }
+}
+
+/// A checked range for a [`Window`] to open, ready to be copied into a request.
+#[derive(Clone, Copy, Debug)]
+pub struct Binding<'r> {
+    pub(crate) old_key: RemoteKey,
+    pub(crate) key: RemoteKey,
+    pub(crate) kind: WindowType,
+    pub(crate) start: u64,
+    pub(crate) access: Access,
+    pub(crate) memory: Data,
+    pub(crate) region: PhantomData<&'r ()>,
+}
+
+impl Binding<'_> {
+    /// Lets peers name the first byte as 0, so that they learn no address.
+    #[must_use]
+    pub fn zero_based(self) -> Self {
+        Self { start: 0, ..self }
+    }
+
+    /// What a peer needs in order to reach the range. It may be sent straight after the bind, on
+    /// the same QP.
+    pub fn remote(&self) -> RemoteRegion {
+        RemoteRegion {
+            address: self.start,
+            len: self.memory.len.into(),
+            key: self.key,
+            access: self.access,
+        }
+    }
+
+    /// What the key becomes when this QP binds it.
+    #[inline(always)]
+    pub(crate) fn change(&self, qp_number: u32) -> Change {
+        let grant = |access, right| u8::from(self.access.contains(access)) * right;
+        Change {
+            key_byte: self.key.0 as u8,
+            owner: (self.kind == WindowType::Two).then_some(qp_number),
+            start: self.start,
+            len: self.memory.len,
+            rights: grant(Access::LOCAL_WRITE, right::LOCAL_WRITE)
+                | grant(Access::REMOTE_READ, right::REMOTE_READ)
+                | grant(Access::REMOTE_WRITE, right::REMOTE_WRITE)
+                | grant(Access::REMOTE_ATOMIC, right::REMOTE_ATOMIC),
+        }
+    }
+}

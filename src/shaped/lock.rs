@@ -1,0 +1,64 @@
+//! A spin lock that a queue of one thread does without, as libmlx5's queues do.
+
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+#[cfg(not(loom))]
+use {core::sync::atomic::AtomicBool, std::thread::yield_now};
+#[cfg(loom)]
+use {loom::sync::atomic::AtomicBool, loom::thread::yield_now};
+
+/// It has no guard, since verbs takes a lock in one call and releases it in another.
+pub struct Lock {
+    needed: bool,
+    held: AtomicBool,
+}
+
+impl Lock {
+    pub fn new(needed: bool) -> Self {
+        Self {
+            needed,
+            held: AtomicBool::new(false),
+        }
+    }
+
+    /// Takes the lock if that needs no waiting, and says whether it did.
+    #[inline(always)]
+    pub fn try_take(&self) -> bool {
+        !self.needed || !self.held.swap(true, Acquire)
+    }
+
+    #[inline(always)]
+    pub fn take(&self) {
+        if !self.try_take() {
+            self.wait();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn wait(&self) {
+        const SPINS: u32 = if cfg!(loom) { 1 } else { 1000 };
+        loop {
+            for _ in 0..SPINS {
+                if !self.held.load(Relaxed) && self.try_take() {
+                    return;
+                }
+                core::hint::spin_loop();
+            }
+            // The holder may have been preempted.
+            yield_now();
+        }
+    }
+
+    #[inline(always)]
+    pub fn release(&self) {
+        self.held.store(false, Release);
+    }
+
+    #[inline(always)]
+    pub fn hold<R>(&self, work: impl FnOnce() -> R) -> R {
+        self.take();
+        let result = work();
+        self.release();
+        result
+    }
+}

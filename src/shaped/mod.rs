@@ -1,0 +1,69 @@
+//! The verbs datapath calls, on ringbell's encoder and parser.
+//!
+//! Attaching an object points its context's calls and its extended calls here. Whatever is not
+//! attached goes on to libmlx5. `ringbell_verbs.h` and `ringbell run` are the two users, and neither
+//! makes this module part of the crate's stable interface.
+//!
+//! Every unsafe function needs live verbs objects, under the rules of the verbs call that it serves.
+#![allow(clippy::missing_safety_doc)]
+
+mod builder;
+pub mod context;
+pub mod cq;
+pub mod create;
+mod gpu_copy;
+mod interpreter;
+mod lock;
+pub mod memory;
+mod poll;
+mod private_index;
+pub mod qp;
+mod receive;
+mod register;
+mod registry;
+mod request;
+mod send;
+pub mod srq;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use register::Register;
+
+use crate::verbs::error::status;
+use crate::verbs::handle::api;
+use crate::verbs::{Error, sys};
+
+/// No panic leaves these locks' data half changed.
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Asks libmlx5 for the rings of the objects that `request` points to.
+unsafe fn expose(mut request: sys::mlx5dv_obj, kind: u32) -> Result<(), Error> {
+    // SAFETY: the caller gives a live object and a zeroed output.
+    let code = unsafe { api()?.mlx5dv_init_obj(&mut request, kind.into()) };
+    status("mlx5dv_init_obj", code)
+}
+
+/// The nearest `errno` value, for calls that answer as verbs does.
+pub fn errno_of(error: &Error) -> i32 {
+    match error {
+        Error::Call { error, .. } | Error::NoRegister(error) => {
+            error.raw_os_error().unwrap_or(libc::EIO)
+        }
+        Error::MemoryLock { .. } => libc::ENOMEM,
+        Error::LibraryMissing(_) | Error::NotMlx5(_) => libc::EOPNOTSUPP,
+        _ => libc::EINVAL,
+    }
+}
+
+/// Whether the user has told libmlx5 to drop all its locks.
+pub fn all_single_threaded() -> bool {
+    std::env::var_os("MLX5_SINGLE_THREADED").is_some_and(|value| value == "1")
+}
+
+/// Writes one line to standard error, which may be closed.
+pub fn complain(text: core::fmt::Arguments<'_>) {
+    use std::io::Write;
+    let _ = std::io::stderr().write_all(std::format!("ringbell: {text}\n").as_bytes());
+}

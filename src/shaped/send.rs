@@ -1,0 +1,417 @@
+//! `ibv_post_send` and `ibv_bind_mw`.
+
+use core::ffi::c_int;
+use std::sync::Arc;
+
+use super::builder::Draft;
+use super::context::{self, call};
+use super::lock::Lock;
+use super::qp::Qp;
+use super::register::Register;
+use super::request::{self, Bytes, Checked, control, errno_of, is_usual, list, remote};
+use crate::RemoteKey;
+use crate::arch::{Segment, usually};
+use crate::mlx5::wqe::{self, Control, flag, opcode};
+use crate::queue::payload::Payload;
+use crate::queue::send::unchecked::{Head, Pointer, Pusher, UncheckedQueue};
+use crate::verbs::sys::*;
+
+/// What a QP's send queue allows, in the forms that a post needs.
+pub(super) struct Rules {
+    /// The control segment's flags for each set of verbs flags.
+    flags: [Segment; 8],
+    pub transport: ibv_qp_type,
+    pub max_entries: usize,
+    pub max_inline: usize,
+    pub atomics: bool,
+    /// A bit for each verbs opcode that the fast path may take.
+    quick: u32,
+}
+
+impl Rules {
+    pub fn new(
+        transport: ibv_qp_type,
+        limits: &ibv_qp_cap,
+        signal_all: bool,
+        atomics: bool,
+    ) -> Self {
+        let flags_of = |verbs: usize| {
+            let bit = |theirs, ours| if verbs as u32 & theirs != 0 { ours } else { 0 };
+            let flags = bit(IBV_SEND_FENCE, flag::FENCE)
+                | bit(IBV_SEND_SIGNALED, flag::SIGNAL)
+                | bit(IBV_SEND_SOLICITED, flag::SOLICIT)
+                | (u8::from(signal_all) * flag::SIGNAL);
+            let control = Control {
+                flags,
+                ..Control::default()
+            };
+            Segment::new(control.encode())
+        };
+        // The size of a WQE has six bits, and up to four segments come before its data.
+        let spare = wqe::MAX_SEGMENTS - if transport == IBV_QPT_UD { 4 } else { 3 };
+        Self {
+            flags: core::array::from_fn(flags_of),
+            transport,
+            max_entries: limits.max_send_sge.min(spare) as usize,
+            max_inline: limits.max_inline_data.min(spare * 16 - 4) as usize,
+            atomics: atomics && transport == IBV_QPT_RC,
+            quick: match transport {
+                _ if limits.max_send_sge == 0 => 0,
+                IBV_QPT_RC => (2 << IBV_WR_RDMA_READ) - 1,
+                IBV_QPT_UC => (2 << IBV_WR_SEND_WITH_IMM) - 1,
+                _ => 0,
+            },
+        }
+    }
+
+    #[inline(always)]
+    pub fn flags(&self, verbs: u32) -> Segment {
+        self.flags[verbs as usize & 7]
+    }
+}
+
+pub(super) struct Sender {
+    pub queue: UncheckedQueue,
+    pub rules: Rules,
+    pub draft: Draft,
+    pub register: Arc<Register>,
+}
+
+impl Sender {
+    /// Rings, and releases the QP's lock.
+    #[inline(always)]
+    pub fn finish(&self, lock: &Lock) {
+        #[inline(never)]
+        extern "C" fn contended(sender: &Sender) {
+            (sender.register.lock).hold(|| sender.queue.ring(sender.register.doorbell()));
+        }
+        if self.register.is_contended {
+            contended(self);
+        } else {
+            self.queue.ring(self.register.doorbell());
+        }
+        lock.release();
+    }
+
+    #[inline(never)]
+    pub fn push<const N: usize>(&mut self, id: u64, head: Head<N>, data: impl Payload) -> c_int {
+        let pushed = self.queue.push(self.register.doorbell(), id, head, data);
+        pushed.map_or_else(errno_of, |()| 0)
+    }
+
+    pub fn change_key(
+        &mut self,
+        id: u64,
+        verbs_flags: u32,
+        change: Result<crate::Binding<'_>, RemoteKey>,
+    ) -> c_int {
+        if self.rules.transport == IBV_QPT_UD {
+            return libc::EINVAL;
+        }
+        let flags = Control::decode(self.rules.flags(verbs_flags).words()).flags;
+        let pushed = (self.queue).push_key_change(self.register.doorbell(), (id, flags), change);
+        pushed.map_or_else(errno_of, |()| 0)
+    }
+
+    /// Pushes any request, or gives the error that libmlx5 would.
+    #[inline(never)]
+    unsafe fn push_any(&mut self, request: &ibv_send_wr) -> Result<(), c_int> {
+        let (rules, id, verb) = (&self.rules, request.wr_id, request.opcode);
+        let (reliable, connected) = (rules.transport == IBV_QPT_RC, rules.transport != IBV_QPT_UD);
+        let count = request.num_sge.max(0) as usize;
+        if count > rules.max_entries {
+            return Err(libc::ENOMEM);
+        }
+        // SAFETY: the caller vouches for the request, and each opcode reads only its own operands.
+        let errno = unsafe {
+            let (entries, value) = (
+                list(request.sg_list, count),
+                request.__bindgen_anon_1.imm_data,
+            );
+            let inline = request.send_flags & IBV_SEND_INLINE != 0 && count != 0;
+            let data = || {
+                let len = entries.iter().map(|entry| entry.length as usize).sum();
+                match inline {
+                    true if len > rules.max_inline => Err(libc::ENOMEM),
+                    true => Ok(Checked::InlineEntries(entries, len)),
+                    false => Checked::entries(entries),
+                }
+            };
+            let start = |opcode, value| control(opcode, value).or(rules.flags(request.send_flags));
+            let message = match verb {
+                IBV_WR_SEND => Some(start(opcode::SEND, 0)),
+                IBV_WR_SEND_WITH_IMM => Some(start(opcode::SEND_IMMEDIATE, value)),
+                IBV_WR_SEND_WITH_INV if connected => {
+                    Some(start(opcode::SEND_INVALIDATE, value.to_be()))
+                }
+                _ => None,
+            };
+            let (rdma, atomic, datagram) = (&request.wr.rdma, &request.wr.atomic, &request.wr.ud);
+            let rdma = |control| Head(control, [remote(rdma.remote_addr, rdma.rkey)]);
+            let atomic = |opcode, value, compare| {
+                let operands = Segment::new(wqe::atomic(value, compare));
+                Head(
+                    start(opcode, 0),
+                    [remote(atomic.remote_addr, atomic.rkey), operands],
+                )
+            };
+            match (verb, message) {
+                (_, Some(control)) if connected => self.push(id, Head(control, []), data()?),
+                (_, Some(control)) => {
+                    let to =
+                        request::address(datagram.ah, datagram.remote_qpn, datagram.remote_qkey);
+                    self.push(id, Head(control, to), data()?)
+                }
+                (IBV_WR_RDMA_WRITE, _) if connected => {
+                    self.push(id, rdma(start(opcode::WRITE, 0)), data()?)
+                }
+                (IBV_WR_RDMA_WRITE_WITH_IMM, _) if connected => {
+                    self.push(id, rdma(start(opcode::WRITE_IMMEDIATE, value)), data()?)
+                }
+                (IBV_WR_RDMA_READ, _) if reliable && !inline => {
+                    self.push(id, rdma(start(opcode::READ, 0)), data()?)
+                }
+                (IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD, _)
+                    if reliable && !inline =>
+                {
+                    let operands = &request.wr.atomic;
+                    let head = match verb {
+                        _ if !rules.atomics => return Err(libc::EOPNOTSUPP),
+                        IBV_WR_ATOMIC_FETCH_AND_ADD => {
+                            atomic(opcode::FETCH_ADD, operands.compare_add, 0)
+                        }
+                        _ => atomic(opcode::COMPARE_SWAP, operands.swap, operands.compare_add),
+                    };
+                    self.push(id, head, Checked::Results(entries))
+                }
+                (IBV_WR_LOCAL_INV, _) => {
+                    self.change_key(id, request.send_flags, Err(RemoteKey(value)))
+                }
+                (IBV_WR_BIND_MW, _) => {
+                    let bind = &request.__bindgen_anon_2.bind_mw;
+                    let binding = request::binding(bind.mw, bind.rkey, &bind.bind_info)?;
+                    self.change_key(id, request.send_flags, Ok(binding))
+                }
+                _ => libc::EINVAL,
+            }
+        };
+        if errno == 0 { Ok(()) } else { Err(errno) }
+    }
+}
+
+/// Pushes a SEND, WRITE or READ of one entry by the fast path, and says whether it was one.
+#[inline(always)]
+unsafe fn push_if_usual(
+    pusher: &mut Pusher,
+    rules: &Rules,
+    request: &ibv_send_wr,
+    inline: bool,
+) -> bool {
+    const fn bits(opcode: u8) -> [u64; 2] {
+        [(opcode as u64) << 24, 0]
+    }
+    /// By verbs opcode.
+    static OPCODES: [[u64; 2]; 5] = [
+        bits(opcode::WRITE),
+        bits(opcode::WRITE_IMMEDIATE),
+        bits(opcode::SEND),
+        bits(opcode::SEND_IMMEDIATE),
+        bits(opcode::READ),
+    ];
+    let (verb, id) = (request.opcode, request.wr_id);
+    let Some(&opcode) = OPCODES.get(verb as usize) else {
+        return false;
+    };
+    let as_expected = (request.send_flags & IBV_SEND_INLINE != 0) == inline;
+    if !(usually(rules.quick >> verb & 1 != 0)
+        && usually(request.num_sge == 1)
+        && usually(as_expected))
+    {
+        return false;
+    }
+    // SAFETY: the caller vouches for the request, and each opcode reads only its own operands.
+    unsafe {
+        let (entry, mut start) = (
+            &*request.sg_list,
+            Segment::new(opcode).or(rules.flags(request.send_flags)),
+        );
+        if verb & 1 != 0 {
+            start = start.or(control(0, request.__bindgen_anon_1.imm_data));
+        }
+        let is_send = verb & IBV_WR_SEND != 0;
+        let rdma = || {
+            Head(
+                start,
+                [remote(request.wr.rdma.remote_addr, request.wr.rdma.rkey)],
+            )
+        };
+        if inline {
+            if entry.length as usize > rules.max_inline || verb == IBV_WR_RDMA_READ {
+                return false;
+            }
+            let first = core::ptr::with_exposed_provenance(entry.addr as usize);
+            let data = Bytes(list(first, entry.length as usize));
+            return match is_send {
+                true => pusher.push_if_usual(id, Head(start, []), data),
+                false => pusher.push_if_usual(id, rdma(), data),
+            };
+        }
+        let data = Pointer(request::data(entry));
+        usually(is_usual(entry.length))
+            && match is_send {
+                true => pusher.push_if_usual(id, Head(start, []), data),
+                false => pusher.push_if_usual(id, rdma(), data),
+            }
+    }
+}
+
+/// Pushes requests while they are usual, and gives the first that is not, or null.
+#[inline(always)]
+unsafe fn push_usual(
+    sender: &mut Sender,
+    mut next: *mut ibv_send_wr,
+    inline: bool,
+) -> *mut ibv_send_wr {
+    let rules = &sender.rules;
+    sender.queue.quickly(
+        sender.register.doorbell(),
+        #[inline(always)]
+        |pusher| {
+            // SAFETY: the caller vouches for the list.
+            while let Some(request) = unsafe { next.as_ref() }
+                // SAFETY: likewise.
+                && unsafe { push_if_usual(pusher, rules, request, inline) }
+            {
+                next = request.next;
+            }
+            next
+        },
+    )
+}
+
+pub(super) unsafe extern "C" fn post_send(
+    qp: *mut ibv_qp,
+    first: *mut ibv_send_wr,
+    refused: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: the caller vouches for the QP and the list. The sender is used under its lock.
+    unsafe {
+        let Some(side) = Qp::of(qp).and_then(|state| state.send.as_ref()) else {
+            return post_unattached(qp, first, refused);
+        };
+        if !(usually((*qp).state >= IBV_QPS_RTS) && usually(side.lock.try_take())) {
+            return post_after_waiting(qp, first, refused);
+        }
+        let sender = side.get();
+        let rest = push_usual(sender, first, false);
+        if !rest.is_null() {
+            return post_rest(qp, rest, refused);
+        }
+        sender.finish(&side.lock);
+        0
+    }
+}
+
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn post_after_waiting(
+    qp: *mut ibv_qp,
+    first: *mut ibv_send_wr,
+    refused: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: as for `post_send`.
+    unsafe {
+        if (*qp).state < IBV_QPS_RTS && !first.is_null() {
+            *refused = first;
+            // libmlx5 allows no entries yet, and answers as it does to too many.
+            return libc::ENOMEM;
+        }
+        Qp::sender_of(qp).lock.take();
+        post_rest(qp, first, refused)
+    }
+}
+
+/// Goes on with a list, under the lock, and finishes.
+#[inline(never)]
+unsafe extern "C" fn post_rest(
+    qp: *mut ibv_qp,
+    mut next: *mut ibv_send_wr,
+    refused: *mut *mut ibv_send_wr,
+) -> c_int {
+    #[inline(never)]
+    unsafe fn push_pointers(sender: &mut Sender, first: *mut ibv_send_wr) -> *mut ibv_send_wr {
+        // SAFETY: passed on to the caller.
+        unsafe { push_usual(sender, first, false) }
+    }
+    // SAFETY: as for `post_send`.
+    unsafe {
+        let side = Qp::sender_of(qp);
+        let (sender, mut errno) = (side.get(), 0);
+        while let Some(request) = next.as_ref() {
+            let rest = match request.send_flags & IBV_SEND_INLINE {
+                0 => push_pointers(sender, next),
+                _ => push_usual(sender, next, true),
+            };
+            if rest != next {
+                next = rest;
+            } else if let Err(refusal) = sender.push_any(request) {
+                (*refused, errno) = (next, refusal);
+                break;
+            } else {
+                next = request.next;
+            }
+        }
+        sender.finish(&side.lock);
+        errno
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn post_unattached(
+    qp: *mut ibv_qp,
+    first: *mut ibv_send_wr,
+    refused: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        match Qp::decided(qp).is_some_and(|state| state.send.is_some()) {
+            true => post_send(qp, first, refused),
+            false => call!(
+                context::of((*qp).context).stock.post_send,
+                qp,
+                first,
+                refused
+            ),
+        }
+    }
+}
+
+pub(super) unsafe extern "C" fn bind_mw(
+    qp: *mut ibv_qp,
+    window: *mut ibv_mw,
+    bind: *mut ibv_mw_bind,
+) -> c_int {
+    // SAFETY: the caller vouches for all three.
+    unsafe {
+        if Qp::decided(qp).is_none_or(|state| state.send.is_none()) {
+            return call!(context::of((*qp).context).stock.bind_mw, qp, window, bind);
+        }
+        if (*bind).bind_info.mw_access_flags & IBV_ACCESS_ZERO_BASED != 0 {
+            return libc::EINVAL;
+        }
+        let key = (*window).rkey & !0xff | (*window).rkey.wrapping_add(1) & 0xff;
+        let mut request = ibv_send_wr {
+            wr_id: (*bind).wr_id,
+            opcode: IBV_WR_BIND_MW,
+            send_flags: (*bind).send_flags,
+            ..Default::default()
+        };
+        let operands = &mut request.__bindgen_anon_2.bind_mw;
+        (operands.mw, operands.rkey, operands.bind_info) = (window, key, (*bind).bind_info);
+        let errno = post_send(qp, &mut request, &mut core::ptr::null_mut());
+        if errno == 0 {
+            (*window).rkey = key;
+        }
+        errno
+    }
+}
