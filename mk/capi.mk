@@ -17,9 +17,11 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 
 all: library
 
-# libringbell.so.0 and libringbell.a, in LIBRARY_DIR.
+# libringbell.so.0, libringbell.a and libringbell_run.so, in LIBRARY_DIR.
 library:
 	scripts/build-library.sh hosted $(TARGET_DIR)/preload $(LIBRARY_DIR)
+	cargo build --profile library --package ringbell-preload --target-dir $(TARGET_DIR)/preload
+	install -m 755 $(TARGET_DIR)/preload/library/libringbell_run.so $(LIBRARY_DIR)
 
 # A libringbell.a of the datapath alone, which needs no libc.
 freestanding:
@@ -40,6 +42,7 @@ install: $(if $(shell command -v cargo),library $(if $(filter file,$(origin COMM
 	install -D -m 644 -t '$(DESTDIR)$(INCLUDEDIR)' include/*.h
 	install -D -m 644 -t '$(DESTDIR)$(LIBDIR)' $(LIBRARY_DIR)/libringbell.a
 	install -m 755 $(LIBRARY_DIR)/libringbell.so.0 '$(DESTDIR)$(LIBDIR)/libringbell.so.$(VERSION)'
+	install -m 755 $(LIBRARY_DIR)/libringbell_run.so '$(DESTDIR)$(LIBDIR)'
 	ln -sf libringbell.so.$(VERSION) '$(DESTDIR)$(LIBDIR)/libringbell.so.0'
 	ln -sf libringbell.so.0 '$(DESTDIR)$(LIBDIR)/libringbell.so'
 	for file in $(DESCRIPTIONS); do \
@@ -48,7 +51,7 @@ install: $(if $(shell command -v cargo),library $(if $(filter file,$(origin COMM
 
 uninstall:
 	rm -f '$(DESTDIR)$(BINDIR)/ringbell' $(patsubst include/%,'$(DESTDIR)$(INCLUDEDIR)'/%,$(wildcard include/*.h)) \
-		$(addprefix '$(DESTDIR)$(LIBDIR)'/,$(DESCRIPTIONS) $(addprefix libringbell.,a so so.0 so.$(VERSION)))
+		$(addprefix '$(DESTDIR)$(LIBDIR)'/,$(DESCRIPTIONS) libringbell_run.so $(addprefix libringbell.,a so so.0 so.$(VERSION)))
 
 header:
 	scripts/c-header.sh $(TARGET_DIR)/tools include/ringbell.h

@@ -1,8 +1,8 @@
 # GPU regions. `make test` runs their tests on a stand-in libcuda.
 
-.PHONY: test-gpu test-gpu-from-c gpu-programs
+.PHONY: test-gpu test-gpu-from-c test-gpu-under-run gpu-programs
 
-TESTS += test-gpu-from-c
+TESTS += test-gpu-from-c test-gpu-under-run
 
 GPU_DIR := $(abspath $(TARGET_DIR))/gpu
 GPU_SIM = $(TARGET_DIR)/debug/ringbell sim --fabric gpu-$$$$ --
@@ -17,6 +17,7 @@ gpu-programs: library
 	mkdir -p $(GPU_DIR)
 	$(CC) -Wall -Wextra -Werror -Iinclude -o $(GPU_DIR)/from_c tests/cuda/from_c.c \
 		$(LIBRARY_DIR)/libringbell.a -lpthread -ldl
+	$(CC) -Wall -Wextra -Werror -o $(GPU_DIR)/verbs_user tests/cuda/verbs_user.c -libverbs -ldl
 
 test-gpu-from-c: gpu-programs $(GPU_DIR)/libcuda.so
 	for machine in any ordering=0 ordering=100 'dma_buf=0 host_flush=0' 'dma_buf=0 peermem=0' \
@@ -24,7 +25,19 @@ test-gpu-from-c: gpu-programs $(GPU_DIR)/libcuda.so
 		$(STAND_IN) STAND_IN_CUDA="$$machine" $(GPU_SIM) $(GPU_DIR)/from_c "$$machine" || exit; \
 	done
 
+UNDER_RUN = $(GPU_SIM) $(TARGET_DIR)/debug/ringbell run -- $(GPU_DIR)/verbs_user
+
+# Status 139 is libmlx5's crash, and 2 a completion with an error.
+test-gpu-under-run: gpu-programs $(GPU_DIR)/libcuda.so
+	ulimit -c 0; $(STAND_IN) $(GPU_SIM) $(GPU_DIR)/verbs_user memory-first; test $$? = 139
+	$(STAND_IN) STAND_IN_CUDA=cuMemcpyAsync=1 $(UNDER_RUN) memory-first
+	$(STAND_IN) $(UNDER_RUN) qp-first
+	$(STAND_IN) STAND_IN_CUDA=cuMemcpyAsync=1 $(UNDER_RUN) qp-first 2>$(GPU_DIR)/said; test $$? = 2
+	grep 'register device memory before creating the QP' $(GPU_DIR)/said
+
 # Needs an NVIDIA GPU. The NIC is the sim, unless RINGBELL_TEST_DEVICE names a real one.
 test-gpu: gpu-programs
 	cargo test --package ringbell --features cuda --test cuda -- --ignored
 	$(if $(RINGBELL_TEST_DEVICE),,$(GPU_SIM)) $(GPU_DIR)/from_c
+	$(UNDER_RUN) memory-first
+	$(UNDER_RUN) qp-first

@@ -229,22 +229,56 @@ pub unsafe extern "C" fn ringbell_poll(
     completions: *mut ringbell_completion,
     max: c_int,
 ) -> c_int {
+    #[inline(never)]
+    unsafe extern "C" fn poll_any(
+        cq: &mut ringbell_cq,
+        mut next: *mut ringbell_completion,
+        max: c_int,
+    ) -> c_int {
+        let Ok(max) = usize::try_from(max) else {
+            return negated(RINGBELL_BAD_ARGUMENT);
+        };
+        cq.core().poll(
+            max,
+            #[inline(always)]
+            // SAFETY: the caller has room for `max`, and the poll delivers no more.
+            |outcome| unsafe {
+                store(outcome, next);
+                next = next.add(1);
+            },
+        ) as c_int
+    }
     let (Some(cq), false) = (cq, completions.is_null()) else {
         return negated(RINGBELL_NULL_POINTER);
     };
-    let Ok(max) = usize::try_from(max) else {
-        return negated(RINGBELL_BAD_ARGUMENT);
-    };
-    let mut next = completions;
-    cq.core().poll(
-        max,
-        #[inline(always)]
-        // SAFETY: the caller has room for `max`, and the poll delivers no more.
-        |outcome| unsafe {
-            store(outcome, next);
-            next = next.add(1);
-        },
-    ) as c_int
+    // SAFETY: the caller has room for `max`.
+    unsafe {
+        quick_poll(
+            cq,
+            max,
+            #[inline(always)]
+            |done| describe_success(&done, completions),
+        )
+        .unwrap_or_else(|| poll_any(cq, completions, max))
+    }
+}
+
+/// Serves the polls that need no stack frame: an empty one, and one of a single usual entry.
+#[inline(always)]
+fn quick_poll(cq: &mut ringbell_cq, max: c_int, deliver: impl FnMut(Completion)) -> Option<c_int> {
+    if cq.core().seems_empty() {
+        return (max >= 0).then_some(0);
+    }
+    (max == 1 && cq.core().poll_usual(deliver)).then_some(1)
+}
+
+#[inline(always)]
+fn brief(done: &Completion) -> ringbell_brief {
+    ringbell_brief {
+        id: done.id(),
+        bytes: if done.is_receive() { done.bytes() } else { 0 },
+        result: RINGBELL_OK,
+    }
 }
 
 /// As `ringbell_poll`, but faster for a caller that needs only ids and lengths.
@@ -258,29 +292,46 @@ pub unsafe extern "C" fn ringbell_poll_brief(
     max: c_int,
     details: *mut MaybeUninit<ringbell_completion>,
 ) -> c_int {
+    #[inline(never)]
+    unsafe extern "C" fn poll_any(
+        cq: &mut ringbell_cq,
+        briefs: *mut ringbell_brief,
+        max: c_int,
+        details: *mut MaybeUninit<ringbell_completion>,
+    ) -> c_int {
+        let Ok(max) = usize::try_from(max) else {
+            return negated(RINGBELL_BAD_ARGUMENT);
+        };
+        let mut next = briefs;
+        cq.core().poll(
+            max,
+            #[inline(always)]
+            // SAFETY: the caller has room for `max` in both arrays, and the poll delivers no more.
+            |outcome| unsafe {
+                next.write(match outcome {
+                    Ok(done) => brief(&done),
+                    Err(_) => {
+                        let &mut ringbell_completion {
+                            id, bytes, result, ..
+                        } = (*details.offset(next.offset_from(briefs))).write(describe(&outcome));
+                        ringbell_brief { id, bytes, result }
+                    }
+                });
+                next = next.add(1);
+            },
+        ) as c_int
+    }
     let (Some(cq), false, false) = (cq, briefs.is_null(), details.is_null()) else {
         return negated(RINGBELL_NULL_POINTER);
     };
-    let Ok(max) = usize::try_from(max) else {
-        return negated(RINGBELL_BAD_ARGUMENT);
-    };
-    let mut next = briefs;
-    cq.core().poll(
-        max,
-        #[inline(always)]
-        // SAFETY: the caller has room for `max` in both arrays, and the poll delivers no more.
-        |outcome| unsafe {
-            let (id, bytes, result) = match outcome {
-                Ok(done) if done.is_receive() => (done.id(), done.bytes(), RINGBELL_OK),
-                Ok(done) => (done.id(), 0, RINGBELL_OK),
-                Err(_) => {
-                    let whole =
-                        (*details.offset(next.offset_from(briefs))).write(describe(&outcome));
-                    (whole.id, whole.bytes, whole.result)
-                }
-            };
-            next.write(ringbell_brief { id, bytes, result });
-            next = next.add(1);
-        },
-    ) as c_int
+    // SAFETY: the caller has room for `max`.
+    unsafe {
+        quick_poll(
+            cq,
+            max,
+            #[inline(always)]
+            |done| briefs.write(brief(&done)),
+        )
+        .unwrap_or_else(|| poll_any(cq, briefs, max, details))
+    }
 }

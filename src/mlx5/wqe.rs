@@ -50,7 +50,8 @@ pub(crate) mod flag {
 
 #[inline(always)]
 pub(crate) const fn blocks(segments: u32) -> u32 {
-    segments.div_ceil(SEGMENTS_PER_BLOCK)
+    // No count is near overflow, which `div_ceil` would spend instructions on.
+    segments.wrapping_add(SEGMENTS_PER_BLOCK - 1) / SEGMENTS_PER_BLOCK
 }
 
 /// The part of a control segment that the request decides. The whole is this, [`control_qp`] and
@@ -152,7 +153,7 @@ pub(crate) const fn inline_segments(len: u32) -> u32 {
     if len == 0 {
         return 0;
     }
-    (len + INLINE_HEADER_BYTES as u32).div_ceil(SEGMENT_BYTES as u32)
+    len.wrapping_add((INLINE_HEADER_BYTES + SEGMENT_BYTES - 1) as u32) / SEGMENT_BYTES as u32
 }
 
 /// The first segment of a shared receive queue's entry, which names the next entry.
@@ -161,18 +162,16 @@ pub(crate) const fn link(next: u16) -> [u64; 2] {
     [(next.to_be() as u64) << 16, 0]
 }
 
-/// Completes an address handle's vector with the QP that a datagram goes to.
-#[inline]
-pub(crate) fn address_datagram(
-    mut vector: [u8; ADDRESS_VECTOR_BYTES],
+/// Completes the first segment of an address handle's vector with the QP that a datagram goes to.
+#[inline(always)]
+pub(crate) const fn address_datagram(
+    [_, path]: [u64; 2],
     qp_number: u32,
     queue_key: u32,
-) -> [u8; ADDRESS_VECTOR_BYTES] {
+) -> [u64; 2] {
     const LONG_FORM: u32 = 1 << 31;
-    vector[0..4].copy_from_slice(&queue_key.to_be_bytes());
-    vector[4..8].fill(0);
-    vector[8..12].copy_from_slice(&(LONG_FORM | qp_number & super::MASK_24).to_be_bytes());
-    vector
+    let qp = (LONG_FORM | qp_number & super::MASK_24).to_be();
+    [queue_key.to_be() as u64, path >> 32 << 32 | qp as u64]
 }
 
 #[cfg(test)]

@@ -59,6 +59,12 @@ pub struct Estimate {
 }
 
 impl Estimate {
+    const UNUSUAL: Self = Self {
+        segments: 0,
+        is_empty: false,
+        last_byte: u64::MAX,
+    };
+
     #[inline(always)]
     pub(super) fn at_most(self, bytes: u64) -> bool {
         self.is_empty || self.last_byte < bytes
@@ -97,11 +103,7 @@ pub trait Payload: Copy {
                 is_empty: bytes == 0,
                 last_byte: bytes.wrapping_sub(1),
             },
-            _ => Estimate {
-                segments: 0,
-                is_empty: false,
-                last_byte: u64::MAX,
-            },
+            _ => Estimate::UNUSUAL,
         }
     }
 
@@ -191,6 +193,17 @@ impl Payload for Inline<'_> {
     #[inline(always)]
     fn measure(self, _: Direction, limits: &PayloadLimits) -> Result<Size, PostError> {
         measure_inline(self.0.len(), limits)
+    }
+
+    #[inline(always)]
+    fn estimate(self, _: Direction, limits: &PayloadLimits) -> Estimate {
+        let last_byte = (self.0.len() as u64).wrapping_sub(1);
+        let fits = crate::arch::usually(last_byte < limits.inline.into());
+        Estimate {
+            segments: wqe::inline_segments(self.0.len() as u32),
+            is_empty: self.0.is_empty(),
+            last_byte: if fits { last_byte } else { u64::MAX },
+        }
     }
 
     #[inline(always)]

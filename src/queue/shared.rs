@@ -251,6 +251,12 @@ impl<'a> SharedReceiveQueue<'a> {
         unsafe { arch::publish(self.record, producer_record(self.posted as u32)) };
     }
 
+    /// The entry that the next post fills.
+    #[cfg(feature = "shaped")]
+    pub(crate) fn next_entry(&self) -> u32 {
+        entry_of(self.ledger, self.posted as u32)
+    }
+
     #[cfg(feature = "shaped")]
     pub(crate) fn posted(&self) -> u64 {
         self.posted

@@ -59,19 +59,23 @@ impl Sender {
         }
     }
 
-    /// Pushes a drafted SEND, WRITE or READ by the fast path, and says whether it was one.
+    /// Pushes the draft by the fast path, and says whether it was a usual one of `N` operands.
     #[inline(always)]
-    fn push_draft_if_usual(&mut self, data: impl Payload) -> bool {
-        let draft = &self.draft;
-        self.queue.quickly(
-            self.register.doorbell(),
-            #[inline(always)]
-            |pusher| match draft.shape {
-                1 => pusher.push_if_usual(draft.id, Head(draft.control, [draft.operands[0]]), data),
-                0 => pusher.push_if_usual(draft.id, Head(draft.control, []), data),
-                _ => false,
-            },
-        )
+    fn push_draft_if_usual<const N: usize>(&mut self, data: impl Payload) -> bool {
+        let draft = &mut self.draft;
+        let pushed = draft.shape == N as u32
+            && self.queue.quickly(
+                self.register.doorbell(),
+                #[inline(always)]
+                |pusher| {
+                    let operands = core::array::from_fn(|at| draft.operands[at]);
+                    pusher.push_if_usual(draft.id, Head::<N>(draft.control, operands), data)
+                },
+            );
+        if N as u32 == DATAGRAM && pushed {
+            draft.shape = PUSHED_DATAGRAM;
+        }
+        pushed
     }
 
     #[inline(never)]
@@ -102,6 +106,7 @@ unsafe fn draft<const N: usize>(qp: *mut ibv_qp_ex, control: Segment, operands: 
     draft.shape = if N == 0 { draft.message } else { N as u32 };
 }
 
+#[inline(always)]
 unsafe fn draft_atomic(qp: *mut ibv_qp_ex, opcode: u8, target: Segment, operands: [u64; 2]) {
     // SAFETY: passed on to the caller.
     unsafe {
@@ -177,9 +182,8 @@ calls! {
         }
     }
     fn wr_set_sge(qp, key: u32, address: u64, len: u32) {
-        let data = Pointer(Data { len, key, address });
-        if !(usually(is_usual(len)) && sender(qp).push_draft_if_usual(data)) {
-            set_entry(qp, key, address, len);
+        if !(usually(is_usual(len)) && sender(qp).push_draft_if_usual::<1>(Pointer(Data { len, key, address }))) {
+            set_entry::<0>(qp, key, address, len);
         }
     }
     fn wr_set_sge_list(qp, count: usize, first: *const ibv_sge) {
@@ -191,9 +195,16 @@ calls! {
     }
     fn wr_set_inline_data(qp, first: *mut c_void, len: usize) {
         let sender = sender(qp);
-        if !(usually(len <= sender.rules.max_inline) && sender.push_draft_if_usual(Bytes(list(first.cast(), len)))) {
-            wr_set_inline_data_list(qp, 1, &ibv_data_buf { addr: first, length: len });
+        if usually(len.wrapping_sub(1) < sender.rules.max_inline) {
+            let data = Bytes(list(first.cast(), len));
+            if sender.push_draft_if_usual::<1>(data)
+                || sender.push_draft_if_usual::<0>(data)
+                || sender.push_draft_if_usual::<3>(data)
+            {
+                return;
+            }
         }
+        set_bytes(qp, first, len);
     }
     fn wr_set_inline_data_list(qp, count: usize, first: *const ibv_data_buf) {
         let (sender, buffers) = (sender(qp), list(first, count));
@@ -214,10 +225,39 @@ calls! {
     }
 }
 
+/// Goes on from `wr_set_sge`: each shape is tried in a function of its own, with no stack frame.
 #[inline(never)]
-unsafe extern "C" fn set_entry(qp: *mut ibv_qp_ex, lkey: u32, addr: u64, length: u32) {
+unsafe extern "C" fn set_entry<const SHAPE: usize>(
+    qp: *mut ibv_qp_ex,
+    key: u32,
+    address: u64,
+    len: u32,
+) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        if is_usual(len)
+            && sender(qp).push_draft_if_usual::<SHAPE>(Pointer(Data { len, key, address }))
+        {
+            return;
+        }
+        match SHAPE {
+            0 => set_entry::<2>(qp, key, address, len),
+            2 => set_entry::<3>(qp, key, address, len),
+            _ => set_any_entry(qp, key, address, len),
+        }
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn set_any_entry(qp: *mut ibv_qp_ex, lkey: u32, addr: u64, length: u32) {
     // SAFETY: passed on to the caller.
     unsafe { sender(qp) }.push_draft(Checked::entries(&[ibv_sge { addr, length, lkey }]));
+}
+
+#[inline(never)]
+unsafe extern "C" fn set_bytes(qp: *mut ibv_qp_ex, addr: *mut c_void, length: usize) {
+    // SAFETY: passed on to the caller.
+    unsafe { wr_set_inline_data_list(qp, 1, &ibv_data_buf { addr, length }) };
 }
 
 /// Takes back all since `wr_start`, and releases the lock.
@@ -238,14 +278,34 @@ unsafe extern "C" fn refuse(qp: *mut ibv_qp_ex) -> c_int {
     }
 }
 
+#[inline(always)]
+unsafe fn started(qp: *mut ibv_qp_ex) {
+    // SAFETY: the lock has just been taken.
+    unsafe {
+        sender(qp).queue.mark();
+        // libmlx5 puts its own back whenever the QP's state changes.
+        (*qp).wr_complete = Some(wr_complete);
+    }
+}
+
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn start_contended(qp: *mut ibv_qp_ex) {
+    // SAFETY: as for `wr_start`.
+    unsafe {
+        Qp::sender_of(qp.cast()).lock.take();
+        started(qp);
+    }
+}
+
 unsafe extern "C" fn wr_start(qp: *mut ibv_qp_ex) {
     // SAFETY: only a QP with an attached send queue has this call.
     unsafe {
         let side = Qp::sender_of(qp.cast());
-        side.lock.take();
-        side.get().queue.mark();
-        // libmlx5 puts its own back whenever the QP's state changes.
-        (*qp).wr_complete = Some(wr_complete);
+        if !side.lock.try_take() {
+            return start_contended(qp);
+        }
+        started(qp);
     }
 }
 

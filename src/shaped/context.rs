@@ -2,9 +2,9 @@
 
 use core::ffi::CStr;
 use std::boxed::Box;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
-use super::private_index::PrivateIndex;
+use super::private::PrivateIndex;
 use super::registry::Registry;
 use super::{locked, poll, receive, send, srq};
 use crate::verbs::adopt::refuse_signatures;
@@ -29,12 +29,42 @@ pub type Decide = unsafe fn(Undecided);
 pub(super) struct Context {
     /// The table as it was.
     pub stock: sys::ibv_context_ops,
+    pub alloc_parent: crate::verbs::create::AllocParent,
     pub decide: Option<Decide>,
-    pub private_index: PrivateIndex,
     pub atomics: bool,
     pub windows: bool,
+    trials: OnceLock<Trials>,
+}
+
+/// What only scratch objects can tell. A program that makes no QP is spared them.
+pub(super) struct Trials {
+    pub private_index: PrivateIndex,
     /// What the NIC writes under this key goes nowhere.
     pub null_key: Option<u32>,
+}
+
+impl Context {
+    /// The context has been [prepared](prepare).
+    #[inline(always)]
+    pub unsafe fn trials(&self) -> &Trials {
+        // SAFETY: passed on to the caller.
+        unsafe { self.trials.get().unwrap_unchecked() }
+    }
+}
+
+/// Makes sure that CQs of a context that has been taken can be attached.
+pub unsafe fn prepare(context: *mut sys::ibv_context) -> Result<(), Error> {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        let taken = of(context);
+        if taken.trials.get().is_none() {
+            let _another_thread_was_first = taken.trials.set(Trials {
+                private_index: PrivateIndex::find(context, &taken.stock)?,
+                null_key: null_key(api()?, context),
+            });
+        }
+    }
+    Ok(())
 }
 
 /// A context is closed unseen, so its entry stays until its address is used again.
@@ -81,11 +111,11 @@ pub unsafe fn take(context: *mut sys::ibv_context, decide: Option<Decide>) -> Re
         status("ibv_query_device", code)?;
         let taken = Context {
             stock: *table,
+            alloc_parent: (*extended(context)).alloc_parent_domain,
             decide,
-            private_index: PrivateIndex::find(context)?,
             atomics: limits.atomic_cap != sys::IBV_ATOMIC_NONE,
             windows: (*table).bind_mw.is_some(),
-            null_key: null_key(api, context),
+            trials: OnceLock::new(),
         };
         CONTEXTS.set(context, Box::into_raw(Box::new(taken)));
         if !earlier.is_null() {

@@ -47,9 +47,7 @@ unsafe impl Send for Cq {}
 
 pub(super) struct Poller {
     pub core: CompletionQueue<'static>,
-    /// What the extended calls report.
-    pub current: sys::ibv_wc,
-    pub timestamp: [u8; 8],
+    pub current: poll::Current,
     pub counts: Counts,
     /// Entries of this ring that were no completion of ringbell's.
     pub passed_over: u64,
@@ -200,7 +198,10 @@ impl Cq {
                 }
                 !reposted
             } else {
-                poller.timestamp.copy_from_slice(&copy[len - 16..len - 8]);
+                poller
+                    .current
+                    .other_timestamp
+                    .copy_from_slice(&copy[len - 16..len - 8]);
                 copy[len - 1] >> 4 != RESIZE
                     && self.interpret(&mut poller.interpreter, &copy[..len], completion)?
             };
@@ -265,7 +266,15 @@ pub unsafe fn attach(cq: *mut sys::ibv_cq, single_threaded: bool) -> Result<(), 
             return Ok(());
         }
         check(cq)?;
-        let ring = ring_of(cq, context::of(device).private_index.of(cq).load(Relaxed))?;
+        context::prepare(device)?;
+        let ring = ring_of(
+            cq,
+            context::of(device)
+                .trials()
+                .private_index
+                .of(cq)
+                .load(Relaxed),
+        )?;
         let rules = VerbsRules {
             copy: memory::deliver,
             device: device.expose_provenance(),
@@ -276,7 +285,6 @@ pub unsafe fn attach(cq: *mut sys::ibv_cq, single_threaded: bool) -> Result<(), 
         let poller = Poller {
             core: CompletionQueue::resume(&ring, rules, &NO_REGIONS, storage.lend())?,
             current: Default::default(),
-            timestamp: [0; 8],
             counts: Counts::default(),
             passed_over: 0,
             storage,
@@ -352,7 +360,7 @@ pub unsafe fn detach(cq: *mut sys::ibv_cq) -> Result<(), Error> {
             Arc::strong_count(&kept) == 2,
             "the CQ still has attached QPs: detach or destroy them first",
         )?;
-        let private = context::of((*cq).context).private_index.of(cq);
+        let private = context::of((*cq).context).trials().private_index.of(cq);
         private.store(kept.poller().core.index(), Relaxed);
         Arc::decrement_strong_count(*state(cq));
         mark(cq).store(0, Release);
@@ -377,7 +385,7 @@ pub unsafe fn resize(cq: *mut sys::ibv_cq, entries: c_int) -> Result<c_int, Erro
         let state = Cq::of_attached(cq);
         state.lock.hold(|| {
             let (poller, _lent) = (state.poller(), locked(&state.lent));
-            let private = context::of((*cq).context).private_index.of(cq);
+            let private = context::of((*cq).context).trials().private_index.of(cq);
             private.store(poller.core.index(), Relaxed);
             let code = api.ibv_resize_cq(cq, entries);
             let ring = ring_of(cq, private.load(Relaxed))?;

@@ -6,7 +6,7 @@
 use std::sync::{Arc, Mutex, Weak};
 use std::vec::Vec;
 
-use super::{Register, locked, memory};
+use super::{Register, context, locked, memory};
 use crate::verbs::Error;
 use crate::verbs::create::{parent_domain, thread_domain};
 use crate::verbs::handle::{Handle, api};
@@ -37,10 +37,10 @@ pub struct Home {
 }
 
 impl Home {
-    /// `pd` is a plain protection domain of libmlx5.
+    /// `pd` is a plain protection domain, of a context that has been taken.
     pub unsafe fn new(pd: *mut ibv_pd) -> Result<Self, Error> {
         // SAFETY: the caller gives a live domain.
-        let context = unsafe { (*pd).context };
+        let context = unsafe { context::prepare((*pd).context).map(|()| (*pd).context) }?;
         let mut domains = locked(&DOMAINS);
         domains.retain(|domain| domain.strong_count() != 0);
         let live = domains.iter().filter_map(Weak::upgrade);
@@ -70,7 +70,8 @@ impl Home {
                 .ok_or(none)?,
         };
         // SAFETY: both domains are live, and of one context.
-        let parent = unsafe { parent_domain(pd, domain.handle.raw()) }?;
+        let parent =
+            unsafe { parent_domain(context::of(context).alloc_parent, pd, domain.handle.raw()) }?;
         Ok(Self { parent, domain })
     }
 

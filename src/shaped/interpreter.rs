@@ -3,8 +3,6 @@
 //! libmlx5 finds an entry's QP through the context, whichever CQ holds the entry. So a copy in a CQ
 //! that no NIC writes gives the same completion, and frees the same request.
 
-use core::sync::atomic::Ordering::Relaxed;
-
 use super::context::{self, call};
 use super::cq::ring_of;
 use crate::CompletionRing;
@@ -50,8 +48,8 @@ impl Interpreter {
                 .copy_from_nonoverlapping(entry.as_ptr(), len);
             // The owner bit of the first lap.
             *self.ring.buffer.add(len - 1) &= !1;
-            context.private_index.of(cq).store(0, Relaxed);
-            call!(context.stock.poll_cq, cq, 1, completion) == 1
+            let poll = || call!(context.stock.poll_cq, cq, 1, completion);
+            context.trials().private_index.poll_unseen(cq, 0, poll).0 == 1
         }
     }
 }

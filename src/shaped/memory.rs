@@ -116,7 +116,8 @@ pub fn has_device_memory(context: *mut sys::ibv_context) -> bool {
 
 pub(super) fn deliver(device: usize, key: u32, mut address: u64, bytes: &[u8]) -> bool {
     // SAFETY: only a CQ of a context that has been taken delivers.
-    if unsafe { context::of(core::ptr::with_exposed_provenance_mut(device)) }.null_key == Some(key)
+    if unsafe { context::of(core::ptr::with_exposed_provenance_mut(device)).trials() }.null_key
+        == Some(key)
     {
         return true;
     }

@@ -103,6 +103,8 @@ unsafe fn report(out: *mut ibv_wc, error: &CompletionError) {
         ),
         CompletionError::Undelivered(it) if it.too_long => {
             let done = it.completion();
+            // SAFETY: passed on to the caller. libmlx5 gives the opcode and length here too.
+            unsafe { succeed(out, done) };
             (done.id(), done.qp_number(), IBV_WC_LOC_LEN_ERR, 0)
         }
         CompletionError::Undelivered(it) => {
@@ -164,8 +166,8 @@ pub(super) unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, max: c_int, out: *mut i
             return 0;
         }
         match max {
-            1 => poll_locked::<true>(state, max, out),
-            _ => poll_locked::<false>(state, max, out),
+            1 => poll_one(state, max, out),
+            _ => poll_locked(state, max, out),
         }
     }
 }
@@ -175,16 +177,27 @@ pub(super) unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, max: c_int, out: *mut i
 unsafe extern "C" fn poll_contended(state: &Cq, max: c_int, out: *mut ibv_wc) -> c_int {
     state.lock.take();
     // SAFETY: passed on to the caller.
-    unsafe { poll_locked::<false>(state, max, out) }
+    unsafe { poll_locked(state, max, out) }
 }
 
 #[inline(never)]
-unsafe extern "C" fn poll_locked<const ONE: bool>(
-    state: &Cq,
-    max: c_int,
-    out: *mut ibv_wc,
-) -> c_int {
-    let max = if ONE { 1 } else { max.max(0) as usize };
+unsafe extern "C" fn poll_one(state: &Cq, max: c_int, out: *mut ibv_wc) -> c_int {
+    // SAFETY: as for `poll_locked`.
+    unsafe {
+        if !state.poller().core.poll_usual(
+            #[inline(always)]
+            |done| succeed(out, &done),
+        ) {
+            return poll_locked(state, max, out);
+        }
+    }
+    state.lock.release();
+    1
+}
+
+#[inline(never)]
+unsafe extern "C" fn poll_locked(state: &Cq, max: c_int, out: *mut ibv_wc) -> c_int {
+    let max = max.max(0) as usize;
     // SAFETY: the lock is held, and the caller has room for `max`.
     unsafe {
         let filled = poll_own(state.poller(), max, out);
@@ -249,7 +262,7 @@ pub(super) unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c
         let _lent = Cq::of(cq).map(|state| {
             let lent = locked(&state.lent);
             let index = u32::from_be(state.record.read_volatile());
-            context.private_index.of(cq).store(index, Relaxed);
+            context.trials().private_index.of(cq).store(index, Relaxed);
             lent
         });
         call!(context.stock.req_notify_cq, cq, solicited_only)
@@ -284,21 +297,53 @@ unsafe extern "C" fn start_contended(cq: *mut ibv_cq_ex) -> c_int {
     }
 }
 
+/// What the extended calls report. A success is decoded only as far as they ask.
+#[derive(Default)]
+pub(super) struct Current {
+    success: Option<Completion>,
+    /// Stands where there is none.
+    other: ibv_wc,
+    pub other_timestamp: [u8; 8],
+}
+
+impl Current {
+    #[inline(always)]
+    fn decode(&self) -> ibv_wc {
+        self.success.map_or(self.other, |done| {
+            let mut out = ibv_wc {
+                byte_len: u32::from_be_bytes(done.byte_count),
+                ..Default::default()
+            };
+            // SAFETY: `out` is ours.
+            unsafe { succeed(&mut out, &done) };
+            out
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn set(&mut self, cq: *mut ibv_cq_ex, done: Completion) {
+        match &mut self.success {
+            // Only a receive has the other fields.
+            Some(last) if !done.is_receive() && !last.is_receive() => {
+                (last.tail, last.timestamp, last.byte_count) =
+                    (done.tail, done.timestamp, done.byte_count);
+            }
+            last => *last = Some(done),
+        }
+        // SAFETY: the caller gives a live CQ.
+        unsafe { ((*cq).wr_id, (*cq).status) = (done.id(), IBV_WC_SUCCESS) };
+    }
+}
+
 /// Makes the next completion the current one. The lock is held.
 #[inline(never)]
 unsafe extern "C" fn advance<const FIRST: bool>(cq: *mut ibv_cq_ex) -> c_int {
     // SAFETY: as for `start_poll`.
     unsafe {
         let poller = Cq::of_attached(cq.cast()).poller();
-        let (current, timestamp) = (&mut poller.current, &mut poller.timestamp);
         let found = poller.core.poll_usual(
             #[inline(always)]
-            |done| {
-                current.byte_len = u32::from_be_bytes(done.byte_count);
-                succeed(current, &done);
-                ((*cq).wr_id, (*cq).status, *timestamp) =
-                    (done.id(), IBV_WC_SUCCESS, done.timestamp);
-            },
+            |done| poller.current.set(cq, done),
         );
         if found { 0 } else { advance_slowly(cq, FIRST) }
     }
@@ -311,28 +356,31 @@ unsafe extern "C" fn advance_slowly(cq: *mut ibv_cq_ex, first: bool) -> c_int {
         let state = Cq::of_attached(cq.cast());
         let refusal = loop {
             let poller = state.poller();
-            let (current, timestamp) = (&raw mut poller.current, &mut poller.timestamp);
-            let mut found = Ok(false);
-            poller.core.poll(1, |outcome| {
-                if let Ok(done) = &outcome {
-                    ((*current).byte_len, *timestamp) =
-                        (u32::from_be_bytes(done.byte_count), done.timestamp);
-                }
-                describe(current, outcome);
-                found = Ok(true);
-            });
-            if matches!(found, Ok(false)) {
-                if !poller.core.has_stopped() {
-                    break libc::ENOENT;
-                }
-                let mut theirs = ibv_wc::default();
-                found = state.meet_stranger(&mut theirs);
-                state.poller().current = theirs;
+            let current = &mut poller.current;
+            let found = poller.core.poll(
+                1,
+                #[inline(always)]
+                |outcome| match outcome {
+                    Ok(done) => current.set(cq, done),
+                    Err(error) => {
+                        current.success = None;
+                        report(&mut current.other, &{ error });
+                        ((*cq).wr_id, (*cq).status) = (current.other.wr_id, current.other.status);
+                    }
+                },
+            );
+            if found == 1 {
+                return 0;
             }
-            match found {
+            if !poller.core.has_stopped() {
+                break libc::ENOENT;
+            }
+            let mut theirs = ibv_wc::default();
+            match state.meet_stranger(&mut theirs) {
                 Ok(true) => {
-                    let current = &state.poller().current;
-                    ((*cq).wr_id, (*cq).status) = (current.wr_id, current.status);
+                    let current = &mut state.poller().current;
+                    (current.success, current.other) = (None, theirs);
+                    ((*cq).wr_id, (*cq).status) = (theirs.wr_id, theirs.status);
                     return 0;
                 }
                 Ok(false) => {}
@@ -358,7 +406,7 @@ pub(super) unsafe fn install(cq: *mut ibv_cq_ex) {
             unsafe extern "C" fn $name(cq: *mut ibv_cq_ex) -> $type {
                 // SAFETY: as for `start_poll`. A union's members here are all integers.
                 unsafe {
-                    let $poller = Cq::of_attached(cq.cast()).poller();
+                    let $poller = &Cq::of_attached(cq.cast()).poller().current;
                     $value
                 }
             }
@@ -367,17 +415,17 @@ pub(super) unsafe fn install(cq: *mut ibv_cq_ex) {
         )*};
     }
     readers! {
-        read_opcode -> ibv_wc_opcode: |it| it.current.opcode,
-        read_vendor_err -> u32: |it| it.current.vendor_err,
-        read_byte_len -> u32: |it| it.current.byte_len,
-        read_imm_data -> u32: |it| it.current.__bindgen_anon_1.imm_data,
-        read_qp_num -> u32: |it| it.current.qp_num,
-        read_src_qp -> u32: |it| it.current.src_qp,
-        read_wc_flags -> u32: |it| it.current.wc_flags,
-        read_slid -> u32: |it| it.current.slid.into(),
-        read_sl -> u8: |it| it.current.sl,
-        read_dlid_path_bits -> u8: |it| it.current.dlid_path_bits,
-        read_completion_ts -> u64: |it| u64::from_be_bytes(it.timestamp),
+        read_opcode -> ibv_wc_opcode: |it| it.decode().opcode,
+        read_vendor_err -> u32: |it| it.decode().vendor_err,
+        read_byte_len -> u32: |it| it.decode().byte_len,
+        read_imm_data -> u32: |it| it.decode().__bindgen_anon_1.imm_data,
+        read_qp_num -> u32: |it| it.decode().qp_num,
+        read_src_qp -> u32: |it| it.decode().src_qp,
+        read_wc_flags -> u32: |it| it.decode().wc_flags,
+        read_slid -> u32: |it| it.decode().slid.into(),
+        read_sl -> u8: |it| it.decode().sl,
+        read_dlid_path_bits -> u8: |it| it.decode().dlid_path_bits,
+        read_completion_ts -> u64: |it| u64::from_be_bytes(it.success.map_or(it.other_timestamp, |done| done.timestamp)),
     }
     // SAFETY: the caller gives a live CQ. A thread that sees the first call sees the others.
     unsafe {

@@ -13,6 +13,7 @@ use super::context::{self, Undecided};
 use super::cq::{self, Cq};
 use super::create::Home;
 use super::lock::Lock;
+use super::quick::Quick;
 use super::send::{Rules, Sender};
 use super::srq::{self, Srq};
 use super::{Register, expose};
@@ -169,9 +170,11 @@ unsafe fn sender(
             ..Default::default()
         };
         let storage = Lines::new(SendRing::lines(ring.blocks));
+        let rules = Rules::new((*qp).qp_type, &limits, signal_all, context.atomics);
         let sender = Sender {
             queue: UncheckedQueue::new(&ring, storage.lend())?,
-            rules: Rules::new((*qp).qp_type, &limits, signal_all, context.atomics),
+            quick: Quick::table(&rules, settings.register.is_contended),
+            rules,
             draft: Draft::new((*qp).qp_type),
             register: settings.register,
         };
@@ -373,7 +376,9 @@ unsafe fn release(qp: *mut ibv_qp) -> Result<Option<Home>, Error> {
             ..Default::default()
         };
         // A DC target cannot be reset, and any other QP refuses only if the device has stopped.
-        api()?.ibv_modify_qp(qp, &mut reset, IBV_QP_STATE as _);
+        if (*qp).qp_type != IBV_QPT_DRIVER || (*qp).state > IBV_QPS_RTR {
+            api()?.ibv_modify_qp(qp, &mut reset, IBV_QP_STATE as _);
+        }
         expel(qp);
         if !is_attached(qp) {
             return Ok(None);

@@ -11,31 +11,49 @@ use crate::verbs::sys::*;
 
 /// Posts a list through a batch of either kind of queue, and gives the error that libmlx5 would.
 macro_rules! post_list {
-    ($queue:expr, $first:expr, $refused:expr, $check:expr) => {{
-        let (room, mut next, mut errno) = ($queue.max_slices() as usize, $first, 0);
-        let mut batch = $queue.batch();
-        while let Some(receive) = next.as_ref() {
-            let pushed =
-                if usually(receive.num_sge == 1) && usually(is_usual((*receive.sg_list).length)) {
-                    let buffer = Pointer(request::data(&*receive.sg_list));
-                    batch.push(buffer, receive.wr_id).map_err(errno_of)
-                } else if receive.num_sge.max(0) as usize > room {
-                    Err(libc::EINVAL)
-                } else {
-                    let buffers = $check(list(receive.sg_list, receive.num_sge.max(0) as usize));
-                    buffers.and_then(|buffers| batch.push(buffers, receive.wr_id).map_err(errno_of))
-                };
-            if let Err(refusal) = pushed {
-                (*$refused, errno) = (next, refusal);
+    ($queue:expr, $first:expr, $refused:expr, $post_any:expr) => {{
+        let (queue, mut next, mut errno) = ($queue, $first, 0);
+        while !next.is_null() {
+            let mut batch = queue.batch();
+            while let Some(receive) = next.as_ref()
+                && usually(receive.num_sge == 1)
+                && usually(is_usual((*receive.sg_list).length))
+                && (batch.push(Pointer(request::data(&*receive.sg_list)), receive.wr_id)).is_ok()
+            {
+                next = receive.next;
+            }
+            batch.ring();
+            let Some(receive) = next.as_ref() else {
+                break;
+            };
+            errno = $post_any(queue, receive);
+            if errno != 0 {
+                *$refused = next;
                 break;
             }
             next = receive.next;
         }
-        batch.ring();
         errno
     }};
 }
 pub(super) use post_list;
+
+/// The entries of a receive, unless they are more than `room`.
+pub(super) unsafe fn entries_of(receive: &ibv_recv_wr, room: u32) -> Result<&[ibv_sge], c_int> {
+    let count = receive.num_sge.max(0) as usize;
+    // SAFETY: the caller vouches for the receive.
+    (count <= room as usize)
+        .then(|| unsafe { list(receive.sg_list, count) })
+        .ok_or(libc::EINVAL)
+}
+
+#[inline(never)]
+unsafe fn post_any(queue: &mut crate::ReceiveQueue<'_>, receive: &ibv_recv_wr) -> c_int {
+    // SAFETY: passed on to the caller.
+    let buffers = unsafe { entries_of(receive, queue.max_slices()) }.and_then(Checked::entries);
+    let posted = buffers.and_then(|all| queue.batch().push(all, receive.wr_id).map_err(errno_of));
+    posted.err().unwrap_or(0)
+}
 
 pub(super) unsafe extern "C" fn post_recv(
     qp: *mut ibv_qp,
@@ -52,7 +70,7 @@ pub(super) unsafe extern "C" fn post_recv(
             return libc::EINVAL;
         }
         side.lock.take();
-        let errno = post_list!(side.get(), first, refused, Checked::entries);
+        let errno = post_list!(side.get(), first, refused, post_any);
         side.lock.release();
         errno
     }

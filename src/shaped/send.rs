@@ -7,13 +7,14 @@ use super::builder::Draft;
 use super::context::{self, call};
 use super::lock::Lock;
 use super::qp::Qp;
+use super::quick::{Quick, kind_of};
 use super::register::Register;
-use super::request::{self, Bytes, Checked, control, errno_of, is_usual, list, remote};
+use super::request::{self, Checked, control, errno_of, list, remote};
 use crate::RemoteKey;
 use crate::arch::{Segment, usually};
 use crate::mlx5::wqe::{self, Control, flag, opcode};
 use crate::queue::payload::Payload;
-use crate::queue::send::unchecked::{Head, Pointer, Pusher, UncheckedQueue};
+use crate::queue::send::unchecked::{Head, UncheckedQueue};
 use crate::verbs::sys::*;
 
 /// What a QP's send queue allows, in the forms that a post needs.
@@ -24,8 +25,6 @@ pub(super) struct Rules {
     pub max_entries: usize,
     pub max_inline: usize,
     pub atomics: bool,
-    /// A bit for each verbs opcode that the fast path may take.
-    quick: u32,
 }
 
 impl Rules {
@@ -55,12 +54,6 @@ impl Rules {
             max_entries: limits.max_send_sge.min(spare) as usize,
             max_inline: limits.max_inline_data.min(spare * 16 - 4) as usize,
             atomics: atomics && transport == IBV_QPT_RC,
-            quick: match transport {
-                _ if limits.max_send_sge == 0 => 0,
-                IBV_QPT_RC => (2 << IBV_WR_RDMA_READ) - 1,
-                IBV_QPT_UC => (2 << IBV_WR_SEND_WITH_IMM) - 1,
-                _ => 0,
-            },
         }
     }
 
@@ -73,6 +66,7 @@ impl Rules {
 pub(super) struct Sender {
     pub queue: UncheckedQueue,
     pub rules: Rules,
+    pub quick: [Quick; 16],
     pub draft: Draft,
     pub register: Arc<Register>,
 }
@@ -199,96 +193,6 @@ impl Sender {
     }
 }
 
-/// Pushes a SEND, WRITE or READ of one entry by the fast path, and says whether it was one.
-#[inline(always)]
-unsafe fn push_if_usual(
-    pusher: &mut Pusher,
-    rules: &Rules,
-    request: &ibv_send_wr,
-    inline: bool,
-) -> bool {
-    const fn bits(opcode: u8) -> [u64; 2] {
-        [(opcode as u64) << 24, 0]
-    }
-    /// By verbs opcode.
-    static OPCODES: [[u64; 2]; 5] = [
-        bits(opcode::WRITE),
-        bits(opcode::WRITE_IMMEDIATE),
-        bits(opcode::SEND),
-        bits(opcode::SEND_IMMEDIATE),
-        bits(opcode::READ),
-    ];
-    let (verb, id) = (request.opcode, request.wr_id);
-    let Some(&opcode) = OPCODES.get(verb as usize) else {
-        return false;
-    };
-    let as_expected = (request.send_flags & IBV_SEND_INLINE != 0) == inline;
-    if !(usually(rules.quick >> verb & 1 != 0)
-        && usually(request.num_sge == 1)
-        && usually(as_expected))
-    {
-        return false;
-    }
-    // SAFETY: the caller vouches for the request, and each opcode reads only its own operands.
-    unsafe {
-        let (entry, mut start) = (
-            &*request.sg_list,
-            Segment::new(opcode).or(rules.flags(request.send_flags)),
-        );
-        if verb & 1 != 0 {
-            start = start.or(control(0, request.__bindgen_anon_1.imm_data));
-        }
-        let is_send = verb & IBV_WR_SEND != 0;
-        let rdma = || {
-            Head(
-                start,
-                [remote(request.wr.rdma.remote_addr, request.wr.rdma.rkey)],
-            )
-        };
-        if inline {
-            if entry.length as usize > rules.max_inline || verb == IBV_WR_RDMA_READ {
-                return false;
-            }
-            let first = core::ptr::with_exposed_provenance(entry.addr as usize);
-            let data = Bytes(list(first, entry.length as usize));
-            return match is_send {
-                true => pusher.push_if_usual(id, Head(start, []), data),
-                false => pusher.push_if_usual(id, rdma(), data),
-            };
-        }
-        let data = Pointer(request::data(entry));
-        usually(is_usual(entry.length))
-            && match is_send {
-                true => pusher.push_if_usual(id, Head(start, []), data),
-                false => pusher.push_if_usual(id, rdma(), data),
-            }
-    }
-}
-
-/// Pushes requests while they are usual, and gives the first that is not, or null.
-#[inline(always)]
-unsafe fn push_usual(
-    sender: &mut Sender,
-    mut next: *mut ibv_send_wr,
-    inline: bool,
-) -> *mut ibv_send_wr {
-    let rules = &sender.rules;
-    sender.queue.quickly(
-        sender.register.doorbell(),
-        #[inline(always)]
-        |pusher| {
-            // SAFETY: the caller vouches for the list.
-            while let Some(request) = unsafe { next.as_ref() }
-                // SAFETY: likewise.
-                && unsafe { push_if_usual(pusher, rules, request, inline) }
-            {
-                next = request.next;
-            }
-            next
-        },
-    )
-}
-
 pub(super) unsafe extern "C" fn post_send(
     qp: *mut ibv_qp,
     first: *mut ibv_send_wr,
@@ -302,13 +206,13 @@ pub(super) unsafe extern "C" fn post_send(
         if !(usually((*qp).state >= IBV_QPS_RTS) && usually(side.lock.try_take())) {
             return post_after_waiting(qp, first, refused);
         }
-        let sender = side.get();
-        let rest = push_usual(sender, first, false);
-        if !rest.is_null() {
-            return post_rest(qp, rest, refused);
+        if let Some(request) = first.as_ref()
+            && request.next.is_null()
+            && let Some(kind) = kind_of(request)
+        {
+            return (side.get().quick[kind].lone)(qp, first, refused);
         }
-        sender.finish(&side.lock);
-        0
+        post_list(qp, first, refused)
     }
 }
 
@@ -327,31 +231,24 @@ unsafe extern "C" fn post_after_waiting(
             return libc::ENOMEM;
         }
         Qp::sender_of(qp).lock.take();
-        post_rest(qp, first, refused)
+        post_list(qp, first, refused)
     }
 }
 
-/// Goes on with a list, under the lock, and finishes.
+/// Posts any list, under the lock, and finishes.
 #[inline(never)]
-unsafe extern "C" fn post_rest(
+pub(super) unsafe extern "C" fn post_list(
     qp: *mut ibv_qp,
     mut next: *mut ibv_send_wr,
     refused: *mut *mut ibv_send_wr,
 ) -> c_int {
-    #[inline(never)]
-    unsafe fn push_pointers(sender: &mut Sender, first: *mut ibv_send_wr) -> *mut ibv_send_wr {
-        // SAFETY: passed on to the caller.
-        unsafe { push_usual(sender, first, false) }
-    }
     // SAFETY: as for `post_send`.
     unsafe {
         let side = Qp::sender_of(qp);
         let (sender, mut errno) = (side.get(), 0);
         while let Some(request) = next.as_ref() {
-            let rest = match request.send_flags & IBV_SEND_INLINE {
-                0 => push_pointers(sender, next),
-                _ => push_usual(sender, next, true),
-            };
+            let quick = kind_of(request).filter(|_| request.num_sge == 1);
+            let rest = quick.map_or(next, |kind| (sender.quick[kind].run)(sender, next));
             if rest != next {
                 next = rest;
             } else if let Err(refusal) = sender.push_any(request) {

@@ -1,16 +1,18 @@
 //! Attaching shared receive queues, and `ibv_post_srq_recv`.
 
 use core::ffi::c_int;
+use core::sync::atomic::AtomicPtr;
+use core::sync::atomic::Ordering::Relaxed;
 use std::sync::Arc;
 use std::vec::Vec;
 
 use super::context::{self, Undecided, call};
 use super::cq::Cq;
 use super::qp::Side;
-use super::receive::post_list;
+use super::receive::{entries_of, post_list};
 use super::registry::Registry;
-use super::request::{self, Checked, errno_of, is_usual, list};
-use super::{expose, locked};
+use super::request::{self, Checked, errno_of, is_usual};
+use super::{locked, private};
 use crate::arch::usually;
 use crate::mlx5::wqe::Data;
 use crate::queue::send::unchecked::Pointer;
@@ -21,7 +23,8 @@ use crate::verbs::receive::shared_ring;
 use crate::verbs::sys::*;
 use crate::{AttachError, SharedReceiveQueue, SharedReceiveRing};
 
-pub(super) struct Srq(Side<SharedReceiveQueue<'static>>);
+/// The queue, and libmlx5's note of its next entry.
+pub(super) struct Srq(Side<SharedReceiveQueue<'static>>, AtomicPtr<u32>);
 
 static SRQS: Registry<Srq> = Registry::new();
 /// In the registry: the queue is libmlx5's for good.
@@ -88,14 +91,16 @@ pub unsafe fn attach(
         if is_attached(srq) {
             return Ok(());
         }
-        let (mut request, mut exposed) = (mlx5dv_obj::default(), mlx5dv_srq::default());
-        (request.srq.in_, request.srq.out) = (srq, &raw mut exposed);
-        expose(request, MLX5DV_OBJ_SRQ)?;
+        let exposed = private::srq_rings(srq)?;
         // QPs that are yet to be made may complete anywhere.
         let ring = shared_ring(&exposed, u32::MAX, true)?;
         let storage = Lines::new(SharedReceiveRing::lines(ring.entries));
         let queue = SharedReceiveQueue::attach(&ring, storage.lend())?;
-        let state = Arc::new(Srq(Side::new(queue, storage, single_threaded)));
+        let head = private::srq_head(srq, exposed.tail);
+        let state = Arc::new(Srq(
+            Side::new(queue, storage, single_threaded),
+            head.unwrap_or_default().into(),
+        ));
         // First, since another thread may post as soon as the queue is listed.
         for &(cq, qp_number) in sharers {
             state.join(Cq::of_attached(cq), qp_number);
@@ -145,6 +150,14 @@ pub unsafe fn forget(srq: *mut ibv_srq) -> Result<(), Error> {
     Ok(())
 }
 
+#[inline(never)]
+unsafe fn post_any(queue: &mut SharedReceiveQueue<'_>, receive: &ibv_recv_wr) -> c_int {
+    // SAFETY: passed on to the caller.
+    let buffers = unsafe { entries_of(receive, queue.max_slices()) }.map(Checked::AllEntries);
+    let posted = buffers.and_then(|all| queue.batch().push(all, receive.wr_id).map_err(errno_of));
+    posted.err().unwrap_or(0)
+}
+
 pub(super) unsafe extern "C" fn post_srq_recv(
     srq: *mut ibv_srq,
     first: *mut ibv_recv_wr,
@@ -152,7 +165,7 @@ pub(super) unsafe extern "C" fn post_srq_recv(
 ) -> c_int {
     // SAFETY: the caller vouches for the queue and the list. The queue is used under its lock.
     unsafe {
-        let Some(Srq(side)) = Srq::of(srq) else {
+        let Some(Srq(side, head)) = Srq::of(srq) else {
             let context = context::of((*srq).context);
             if let Some(decide) = context.decide.filter(|_| SRQS.get(srq).is_null()) {
                 decide(Undecided::Srq(srq));
@@ -163,9 +176,10 @@ pub(super) unsafe extern "C" fn post_srq_recv(
             };
         };
         side.lock.take();
-        let errno = post_list!(side.get(), first, refused, |all| Ok(Checked::AllEntries(
-            all
-        )));
+        let errno = post_list!(side.get(), first, refused, post_any);
+        if let Some(head) = head.load(Relaxed).as_mut() {
+            *head = side.get().next_entry();
+        }
         side.lock.release();
         errno
     }

@@ -40,9 +40,17 @@ pub(crate) unsafe fn thread_domain(
     }
 }
 
+pub(crate) type AllocParent = Option<
+    unsafe extern "C" fn(
+        *mut sys::ibv_context,
+        *mut sys::ibv_parent_domain_init_attr,
+    ) -> *mut sys::ibv_pd,
+>;
+
 /// # Safety
 /// Both domains are of one mlx5 device, and outlive the result.
 pub(crate) unsafe fn parent_domain(
+    alloc: AllocParent,
     pd: *mut sys::ibv_pd,
     td: *mut sys::ibv_td,
 ) -> Result<Handle<sys::ibv_pd>, Error> {
@@ -54,8 +62,7 @@ pub(crate) unsafe fn parent_domain(
     // SAFETY: as for `thread_domain`.
     unsafe {
         let context = (*pd).context;
-        let alloc = ((*extended(context)).alloc_parent_domain)
-            .ok_or(Error::NoRegister(io::ErrorKind::Unsupported.into()))?;
+        let alloc = alloc.ok_or(Error::NoRegister(io::ErrorKind::Unsupported.into()))?;
         Handle::own(alloc(context, &mut request), api()?.ibv_dealloc_pd)
             .ok_or_else(|| Error::last("ibv_alloc_parent_domain"))
     }
@@ -67,7 +74,11 @@ impl DomainParts {
         unsafe {
             let thread_domain = thread_domain(device.0.handle.raw())?;
             Ok(Arc::new(Self {
-                parent: parent_domain(device.as_raw(), thread_domain.raw())?,
+                parent: parent_domain(
+                    (*extended(device.0.handle.raw())).alloc_parent_domain,
+                    device.as_raw(),
+                    thread_domain.raw(),
+                )?,
                 _thread_domain: thread_domain,
                 device: device.clone(),
             }))

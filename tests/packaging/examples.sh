@@ -21,6 +21,11 @@ run_with() {
     make --silent -C c-examples OUT="$work" CFLAGS="-Werror $1"
     prints 'request 7 is done: written straight into your memory' "$work/first_write"
     prints 'the counter is 2000 after 1000 round trips' "$work/pingpong"
+    for way in verbs ringbell; do
+        prints "read 'sent', and added to 40 to make 42" "$work/both_ways_$way"
+        mv "$work/output" "$work/$way.out"
+    done
+    diff "$work/verbs.out" "$work/ringbell.out"
     prints '^bulk  *64 ' "$work/post_poll" 256
 }
 

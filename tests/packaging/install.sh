@@ -23,7 +23,7 @@ export PKG_CONFIG_LIBDIR="$lib/pkgconfig" PKG_CONFIG_PATH=
 
 echo "the header compiles alone, twice, and on either side of mlx5dv.h"
 for compiler in 'gcc -xc -std=c99' 'g++ -xc++ -std=c++11'; do
-    for headers in ringbell.h 'ringbell.h ringbell.h infiniband/mlx5dv.h' 'infiniband/mlx5dv.h ringbell.h'; do
+    for headers in ringbell.h 'ringbell.h ringbell.h infiniband/mlx5dv.h' 'infiniband/mlx5dv.h ringbell.h' ringbell_verbs.h; do
         # rdma-core's own headers need the C library's extensions.
         extensions=$([ "$headers" = ringbell.h ] || echo -D_DEFAULT_SOURCE)
         # shellcheck disable=SC2086
@@ -41,6 +41,12 @@ nm --extern-only --defined-only "$lib/libringbell.a" | grep ' [A-Za-z] ' >"$work
 ! grep -v ' T ringbell_[a-z0-9_]*$' "$work/static" || fail "the archive exports these"
 [ "$(wc -l <"$work/shared")" = "$(wc -l <"$work/static")" ] || fail "the two libraries export different symbols"
 ! readelf --dynamic "$lib/libringbell.so" | grep -E 'NEEDED.*(verbs|mlx5|cuda)' || fail "these must be loaded at run time"
+
+echo "the installed preload library swaps ringbell into a stock program"
+cc -o "$work/stock" c-examples/both_ways.c -libverbs
+timeout 300 "$prefix/bin/ringbell" sim --fabric "install-$$" -- sh -c \
+    'LD_PRELOAD="$LD_PRELOAD:$1" RINGBELL_STATS=1 "$0" 2>&1' "$work/stock" "$lib/libringbell_run.so" |
+    grep 'through ringbell: 4 sends, 1 receives, 5 completions'
 
 echo "CMake finds both libraries where the installation has moved to"
 cmake --log-level=WARNING -S c-examples -B "$work/cmake" -Dringbell_DIR="$lib/cmake/ringbell" >/dev/null

@@ -4,13 +4,22 @@
 #[path = "../tests/sim/rig.rs"]
 mod rig;
 
-use rig::{Network, Running, pair, sim};
+use rig::{Network, Outcome, Running, sim};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 const RUNS: usize = 5;
+
+/// Runs a server and its client to a clean end, and returns what the client left.
+fn pair(options: &str, line: &str) -> Outcome {
+    let network = Network::new();
+    let [server, client] = network.start_pair([options; 2], line);
+    let client = client.finish().clean();
+    server.finish().clean();
+    client
+}
 
 /// Threads and children inherit the choice.
 fn keep_to_two_cores() -> usize {

@@ -105,7 +105,11 @@ pub unsafe fn create(
             record.created.0 = (*request).cap;
         } else {
             qp::leave(qp);
-            if record.in_thread_domain {
+            let is_dc_target = mlx5.comp_mask & u64::from(MLX5DV_QP_INIT_ATTR_MASK_DC) != 0
+                && mlx5.dc_init_attr.dc_type == MLX5DV_DCTYPE_DCT;
+            let has_register =
+                (*request).cap.max_send_wr != 0 && !(*qp).send_cq.is_null() && !is_dc_target;
+            if record.in_thread_domain && has_register {
                 record.shared_register = Register::share_with_libmlx5(qp).ok();
             }
         }

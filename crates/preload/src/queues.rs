@@ -90,9 +90,10 @@ hooks! {
     c"IBVERBS_1.1" fn ibv_destroy_cq(cq: *mut ibv_cq) -> c_int = |real| {
         let mut watched = watched();
         if let Some(record) = watched.cqs.get(&cq) {
+            // One that is still in use stays as it is, and the kernel says no.
             let uses_it = |&qp: &*mut ibv_qp| [(*qp).send_cq, (*qp).recv_cq].contains(&cq);
             if record.served + record.unserved != 0 && watched.qps.keys().any(uses_it) {
-                return libc::EBUSY;
+                return real();
             }
             if let Some(record) = watched.cqs.remove(&cq) {
                 watched.totals.add_cq(cq, &record);
@@ -113,7 +114,7 @@ hooks! {
     c"IBVERBS_1.1" fn ibv_destroy_srq(srq: *mut ibv_srq) -> c_int = |real| {
         let mut watched = watched();
         if watched.qps.keys().any(|&qp| (*qp).srq == srq) {
-            return libc::EBUSY;
+            return real();
         }
         if let Some(fate) = watched.srqs.remove(&srq) {
             watched.totals.add_srq(srq, &fate);

@@ -93,7 +93,13 @@ pub unsafe extern "C" fn ringbell_ibv_attach_qp(qp: *mut ibv_qp, flags: c_uint) 
         let has = known_flags(flags, SINGLE_THREADED | BLUEFLAME)?;
         context::take((*qp).context, None)?;
         let cqs = [(*qp).send_cq, (*qp).recv_cq];
-        if qp::serves((*qp).qp_type) && !cqs.into_iter().all(|cq| cq::is_attached(cq)) {
+        if !qp::serves((*qp).qp_type) || cqs.contains(&null_mut()) {
+            return Err(Refusal::new(
+                RINGBELL_WRONG_TRANSPORT,
+                &"only RC, UC and UD QPs can be attached",
+            ));
+        }
+        if !cqs.into_iter().all(|cq| cq::is_attached(cq)) {
             return Err(Refusal::new(
                 RINGBELL_NOT_ATTACHED,
                 &"attach the QP's CQs first",
@@ -291,9 +297,8 @@ pub unsafe extern "C" fn ringbell_ibv_destroy_cq(cq: *mut ibv_cq) -> c_int {
     // SAFETY: the caller vouches for the CQ.
     unsafe {
         under_run!(c"ibv_destroy_cq"(cq => *mut ibv_cq) -> c_int);
-        if cq::is_attached(cq) && cq::detach(cq).is_err() {
-            return libc::EBUSY;
-        }
+        // One that has attached QPs stays attached, and the kernel refuses it too.
+        let _in_use_or_not_attached = cq::detach(cq);
         api().map_or_else(refuse, |api| api.ibv_destroy_cq(cq))
     }
 }
@@ -303,9 +308,8 @@ pub unsafe extern "C" fn ringbell_ibv_destroy_srq(srq: *mut ibv_srq) -> c_int {
     // SAFETY: the caller vouches for the SRQ.
     unsafe {
         under_run!(c"ibv_destroy_srq"(srq => *mut ibv_srq) -> c_int);
-        if srq::forget(srq).is_err() {
-            return libc::EBUSY;
-        }
+        // As for a CQ.
+        let _in_use = srq::forget(srq);
         api().map_or_else(refuse, |api| api.ibv_destroy_srq(srq))
     }
 }

@@ -70,7 +70,7 @@ impl CompletionQueue<'_> {
     }
 
     /// Whether the next entry is not ready. Some that are not fail this quick test.
-    #[cfg(feature = "shaped")]
+    #[cfg(any(feature = "capi", feature = "shaped"))]
     #[inline(always)]
     pub(crate) fn seems_empty(&self) -> bool {
         !(self.entries.next.tail()).on_lap_of(self.entries.sender.pattern)
@@ -78,7 +78,7 @@ impl CompletionQueue<'_> {
 
     /// Takes the next entry if it is a plain success of the send or receive queue that completed
     /// last, and says whether it was one. It calls nothing, so its caller needs no stack frame.
-    #[cfg(feature = "shaped")]
+    #[cfg(any(feature = "capi", feature = "shaped"))]
     #[inline(always)]
     pub(crate) fn poll_usual(&mut self, mut deliver: impl FnMut(Completion)) -> bool {
         let entries = &mut self.entries;

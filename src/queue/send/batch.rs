@@ -96,6 +96,19 @@ impl<'q, T> Batch<'q, T> {
         batch.poster.ring(batch.encoder, batch.doorbell, positions);
     }
 
+    /// Rings for the one request that has been pushed, with nothing before it waiting.
+    #[cfg(any(feature = "capi", feature = "shaped"))]
+    #[inline(always)]
+    pub(super) fn ring_lone(&self) {
+        let (start, head) = (self.start, self.head.position);
+        if head == start.after(1) && arch::usually(self.doorbell.holds(1)) {
+            self.poster
+                .ring(self.encoder, self.doorbell, [start, start, head]);
+        } else {
+            self.poster.ring_from(start, self.doorbell);
+        }
+    }
+
     /// A request that does nothing. Signalled, it reports that all before it have completed.
     #[inline(always)]
     pub fn nop(&mut self) -> Request<'_, 'q, T, op::Nop, Inline<'static>> {

@@ -59,37 +59,33 @@ impl Sender {
 
     /// Lets `push` add one request, if it says so, and then rings unless there is `more` to come.
     #[inline(always)]
-    pub fn try_post<T>(
-        &mut self,
-        more: bool,
-        push: impl FnOnce(&mut Batch<'_, T>) -> bool,
-    ) -> bool {
+    pub fn try_post<T>(&mut self, more: bool, push: impl Fn(&mut Batch<'_, T>) -> bool) -> bool {
         let (poster, doorbell) = self.parts();
+        // The two pushes stay apart, so that each needs few registers and no stack frame.
+        if !more && poster.ledger.published() == poster.head {
+            let mut batch = ManuallyDrop::new(Batch::new(poster, doorbell));
+            if !push(&mut batch) {
+                return false;
+            }
+            batch.ring_lone();
+            return true;
+        }
         let mut batch = ManuallyDrop::new(Batch::new(poster, doorbell));
         if !push(&mut batch) {
             return false;
         }
-        if more {
-            self.last = batch.last;
-        } else {
-            let positions = [
-                batch.encoder.ledger.published(),
-                batch.last,
-                batch.poster.head,
-            ];
-            batch.poster.ring(batch.encoder, doorbell, positions);
+        self.last = batch.last;
+        if !more {
+            self.ring();
         }
         true
     }
 
     /// Rings for the open batch, if it holds anything.
-    #[inline(never)]
+    #[inline(always)]
     pub fn ring(&mut self) {
         let (poster, doorbell) = self.parts();
-        let start = poster.ledger.published();
-        if start != poster.head {
-            poster.ring(poster.encoder, doorbell, [start, self.last, poster.head]);
-        }
+        poster.ring_from(self.last, doorbell);
     }
 
     /// Rings for each open batch, as [`ring_all`](crate::ring_all) does. A queue may come twice.

@@ -4,7 +4,7 @@ use core::fmt;
 
 use super::AtomicOrder;
 use crate::arch::{self, Segment};
-use crate::mlx5::wqe::{self, ADDRESS_VECTOR_BYTES, SEGMENT_BYTES};
+use crate::mlx5::wqe::{self, ADDRESS_VECTOR_BYTES};
 use crate::queue::payload::{Direction, Estimate, PayloadLimits};
 use crate::{Access, PostError, RemoteAddress};
 
@@ -226,11 +226,11 @@ impl Destination {
     /// Joins an address handle's vector (`*mlx5dv_ah::av`) with a QP's number and queue key.
     #[inline]
     pub fn new(address_vector: [u8; ADDRESS_VECTOR_BYTES], qp_number: u32, queue_key: u32) -> Self {
-        let vector = wqe::address_datagram(address_vector, qp_number, queue_key);
-        let word = |at: usize| u64::from_le_bytes(core::array::from_fn(|i| vector[at + i]));
-        let segment = |at: usize| Segment::new([word(at), word(at + 8)]);
+        // SAFETY: both types are 48 bytes of which any pattern is valid.
+        let [first, second, third]: [Segment; 3] = unsafe { core::mem::transmute(address_vector) };
+        let first = Segment::new(wqe::address_datagram(first.words(), qp_number, queue_key));
         Self {
-            segments: core::array::from_fn(|index| segment(index * SEGMENT_BYTES)),
+            segments: [first, second, third],
         }
     }
 }

@@ -247,13 +247,26 @@ impl Poster {
             doorbell.ring_with(|half| unsafe { half.copy(1, |_| block) });
         } else if last == start && doorbell.holds(blocks) {
             publish();
-            let block = |offset| encoder.read_block(last.index().wrapping_add(offset));
-            // SAFETY: the register holds these blocks.
-            doorbell.ring_with(|half| unsafe { half.copy(blocks, block) });
+            let block = move |offset| encoder.read_block(last.index().wrapping_add(offset));
+            doorbell.ring_with(
+                #[inline(always)]
+                // SAFETY: the register holds these blocks.
+                |half| unsafe { half.copy(blocks, block) },
+            );
         } else {
             let [control, _] = encoder.read_block(last.index())[0].words();
             publish();
             doorbell.ring_with(|half| half.ring(control));
+        }
+    }
+
+    /// Rings for all that is waiting, of which the last request starts at `last`.
+    #[cfg(any(feature = "capi", feature = "shaped"))]
+    #[inline(never)]
+    pub(super) fn ring_from(&self, last: Position, doorbell: &Doorbell) {
+        let start = self.ledger.published();
+        if start != self.head {
+            self.ring(self.encoder, doorbell, [start, last, self.head]);
         }
     }
 

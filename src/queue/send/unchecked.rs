@@ -118,6 +118,21 @@ impl UncheckedQueue {
         result
     }
 
+    /// Lets `push` add one request by the fast path, when nothing is waiting, and rings if it did.
+    #[inline(always)]
+    pub fn post_lone(
+        &mut self,
+        doorbell: &Doorbell,
+        push: impl FnOnce(&mut Pusher) -> bool,
+    ) -> bool {
+        let mut pusher = Pusher(ManuallyDrop::new(Batch::new(&mut self.poster, doorbell)));
+        if !push(&mut pusher) {
+            return false;
+        }
+        pusher.0.ring_lone();
+        true
+    }
+
     #[inline(always)]
     fn slowly(
         &mut self,

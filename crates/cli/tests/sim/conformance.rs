@@ -1,65 +1,110 @@
-//! The verbs behave as their man pages say. Each case is a C function in `verbs/`.
+//! The verbs behave as their man pages say, on libmlx5 and on ringbell's verbs-shaped calls. Each
+//! case is a C function in `verbs/`.
 
-use crate::rig::{Outcome, Running, sim};
+use crate::rig::{Outcome, Running, launcher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
+/// Who serves the program's posts and polls.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Way {
+    Stock,
+    Run,
+    Header,
+}
+
+fn build(name: &str, options: &[&str]) -> PathBuf {
     let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/sim/verbs");
-    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join("verbs-cases");
+    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
     // Test processes that run side by side each build it, and swap it in whole.
     let fresh = program.with_extension(std::process::id().to_string());
+    let files = sources.read_dir().unwrap().map(|file| file.unwrap().path());
     let mut cc = Command::new("cc");
-    cc.args([
-        "-Wall",
-        "-Wextra",
-        "-Wno-missing-field-initializers",
-        "-Werror",
-        "-rdynamic",
-        "-o",
-    ])
-    .arg(&fresh)
-    .current_dir(sources);
-    cc.args([
-        "rig.c",
-        "objects.c",
-        "events.c",
-        "errors.c",
-        "processes.c",
-        "transports.c",
-        "windows.c",
-        "-libverbs",
-        "-lmlx5",
-        "-ldl",
-    ]);
+    cc.args("-Wall -Wextra -Wno-missing-field-initializers -Werror -rdynamic -o".split(' '));
+    cc.arg(&fresh)
+        .args(files.filter(|file| file.extension().is_some_and(|it| it == "c")));
+    cc.args(options)
+        .args(["-libverbs", "-lmlx5", "-ldl", "-pthread"]);
     assert!(
         cc.status().expect("cannot run cc").success(),
         "the tests need libibverbs-dev and ibverbs-providers"
     );
     std::fs::rename(fresh, &program).unwrap();
     program
-});
+}
 
-fn run(case: &str, options: &str) -> Outcome {
-    let mut command = sim(&format!(
-        "--fabric test-{}-{case:.30} {options}",
-        std::process::id()
-    ));
-    command.arg(&*PROGRAM).arg(case);
+fn run(case: &str, way: Way, options: &str) -> Outcome {
+    const HEADERS: &str = concat!("-I", env!("CARGO_MANIFEST_DIR"), "/../../include");
+    const LIBRARY: &str = concat!(env!("OUT_DIR"), "/libringbell.so");
+    static PLAIN: LazyLock<PathBuf> = LazyLock::new(|| build("verbs-cases", &[]));
+    static PORTED: LazyLock<PathBuf> = LazyLock::new(|| {
+        build(
+            "ported-cases",
+            &["-DRINGBELL_REPLACE_VERBS", HEADERS, LIBRARY],
+        )
+    });
+    eprintln!("{way:?} {options}");
+    let options = format!("--fabric test-{}-{case:.30} {options}", std::process::id());
+    let mut command = launcher(&options, way == Way::Run);
+    command.arg(if way == Way::Header {
+        &*PORTED
+    } else {
+        &*PLAIN
+    });
+    command.arg(case);
     Running::start(command)
         .finish()
         .succeeded()
         .says("case passed")
 }
 
-/// Each case runs on InfiniBand and on RoCE. The sim must say the listed things, or else nothing.
+#[test]
+fn a_small_message_reaches_a_region_with_an_iova() {
+    for way in [Way::Run, Way::Header] {
+        run("a_small_message_reaches_a_region_with_an_iova", way, "").clean();
+    }
+}
+
+#[test]
+fn the_stats_count_exactly_and_say_what_stayed() {
+    let stats = |case| run(case, Way::Run, "");
+    assert_eq!(
+        stats("threads_share_qps_registers_and_a_cq").through_ringbell(),
+        Some([8000, 0, 8000])
+    );
+    assert_eq!(
+        stats("events_follow_polls_and_resizes").through_ringbell(),
+        Some([300, 0, 300])
+    );
+    assert_eq!(
+        stats("an_aborted_or_refused_batch_posts_nothing").through_ringbell(),
+        Some([1, 0, 1])
+    );
+    stats("dc_joins_a_cq_and_an_srq_that_rc_uses")
+        .says("through ringbell: 300 sends, 602 receives, 900 completions")
+        .says("300 completions that shared a CQ")
+        .says("its transport is not RC, UC or UD");
+}
+
+fn ways(case: &str) -> impl Iterator<Item = Way> {
+    // These write requests into the ring of a QP that ringbell would have taken.
+    let count = match case {
+        "the_request_after_a_bind_needs_the_small_fence" => 1,
+        "a_malformed_wqe_is_named" => 2,
+        _ => 3,
+    };
+    [Way::Stock, Way::Run, Way::Header].into_iter().take(count)
+}
+
+/// Each case runs each way, on InfiniBand and on RoCE. The sim must say the listed things, or else
+/// nothing.
 macro_rules! cases {
     ($($case:ident $(with $options:literal)? $(says $($message:literal),+)?;)*) => {$(
         #[test]
         fn $case() {
-            for link in ["infiniband", "roce"] {
-                let outcome = run(stringify!($case), &format!(concat!("--profile {} ", $($options)?), link));
+            for (way, link) in ways(stringify!($case)).flat_map(|way| [(way, "infiniband"), (way, "roce")]) {
+                let outcome = run(stringify!($case), way, &format!(concat!("--profile {} ", $($options)?), link));
                 match &[$($($message),+)?] as &[&str] {
                     [] => outcome.clean(),
                     messages => messages.iter().fold(outcome, |outcome, message| outcome.says(message)),
@@ -116,6 +161,15 @@ cases! {
     a_window_cannot_exceed_its_region says "lie outside lkey", "lacks the LOCAL_WRITE right";
     the_request_after_a_bind_needs_the_small_fence says "rule 4 (fence)";
     a_profile_can_lack_dc_xrc_and_windows with "--profile no-dc,no-xrc,no-windows";
+    dc_joins_a_cq_and_an_srq_that_rc_uses;
+
+    a_refused_list_stops_at_its_bad_request;
+    the_extended_calls_post_and_report_every_operation;
+    an_aborted_or_refused_batch_posts_nothing;
+    a_datagram_takes_its_address_before_or_after_its_data;
+    a_closed_qp_leaves_no_completion_and_keeps_no_shared_receive says "still uses SRQ";
+    threads_share_qps_registers_and_a_cq;
+    events_follow_polls_and_resizes;
 
     every_operation_crosses_processes;
     atomics_from_several_processes_add_up;

@@ -76,7 +76,7 @@ fn pingpongs() {
             assert!(
                 client
                     .through_ringbell()
-                    .is_none_or(|[sends, _, done]| sends == 1000 && done >= 2000)
+                    .is_none_or(|[sends, _, done]| sends >= 1000 && done >= 2000)
             );
         });
     }

@@ -125,8 +125,9 @@ static inline __attribute__((always_inline)) int post_each(struct queues *q, enu
     ringbell_sq *sq = q->sq;
     for (int lap = 0; lap < LAPS; lap++) {
         const struct request *next = q->requests, *end = next + TABLE;
-        while (batch == 1 && next != end)
-            TRY(post_one(sq, kind, next++, RINGBELL_SIGNAL));
+        if (batch == 1)
+            while (next != end)
+                TRY(post_one(sq, kind, next++, RINGBELL_SIGNAL));
         while (next != end) {
             for (const struct request *last = next + batch - 1; next != last;)
                 TRY(post_one(sq, kind, next++, RINGBELL_SIGNAL | RINGBELL_MORE));

@@ -7,6 +7,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+#ifdef RINGBELL_REPLACE_VERBS
+#include <ringbell_verbs.h>
+#endif
 
 #define CHECK(condition) ((condition) ? (void)0 : fail(__FILE__, __LINE__, #condition, 0, 0))
 #define EQUAL(got, expected) equal(__FILE__, __LINE__, #got, (long)(got), (long)(expected))

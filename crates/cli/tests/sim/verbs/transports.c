@@ -19,27 +19,37 @@ static struct ibv_qp *create_dc(struct end *end, enum mlx5dv_dc_type type)
 	return mlx5dv_create_qp(end->context, &init, &dc);
 }
 
+static void start_dc_target(struct end *end)
+{
+	CHECK(end->qp = create_dc(end, MLX5DV_DCTYPE_DCT));
+	struct ibv_qp_attr attr = attributes_for(card_of(end));
+	EQUAL(move(end->qp, attr, IBV_QPS_INIT, TO_INIT), 0);
+	EQUAL(end->qp->qp_num, 0);
+	EQUAL(move(end->qp, attr, IBV_QPS_RTR, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_MIN_RNR_TIMER), 0);
+	CHECK(end->qp->qp_num);
+}
+
+static void start_dc_initiator(struct end *end)
+{
+	CHECK(end->qp = create_dc(end, MLX5DV_DCTYPE_DCI));
+	struct ibv_qp_attr attr = attributes_for(card_of(end));
+	EQUAL(move(end->qp, attr, IBV_QPS_INIT, TO_INIT ^ IBV_QP_ACCESS_FLAGS), 0);
+	EQUAL(move(end->qp, attr, IBV_QPS_RTR, IBV_QP_STATE | IBV_QP_PATH_MTU), 0);
+	EQUAL(move(end->qp, attr, IBV_QPS_RTS, TO_RTS), 0);
+}
+
 static struct end open_dc_target(void)
 {
 	struct end end = open_device("mlx5_0", 255);
 	CHECK(end.srq = ibv_create_srq(end.pd, &(struct ibv_srq_init_attr){.attr = {64, 1}}));
-	CHECK(end.qp = create_dc(&end, MLX5DV_DCTYPE_DCT));
-	struct ibv_qp_attr attr = attributes_for(card_of(&end));
-	EQUAL(move(end.qp, attr, IBV_QPS_INIT, TO_INIT), 0);
-	EQUAL(end.qp->qp_num, 0);
-	EQUAL(move(end.qp, attr, IBV_QPS_RTR, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_MIN_RNR_TIMER), 0);
-	CHECK(end.qp->qp_num);
+	start_dc_target(&end);
 	return end;
 }
 
 static struct end open_dc_initiator(void)
 {
 	struct end end = open_device("mlx5_0", 255);
-	CHECK(end.qp = create_dc(&end, MLX5DV_DCTYPE_DCI));
-	struct ibv_qp_attr attr = attributes_for(card_of(&end));
-	EQUAL(move(end.qp, attr, IBV_QPS_INIT, TO_INIT ^ IBV_QP_ACCESS_FLAGS), 0);
-	EQUAL(move(end.qp, attr, IBV_QPS_RTR, IBV_QP_STATE | IBV_QP_PATH_MTU), 0);
-	EQUAL(move(end.qp, attr, IBV_QPS_RTS, TO_RTS), 0);
+	start_dc_initiator(&end);
 	return end;
 }
 
@@ -172,4 +182,38 @@ void a_profile_can_lack_dc_xrc_and_windows(void)
 	REFUSED(create_dc(&end, MLX5DV_DCTYPE_DCI), EOPNOTSUPP);
 	REFUSED(open_domain(&end, -1, O_CREAT), EOPNOTSUPP);
 	REFUSED(ibv_alloc_mw(end.pd, IBV_MW_TYPE_1), EOPNOTSUPP);
+}
+
+/* The DC QPs are libmlx5's in any case. They come after the CQ and the SRQ have been used. */
+void dc_joins_a_cq_and_an_srq_that_rc_uses(void)
+{
+	struct end rc = open_device("mlx5_0", 255);
+	CHECK(rc.srq = ibv_create_srq(rc.pd, &(struct ibv_srq_init_attr){.attr = {7, 1}}));
+	add_qp(&rc, IBV_QPT_RC);
+	connect_with(&rc, attributes_for(card_of(&rc)));
+	post_receive(&rc, 1000, 100);
+	post_receive(&rc, 1000, 100);
+	EQUAL(ibv_poll_cq(rc.cq, 1, &(struct ibv_wc){0}), 0);
+
+	struct end target = rc, initiator = rc;
+	initiator.srq = NULL;
+	start_dc_target(&target);
+	start_dc_initiator(&initiator);
+	for (int round = 0; round < 300; round++) {
+		send_dc(&initiator, card_of(&target), DC_KEY, 0, 20);
+		post_send(&rc, 40, 0);
+		int seen = 0;
+		for (int i = 0; i < 4; i++) {
+			struct ibv_wc wc = next_completion(&rc);
+			bool is_rc = wc.qp_num == rc.qp->qp_num, received = wc.opcode == IBV_WC_RECV;
+			EQUAL(wc.status, IBV_WC_SUCCESS);
+			CHECK(!received || (wc.wr_id == 1000u + (round > 0) && wc.byte_len == (is_rc ? 40 : 20)));
+			seen |= 1 << (2 * is_rc + received);
+		}
+		EQUAL(seen, 15);
+		post_receive(&rc, 1001, 100);
+		post_receive(&rc, 1001, 100);
+	}
+	CHECK(!ibv_destroy_qp(initiator.qp) && !ibv_destroy_qp(target.qp) && !ibv_destroy_qp(rc.qp));
+	CHECK(!ibv_destroy_srq(rc.srq) && !ibv_destroy_cq(rc.cq));
 }
