@@ -41,6 +41,12 @@ test-examples:
 	grep 'at offset 128: written straight into your memory' $(TARGET_DIR)/example.out
 	$(ON_SIM)/ud_pingpong >$(TARGET_DIR)/example.out
 	grep 'the counter is 1000 after 1000 round trips' $(TARGET_DIR)/example.out
+	$(ON_SIM)/ud_server | grep 'answered 200 requests from each of 3 clients'
+	$(subst --fabric,--profile roce --fabric,$(ON_SIM))/ud_server | grep 'from each of 3 clients'
+	CUDA_VISIBLE_DEVICES= $(ON_SIM)/kv_cache >$(TARGET_DIR)/example.out
+	grep 'verified 100000 pages over 4 QPs' $(TARGET_DIR)/example.out
+	cargo build --features rdma-sys --example adopt_rdma_sys
+	$(ON_SIM)/adopt_rdma_sys | grep 'arrived: through an adopted QP'
 
 test-aarch64:
 	scripts/cross-aarch64.sh

@@ -76,6 +76,16 @@ struct ibv_srq;
 // Unreliable datagram: SEND of one MTU at most, to any destination.
 #define RINGBELL_UD 4
 
+// Raw Ethernet, for `ringbell_send_frame`. Like the next two, it only sends, and the freestanding
+// library lacks it.
+#define RINGBELL_ETHERNET 8
+
+// The sending end of an extended reliable connection: the operations of RC, by `ringbell_post`.
+#define RINGBELL_XRC 9
+
+// A dynamically connected initiator: the operations of RC to any target, by `ringbell_post`.
+#define RINGBELL_DC 255
+
 // The queue refuses atomics.
 #define RINGBELL_ATOMICS_NONE 0
 
@@ -153,11 +163,14 @@ struct ibv_srq;
 // In completions only: a raw request of another opcode.
 #define RINGBELL_OP_OTHER 10
 
-// In completions only: the binding of a memory window.
+// The binding of a memory window. The next request waits for it.
 #define RINGBELL_OP_BIND 11
 
-// In completions only: the invalidation of a local key.
+// Closes a window of kind 2 that this QP bound. The next request waits for it.
 #define RINGBELL_OP_INVALIDATE 12
+
+// A SEND that also closes the peer's window of kind 2. Completions give `RINGBELL_OP_SEND`.
+#define RINGBELL_OP_SEND_INVALIDATE 13
 
 // The most non-empty pieces in one request. No queue allows as many slices.
 #define RINGBELL_MAX_PIECES 64
@@ -183,6 +196,18 @@ struct ibv_srq;
 // In a completion's flags: a datagram's first 40 bytes hold a routing header.
 #define RINGBELL_WITH_GRH 16
 
+// A right of a region: memory windows may be bound to it.
+#define RINGBELL_ACCESS_WINDOWS 16
+
+// Among the rights of a binding: peers name its first byte as 0, and so learn no address.
+#define RINGBELL_ACCESS_ZERO_BASED 32
+
+// A flag of `ringbell_send_frame`: the NIC fills in the IPv4 checksum, and that of TCP or UDP.
+#define RINGBELL_CHECKSUMS 256
+
+// The bytes of a frame's inline header.
+#define RINGBELL_FRAME_HEADER 18
+
 // A flag of a device: `gid_index` is set.
 #define RINGBELL_DEVICE_GID_INDEX 1
 
@@ -203,6 +228,9 @@ struct ibv_srq;
 
 // A flag of `ringbell_cq_create`: the queue gets a descriptor to sleep on.
 #define RINGBELL_CQ_EVENTS 2
+
+// A flag of `ringbell_cq_create`: timestamps, in real time if the device offers that.
+#define RINGBELL_CQ_TIMESTAMPS 4
 
 // A flag of a new QP: it takes no doorbell register of its own, and does without BlueFlame.
 #define RINGBELL_QP_NO_BLUEFLAME 1
@@ -275,6 +303,12 @@ typedef enum ringbell_result {
   RINGBELL_WINDOWS_UNSUPPORTED = 120,
   // The range of a window is longer than 2 GiB.
   RINGBELL_WINDOW_TOO_LONG = 121,
+  // The region was registered without `RINGBELL_ACCESS_WINDOWS`.
+  RINGBELL_NOT_BINDABLE = 122,
+  // An Ethernet frame is shorter than its header.
+  RINGBELL_FRAME_TOO_SHORT = 123,
+  // The frame is another queue's, or has been released already.
+  RINGBELL_FRAME_NOT_HELD = 124,
   // A description breaks one of its rules.
   RINGBELL_BAD_GEOMETRY = 200,
   // The queue has been posted to or polled by other code.
@@ -317,6 +351,8 @@ typedef enum ringbell_result {
   RINGBELL_NO_DMA_BUF = 311,
   // Writable device memory was refused, because a QP has scatter-to-CQE on by default.
   RINGBELL_SCATTER_TO_CQE = 312,
+  // The device, its kernel driver or the process's rights lack a feature.
+  RINGBELL_UNSUPPORTED = 313,
   // libcuda is missing, too old, a stub, or unlike the kernel's module.
   RINGBELL_NO_GPU_DRIVER = 350,
   // There is no GPU, or none of that number.
@@ -392,6 +428,12 @@ typedef struct ringbell_device ringbell_device;
 
 // A doorbell register. It and all the send queues that ring it belong to one thread at a time.
 typedef struct ringbell_doorbell ringbell_doorbell;
+
+// Receives Ethernet frames into a region, host or device, and keeps its buffers posted.
+typedef struct ringbell_frame_queue ringbell_frame_queue;
+
+// A memory window, a DC target, an XRC domain or an XRC target, until `ringbell_object_destroy`.
+typedef struct ringbell_object ringbell_object;
 
 // A QP, with its send queue and perhaps a receive queue. Its calls count as uses of the first.
 typedef struct ringbell_qp ringbell_qp;
@@ -501,7 +543,7 @@ typedef struct ringbell_send_ring {
   uint32_t *record;
   // The QP's number.
   uint32_t qp_number;
-  // `RINGBELL_RC`, `RINGBELL_UC` or `RINGBELL_UD`.
+  // `RINGBELL_RC` or another transport.
   uint32_t transport;
   // Its size in 64-byte blocks (`sq.wqe_cnt`): a power of two, at most 32768.
   uint32_t blocks;
@@ -511,7 +553,7 @@ typedef struct ringbell_send_ring {
   uint32_t max_slices;
   // The most inline bytes in one request (`max_inline_data`).
   uint32_t max_inline;
-  // The port's MTU in bytes. Only datagram queues need it.
+  // The port's MTU in bytes. Only UD needs it, and Ethernet, where it is the longest frame.
   uint32_t mtu;
   // A `RINGBELL_ATOMICS_` value.
   uint32_t atomics;
@@ -576,8 +618,10 @@ typedef struct ringbell_completion {
   struct ringbell_origin origin;
   // Set only for a `RINGBELL_FAILED_` or `RINGBELL_BAD_ENTRY_` result.
   struct ringbell_fault fault;
-  // Not set. Later fields go here, each with a flag.
-  uint64_t reserved[2];
+  // For a success: when the NIC wrote it, for `ringbell_clock_nanoseconds`.
+  uint64_t timestamp;
+  // Not set. A later field goes here, with a flag.
+  uint64_t reserved;
   // Set only for `RINGBELL_UNDELIVERED`: the `bytes` that belong in the request's buffers.
   uint8_t payload[64];
 } ringbell_completion;
@@ -592,7 +636,7 @@ typedef struct ringbell_sq_info {
   size_t size;
   // The QP's number.
   uint32_t qp_number;
-  // `RINGBELL_RC`, `RINGBELL_UC` or `RINGBELL_UD`.
+  // `RINGBELL_RC` or another transport.
   uint32_t transport;
   // The most requests outstanding at once.
   uint32_t depth;
@@ -687,14 +731,19 @@ typedef struct ringbell_piece {
   size_t length;
 } ringbell_piece;
 
+// A checked range for a window to open, from `ringbell_window_binding`.
+typedef struct RINGBELL_ALIGNED(16) ringbell_binding {
+  uint64_t opaque[8];
+} ringbell_binding;
+
 // Any send request, for `ringbell_post`. Operands that its operation lacks are never read.
 typedef struct ringbell_request {
   // `sizeof` this struct.
   size_t size;
   // A `RINGBELL_OP_` value.
   uint32_t operation;
-  // 0.
-  uint32_t reserved;
+  // The key that an invalidation revokes.
+  uint32_t key;
   // The id for its completion.
   uint64_t id;
   // `RINGBELL_SIGNAL` and the other flags of a post.
@@ -710,12 +759,14 @@ typedef struct ringbell_request {
   size_t piece_count;
   // The peer's memory, for a WRITE, a READ or an atomic.
   const struct ringbell_remote_address *remote;
-  // Where a datagram goes.
+  // Where a datagram goes, or a request of DC or XRC.
   const struct ringbell_destination *destination;
   // What a fetch-and-add adds, or what a compare-and-swap stores.
   uint64_t value;
   // What a compare-and-swap compares with.
   uint64_t expected;
+  // What a bind opens.
+  const struct ringbell_binding *binding;
 } ringbell_request;
 
 // One element of a bulk call. The offsets count from the starts of the call's two regions.
@@ -772,6 +823,64 @@ typedef struct ringbell_brief {
   // `RINGBELL_OK`, or a result from 400 up.
   enum ringbell_result result;
 } ringbell_brief;
+
+// A memory window that the device has allocated, by `ibv_alloc_mw` or `ringbell_window_create`.
+typedef struct ringbell_window {
+  // Its key: at first `ibv_mw::rkey`, and then that of its latest binding.
+  uint32_t key;
+  // 1 if it is open through every QP until it is bound again. 2 if it is open through the QP that
+  // bound it, until that QP or its peer invalidates it.
+  uint32_t kind;
+} ringbell_window;
+
+// The clock behind one queue's timestamps: the fields of `mlx5dv_clock_info`, or all zeros if the
+// device keeps the time of day. The former are good within a few seconds of when they were read.
+typedef struct ringbell_clock {
+  // The time at `last_cycles`.
+  uint64_t nanoseconds;
+  // A recent count.
+  uint64_t last_cycles;
+  // The part of a nanosecond after `nanoseconds`, in units of 2^-`shift`.
+  uint64_t fraction;
+  // The length of a cycle, in the same units.
+  uint32_t multiplier;
+  // Below 64.
+  uint32_t shift;
+  // The bits that the counter has.
+  uint64_t mask;
+} ringbell_clock;
+
+// A cyclic Ethernet receive ring, in plain addresses and sizes.
+typedef struct ringbell_frame_ring {
+  // `sizeof` this struct.
+  size_t size;
+  // The ring (`mlx5dv_rwq::buf`), aligned to 16 bytes.
+  void *buffer;
+  // The receive word of the doorbell record (`&dbrec[0]`).
+  uint32_t *record;
+  // Its size in entries (`wqe_cnt`): a power of two, at most 32768. Each has one buffer.
+  uint32_t entries;
+  // The bytes in an entry (`stride`): a power of two from 16, or if it is striding from 32.
+  uint32_t entry_bytes;
+  // 1 if each buffer takes one frame. Otherwise the ring is striding, with no two-byte shift.
+  uint32_t strides;
+  // The bytes in a stride, or in a buffer that takes one frame.
+  uint32_t stride_bytes;
+} ringbell_frame_ring;
+
+// A received frame. Its bytes stay in place until `ringbell_frame_release`.
+typedef struct ringbell_frame {
+  // Where it starts in the queue's region.
+  uint64_t offset;
+  // When it arrived, for `ringbell_clock_nanoseconds`.
+  uint64_t timestamp;
+  // Its bytes, or 0 if no frame has arrived.
+  uint32_t length;
+  // 1 if it is TCP or UDP over IP, and the NIC found its checksums right.
+  uint32_t checksums_ok;
+  // The library's.
+  uint64_t opaque[2];
+} ringbell_frame;
 
 // Which device and port to use. Null, or 0 in a field, gives the default.
 typedef struct ringbell_device_options {
@@ -851,7 +960,7 @@ typedef struct ringbell_qp_options {
   const struct ringbell_rq *srq;
   // A register to share, in place of one of the QP's own.
   const struct ringbell_thread_domain *thread_domain;
-  // `RINGBELL_RC`, which is the default, `RINGBELL_UC` or `RINGBELL_UD`.
+  // `RINGBELL_RC`, which is the default, or another transport.
   uint32_t transport;
   // The most send requests outstanding at once, 128 by default.
   uint32_t send_depth;
@@ -917,6 +1026,23 @@ typedef struct ringbell_address {
   // The same on every CPU, and the same as the Rust crate's.
   uint8_t bytes[40];
 } ringbell_address;
+
+// The shape of a frame queue, and which frames it gets. Null, or 0 in a field, gives the default.
+typedef struct ringbell_frame_options {
+  // `sizeof` this struct.
+  size_t size;
+  // The 6 bytes of an address whose frames to take from the kernel. The default is a copy of every
+  // frame that the port sends or receives.
+  const uint8_t *destination;
+  // How many buffers there are: a power of two, 256 by default.
+  uint32_t buffers;
+  // 1, the default, gives each frame a buffer. A higher power of two makes the queue striding.
+  uint32_t strides;
+  // The bytes in a stride, or in a buffer that takes one frame. 2048 by default.
+  uint32_t stride_bytes;
+  // 0.
+  uint32_t reserved;
+} ringbell_frame_options;
 
 #ifdef __cplusplus
 extern "C" {
@@ -1415,6 +1541,87 @@ int ringbell_poll_brief(struct ringbell_cq *cq,
                         int max,
                         struct ringbell_completion *details);
 
+// Checks a range of at most 2 GiB, and gives it the window's next key. Post `binding` with
+// `RINGBELL_OP_BIND`. `remote` is for the peer, and may be sent straight after that on the same QP.
+// An empty range closes the window.
+RINGBELL_API
+enum ringbell_result ringbell_window_binding(struct ringbell_window *window,
+                                             const struct ringbell_region *region,
+                                             size_t offset,
+                                             size_t length,
+                                             uint32_t access,
+                                             struct ringbell_binding *binding,
+                                             struct ringbell_remote_region *remote);
+
+// The time of a completion's or a frame's `timestamp`, in nanoseconds from the Unix epoch.
+RINGBELL_API
+enum ringbell_result ringbell_clock_nanoseconds(const struct ringbell_clock *clock,
+                                                uint64_t timestamp,
+                                                uint64_t *nanoseconds);
+
+// Joins the 48 bytes of an address handle's vector (`mlx5dv_ah::av`) with a DC target's number and
+// access key.
+RINGBELL_API
+enum ringbell_result ringbell_destination_init_dc(const void *address_vector,
+                                                  uint32_t target,
+                                                  uint64_t access_key,
+                                                  struct ringbell_destination *destination);
+
+// Names a peer's XRC receive queue. A WRITE, a READ or an atomic needs one too.
+RINGBELL_API
+enum ringbell_result ringbell_destination_init_xrc(uint32_t srq_number,
+                                                   struct ringbell_destination *destination);
+
+// Says that `srq` is an XRC receive queue that was created on `cq`, and reserves its depth.
+// `user_index` is the number in bytes 33 to 35 of its CQEs. A DC target needs `ringbell_srq_join`.
+RINGBELL_API
+enum ringbell_result ringbell_xrc_join(struct ringbell_cq *cq,
+                                       uint32_t user_index,
+                                       const struct ringbell_rq *srq);
+
+// Parts with an XRC receive queue whose senders have stopped. `report` gets its completions that
+// have not been polled.
+RINGBELL_API
+enum ringbell_result ringbell_xrc_leave(struct ringbell_cq *cq,
+                                        uint32_t user_index,
+                                        ringbell_report_fn report,
+                                        void *context);
+
+// Sends the `RINGBELL_FRAME_HEADER` bytes at `header`, which are copied, and then `rest`. With a
+// null `header`, `rest` is the whole frame: a ConnectX-4 fails that, and so does a port that is set
+// to require inline headers. The flags are `RINGBELL_SIGNAL`, `_MORE` and `_CHECKSUMS`.
+RINGBELL_API
+enum ringbell_result ringbell_send_frame(struct ringbell_sq *sq,
+                                         const void *header,
+                                         const struct ringbell_slice *rest,
+                                         uint64_t id,
+                                         uint64_t flags);
+
+// The storage for a frame ring of this many entries.
+RINGBELL_API size_t ringbell_frame_queue_storage_size(uint32_t entries);
+
+// Takes over a new Ethernet receive ring and a completion ring that only it uses, and posts every
+// buffer. They lie end to end from the start of `region`.
+RINGBELL_API
+enum ringbell_result ringbell_frame_queue_attach(const struct ringbell_frame_ring *ring,
+                                                 const struct ringbell_completion_ring *completions,
+                                                 const struct ringbell_region *region,
+                                                 void *storage,
+                                                 size_t storage_size,
+                                                 struct ringbell_frame_queue **queue);
+
+// Gives the next frame, or one of length 0. After a `RINGBELL_FAILED_` result the queue receives no
+// more.
+RINGBELL_API
+enum ringbell_result ringbell_frame_poll(struct ringbell_frame_queue *queue,
+                                         struct ringbell_frame *frame);
+
+// Gives a frame's bytes back, in any order, and empties `frame`. A buffer is posted again once the
+// NIC has filled it and all its frames, and those of earlier buffers, have been released.
+RINGBELL_API
+enum ringbell_result ringbell_frame_release(struct ringbell_frame_queue *queue,
+                                            struct ringbell_frame *frame);
+
 // Opens a device through rdma-core, which is loaded now. This and all the calls that follow are
 // absent from a freestanding build.
 RINGBELL_API
@@ -1436,37 +1643,6 @@ RINGBELL_API void ringbell_device_close(struct ringbell_device *device);
 RINGBELL_API
 enum ringbell_result ringbell_device_query(const struct ringbell_device *device,
                                            struct ringbell_device_info *info);
-
-// Allocates and registers `length` bytes of zeros, aligned to a page, with `RINGBELL_ACCESS_`
-// rights. A remote right to write or to aim atomics brings the local one with it.
-RINGBELL_API
-enum ringbell_result ringbell_region_allocate(const struct ringbell_device *device,
-                                              size_t length,
-                                              uint32_t access,
-                                              struct ringbell_region **region);
-
-// Registers host memory that stays the caller's, and must outlive the region.
-RINGBELL_API
-enum ringbell_result ringbell_region_register(const struct ringbell_device *device,
-                                              void *data,
-                                              size_t length,
-                                              uint32_t access,
-                                              struct ringbell_region **region);
-
-// Wraps host memory from `ibv_reg_mr`, given the access flags of that call. Release the region
-// before deregistering it.
-//
-// For device memory, or an address other than the CPU's, use `ringbell_region_attach`.
-RINGBELL_API
-enum ringbell_result ringbell_region_adopt(const struct ringbell_device *device,
-                                           const struct ibv_mr *mr,
-                                           uint32_t access,
-                                           struct ringbell_region **region);
-
-// The table to give `ringbell_region_attach`, or null for a null device. Release such regions
-// before closing the device.
-RINGBELL_API
-const struct ringbell_region_table *ringbell_device_table(const struct ringbell_device *device);
 
 // Counts the GPUs, and fails if there is none. The first call that needs libcuda loads it, and no
 // call changes the thread's current CUDA context.
@@ -1532,8 +1708,39 @@ enum ringbell_result ringbell_region_copy_from_gpu(const struct ringbell_region 
                                                    void *buffer,
                                                    size_t length);
 
+// Allocates and registers `length` bytes of zeros, aligned to a page, with `RINGBELL_ACCESS_`
+// rights. A remote right to write or to aim atomics brings the local one with it.
+RINGBELL_API
+enum ringbell_result ringbell_region_allocate(const struct ringbell_device *device,
+                                              size_t length,
+                                              uint32_t access,
+                                              struct ringbell_region **region);
+
+// Registers host memory that stays the caller's, and must outlive the region.
+RINGBELL_API
+enum ringbell_result ringbell_region_register(const struct ringbell_device *device,
+                                              void *data,
+                                              size_t length,
+                                              uint32_t access,
+                                              struct ringbell_region **region);
+
+// Wraps host memory from `ibv_reg_mr`, given the access flags of that call. Release the region
+// before deregistering it.
+//
+// For device memory, or an address other than the CPU's, use `ringbell_region_attach`.
+RINGBELL_API
+enum ringbell_result ringbell_region_adopt(const struct ringbell_device *device,
+                                           const struct ibv_mr *mr,
+                                           uint32_t access,
+                                           struct ringbell_region **region);
+
+// The table to give `ringbell_region_attach`, or null for a null device. Release such regions
+// before closing the device.
+RINGBELL_API
+const struct ringbell_region_table *ringbell_device_table(const struct ringbell_device *device);
+
 // Creates a completion queue that holds at least `capacity` completions. Each QP reserves its send
-// and receive depths in it. `flags` is `RINGBELL_CQ_EVENTS` or 0.
+// and receive depths in it. The flags are `RINGBELL_CQ_EVENTS` and `RINGBELL_CQ_TIMESTAMPS`.
 RINGBELL_API
 enum ringbell_result ringbell_cq_create(const struct ringbell_device *device,
                                         uint32_t capacity,
@@ -1645,7 +1852,7 @@ enum ringbell_result ringbell_qp_address(struct ringbell_qp *qp,
                                          struct ringbell_address *address);
 
 // Connects to `peer` on `path`, or on the default one if that is null. Send only once the peer has
-// connected too. RC and UC.
+// connected too. RC, UC and XRC.
 RINGBELL_API
 enum ringbell_result ringbell_qp_connect(struct ringbell_qp *qp,
                                          const struct ringbell_address *peer,
@@ -1679,6 +1886,82 @@ enum ringbell_result ringbell_qp_reply_destination(struct ringbell_qp *qp,
 // The verbs object, for calls that ringbell does not wrap, or null for a null QP. Do not post to
 // it or reset it.
 RINGBELL_API struct ibv_qp *ringbell_qp_verbs(struct ringbell_qp *qp);
+
+// Ends an object. Destroy a window before the region that it is bound to. Null is ignored.
+RINGBELL_API void ringbell_object_destroy(struct ringbell_object *object);
+
+// Allocates a memory window of `kind` 1 or 2, which lasts as long as `owner`.
+RINGBELL_API
+enum ringbell_result ringbell_window_create(const struct ringbell_device *device,
+                                            uint32_t kind,
+                                            struct ringbell_window *window,
+                                            struct ringbell_object **owner);
+
+// The clock of a queue with `RINGBELL_CQ_TIMESTAMPS`. It makes no system call. Get it again at least
+// once a second.
+RINGBELL_API
+enum ringbell_result ringbell_cq_clock(struct ringbell_cq *cq,
+                                       struct ringbell_clock *clock);
+
+// Creates a DC target that takes its receives from `srq` and completes them on `cq`. Initiators
+// need `address` and `access_key`.
+RINGBELL_API
+enum ringbell_result ringbell_dc_target_create(const struct ringbell_device *device,
+                                               const struct ringbell_rq *srq,
+                                               struct ringbell_cq *cq,
+                                               uint64_t access_key,
+                                               struct ringbell_address *address,
+                                               struct ringbell_object **target);
+
+// Prepares to send to a DC target on `path`, which may be null. The result suits any DC initiator
+// of the device.
+RINGBELL_API
+enum ringbell_result ringbell_qp_dc_destination(struct ringbell_qp *qp,
+                                                const struct ringbell_address *target,
+                                                uint64_t access_key,
+                                                const struct ringbell_path *path,
+                                                struct ringbell_destination *destination);
+
+// Opens an XRC domain. Processes whose `fd` is of the same file share one; -1 gives a private one.
+RINGBELL_API
+enum ringbell_result ringbell_xrc_domain_open(const struct ringbell_device *device,
+                                              int fd,
+                                              struct ringbell_object **domain);
+
+// As `ringbell_srq_create`, for a queue of an XRC domain that completes on `cq`. Senders give
+// `number` to `ringbell_destination_init_xrc`. Stop them before destroying it.
+RINGBELL_API
+enum ringbell_result ringbell_xrc_srq_create(const struct ringbell_object *domain,
+                                             struct ringbell_cq *cq,
+                                             uint32_t depth,
+                                             uint32_t max_slices,
+                                             uint32_t *number,
+                                             struct ringbell_rq **srq);
+
+// Makes the receiving end for the XRC QP at `sender`, which then gives `address` to
+// `ringbell_qp_connect`. `path` may be null.
+RINGBELL_API
+enum ringbell_result ringbell_xrc_accept(const struct ringbell_object *domain,
+                                         const struct ringbell_address *sender,
+                                         const struct ringbell_path *path,
+                                         struct ringbell_address *address,
+                                         struct ringbell_object **target);
+
+// Starts to receive frames into `region`, which holds `buffers * strides * stride_bytes` bytes. It
+// needs `CAP_NET_RAW`.
+RINGBELL_API
+enum ringbell_result ringbell_frame_queue_create(const struct ringbell_device *device,
+                                                 const struct ringbell_region *region,
+                                                 const struct ringbell_frame_options *options,
+                                                 struct ringbell_frame_queue **queue);
+
+// As `ringbell_cq_clock`, for a queue from `ringbell_frame_queue_create`.
+RINGBELL_API
+enum ringbell_result ringbell_frame_queue_clock(struct ringbell_frame_queue *queue,
+                                                struct ringbell_clock *clock);
+
+// Ends a queue from `ringbell_frame_queue_create`. Null is ignored.
+RINGBELL_API enum ringbell_result ringbell_frame_queue_destroy(struct ringbell_frame_queue *queue);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -1,8 +1,8 @@
 # GPU regions. `make test` runs their tests on a stand-in libcuda.
 
-.PHONY: test-gpu test-gpu-from-c test-gpu-under-run gpu-programs
+.PHONY: test-gpu test-gpu-from-c test-gpu-under-run test-gpu-transfers gpu-programs
 
-TESTS += test-gpu-from-c test-gpu-under-run
+TESTS += test-gpu-from-c test-gpu-under-run test-gpu-transfers
 
 GPU_DIR := $(abspath $(TARGET_DIR))/gpu
 GPU_SIM = $(TARGET_DIR)/debug/ringbell sim --fabric gpu-$$$$ --
@@ -35,9 +35,17 @@ test-gpu-under-run: gpu-programs $(GPU_DIR)/libcuda.so
 	$(STAND_IN) STAND_IN_CUDA=cuMemcpyAsync=1 $(UNDER_RUN) qp-first 2>$(GPU_DIR)/said; test $$? = 2
 	grep 'register device memory before creating the QP' $(GPU_DIR)/said
 
+GPU_TRANSFERS = sh -ec '$(TARGET_DIR)/debug/examples/kv_cache >$(GPU_DIR)/said; \
+	grep -c "the cache is on" $(GPU_DIR)/said | grep -x 2; grep "verified 100000 pages" $(GPU_DIR)/said; \
+	$(TARGET_DIR)/debug/ringbell selftest --use_cuda 0'
+
+test-gpu-transfers: gpu-programs $(GPU_DIR)/libcuda.so
+	$(STAND_IN) $(GPU_SIM) $(GPU_TRANSFERS)
+
 # Needs an NVIDIA GPU. The NIC is the sim, unless RINGBELL_TEST_DEVICE names a real one.
 test-gpu: gpu-programs
 	cargo test --package ringbell --features cuda --test cuda -- --ignored
 	$(if $(RINGBELL_TEST_DEVICE),,$(GPU_SIM)) $(GPU_DIR)/from_c
 	$(UNDER_RUN) memory-first
 	$(UNDER_RUN) qp-first
+	$(if $(RINGBELL_TEST_DEVICE),,$(GPU_SIM)) $(GPU_TRANSFERS)

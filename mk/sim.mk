@@ -24,7 +24,7 @@ sim-bindings:
 		--no-prepend-enum-name --no-derive-debug \
 		--allowlist-type 'ib_uverbs_(ex_)?(get_context|query_(device|port|qp|srq)|(de)?alloc_pd|(re|de)?reg_mr)(_resp)?' \
 		--allowlist-type 'ib_uverbs_(ex_)?(create|destroy|modify|resize)_(comp_channel|cq|qp|x?srq|ah)(_resp)?' \
-		--allowlist-type 'ib_uverbs_(alloc_mw(_resp)?|open_xrcd)' \
+		--allowlist-type 'ib_uverbs_(alloc_mw(_resp)?|open_xrcd|ex_(create|modify)_wq(_resp)?)|mlx5_ib_create_wq' \
 		--allowlist-type 'ib_uverbs_(ioctl_hdr|write_cmds|ex_create_cq_flags|access_flags|qp_type|device_cap_flags)' \
 		--allowlist-type 'uverbs_(default_objects|methods_device|methods_mr|attrs_reg_dmabuf_mr_cmd_attr_ids|attrs_invoke_write_cmd_attr_ids)' \
 		--allowlist-type 'mlx5_ib_(alloc_ucontext_(req_v2|resp|resp_mask)|alloc_uctx_v2_flags|alloc_pd_resp|query_device_resp)' \

@@ -29,7 +29,13 @@ struct Completions {
 
 impl Completions {
     fn new(device: &Device) -> Result<Self> {
-        let cq = device.completion_queue_with_events(256)?;
+        let cq = device.completion_queue_with(
+            256,
+            &ringbell::verbs::CompletionOptions {
+                events: true,
+                ..Default::default()
+            },
+        )?;
         let descriptor = cq.event_fd()?.try_clone_to_owned()?;
         // SAFETY: an `OwnedFd` keeps one descriptor open for as long as it lives.
         let events = unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?;

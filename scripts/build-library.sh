@@ -14,7 +14,7 @@ cd "$(dirname "$0")/.."
 : "${TARGET:=$("$CARGO" -vV | sed -n 's/^host: //p')}"
 
 case $kind in
-hosted) profile=library && set -- "$@" --features capi,cuda,shaped,dc,xrc ;;
+hosted) profile=library && set -- "$@" --features capi-all ;;
 freestanding)
     # Only with the whole program in view can the compiler show that nothing panics.
     profile=freestanding

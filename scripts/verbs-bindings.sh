@@ -7,7 +7,7 @@ ibv='get_device_list|free_device_list|open_device|close_device|query_device|quer
 ibv="$ibv|alloc_pd|dealloc_pd|reg_mr|reg_mr_iova2|dereg_mr|init_ah_from_wc|create_ah|destroy_ah"
 ibv="$ibv|create_cq|destroy_cq|create_srq|destroy_srq|query_srq"
 ibv="$ibv|create_qp|destroy_qp|modify_qp|query_qp|qp_to_qp_ex|get_async_event|ack_async_event"
-ibv="$ibv|create_comp_channel|destroy_comp_channel|get_cq_event|ack_cq_events|resize_cq"
+ibv="$ibv|create_comp_channel|destroy_comp_channel|get_cq_event|ack_cq_events|resize_cq|wc_status_str"
 mlx5dv='is_supported|query_device|init_obj|create_cq|create_qp|create_wq|get_clock_info'
 
 work=$(mktemp -d)

@@ -40,6 +40,12 @@ pub enum PostError {
     WindowsUnsupported,
     /// The range of a window is longer than 2 GiB.
     WindowTooLong,
+    /// The region was registered without the right to bind windows to it.
+    NotBindable,
+    /// An Ethernet frame is shorter than its header.
+    FrameTooShort,
+    /// The frame is not one that this queue is waiting to get back.
+    FrameNotHeld,
 }
 
 impl PostError {
@@ -77,6 +83,9 @@ impl PostError {
                  send depth is less than 4"
             }
             Self::WindowTooLong => "a memory window covers at most 2 GiB",
+            Self::NotBindable => "the region was registered without the right to bind windows",
+            Self::FrameTooShort => "an Ethernet frame has at least 14 bytes",
+            Self::FrameNotHeld => "the frame is another queue's, or has been released already",
             Self::BadPages => {
                 "the two lists of pages must be equally long, with at least one page of at least \
                  one byte"

@@ -34,6 +34,7 @@ mod arch;
 #[cfg(feature = "capi")]
 #[allow(unsafe_code)]
 mod capi;
+mod clock;
 #[cfg(feature = "cuda")]
 #[allow(unsafe_code)]
 pub mod cuda;
@@ -55,9 +56,12 @@ pub mod verbs;
 pub use arch::Simd;
 #[cfg(feature = "trace")]
 pub use arch::trace;
+pub use clock::{Clock, Cycles};
 pub use error::{AttachError, PostError};
 pub use mlx5::cqe::Operation;
 pub use mlx5::syndrome::Status;
+#[cfg(feature = "ethernet")]
+pub use queue::completion::frames::{Frame, FrameQueue, FrameRing};
 pub use queue::completion::{
     BadEntry, Capacity, Completion, CompletionError, CompletionQueue, CompletionRing, Defect,
     Failure, Origin, Outcome, Syndromes, Undelivered, Wake,
@@ -67,6 +71,8 @@ pub use queue::payload::{Inline, InlineGather, Sink, Source};
 pub use queue::receive::{ReceiveBatch, ReceiveQueue, ReceiveRing};
 #[cfg(feature = "dc")]
 pub use queue::send::dc::{DC, DcDestination};
+#[cfg(feature = "ethernet")]
+pub use queue::send::ethernet::{Ethernet, FRAME_HEADER};
 #[cfg(any(feature = "dc", feature = "xrc"))]
 pub use queue::send::routed::{Addressed, Routed};
 #[cfg(feature = "xrc")]
@@ -89,3 +95,8 @@ pub use storage::Storage;
 #[doc = include_str!("../docs/datapath.md")]
 #[doc = include_str!("../docs/verbs.md")]
 mod manual {}
+
+#[cfg(all(doctest, feature = "cuda", feature = "dc", feature = "xrc"))]
+#[doc = include_str!("../docs/transports.md")]
+#[doc = include_str!("../docs/gpu.md")]
+mod manual_of_features {}

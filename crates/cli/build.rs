@@ -68,7 +68,7 @@ fn build_c_loops() {
 fn main() {
     build_library("ringbell-sim-preload", "ringbell_sim_preload", "");
     build_library("ringbell-preload", "ringbell_run", "");
-    build_library("ringbell", "ringbell", "capi,shaped");
+    build_library("ringbell", "ringbell", "capi-all");
     build_c_loops();
     for source in [
         "../sim-preload",

@@ -14,9 +14,9 @@ pub(super) struct Refusal(ringbell_result);
 
 impl Refusal {
     pub fn new(result: ringbell_result, text: &dyn Display) -> Self {
-        #[cfg(feature = "verbs")]
+        #[cfg(feature = "capi-all")]
         last_error::set(text);
-        #[cfg(not(feature = "verbs"))]
+        #[cfg(not(feature = "capi-all"))]
         let _ = text;
         Self(result)
     }
@@ -24,7 +24,7 @@ impl Refusal {
 
 impl From<ringbell_result> for Refusal {
     fn from(result: ringbell_result) -> Self {
-        #[cfg(feature = "verbs")]
+        #[cfg(feature = "capi-all")]
         last_error::set(&super::result::text_of(result as _).to_string_lossy());
         Self(result)
     }
@@ -42,7 +42,7 @@ impl From<AttachError> for Refusal {
     }
 }
 
-#[cfg(feature = "verbs")]
+#[cfg(feature = "capi-all")]
 impl From<crate::verbs::Error> for Refusal {
     fn from(error: crate::verbs::Error) -> Self {
         Self::new((&error).into(), &error)
@@ -133,7 +133,7 @@ pub(super) unsafe fn read_sized<T: Growable>(theirs: *const T) -> Result<T, ring
 ///
 /// # Safety
 /// As for [`read_sized`].
-#[cfg(feature = "verbs")]
+#[cfg(feature = "capi-all")]
 pub(super) unsafe fn read_options<T: Growable>(theirs: *const T) -> Result<T, ringbell_result> {
     // SAFETY: zeros make a `T`, and the rest is passed on to the caller.
     unsafe {
@@ -169,7 +169,7 @@ pub(super) fn known_flags(flags: u32, known: u32) -> Result<impl Fn(u32) -> bool
         .ok_or(RINGBELL_BAD_ARGUMENT)
 }
 
-#[cfg(feature = "verbs")]
+#[cfg(feature = "capi-all")]
 mod last_error {
     use core::cell::RefCell;
     use core::ffi::c_char;

@@ -68,7 +68,7 @@ pub unsafe extern "C" fn ringbell_write_bulk(
         let (local, remote) = (&given(local)?.view, RemoteRegion::from(given(remote)?));
         (batch.write_bulk(local, &remote, transfers, first_id)).map_err(PostError::into)
     };
-    let sq = (sq, |transport| transport != RINGBELL_UD);
+    let sq = (sq, super::sq::connected);
     // SAFETY: the caller vouches for the array.
     unsafe { bulk(sq, (transfers, count), (flags, taken), push) }
 }

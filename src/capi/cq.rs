@@ -18,7 +18,7 @@ pub const RINGBELL_CQ_UNCHECKED: u32 = 1;
 pub struct ringbell_cq {
     pub(super) core: NonNull<CompletionQueue<'static>>,
     /// The queue that `core` is part of, if the library made it.
-    #[cfg(feature = "verbs")]
+    #[cfg(feature = "capi-all")]
     pub(super) verbs: Option<NonNull<crate::verbs::CompletionQueue>>,
 }
 
@@ -31,7 +31,7 @@ impl ringbell_cq {
 
     /// The queue, unless the library made it and so keeps its own list of what is attached.
     pub(super) fn attached(&mut self) -> Result<&mut CompletionQueue<'static>, Refusal> {
-        #[cfg(feature = "verbs")]
+        #[cfg(feature = "capi-all")]
         if self.verbs.is_some() {
             let text = "this call needs a completion queue from ringbell_cq_attach: on any other, \
                         use ringbell_qp_create, ringbell_qp_adopt and ringbell_qp_destroy";
@@ -77,6 +77,22 @@ pub struct ringbell_completion_ring {
 // SAFETY: it starts with its size, and is integers and raw pointers with no padding.
 unsafe impl Growable for ringbell_completion_ring {}
 
+impl ringbell_completion_ring {
+    pub(super) fn get(&self) -> Result<CompletionRing, ringbell_result> {
+        let _ = known_flags(self.reserved, 0)?;
+        Ok(CompletionRing {
+            buffer: self.buffer.cast(),
+            entries: self.entries,
+            entry_bytes: self.entry_bytes,
+            record: self.record,
+            capacity: capacity(self.flags)?,
+            first_index: self.first_index,
+            uar: self.uar.cast(),
+            cq_number: self.cq_number,
+        })
+    }
+}
+
 pub(super) fn capacity(flags: u32) -> Result<Capacity, ringbell_result> {
     match flags {
         0 => Ok(Capacity::Reserved),
@@ -107,17 +123,7 @@ pub unsafe extern "C" fn ringbell_cq_attach(
         // SAFETY: the caller vouches for the description, and gives up the storage.
         let (ring, (place, lines)) =
             unsafe { (read_sized(ring)?, storage::split(storage, storage_size)?) };
-        let _ = known_flags(ring.reserved, 0)?;
-        let ring = CompletionRing {
-            buffer: ring.buffer.cast(),
-            entries: ring.entries,
-            entry_bytes: ring.entry_bytes,
-            record: ring.record,
-            capacity: capacity(ring.flags)?,
-            first_index: ring.first_index,
-            uar: ring.uar.cast(),
-            cq_number: ring.cq_number,
-        };
+        let ring = ring.get()?;
         let Attached { handle, queue } = place.write(Attached {
             handle: MaybeUninit::uninit(),
             // SAFETY: the caller vouches for the ring.
@@ -125,7 +131,7 @@ pub unsafe extern "C" fn ringbell_cq_attach(
         });
         cq.write(handle.write(ringbell_cq {
             core: queue.into(),
-            #[cfg(feature = "verbs")]
+            #[cfg(feature = "capi-all")]
             verbs: None,
         }));
         Ok(())
@@ -172,7 +178,7 @@ pub extern "C" fn ringbell_cq_arm(
         } else {
             Wake::Any
         };
-        #[cfg(feature = "verbs")]
+        #[cfg(feature = "capi-all")]
         if cq.verbs.is_some() && cq.reads_own_events()? {
             may_sleep.write(cq.made()?.arm(wake)?);
             return Ok(());

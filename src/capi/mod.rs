@@ -34,7 +34,17 @@ mod raw;
 
 mod poll;
 
-#[cfg(feature = "verbs")]
+mod window;
+
+mod clock;
+
+#[cfg(feature = "capi-all")]
+mod routed;
+
+#[cfg(feature = "capi-all")]
+mod ethernet;
+
+#[cfg(feature = "capi-all")]
 mod verbs;
 
 /// Nothing can panic, but the compiler wants to know what would happen.

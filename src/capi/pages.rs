@@ -11,7 +11,7 @@ use super::region::{hide, ringbell_region, ringbell_remote_region};
 use super::request::{posting, require};
 use super::result::ringbell_result::{self, *};
 use super::rq::{Queue, ringbell_rq};
-use super::sq::{RINGBELL_RC, RINGBELL_UC, ringbell_sq};
+use super::sq::{RINGBELL_RC, ringbell_sq};
 use crate::{PageImmediate, PageList, Pages, RC, SharedReceiveQueue};
 
 /// With `RINGBELL_IMMEDIATE(value)`: every page carries the value, and not only the last.
@@ -110,7 +110,7 @@ pub extern "C" fn ringbell_write_pages(
 ) -> ringbell_result {
     const ON_EACH: u64 = RINGBELL_HAS_IMMEDIATE | RINGBELL_EACH_PAGE;
     post_pages(sq, pages, remaining, |sq, pages| {
-        let connected = matches!(sq.transport, RINGBELL_RC | RINGBELL_UC);
+        let connected = super::sq::connected(sq.transport);
         require(connected, RINGBELL_WRONG_TRANSPORT)?;
         let immediate = match (flags & 0xffff_ffff & !RINGBELL_MORE, (flags >> 32) as u32) {
             (0, 0) => PageImmediate::None,

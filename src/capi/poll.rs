@@ -80,8 +80,10 @@ pub struct ringbell_completion {
     pub origin: ringbell_origin,
     /// Set only for a `RINGBELL_FAILED_` or `RINGBELL_BAD_ENTRY_` result.
     pub fault: ringbell_fault,
-    /// Not set. Later fields go here, each with a flag.
-    pub reserved: [u64; 2],
+    /// For a success: when the NIC wrote it, for `ringbell_clock_nanoseconds`.
+    pub timestamp: u64,
+    /// Not set. A later field goes here, with a flag.
+    pub reserved: u64,
     /// Set only for `RINGBELL_UNDELIVERED`: the `bytes` that belong in the request's buffers.
     pub payload: [u8; 64],
 }
@@ -146,6 +148,7 @@ unsafe fn describe_success(done: &Completion, out: *mut ringbell_completion) {
             flags |= RINGBELL_WITH_ORIGIN | (u32::from(origin.has_grh) * RINGBELL_WITH_GRH);
         }
         (*out).id = done.id();
+        (*out).timestamp = done.timestamp();
         (*out).result = RINGBELL_OK;
         (*out).flags = flags;
         (*out).operation = code_of(done.operation());

@@ -7,7 +7,7 @@ use super::boundary::{call, given};
 use super::region::{ringbell_destination, ringbell_remote_address, ringbell_slice};
 use super::request::{self, *};
 use super::result::ringbell_result::{self, *};
-use super::sq::{RINGBELL_RC, RINGBELL_UD, ringbell_sq};
+use super::sq::{RINGBELL_RC, RINGBELL_UD, connected, ringbell_sq};
 use crate::mlx5::wqe::flag;
 use crate::{Inline, RC, UD};
 
@@ -52,11 +52,6 @@ macro_rules! try_fast_path {
         }
         crate::arch::rarely();
     };
-}
-
-#[inline(always)]
-fn connected(transport: u32) -> bool {
-    transport != RINGBELL_UD
 }
 
 #[inline(always)]

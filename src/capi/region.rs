@@ -52,13 +52,13 @@ enum Owner {
     /// The handle is in the caller's storage. A host region keeps its place in the table.
     Caller { _listed: Option<Region<'static>> },
     /// The handle is a box, and holds the registration.
-    #[cfg(feature = "verbs")]
+    #[cfg(feature = "capi-all")]
     Library {
         _registered: std::boxed::Box<dyn core::any::Any>,
     },
 }
 
-#[cfg(feature = "verbs")]
+#[cfg(feature = "capi-all")]
 impl ringbell_region {
     /// A handle that keeps `owner`, and with it the registration, until it is released. `host` is
     /// null for device memory.
@@ -79,7 +79,7 @@ impl ringbell_region {
     }
 
     /// What [`boxed`](Self::boxed) was given, if that was a `T`.
-    #[cfg(feature = "cuda")]
+    #[cfg(feature = "capi-all")]
     pub(super) fn owner<T: core::any::Any>(&self) -> Option<&T> {
         match &self.owner {
             Owner::Library { _registered: owner } => owner.downcast_ref(),
@@ -172,7 +172,7 @@ fn shifted(mut slice: Slice<'_>, by: i64) -> Slice<'_> {
 /// # Safety
 /// They are a valid `R`.
 #[inline(always)]
-unsafe fn inside<C, R>(opaque: &C) -> &R {
+pub(super) unsafe fn inside<C, R>(opaque: &C) -> &R {
     const { assert!(size_of::<R>() <= size_of::<C>() && align_of::<R>() <= align_of::<C>()) };
     // SAFETY: an `R` fits, and the rest is passed on to the caller.
     unsafe { &*core::ptr::from_ref(opaque).cast() }
@@ -310,7 +310,7 @@ pub unsafe extern "C" fn ringbell_region_release(region: *mut ringbell_region) {
         match region.as_ref().map(|region| &region.owner) {
             None => {}
             Some(Owner::Caller { .. }) => region.drop_in_place(),
-            #[cfg(feature = "verbs")]
+            #[cfg(feature = "capi-all")]
             Some(Owner::Library { .. }) => drop(std::boxed::Box::from_raw(region)),
         }
     }

@@ -7,11 +7,12 @@ use super::boundary::{Growable, array, call, given, read_sized};
 use super::post::{CONTROL_FLAGS, RINGBELL_HAS_IMMEDIATE, RINGBELL_MORE};
 use super::region::{ringbell_destination, ringbell_remote_address, ringbell_slice};
 use super::result::ringbell_result::{self, *};
-use super::sq::{RINGBELL_RC, RINGBELL_UD, ringbell_sq};
+use super::sq::{RINGBELL_DC, RINGBELL_RC, RINGBELL_UD, RINGBELL_XRC, connected, ringbell_sq};
+use super::window::ringbell_binding;
 use crate::arch::Segment;
 use crate::op::{Message, Op};
 use crate::queue::payload::{Direction, Payload, PayloadLimits, Size};
-use crate::{InlineGather, PostError, RC, Request, Slice, Source, UD};
+use crate::{InlineGather, PostError, RC, RemoteKey, Request, Slice, Source, UD};
 
 /// A request that does nothing. Signalled, it reports that all before it have completed.
 pub const RINGBELL_OP_NOP: u32 = 1;
@@ -33,10 +34,12 @@ pub const RINGBELL_OP_RECEIVE: u32 = 8;
 pub const RINGBELL_OP_RECEIVE_WRITE: u32 = 9;
 /// In completions only: a raw request of another opcode.
 pub const RINGBELL_OP_OTHER: u32 = 10;
-/// In completions only: the binding of a memory window.
+/// The binding of a memory window. The next request waits for it.
 pub const RINGBELL_OP_BIND: u32 = 11;
-/// In completions only: the invalidation of a local key.
+/// Closes a window of kind 2 that this QP bound. The next request waits for it.
 pub const RINGBELL_OP_INVALIDATE: u32 = 12;
+/// A SEND that also closes the peer's window of kind 2. Completions give `RINGBELL_OP_SEND`.
+pub const RINGBELL_OP_SEND_INVALIDATE: u32 = 13;
 
 /// The most non-empty pieces in one request. No queue allows as many slices.
 pub const RINGBELL_MAX_PIECES: usize = 64;
@@ -59,8 +62,8 @@ pub struct ringbell_request {
     pub size: usize,
     /// A `RINGBELL_OP_` value.
     pub operation: u32,
-    /// 0.
-    pub reserved: u32,
+    /// The key that an invalidation revokes.
+    pub key: u32,
     /// The id for its completion.
     pub id: u64,
     /// `RINGBELL_SIGNAL` and the other flags of a post.
@@ -76,12 +79,14 @@ pub struct ringbell_request {
     pub piece_count: usize,
     /// The peer's memory, for a WRITE, a READ or an atomic.
     pub remote: *const ringbell_remote_address,
-    /// Where a datagram goes.
+    /// Where a datagram goes, or a request of DC or XRC.
     pub destination: *const ringbell_destination,
     /// What a fetch-and-add adds, or what a compare-and-swap stores.
     pub value: u64,
     /// What a compare-and-swap compares with.
     pub expected: u64,
+    /// What a bind opens.
+    pub binding: *const ringbell_binding,
 }
 
 // SAFETY: it starts with its size, and is integers and raw pointers with no padding.
@@ -147,7 +152,7 @@ pub(super) fn with_slices<R>(
 
 /// Either kind of data, so that each operation is compiled once for both.
 #[derive(Clone, Copy)]
-enum Data<'d> {
+pub(super) enum Data<'d> {
     Slices(&'d [Slice<'d>]),
     Pieces(InlineGather<'d>),
 }
@@ -179,7 +184,7 @@ impl Payload for Data<'_> {
 impl ringbell_request {
     /// Pushes `request` with this one's id and flags.
     #[inline(always)]
-    fn finish<T, O: Op, P: Payload>(
+    pub(super) fn finish<T, O: Op, P: Payload>(
         &self,
         request: Request<'_, '_, T, O, P>,
     ) -> Result<(), ringbell_result> {
@@ -188,7 +193,7 @@ impl ringbell_request {
     }
 
     #[inline(always)]
-    fn finish_message<T, O: Message, P: Payload>(
+    pub(super) fn finish_message<T, O: Message, P: Payload>(
         &self,
         mut request: Request<'_, '_, T, O, P>,
     ) -> Result<(), ringbell_result> {
@@ -205,12 +210,17 @@ impl ringbell_request {
 /// Each of its pointers that the operation uses is null or valid.
 #[inline(never)]
 unsafe fn push(sq: &mut ringbell_sq, request: &ringbell_request) -> Result<u64, ringbell_result> {
+    let routed = matches!(sq.transport, RINGBELL_DC | RINGBELL_XRC);
+    let has_peer = routed || connected(sq.transport);
     let (suits, is_message) = match request.operation {
         RINGBELL_OP_NOP => (true, false),
-        RINGBELL_OP_SEND | RINGBELL_OP_WRITE => (sq.transport != RINGBELL_UD, true),
+        RINGBELL_OP_SEND | RINGBELL_OP_WRITE => (has_peer, true),
+        RINGBELL_OP_SEND_INVALIDATE | RINGBELL_OP_BIND | RINGBELL_OP_INVALIDATE => {
+            (has_peer, false)
+        }
         RINGBELL_OP_SEND_TO => (sq.transport == RINGBELL_UD, true),
         RINGBELL_OP_READ | RINGBELL_OP_FETCH_ADD | RINGBELL_OP_COMPARE_SWAP => {
-            (sq.transport == RINGBELL_RC, false)
+            (routed || sq.transport == RINGBELL_RC, false)
         }
         _ => return Err(RINGBELL_BAD_ARGUMENT),
     };
@@ -219,11 +229,10 @@ unsafe fn push(sq: &mut ringbell_sq, request: &ringbell_request) -> Result<u64, 
     if is_message && request.flags & RINGBELL_HAS_IMMEDIATE != 0 {
         allowed |= RINGBELL_HAS_IMMEDIATE | u64::MAX << 32;
     }
-    let takes_pieces = is_message && request.slice_count == 0;
+    let takes_pieces = (is_message || request.operation == RINGBELL_OP_SEND_INVALIDATE)
+        && request.slice_count == 0;
     require(
-        request.flags & !allowed == 0
-            && request.reserved == 0
-            && (takes_pieces || request.piece_count == 0),
+        request.flags & !allowed == 0 && (takes_pieces || request.piece_count == 0),
         RINGBELL_BAD_ARGUMENT,
     )?;
 
@@ -231,6 +240,12 @@ unsafe fn push(sq: &mut ringbell_sq, request: &ringbell_request) -> Result<u64, 
     unsafe {
         if request.operation == RINGBELL_OP_NOP {
             (sq.sender).push::<RC, _>(|batch| request.finish(batch.nop()))
+        } else if request.operation == RINGBELL_OP_BIND {
+            let binding = given(request.binding.as_ref())?.get();
+            (sq.sender).push::<RC, _>(|batch| request.finish(batch.bind(binding)))
+        } else if request.operation == RINGBELL_OP_INVALIDATE {
+            (sq.sender)
+                .push::<RC, _>(|batch| request.finish(batch.invalidate(RemoteKey(request.key))))
         } else if request.piece_count == 0 {
             let slices = array(request.slices, request.slice_count)?;
             with_slices(slices, |slices| dispatch(sq, request, Data::Slices(slices)))
@@ -259,6 +274,15 @@ unsafe fn dispatch(
     request: &ringbell_request,
     data: Data<'_>,
 ) -> Result<(), ringbell_result> {
+    #[cfg(feature = "capi-all")]
+    // SAFETY: passed on to the caller.
+    unsafe {
+        match sq.transport {
+            RINGBELL_DC => return super::routed::push::<crate::DC>(sq, request, data),
+            RINGBELL_XRC => return super::routed::push::<crate::XRC>(sq, request, data),
+            _ => {}
+        }
+    }
     if request.operation == RINGBELL_OP_SEND_TO {
         // SAFETY: passed on to the caller.
         let to = given(unsafe { request.destination.as_ref() })?.get();
@@ -270,6 +294,9 @@ unsafe fn dispatch(
         let value = request.value;
         match (request.operation, data) {
             (RINGBELL_OP_SEND, _) => request.finish_message(batch.send(data)),
+            (RINGBELL_OP_SEND_INVALIDATE, _) => {
+                request.finish(batch.send_invalidate(data, RemoteKey(request.key)))
+            }
             (RINGBELL_OP_WRITE, _) => request.finish_message(batch.write(data, remote()?)),
             (RINGBELL_OP_READ, Data::Slices(list)) => request.finish(batch.read(list, remote()?)),
             (RINGBELL_OP_FETCH_ADD, Data::Slices(&[result])) => {
@@ -301,7 +328,7 @@ fn single(
     ringbell_request {
         size: size_of::<ringbell_request>(),
         operation,
-        reserved: 0,
+        key: 0,
         id,
         flags,
         slices: untyped(slice).cast(),
@@ -309,9 +336,15 @@ fn single(
         pieces: core::ptr::null(),
         piece_count: 0,
         remote: target.cast(),
-        destination: target.cast(),
+        // These calls name no DC or XRC destination.
+        destination: if operation == RINGBELL_OP_SEND_TO {
+            target.cast()
+        } else {
+            core::ptr::null()
+        },
         value: 0,
         expected: 0,
+        binding: core::ptr::null(),
     }
 }
 

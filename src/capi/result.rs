@@ -63,6 +63,12 @@ pub enum ringbell_result {
     RINGBELL_WINDOWS_UNSUPPORTED = 120,
     /// The range of a window is longer than 2 GiB.
     RINGBELL_WINDOW_TOO_LONG = 121,
+    /// The region was registered without `RINGBELL_ACCESS_WINDOWS`.
+    RINGBELL_NOT_BINDABLE = 122,
+    /// An Ethernet frame is shorter than its header.
+    RINGBELL_FRAME_TOO_SHORT = 123,
+    /// The frame is another queue's, or has been released already.
+    RINGBELL_FRAME_NOT_HELD = 124,
 
     /// A description breaks one of its rules.
     RINGBELL_BAD_GEOMETRY = 200,
@@ -107,6 +113,8 @@ pub enum ringbell_result {
     RINGBELL_NO_DMA_BUF = 311,
     /// Writable device memory was refused, because a QP has scatter-to-CQE on by default.
     RINGBELL_SCATTER_TO_CQE = 312,
+    /// The device, its kernel driver or the process's rights lack a feature.
+    RINGBELL_UNSUPPORTED = 313,
 
     /// libcuda is missing, too old, a stub, or unlike the kernel's module.
     RINGBELL_NO_GPU_DRIVER = 350,
@@ -245,6 +253,9 @@ texts! {
         RINGBELL_BAD_PAGES <- BadPages,
         RINGBELL_WINDOWS_UNSUPPORTED <- WindowsUnsupported,
         RINGBELL_WINDOW_TOO_LONG <- WindowTooLong,
+        RINGBELL_NOT_BINDABLE <- NotBindable,
+        RINGBELL_FRAME_TOO_SHORT <- FrameTooShort,
+        RINGBELL_FRAME_NOT_HELD <- FrameNotHeld,
     }
     Status {
         RINGBELL_FAILED_LOCAL_LENGTH <- LocalLength,
@@ -313,6 +324,7 @@ texts! {
     RINGBELL_MISMATCH: c"the objects or settings do not go together",
     RINGBELL_EXCHANGE_FAILED: c"cannot exchange addresses with the peer",
     RINGBELL_NO_DMA_BUF: c"a dma-buf cannot be registered: that needs Linux 5.12 and rdma-core 34",
+    RINGBELL_UNSUPPORTED: c"the device does not offer this feature",
     RINGBELL_SCATTER_TO_CQE: c"a QP has scatter-to-CQE on by default: register device memory \
         before creating QPs, or create them with RINGBELL_QP_NO_SCATTER_TO_CQE",
     RINGBELL_NO_GPU_DRIVER: c"no usable NVIDIA driver: install it, or pass the GPUs into the container",
@@ -344,7 +356,7 @@ impl From<AttachError> for ringbell_result {
     }
 }
 
-#[cfg(feature = "verbs")]
+#[cfg(feature = "capi-all")]
 impl From<&crate::verbs::Error> for ringbell_result {
     fn from(error: &crate::verbs::Error) -> Self {
         use crate::verbs::Error;
@@ -359,6 +371,7 @@ impl From<&crate::verbs::Error> for ringbell_result {
             Error::NoRegister(_) => RINGBELL_NO_REGISTER,
             Error::Mismatch(_) => RINGBELL_MISMATCH,
             Error::Exchange(_) => RINGBELL_EXCHANGE_FAILED,
+            Error::Unsupported(_) => RINGBELL_UNSUPPORTED,
             Error::NoDmaBuf => RINGBELL_NO_DMA_BUF,
             Error::ScatterToCqe => RINGBELL_SCATTER_TO_CQE,
             Error::Attach(error) => error.into(),

@@ -36,10 +36,10 @@ pub(super) enum Queue {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Maker {
     Caller,
-    #[cfg(feature = "verbs")]
+    #[cfg(feature = "capi-all")]
     Qp,
     /// The queue that the core's is part of.
-    #[cfg(feature = "verbs")]
+    #[cfg(feature = "capi-all")]
     Library(NonNull<crate::verbs::SharedReceiveQueue>),
 }
 

@@ -23,6 +23,19 @@ pub const RINGBELL_UC: u32 = 3;
 /// Unreliable datagram: SEND of one MTU at most, to any destination.
 pub const RINGBELL_UD: u32 = 4;
 
+/// Raw Ethernet, for `ringbell_send_frame`. Like the next two, it only sends, and the freestanding
+/// library lacks it.
+pub const RINGBELL_ETHERNET: u32 = 8;
+/// The sending end of an extended reliable connection: the operations of RC, by `ringbell_post`.
+pub const RINGBELL_XRC: u32 = 9;
+/// A dynamically connected initiator: the operations of RC to any target, by `ringbell_post`.
+pub const RINGBELL_DC: u32 = 255;
+
+#[inline(always)]
+pub(super) fn connected(transport: u32) -> bool {
+    transport <= RINGBELL_UC
+}
+
 /// The queue refuses atomics.
 pub const RINGBELL_ATOMICS_NONE: u32 = 0;
 /// Atomics give the old value in the CPU's byte order, as under `IBV_ATOMIC_HCA`.
@@ -145,7 +158,7 @@ pub struct ringbell_send_ring {
     pub record: *mut u32,
     /// The QP's number.
     pub qp_number: u32,
-    /// `RINGBELL_RC`, `RINGBELL_UC` or `RINGBELL_UD`.
+    /// `RINGBELL_RC` or another transport.
     pub transport: u32,
     /// Its size in 64-byte blocks (`sq.wqe_cnt`): a power of two, at most 32768.
     pub blocks: u32,
@@ -155,7 +168,7 @@ pub struct ringbell_send_ring {
     pub max_slices: u32,
     /// The most inline bytes in one request (`max_inline_data`).
     pub max_inline: u32,
-    /// The port's MTU in bytes. Only datagram queues need it.
+    /// The port's MTU in bytes. Only UD needs it, and Ethernet, where it is the longest frame.
     pub mtu: u32,
     /// A `RINGBELL_ATOMICS_` value.
     pub atomics: u32,
@@ -176,7 +189,7 @@ pub struct ringbell_sq_info {
     pub size: usize,
     /// The QP's number.
     pub qp_number: u32,
-    /// `RINGBELL_RC`, `RINGBELL_UC` or `RINGBELL_UD`.
+    /// `RINGBELL_RC` or another transport.
     pub transport: u32,
     /// The most requests outstanding at once.
     pub depth: u32,
@@ -285,6 +298,18 @@ pub unsafe extern "C" fn ringbell_sq_attach(
                 RINGBELL_RC => cq.attach_send::<RC, _>(&ring, doorbell, lines)?,
                 RINGBELL_UC => (cq.attach_send::<UC, _>(&ring, doorbell, lines)?).into_untyped(),
                 RINGBELL_UD => (cq.attach_send::<UD, _>(&ring, doorbell, lines)?).into_untyped(),
+                #[cfg(feature = "capi-all")]
+                RINGBELL_ETHERNET => {
+                    (cq.attach_send::<crate::Ethernet, _>(&ring, doorbell, lines)?).into_untyped()
+                }
+                #[cfg(feature = "capi-all")]
+                RINGBELL_XRC => {
+                    (cq.attach_send::<crate::XRC, _>(&ring, doorbell, lines)?).into_untyped()
+                }
+                #[cfg(feature = "capi-all")]
+                RINGBELL_DC => {
+                    (cq.attach_send::<crate::DC, _>(&ring, doorbell, lines)?).into_untyped()
+                }
                 _ => return Err(RINGBELL_BAD_ARGUMENT.into()),
             }
         };

@@ -41,7 +41,10 @@ pub(crate) struct Cqe {
     pub source_lid: [u8; 2],
     /// Bits 29:28 say that a GRH is present, 27:24 are the service level, 23:0 the sender's QP.
     pub source: [u8; 4],
-    _unused_28: [u8; 4],
+    /// For an Ethernet frame, bits 0 to 2 say that layers 2 to 4 passed the NIC's checks.
+    #[cfg_attr(not(feature = "ethernet"), allow(dead_code))]
+    pub checks: u8,
+    _unused_29: [u8; 3],
     /// The low 24 bits are the queue's user index, or under CQE version 0 the SRQ's number.
     #[cfg_attr(not(feature = "xrc"), allow(dead_code))]
     user_index: [u8; 4],

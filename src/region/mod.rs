@@ -24,6 +24,8 @@ bitflags::bitflags! {
         const REMOTE_READ = 4;
         /// Peers may aim atomics here.
         const REMOTE_ATOMIC = 8;
+        /// Memory windows may be bound to it.
+        const WINDOWS = 16;
     }
 }
 

@@ -53,6 +53,9 @@ impl Window {
         if access.intersects(writes) && !own.access.contains(Access::LOCAL_WRITE) {
             return Err(PostError::NotWritable);
         }
+        if !own.access.contains(Access::WINDOWS) {
+            return Err(PostError::NotBindable);
+        }
         if len as u64 > umr::MAX_WINDOW {
             return Err(PostError::WindowTooLong);
         }

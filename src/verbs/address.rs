@@ -107,7 +107,7 @@ impl Address {
         )?;
         matching(
             self.qp_type == peer.qp_type,
-            "the peer's QP has another transport: both must be RC, UC or UD",
+            "the peer's QP has another transport: both must have the same",
         )?;
         matching(
             self.link_layer == peer.link_layer,

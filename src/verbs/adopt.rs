@@ -3,13 +3,13 @@
 use core::borrow::Borrow;
 use core::hash::BuildHasher;
 use core::num::NonZeroU32;
-use core::sync::atomic::AtomicBool;
 use std::hash::RandomState;
 use std::sync::Arc;
 
 use super::create::DomainParts;
 use super::error::matching;
 use super::handle::{Handle, Lines};
+use super::member::{Closer, Member};
 use super::queue_pair::{QpParts, query};
 use super::{CompletionQueue, Device, Error, QueuePair, ReceiveQueue, SharedReceiveQueue, sys};
 use crate::mlx5::MASK_24;
@@ -30,18 +30,23 @@ pub struct Adoption<'q> {
 pub(super) type Adopted<T, D> = (QueuePair<T, D>, Option<ReceiveQueue>);
 
 pub(super) fn qp_type<T: Transport>() -> sys::ibv_qp_type {
-    match (T::DATAGRAM, T::RELIABLE) {
-        (true, _) => sys::IBV_QPT_UD,
-        (false, true) => sys::IBV_QPT_RC,
-        (false, false) => sys::IBV_QPT_UC,
-    }
+    T::QP_TYPE
+}
+
+/// DC, XRC and Ethernet QPs have no receive queue.
+pub(crate) fn only_sends<T: Transport>() -> bool {
+    !matches!(
+        T::QP_TYPE,
+        sys::IBV_QPT_RC | sys::IBV_QPT_UC | sys::IBV_QPT_UD
+    )
 }
 
 /// libmlx5 changes the WQE format under these variables, and no query reveals it.
 pub(crate) fn refuse_signatures(variable: &str) -> Result<(), Error> {
     matching(
         std::env::var_os(variable).is_none(),
-        "WQE signatures are not supported: unset MLX5_QP_SIGNATURE and MLX5_SRQ_SIGNATURE",
+        "WQE signatures are not supported: unset MLX5_QP_SIGNATURE, MLX5_SRQ_SIGNATURE and \
+         MLX5_RWQ_SIGNATURE",
     )
 }
 
@@ -74,7 +79,7 @@ impl Device {
         self.require_own(made.context)?;
         matching(
             made.qp_type == qp_type::<T>(),
-            "the QP has another transport: adopt it as the RC, UC or UD that it was created as",
+            "the QP has another transport: adopt it as the one that it was created as",
         )?;
         let (_, initial) = query(self, &handle)?;
         let signal_all = initial.sq_sig_all != 0;
@@ -137,7 +142,11 @@ impl Device {
             // Even the smallest WQE that libmlx5 plans for has room for one.
             max_slices: limits.max_send_sge.max(1),
             max_inline: limits.max_inline_data,
-            mtu: self.0.port.mtu,
+            mtu: match T::QP_TYPE {
+                // Verbs does not report the Ethernet MTU. The port drops what is above it.
+                sys::IBV_QPT_RAW_PACKET => (1 << 14) - 1,
+                _ => self.0.port.mtu,
+            },
             atomics: self.0.atomics(),
             results_in_cqe,
             windows: self.attributes().max_mw > 0,
@@ -156,7 +165,6 @@ impl Device {
         let parts = Arc::new(QpParts {
             handle,
             number: made.qp_num,
-            closed: AtomicBool::new(false),
             send_storage: Lines::new(SendRing::lines(send_ring.blocks)),
             receive_storage: Lines::new(ReceiveRing::lines(receive_ring.entries)),
             shared: shared.map(|srq| srq.parts.clone()),
@@ -174,7 +182,7 @@ impl Device {
                 Some(srq) => receiver
                     .attach_shared(parts.number, &srq.core)
                     .map(|()| None),
-                None if receive_ring.entries == 0 => Ok(None),
+                None if receive_ring.entries == 0 || only_sends::<T>() => Ok(None),
                 None => {
                     (receiver.attach_receive(&receive_ring, parts.receive_storage.lend())).map(Some)
                 }
@@ -183,8 +191,14 @@ impl Device {
         };
         let receives =
             receives.inspect_err(|_| cq.core.detach_sender(parts.number, &mut |_| {}))?;
+        let closer = Closer::default();
         for cq in core::iter::once(cq).chain(receive_cq) {
-            cq.attached.push(parts.clone());
+            cq.attached.push(Member {
+                key: parts.number,
+                shared: shared.is_some(),
+                closed: closer.0.clone(),
+                _rings: parts.clone(),
+            });
         }
 
         core.set_ready(false);
@@ -198,6 +212,7 @@ impl Device {
             queue_key: 0,
             _scatters: None,
             parts,
+            _closer: closer,
         };
         Ok((qp, receives))
     }

@@ -2842,6 +2842,8 @@ pub struct verbs_ex_private {
 }
 pub struct Api {
     __library: ::libloading::Library,
+    pub ibv_wc_status_str:
+        unsafe extern "C" fn(status: ibv_wc_status) -> *const ::core::ffi::c_char,
     pub ibv_qp_to_qp_ex: unsafe extern "C" fn(qp: *mut ibv_qp) -> *mut ibv_qp_ex,
     pub ibv_get_device_list:
         unsafe extern "C" fn(num_devices: *mut ::core::ffi::c_int) -> *mut *mut ibv_device,
@@ -2977,6 +2979,7 @@ impl Api {
         L: Into<::libloading::Library>,
     {
         let __library = library.into();
+        let ibv_wc_status_str = unsafe { __library.get(b"ibv_wc_status_str\0") }.map(|sym| *sym)?;
         let ibv_qp_to_qp_ex = unsafe { __library.get(b"ibv_qp_to_qp_ex\0") }.map(|sym| *sym)?;
         let ibv_get_device_list =
             unsafe { __library.get(b"ibv_get_device_list\0") }.map(|sym| *sym)?;
@@ -3028,6 +3031,7 @@ impl Api {
             unsafe { __library.get(b"mlx5dv_is_supported\0") }.map(|sym| *sym)?;
         Ok(Api {
             __library,
+            ibv_wc_status_str,
             ibv_qp_to_qp_ex,
             ibv_get_device_list,
             ibv_free_device_list,
@@ -3068,6 +3072,9 @@ impl Api {
             mlx5dv_get_clock_info,
             mlx5dv_is_supported,
         })
+    }
+    pub unsafe fn ibv_wc_status_str(&self, status: ibv_wc_status) -> *const ::core::ffi::c_char {
+        unsafe { (self.ibv_wc_status_str)(status) }
     }
     pub unsafe fn ibv_qp_to_qp_ex(&self, qp: *mut ibv_qp) -> *mut ibv_qp_ex {
         unsafe { (self.ibv_qp_to_qp_ex)(qp) }

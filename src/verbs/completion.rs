@@ -9,9 +9,10 @@ use std::vec::Vec;
 use super::channel::Channel;
 use super::error::in_range;
 use super::handle::{Handle, Lines};
-use super::queue_pair::QpParts;
+use super::member::Member;
+use super::timestamps::Timestamps;
 use super::{Device, Error, SharedReceiveQueue, sys};
-use crate::{Capacity, CompletionRing, Outcome, Wake};
+use crate::{Capacity, Clock, CompletionRing, Outcome, Wake};
 
 /// Fields drop in order: each before what it depends on.
 pub(super) struct CqParts {
@@ -20,14 +21,68 @@ pub(super) struct CqParts {
     pub device: Device,
 }
 
+/// What a completion queue offers besides polling. Fill it in with `..Default::default()`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CompletionOptions {
+    /// A descriptor of its own to sleep on: see [`CompletionQueue::arm`].
+    pub events: bool,
+    /// Timestamps, in real time if the device offers that: see [`CompletionQueue::clock`].
+    pub timestamps: bool,
+}
+
+pub(super) fn create_cq(
+    device: &Device,
+    capacity: u32,
+    channel: Option<&Channel>,
+    timestamps: Option<Timestamps>,
+) -> Result<Handle<sys::ibv_cq>, Error> {
+    let (api, most) = (device.0.api, device.0.limits.max_cqe as u64);
+    in_range("a completion queue's capacity", capacity, 1, most)?;
+    let mut request = sys::ibv_cq_init_attr_ex {
+        cqe: capacity,
+        channel: channel.map_or(core::ptr::null_mut(), |open| open.handle.raw()),
+        wc_flags: timestamps.map_or(0, Timestamps::completion_flags),
+        ..Default::default()
+    };
+    // SAFETY: the context is open, an extended CQ starts with a classic one, and it is ours alone.
+    let handle = unsafe {
+        let cq = api.mlx5dv_create_cq(device.0.handle.raw(), &mut request, core::ptr::null_mut());
+        Handle::own(cq.cast(), api.ibv_destroy_cq)
+    };
+    handle.ok_or_else(|| Error::last_pinning("ibv_create_cq"))
+}
+
+/// # Safety
+/// The queue is a live one of `device`.
+pub(super) unsafe fn ring_of(
+    device: &Device,
+    handle: &Handle<sys::ibv_cq>,
+    capacity: Capacity,
+) -> Result<CompletionRing, Error> {
+    let (mut request, mut exposed) = (sys::mlx5dv_obj::default(), sys::mlx5dv_cq::default());
+    (request.cq.in_, request.cq.out) = (handle.raw(), &raw mut exposed);
+    // SAFETY: the queue is live, and the output is zeroed.
+    unsafe { device.0.expose(request, sys::MLX5DV_OBJ_CQ) }?;
+    Ok(CompletionRing {
+        buffer: exposed.buf.cast(),
+        entries: exposed.cqe_cnt,
+        entry_bytes: exposed.cqe_size,
+        record: exposed.dbrec,
+        capacity,
+        first_index: 0,
+        uar: exposed.cq_uar.cast(),
+        cq_number: exposed.cqn,
+    })
+}
+
 /// A completion queue.
 pub struct CompletionQueue {
     pub(super) core: crate::CompletionQueue<'static>,
     storage: Lines,
     /// How many QPs `storage` has room for.
     room: usize,
-    /// The poller reads these QPs' rings and ledgers, so they live until they are detached.
-    pub(super) attached: Vec<Arc<QpParts>>,
+    pub(super) attached: Vec<Member>,
+    timestamps: Option<Timestamps>,
     pub(super) parts: Arc<CqParts>,
 }
 
@@ -36,36 +91,27 @@ impl Device {
     ///
     /// Each QP reserves its send and receive depths in it.
     pub fn completion_queue(&self, capacity: u32) -> Result<CompletionQueue, Error> {
-        self.create_completion_queue(capacity, None)
+        self.completion_queue_with(capacity, &CompletionOptions::default())
     }
 
-    /// As [`completion_queue`](Self::completion_queue), with a descriptor of its own to sleep on:
-    /// see [`CompletionQueue::arm`].
-    pub fn completion_queue_with_events(&self, capacity: u32) -> Result<CompletionQueue, Error> {
-        self.create_completion_queue(capacity, Some(Channel::open(self)?))
-    }
-
-    fn create_completion_queue(
+    /// As [`completion_queue`](Self::completion_queue), with events or timestamps.
+    pub fn completion_queue_with(
         &self,
         capacity: u32,
-        channel: Option<Channel>,
+        options: &CompletionOptions,
     ) -> Result<CompletionQueue, Error> {
-        in_range(
-            "a completion queue's capacity",
-            capacity,
-            1,
-            self.0.limits.max_cqe as u64,
-        )?;
-        let (api, context) = (self.0.api, self.0.handle.raw());
-        let no_user_data = core::ptr::null_mut();
-        let events = (channel.as_ref()).map_or(core::ptr::null_mut(), |open| open.handle.raw());
-        // SAFETY: the context is open, and the new queue is ours alone.
-        unsafe {
-            let cq = api.ibv_create_cq(context, capacity as i32, no_user_data, events, 0);
-            let handle = Handle::own(cq, api.ibv_destroy_cq)
-                .ok_or_else(|| Error::last_pinning("ibv_create_cq"))?;
-            CompletionQueue::new(self, handle, channel, Capacity::Reserved)
-        }
+        let channel = options.events.then(|| Channel::open(self)).transpose()?;
+        let timestamps = options
+            .timestamps
+            .then(|| Timestamps::of(self))
+            .transpose()?;
+        let handle = create_cq(self, capacity, channel.as_ref(), timestamps)?;
+        // SAFETY: the queue is new and ours alone.
+        let queue = unsafe { CompletionQueue::new(self, handle, channel, Capacity::Reserved) }?;
+        Ok(CompletionQueue {
+            timestamps,
+            ..queue
+        })
     }
 
     /// Takes over polling a new completion queue that was made elsewhere. It is not destroyed.
@@ -99,20 +145,8 @@ impl CompletionQueue {
         channel: Option<Channel>,
         capacity: Capacity,
     ) -> Result<Self, Error> {
-        let (mut request, mut exposed) = (sys::mlx5dv_obj::default(), sys::mlx5dv_cq::default());
-        (request.cq.in_, request.cq.out) = (handle.raw(), &raw mut exposed);
-        // SAFETY: the queue is live, and the output is zeroed.
-        unsafe { device.0.expose(request, sys::MLX5DV_OBJ_CQ) }?;
-        let ring = CompletionRing {
-            buffer: exposed.buf.cast(),
-            entries: exposed.cqe_cnt,
-            entry_bytes: exposed.cqe_size,
-            record: exposed.dbrec,
-            capacity,
-            first_index: 0,
-            uar: exposed.cq_uar.cast(),
-            cq_number: exposed.cqn,
-        };
+        // SAFETY: passed on to the caller.
+        let ring = unsafe { ring_of(device, &handle, capacity) }?;
         let room = 8;
         let storage = Lines::new(CompletionRing::lines(room));
         // SAFETY: libmlx5 described the ring. It, the table and the storage are all kept with the
@@ -126,6 +160,7 @@ impl CompletionQueue {
             storage,
             room,
             attached: Vec::new(),
+            timestamps: None,
             parts: Arc::new(CqParts {
                 handle,
                 channel,
@@ -184,9 +219,16 @@ impl CompletionQueue {
         self.channel().map(Channel::fd)
     }
 
+    /// The clock of this queue's [timestamps](crate::Completion::timestamp). It makes no system
+    /// call. Get it again at least once a second, since the kernel steers a free-running one.
+    pub fn clock(&self) -> Result<Clock, Error> {
+        let missing = "the completion queue has no timestamps: ask for them when creating it";
+        (self.timestamps.ok_or(Error::Mismatch(missing))?).clock(&self.parts.device)
+    }
+
     fn channel(&self) -> Result<&Channel, Error> {
         self.parts.channel.as_ref().ok_or(Error::Mismatch(
-            "the completion queue has no events: create it with `completion_queue_with_events`",
+            "the completion queue has no events: ask `completion_queue_with` for them",
         ))
     }
 
@@ -203,15 +245,15 @@ impl CompletionQueue {
 
     fn reap_where(
         &mut self,
-        wanted: impl Fn(&crate::CompletionQueue<'_>, &QpParts) -> bool,
+        wanted: impl Fn(&crate::CompletionQueue<'_>, &Member) -> bool,
         report: &mut dyn FnMut(Outcome),
     ) {
         let mut index = 0;
         while let Some(qp) = self.attached.get(index) {
             if qp.closed.load(Acquire) && wanted(&self.core, qp) {
                 // If `report` panics, the QP is still listed and so still alive.
-                self.core.detach_sender(qp.number, report);
-                self.core.detach_receiver(qp.number, report);
+                self.core.detach_sender(qp.key, report);
+                self.core.detach_receiver(qp.key, report);
                 self.attached.swap_remove(index);
             } else {
                 index += 1;
@@ -221,8 +263,8 @@ impl CompletionQueue {
 
     /// Makes room for one more QP.
     pub(super) fn prepare(&mut self) -> Result<(), Error> {
-        let loses_nothing = |core: &crate::CompletionQueue<'_>, qp: &QpParts| {
-            qp.shared.is_none() || !core.holds_receives_of(qp.number)
+        let loses_nothing = |core: &crate::CompletionQueue<'_>, qp: &Member| {
+            !qp.shared || !core.holds_receives_of(qp.key)
         };
         self.reap_where(loses_nothing, &mut |_| {});
         if self.attached.len() == self.room {

@@ -10,6 +10,16 @@ use super::queue_pair::query;
 use super::{Address, Device, Error, LinkLayer, QueuePair, sys};
 use crate::{Access, Connected, Destination, Doorbell, Transport, UD};
 
+/// The attributes that a connected QP needs for RTR, and that a reliable one needs besides for
+/// answering and for asking.
+pub(super) const PEER: u32 =
+    sys::IBV_QP_AV | sys::IBV_QP_PATH_MTU | sys::IBV_QP_DEST_QPN | sys::IBV_QP_RQ_PSN;
+pub(super) const RESPONDER: u32 = sys::IBV_QP_MAX_DEST_RD_ATOMIC | sys::IBV_QP_MIN_RNR_TIMER;
+const REQUESTER: u32 = sys::IBV_QP_TIMEOUT
+    | sys::IBV_QP_RETRY_CNT
+    | sys::IBV_QP_RNR_RETRY
+    | sys::IBV_QP_MAX_QP_RD_ATOMIC;
+
 /// How packets reach a peer, and how long a reliable connection keeps trying. Fill it in with
 /// `..Default::default()`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,31 +59,46 @@ impl Default for Path {
 impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
     /// Takes a QP in RESET as far as it can go with no peer.
     pub(super) fn start(&mut self) -> Result<(), Error> {
-        let context = &self.parts.device.0;
-        let mut rights = Access::REMOTE_WRITE;
-        rights.set(Access::REMOTE_READ, T::RELIABLE);
-        rights.set(
-            Access::REMOTE_ATOMIC,
-            T::RELIABLE && context.atomics().is_some(),
-        );
+        let device = &self.parts.device;
         let attributes = sys::ibv_qp_attr {
-            port_num: context.port.number,
             qkey: self.queue_key,
-            qp_access_flags: rights.bits(),
             sq_psn: self.first_psn,
-            ..Default::default()
+            ..device.admission(T::RELIABLE)
         };
-        let admission = if T::DATAGRAM {
-            sys::IBV_QP_QKEY
-        } else {
-            sys::IBV_QP_ACCESS_FLAGS
+        let mask = match T::QP_TYPE {
+            sys::IBV_QPT_RAW_PACKET => 0,
+            sys::IBV_QPT_DRIVER => sys::IBV_QP_PKEY_INDEX,
+            sys::IBV_QPT_UD => sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_QKEY,
+            _ => sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_ACCESS_FLAGS,
         };
-        let mask = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | admission;
+        let mask = mask | sys::IBV_QP_PORT;
         (self.parts).modify("ibv_modify_qp to INIT", sys::IBV_QPS_INIT, attributes, mask)?;
-        if T::DATAGRAM {
-            self.finish(attributes, 0, 0)?;
+        match T::QP_TYPE {
+            sys::IBV_QPT_RAW_PACKET => self.finish(attributes, 0, 0),
+            sys::IBV_QPT_UD => self.finish(attributes, 0, sys::IBV_QP_SQ_PSN),
+            #[cfg(feature = "dc")]
+            sys::IBV_QPT_DRIVER => self.finish(
+                device.dc_attributes(&self.address())?,
+                sys::IBV_QP_AV | sys::IBV_QP_PATH_MTU,
+                sys::IBV_QP_SQ_PSN | REQUESTER,
+            ),
+            _ => Ok(()),
         }
-        Ok(())
+    }
+
+    /// Connects a QP that has one peer.
+    pub(super) fn connect_any(&mut self, peer: &Address, path: &Path) -> Result<(), Error> {
+        let attributes = (self.parts.device).connection_attributes(&self.address(), peer, path)?;
+        match query(&self.parts.device, &self.parts.handle)?.0.qp_state {
+            sys::IBV_QPS_RESET => self.start()?,
+            state => matching(
+                state == sys::IBV_QPS_INIT,
+                "the QP has been connected already: create a new one for a new connection",
+            )?,
+        }
+        let responder = RESPONDER * u32::from(T::QP_TYPE == sys::IBV_QPT_RC);
+        let requester = REQUESTER * u32::from(T::RELIABLE);
+        self.finish(attributes, PEER | responder, sys::IBV_QP_SQ_PSN | requester)
     }
 
     /// Goes from INIT to RTS, setting the attributes in one mask at each step.
@@ -83,7 +108,6 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
         to_receive: u32,
         to_send: u32,
     ) -> Result<(), Error> {
-        let to_send = to_send | sys::IBV_QP_SQ_PSN;
         (self.parts).modify(
             "ibv_modify_qp to RTR",
             sys::IBV_QPS_RTR,
@@ -102,6 +126,95 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
 }
 
 impl Device {
+    /// The port, and what peers may do, for a QP's move to INIT.
+    fn admission(&self, reliable: bool) -> sys::ibv_qp_attr {
+        let mut rights = Access::REMOTE_WRITE;
+        rights.set(Access::REMOTE_READ, reliable);
+        rights.set(
+            Access::REMOTE_ATOMIC,
+            reliable && self.0.atomics().is_some(),
+        );
+        sys::ibv_qp_attr {
+            port_num: self.port().number,
+            qp_access_flags: rights.bits(),
+            ..Default::default()
+        }
+    }
+
+    /// Takes a DC or XRC target to RTR, where it stays.
+    #[cfg(any(feature = "dc", feature = "xrc"))]
+    pub(super) fn start_target(
+        &self,
+        target: &Handle<sys::ibv_qp>,
+        attributes: sys::ibv_qp_attr,
+        to_receive: u32,
+    ) -> Result<(), Error> {
+        use super::queue_pair::modify;
+        let mask = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS;
+        modify(
+            self,
+            target,
+            "ibv_modify_qp to INIT",
+            sys::IBV_QPS_INIT,
+            self.admission(true),
+            mask,
+        )?;
+        modify(
+            self,
+            target,
+            "ibv_modify_qp to RTR",
+            sys::IBV_QPS_RTR,
+            attributes,
+            to_receive,
+        )
+    }
+
+    /// All that a connection from `own` to `peer` may need for RTR and RTS.
+    pub(super) fn connection_attributes(
+        &self,
+        own: &Address,
+        peer: &Address,
+        path: &Path,
+    ) -> Result<sys::ibv_qp_attr, Error> {
+        let route = self.route(own, peer, path)?;
+        in_range("timeout", path.timeout, 0, 31)?;
+        in_range("retries", path.retries, 0, 7)?;
+        in_range("receiver_retries", path.receiver_retries, 0, 7)?;
+        in_range("receiver_delay", path.receiver_delay, 0, 31)?;
+        let reads_at_once = self.0.limits.max_qp_init_rd_atom.clamp(0, 128) as u8;
+        Ok(sys::ibv_qp_attr {
+            ah_attr: route,
+            // 256 bytes is 1, and each doubling adds one.
+            path_mtu: own.mtu.min(peer.mtu).ilog2() - 7,
+            dest_qp_num: peer.qp_number,
+            rq_psn: peer.first_psn,
+            sq_psn: own.first_psn,
+            max_dest_rd_atomic: own.max_reads,
+            max_rd_atomic: reads_at_once.min(peer.max_reads),
+            min_rnr_timer: path.receiver_delay,
+            timeout: path.timeout,
+            retry_cnt: path.retries,
+            rnr_retry: path.receiver_retries,
+            ..Default::default()
+        })
+    }
+
+    /// A route as requests carry it.
+    pub(super) fn address_vector(&self, mut route: sys::ibv_ah_attr) -> Result<[u8; 48], Error> {
+        let context = &self.0;
+        let (mut request, mut exposed) = (sys::mlx5dv_obj::default(), sys::mlx5dv_ah::default());
+        // SAFETY: the domain is live. The vector is 48 bytes in the handle, and is copied before
+        // that is destroyed: the NIC knows nothing of handles.
+        unsafe {
+            let created = context.api.ibv_create_ah(context.pd.raw(), &mut route);
+            let handle = Handle::own(created, context.api.ibv_destroy_ah)
+                .ok_or_else(|| Error::last("ibv_create_ah"))?;
+            (request.ah.in_, request.ah.out) = (handle.raw(), &raw mut exposed);
+            context.expose(request, sys::MLX5DV_OBJ_AH)?;
+            Ok(exposed.av.cast::<[u8; 48]>().read())
+        }
+    }
+
     /// The address vector from a QP of this device at `own` to `peer`, for connecting a QP or
     /// making an address handle with verbs calls. It fails if the two cannot talk.
     pub fn route(
@@ -160,47 +273,7 @@ impl<T: Connected, D: Borrow<Doorbell>> QueuePair<T, D> {
 
     /// Connects to `peer` on `path`, with the smaller of the two ports' MTUs.
     pub fn connect_with(&mut self, peer: &Address, path: &Path) -> Result<(), Error> {
-        let route = self.parts.device.route(&self.address(), peer, path)?;
-        in_range("timeout", path.timeout, 0, 31)?;
-        in_range("retries", path.retries, 0, 7)?;
-        in_range("receiver_retries", path.receiver_retries, 0, 7)?;
-        in_range("receiver_delay", path.receiver_delay, 0, 31)?;
-        match query(&self.parts.device, &self.parts.handle)?.0.qp_state {
-            sys::IBV_QPS_RESET => self.start()?,
-            state => matching(
-                state == sys::IBV_QPS_INIT,
-                "the QP has been connected already: create a new one for a new connection",
-            )?,
-        }
-
-        let own = self.address();
-        let reads_at_once = self.parts.device.0.limits.max_qp_init_rd_atom.clamp(0, 128) as u8;
-        let attributes = sys::ibv_qp_attr {
-            ah_attr: route,
-            // 256 bytes is 1, and each doubling adds one.
-            path_mtu: own.mtu.min(peer.mtu).ilog2() - 7,
-            dest_qp_num: peer.qp_number,
-            rq_psn: peer.first_psn,
-            sq_psn: own.first_psn,
-            max_dest_rd_atomic: own.max_reads,
-            max_rd_atomic: reads_at_once.min(peer.max_reads),
-            min_rnr_timer: path.receiver_delay,
-            timeout: path.timeout,
-            retry_cnt: path.retries,
-            rnr_retry: path.receiver_retries,
-            ..Default::default()
-        };
-        let mut to_receive =
-            sys::IBV_QP_AV | sys::IBV_QP_PATH_MTU | sys::IBV_QP_DEST_QPN | sys::IBV_QP_RQ_PSN;
-        let mut to_send = 0;
-        if T::RELIABLE {
-            to_receive |= sys::IBV_QP_MAX_DEST_RD_ATOMIC | sys::IBV_QP_MIN_RNR_TIMER;
-            to_send |= sys::IBV_QP_TIMEOUT
-                | sys::IBV_QP_RETRY_CNT
-                | sys::IBV_QP_RNR_RETRY
-                | sys::IBV_QP_MAX_QP_RD_ATOMIC;
-        }
-        self.finish(attributes, to_receive, to_send)
+        self.connect_any(peer, path)
     }
 }
 
@@ -219,22 +292,11 @@ impl<D: Borrow<Doorbell>> QueuePair<UD, D> {
 
     pub(super) fn destination_on(
         &self,
-        mut route: sys::ibv_ah_attr,
+        route: sys::ibv_ah_attr,
         qp_number: u32,
         queue_key: u32,
     ) -> Result<Destination, Error> {
-        let context = &self.parts.device.0;
-        let (mut request, mut exposed) = (sys::mlx5dv_obj::default(), sys::mlx5dv_ah::default());
-        // SAFETY: the domain is live. The vector is 48 bytes in the handle, and is copied before
-        // that is destroyed: the NIC knows nothing of handles.
-        unsafe {
-            let created = context.api.ibv_create_ah(context.pd.raw(), &mut route);
-            let handle = Handle::own(created, context.api.ibv_destroy_ah)
-                .ok_or_else(|| Error::last("ibv_create_ah"))?;
-            (request.ah.in_, request.ah.out) = (handle.raw(), &raw mut exposed);
-            context.expose(request, sys::MLX5DV_OBJ_AH)?;
-            let vector = exposed.av.cast::<[u8; 48]>().read();
-            Ok(Destination::new(vector, qp_number, queue_key))
-        }
+        let vector = self.parts.device.address_vector(route)?;
+        Ok(Destination::new(vector, qp_number, queue_key))
     }
 }

@@ -36,3 +36,8 @@ impl<T: Transport, D: Borrow<Doorbell>> HasCore for QueuePair<T, D> {
     type Core = SendQueue<'static, T, D>;
     const OFFSET: usize = core::mem::offset_of!(Self, core);
 }
+
+impl HasCore for super::FrameQueue {
+    type Core = crate::FrameQueue<'static>;
+    const OFFSET: usize = core::mem::offset_of!(Self, core);
+}

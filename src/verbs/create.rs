@@ -9,7 +9,7 @@ use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::adopt::{Adopted, qp_type, refuse_signatures};
+use super::adopt::{Adopted, only_sends, qp_type, refuse_signatures};
 use super::error::{OTHER_DEVICE, in_range, matching};
 use super::handle::{Handle, api, extended};
 use super::{
@@ -110,6 +110,8 @@ struct Shape {
     queue_key: u32,
 }
 
+const ONLY_SENDS: &str = "a QP of this transport only sends: use `create_sender`";
+
 /// Wraps a new QP's `Doorbell` as the QP will hold it.
 type Hold<'q, D> = Box<dyn FnOnce(Doorbell) -> D + 'q>;
 
@@ -125,7 +127,8 @@ pub struct QueuePairBuilder<'q, T, D = Doorbell> {
 }
 
 impl Device {
-    /// Starts to create a QP of transport `T`: [`RC`](crate::RC), [`UC`](crate::UC) or [`UD`].
+    /// Starts to create a QP of transport `T`: [`RC`](crate::RC), [`UC`](crate::UC) or [`UD`], or with their
+    /// features `DC`, `XRC` or `Ethernet`.
     pub fn queue_pair<T: Transport>(&self) -> QueuePairBuilder<'_, T> {
         let limits = sys::ibv_qp_cap {
             max_send_wr: 128,
@@ -241,6 +244,7 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
         self,
         cq: &mut CompletionQueue,
     ) -> Result<(QueuePair<T, D>, ReceiveQueue), Error> {
+        matching(!only_sends::<T>(), ONLY_SENDS)?;
         let (limits, most) = (self.shape.limits, &self.device.0.limits);
         in_range(
             "receive_depth",
@@ -265,6 +269,8 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
         shared: &SharedReceiveQueue,
         cq: &mut CompletionQueue,
     ) -> Result<QueuePair<T, D>, Error> {
+        matching(!only_sends::<T>(), ONLY_SENDS)?;
+        shared.require_basic()?;
         matching(
             T::RELIABLE || T::DATAGRAM,
             "a UC QP cannot use a shared receive queue: give it a receive queue of its own",
@@ -276,6 +282,15 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
         Ok(self.build(cq, Some(shared))?.0)
     }
 
+    /// As [`create`](Self::create), for a QP that receives no messages. DC, XRC and Ethernet QPs are
+    /// made this way, and the first and last can send at once.
+    pub fn create_sender(mut self, cq: &mut CompletionQueue) -> Result<QueuePair<T, D>, Error> {
+        let limits = &mut self.shape.limits;
+        (limits.max_recv_wr, limits.max_recv_sge, self.receive_cq) = (0, 0, None);
+        self.shape.scatter_to_cqe = Some(false);
+        Ok(self.build(cq, None)?.0)
+    }
+
     fn build(
         mut self,
         cq: &mut CompletionQueue,
@@ -283,6 +298,13 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
     ) -> Result<Adopted<T, D>, Error> {
         refuse_signatures("MLX5_QP_SIGNATURE")?;
         let (device, shape) = (self.device, self.shape);
+        match T::QP_TYPE {
+            #[cfg(feature = "xrc")]
+            sys::IBV_QPT_XRC_SEND => device.require_xrc()?,
+            #[cfg(feature = "ethernet")]
+            sys::IBV_QPT_RAW_PACKET => device.require_ethernet()?,
+            _ => {}
+        }
         let most = &device.0.limits;
         in_range(
             "send_depth",
@@ -374,17 +396,22 @@ fn create_qp(
     scatter_to_cqe: bool,
 ) -> Result<Handle<sys::ibv_qp>, Error> {
     let mut mlx5 = sys::mlx5dv_qp_init_attr::default();
+    if request.qp_type == sys::IBV_QPT_DRIVER {
+        mlx5.comp_mask = sys::MLX5DV_QP_INIT_ATTR_MASK_DC.into();
+        mlx5.dc_init_attr.dc_type = sys::MLX5DV_DCTYPE_DCI;
+    }
     if !scatter_to_cqe {
-        mlx5.comp_mask = sys::MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS.into();
+        mlx5.comp_mask |= u64::from(sys::MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS);
         mlx5.create_flags = sys::MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE;
     }
     let (api, limits) = (device.0.api, request.cap);
     // libmlx5 answers ENOMEM to a ring that is too large, which would read as a memlock limit.
     const RING_BYTES: u64 = 64 << 15;
-    let header = if request.qp_type == sys::IBV_QPT_UD {
-        64
-    } else {
-        32
+    let header = match request.qp_type {
+        sys::IBV_QPT_DRIVER => 80,
+        sys::IBV_QPT_UD | sys::IBV_QPT_RAW_PACKET => 64,
+        sys::IBV_QPT_XRC_SEND => 48,
+        _ => 32,
     };
     let payload = (u64::from(limits.max_inline_data) + 4).max(16 * u64::from(limits.max_send_sge));
     let deepest = RING_BYTES / (header + payload).next_multiple_of(64);
@@ -406,6 +433,10 @@ fn create_qp(
         Error::Call { error, .. } if error.raw_os_error() == Some(libc::EINVAL) => Error::Mismatch(
             "the device refused the QP's limits: lower `max_inline`, `send_slices` or the depths",
         ),
+        #[cfg(feature = "dc")]
+        other if request.qp_type == sys::IBV_QPT_DRIVER => super::dc::refusal(other),
+        #[cfg(feature = "ethernet")]
+        other if request.qp_type == sys::IBV_QPT_RAW_PACKET => super::frames::refusal(other),
         other => other,
     })
 }

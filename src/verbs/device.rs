@@ -230,6 +230,18 @@ impl Device {
         &self.0.limits
     }
 
+    /// What `mlx5dv_query_device` reports, with the parts that `wanted` names.
+    pub(super) fn mlx5_attributes(&self, wanted: u32) -> Result<sys::mlx5dv_context, Error> {
+        let mut attributes = sys::mlx5dv_context {
+            comp_mask: wanted.into(),
+            ..Default::default()
+        };
+        // SAFETY: the context is open, and `attributes` is writable.
+        let code =
+            unsafe { (self.0.api).mlx5dv_query_device(self.0.handle.raw(), &mut attributes) };
+        status("mlx5dv_query_device", code).map(|()| attributes)
+    }
+
     /// The port in use.
     pub fn port(&self) -> &Port {
         &self.0.port

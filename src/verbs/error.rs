@@ -10,6 +10,9 @@ use crate::AttachError;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
+    /// The device, its kernel driver or this process's rights lack a feature.
+    #[error("this device does not offer {0}")]
+    Unsupported(&'static str),
     /// libmlx5 or libibverbs could not be loaded.
     #[error(
         "cannot load rdma-core ({0}): install version 32 or later, which is the packages \

@@ -29,7 +29,6 @@ pub(crate) fn extended(context: *mut sys::ibv_context) -> *const sys::verbs_cont
 type Destroy<T> = unsafe extern "C" fn(*mut T) -> c_int;
 
 /// A verbs object, which is destroyed on drop unless it is someone else's.
-#[derive(Debug)]
 pub(crate) struct Handle<T> {
     object: NonNull<T>,
     destroy: Option<Destroy<T>>,
@@ -73,6 +72,12 @@ impl<T> Handle<T> {
     fn destroy(&mut self) -> bool {
         // SAFETY: the object is ours, and taking `destroy` makes this its only call.
         (self.destroy.take()).is_none_or(|destroy| unsafe { destroy(self.raw()) } == 0)
+    }
+}
+
+impl<T> core::fmt::Debug for Handle<T> {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        self.object.fmt(f)
     }
 }
 

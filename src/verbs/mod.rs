@@ -26,20 +26,31 @@ pub(crate) mod adopt;
 mod channel;
 mod completion;
 mod connect;
-#[cfg(feature = "capi")]
+#[cfg(feature = "capi-all")]
 pub(crate) mod cores;
 pub(crate) mod create;
+#[cfg(feature = "dc")]
+mod dc;
 mod device;
 mod device_region;
 pub(crate) mod error;
+#[cfg(feature = "ethernet")]
+mod frames;
 pub(crate) mod handle;
 mod loopback;
+mod member;
 mod port;
 mod queue_pair;
+#[cfg(feature = "rdma-sys")]
+mod rdma_sys;
 pub(crate) mod receive;
 mod region;
 mod reply;
 mod scatter;
+mod timestamps;
+mod window;
+#[cfg(feature = "xrc")]
+mod xrc;
 
 /// Generated bindings to libibverbs and libmlx5, for adopting objects and for calls that ringbell
 /// does not wrap.
@@ -52,17 +63,26 @@ mod scatter;
 #[path = "bindings.rs"]
 pub mod sys;
 
+#[cfg(feature = "rdma-sys")]
+pub use self::rdma_sys::FromRdmaSys;
 pub use address::Address;
 pub use adopt::Adoption;
-pub use completion::CompletionQueue;
+pub use completion::{CompletionOptions, CompletionQueue};
 pub use connect::Path;
 pub use create::{QueuePairBuilder, ThreadDomain};
+#[cfg(feature = "dc")]
+pub use dc::DcTarget;
 pub use device::{Device, DeviceOptions};
 pub use device_region::DeviceRegion;
 pub use error::Error;
+#[cfg(feature = "ethernet")]
+pub use frames::{FrameOptions, FrameQueue};
 pub use port::{LinkLayer, Port};
 pub use queue_pair::QueuePair;
 pub use receive::{ReceiveQueue, SharedOptions, SharedReceiveQueue};
 pub use region::Region;
 #[cfg(feature = "cuda")]
 pub(crate) use region::page_size;
+pub use window::Window;
+#[cfg(feature = "xrc")]
+pub use xrc::{XrcDomain, XrcTarget};

@@ -3,8 +3,6 @@
 use core::borrow::Borrow;
 use core::fmt;
 use core::ops::Deref;
-use core::sync::atomic::AtomicBool;
-use core::sync::atomic::Ordering::Release;
 use core::time::Duration;
 use std::sync::{Arc, PoisonError};
 use std::time::Instant;
@@ -13,6 +11,7 @@ use super::completion::CqParts;
 use super::create::DomainParts;
 use super::error::status;
 use super::handle::{Handle, Lines};
+use super::member::Closer;
 use super::receive::SrqParts;
 use super::scatter::ByDefault;
 use super::{Device, Error, sys};
@@ -23,8 +22,6 @@ use crate::{Batch, Doorbell, RC, SendQueue, Signalling, Simd, Transport};
 pub(super) struct QpParts {
     pub handle: Handle<sys::ibv_qp>,
     pub number: u32,
-    /// The `QueuePair` is gone, and the NIC has been stopped.
-    pub closed: AtomicBool,
     pub send_storage: Lines,
     pub receive_storage: Lines,
     pub shared: Option<Arc<SrqParts>>,
@@ -39,15 +36,10 @@ impl QpParts {
         &self,
         call: &'static str,
         state: sys::ibv_qp_state,
-        mut attributes: sys::ibv_qp_attr,
+        attributes: sys::ibv_qp_attr,
         mask: u32,
     ) -> Result<(), Error> {
-        attributes.qp_state = state;
-        let (api, mask) = (self.device.0.api, (mask | sys::IBV_QP_STATE) as i32);
-        // SAFETY: the QP is live, and only its one `QueuePair` modifies it.
-        status(call, unsafe {
-            api.ibv_modify_qp(self.handle.raw(), &mut attributes, mask)
-        })
+        modify(&self.device, &self.handle, call, state, attributes, mask)
     }
 
     /// Fails the QP, and waits until it has completed each receive that it took from its SRQ.
@@ -110,6 +102,22 @@ impl QpParts {
     }
 }
 
+pub(super) fn modify(
+    device: &Device,
+    qp: &Handle<sys::ibv_qp>,
+    call: &'static str,
+    state: sys::ibv_qp_state,
+    mut attributes: sys::ibv_qp_attr,
+    mask: u32,
+) -> Result<(), Error> {
+    attributes.qp_state = state;
+    let mask = (mask | sys::IBV_QP_STATE) as i32;
+    // SAFETY: the QP is live, and only its one owner modifies it.
+    status(call, unsafe {
+        device.0.api.ibv_modify_qp(qp.raw(), &mut attributes, mask)
+    })
+}
+
 /// A QP's state and limits.
 pub(super) fn query(
     device: &Device,
@@ -137,6 +145,8 @@ pub struct QueuePair<T: Transport = RC, D: Borrow<Doorbell> = Doorbell> {
     pub(super) queue_key: u32,
     pub(super) _scatters: Option<ByDefault>,
     pub(super) parts: Arc<QpParts>,
+    /// It drops once the NIC has been stopped.
+    pub(super) _closer: Closer,
 }
 
 impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
@@ -193,7 +203,6 @@ impl<T: Transport, D: Borrow<Doorbell>> Drop for QueuePair<T, D> {
             Default::default(),
             0,
         );
-        parts.closed.store(true, Release);
     }
 }
 

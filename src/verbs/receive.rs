@@ -5,8 +5,9 @@ use core::ops::Deref;
 use std::sync::Arc;
 
 use super::adopt::refuse_signatures;
-use super::error::{in_range, status};
+use super::error::{in_range, matching, status};
 use super::handle::{Handle, Lines};
+use super::member::{Closer, Keep};
 use super::queue_pair::QpParts;
 use super::{Device, Error, sys};
 use crate::{AttachError, PostError, ReceiveBatch, SharedReceiveBatch, SharedReceiveRing};
@@ -69,9 +70,29 @@ impl Default for SharedOptions {
     }
 }
 
+impl SharedOptions {
+    pub(super) fn check(&self, device: &Device) -> Result<sys::ibv_srq_attr, Error> {
+        let most = &device.0.limits;
+        in_range(
+            "a shared receive queue's depth",
+            self.depth,
+            1,
+            most.max_srq_wr as u64,
+        )?;
+        in_range("max_slices", self.max_slices, 1, most.max_srq_sge as u64)?;
+        Ok(sys::ibv_srq_attr {
+            max_wr: self.depth,
+            max_sge: self.max_slices,
+            srq_limit: 0,
+        })
+    }
+}
+
+/// Fields drop in order: each before what it depends on.
 pub(super) struct SrqParts {
     pub handle: Handle<sys::ibv_srq>,
     _storage: Lines,
+    _needs: Option<Keep>,
     pub device: Device,
 }
 
@@ -79,6 +100,8 @@ pub(super) struct SrqParts {
 pub struct SharedReceiveQueue {
     pub(super) core: crate::SharedReceiveQueue<'static>,
     pub(super) parts: Arc<SrqParts>,
+    /// An XRC queue is itself a member of its completion queue.
+    pub(super) xrc: Option<Closer>,
 }
 
 impl Device {
@@ -88,27 +111,17 @@ impl Device {
         options: &SharedOptions,
     ) -> Result<SharedReceiveQueue, Error> {
         refuse_signatures("MLX5_SRQ_SIGNATURE")?;
-        let (api, limits) = (self.0.api, &self.0.limits);
-        in_range(
-            "a shared receive queue's depth",
-            options.depth,
-            1,
-            limits.max_srq_wr as u64,
-        )?;
-        in_range(
-            "max_slices",
-            options.max_slices,
-            1,
-            limits.max_srq_sge as u64,
-        )?;
-        let mut request = sys::ibv_srq_init_attr::default();
-        (request.attr.max_wr, request.attr.max_sge) = (options.depth, options.max_slices);
+        let api = self.0.api;
+        let mut request = sys::ibv_srq_init_attr {
+            attr: options.check(self)?,
+            ..Default::default()
+        };
         // SAFETY: the domain is live, and the new queue is ours alone.
         unsafe {
             let srq = api.ibv_create_srq(self.0.pd.raw(), &mut request);
             let handle = Handle::own(srq, api.ibv_destroy_srq)
                 .ok_or_else(|| Error::last_pinning("ibv_create_srq"))?;
-            SharedReceiveQueue::new(self, handle, options.depth, options.several_cqs)
+            SharedReceiveQueue::new(self, handle, options.depth, options.several_cqs, None)
         }
     }
 
@@ -133,7 +146,7 @@ impl Device {
                 "ibv_query_srq",
                 self.0.api.ibv_query_srq(srq, &mut attributes),
             )?;
-            SharedReceiveQueue::new(self, handle, attributes.max_wr, several_cqs)
+            SharedReceiveQueue::new(self, handle, attributes.max_wr, several_cqs, None)
         }
     }
 }
@@ -163,11 +176,12 @@ pub(crate) fn shared_ring(
 impl SharedReceiveQueue {
     /// # Safety
     /// The queue is a live one of `device`, and is as `adopt_shared_receive_queue` requires.
-    unsafe fn new(
+    pub(super) unsafe fn new(
         device: &Device,
         handle: Handle<sys::ibv_srq>,
         depth: u32,
         several_cqs: bool,
+        needs: Option<Keep>,
     ) -> Result<Self, Error> {
         let (mut request, mut exposed) = (sys::mlx5dv_obj::default(), sys::mlx5dv_srq::default());
         (request.srq.in_, request.srq.out) = (handle.raw(), &raw mut exposed);
@@ -180,9 +194,21 @@ impl SharedReceiveQueue {
         let parts = Arc::new(SrqParts {
             handle,
             _storage: storage,
+            _needs: needs,
             device: device.clone(),
         });
-        Ok(Self { core, parts })
+        Ok(Self {
+            core,
+            parts,
+            xrc: None,
+        })
+    }
+
+    pub(super) fn require_basic(&self) -> Result<(), Error> {
+        matching(
+            self.xrc.is_none(),
+            "an XRC receive queue serves only the senders of its domain",
+        )
     }
 
     /// Starts a run of receives that the NIC will be told of together.

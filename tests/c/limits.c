@@ -149,7 +149,7 @@ CASE(unknown_flags_and_operations_are_refused)
     ringbell_request wrong[] = {valid, valid, valid, valid};
     wrong[0].operation = 0;
     wrong[1].operation = RINGBELL_OP_RECEIVE;
-    wrong[2].reserved = 1;
+    wrong[2].operation = RINGBELL_OP_SEND_INVALIDATE + 1;
     wrong[3].pieces = &(ringbell_piece){"x", 1};
     wrong[3].piece_count = 1;
     for (size_t i = 0; i < COUNT(wrong); i++)

@@ -8,6 +8,11 @@ use ringbell_sim::Profile;
 
 use crate::{Rig, assert_says, connect};
 
+const EVENTS: ringbell::verbs::CompletionOptions = ringbell::verbs::CompletionOptions {
+    events: true,
+    timestamps: false,
+};
+
 /// Waits for the descriptor to be readable, for `milliseconds` at most.
 fn readable(cq: &CompletionQueue, milliseconds: i32) -> bool {
     let mut wanted = libc::pollfd {
@@ -22,7 +27,7 @@ fn readable(cq: &CompletionQueue, milliseconds: i32) -> bool {
 #[test]
 fn the_descriptor_is_readable_from_the_wanted_completion_until_the_next_arm() {
     let rig = Rig::new(Profile::INFINIBAND);
-    let mut cq = rig.device.completion_queue_with_events(1024).unwrap();
+    let mut cq = rig.device.completion_queue_with(1024, &EVENTS).unwrap();
     let (mut a, _) = rig.device.queue_pair::<RC>().create(&mut cq).unwrap();
     let (mut b, mut receives) = rig.device.queue_pair::<RC>().create(&mut cq).unwrap();
     connect(&mut a, &mut b);
@@ -43,7 +48,7 @@ fn the_descriptor_is_readable_from_the_wanted_completion_until_the_next_arm() {
 #[test]
 fn no_wake_up_is_lost_while_the_nic_races_the_sleeper() {
     let rig = Rig::new(Profile::INFINIBAND);
-    let mut cq = rig.device.completion_queue_with_events(1024).unwrap();
+    let mut cq = rig.device.completion_queue_with(1024, &EVENTS).unwrap();
     let (mut qp, _) = rig.device.queue_pair::<RC>().create(&mut cq).unwrap();
     qp.connect(&qp.address()).unwrap();
     let _running = rig.nic.sim().spawn();
@@ -59,6 +64,6 @@ fn no_wake_up_is_lost_while_the_nic_races_the_sleeper() {
 fn a_queue_without_events_says_how_to_get_them() {
     let rig = Rig::new(Profile::INFINIBAND);
     let mut cq = rig.device.completion_queue(16).unwrap();
-    assert_says(cq.arm(Wake::Any), "completion_queue_with_events");
-    assert_says(cq.event_fd(), "completion_queue_with_events");
+    assert_says(cq.arm(Wake::Any), "completion_queue_with");
+    assert_says(cq.event_fd(), "completion_queue_with");
 }

@@ -2,10 +2,13 @@
 
 mod bench;
 mod doctor;
+mod output;
 mod run;
+mod selftest;
 mod sim;
 mod stock;
 mod supervise;
+mod traffic;
 
 use clap::{Parser, Subcommand};
 use std::process::ExitCode;
@@ -24,8 +27,13 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Bench(bench::Args),
+    /// Measure bandwidth and message rate between two sides, like perftest's ib_*_bw
+    Bw(traffic::Args),
     Doctor(doctor::Args),
+    /// Measure latency between two sides, like perftest's ib_*_lat
+    Lat(traffic::Args),
     Run(run::Args),
+    Selftest(selftest::Args),
     Sim(sim::Args),
 }
 
@@ -33,7 +41,10 @@ fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Bench(args) => bench::run(args),
         Command::Doctor(args) => doctor::run(args),
+        Command::Bw(args) => traffic::run(traffic::Measure::Bw, args),
+        Command::Lat(args) => traffic::run(traffic::Measure::Lat, args),
         Command::Run(args) => run::run(args),
+        Command::Selftest(args) => selftest::run(args),
         Command::Sim(args) => sim::run(args),
     };
     result.unwrap_or_else(|error| {

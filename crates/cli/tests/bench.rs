@@ -280,7 +280,7 @@ fn without_peers_it_measures_ringbell_and_names_the_packages() {
     let arguments = format!("--case send {NO_LIBRARY}");
     let [table, advice] = run(&mut bench(&arguments), true);
     assert!(
-        table.contains("ringbell") && !table.contains("libmlx5"),
+        table.contains("ringbell") && !table.contains("  libmlx5"),
         "{table}"
     );
     for phrase in [

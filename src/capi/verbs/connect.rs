@@ -12,9 +12,11 @@ use crate::capi::boundary::{Growable, Refusal, call, given, read_sized, set_up, 
 use crate::capi::poll::{RINGBELL_WITH_GRH, RINGBELL_WITH_ORIGIN, ringbell_completion};
 use crate::capi::region::{hide, ringbell_destination};
 use crate::capi::result::ringbell_result::{self, *};
-use crate::capi::sq::{RINGBELL_RC, RINGBELL_UC, RINGBELL_UD};
+use crate::capi::sq::*;
 use crate::verbs::{Address, Error, Path, QueuePair, sys};
-use crate::{Connected, Destination, Doorbell, Origin, RC, Transport, UC, UD};
+use crate::{
+    DC, DcDestination, Destination, Doorbell, Ethernet, Origin, RC, Transport, UC, UD, XRC,
+};
 
 /// What a QP of any type can do.
 pub(super) trait AnyQp {
@@ -33,6 +35,28 @@ pub(super) trait DatagramQp: AnyQp {
     fn reply(&self, origin: &Origin, header: &[u8; 40], key: u32) -> Result<Destination, Error>;
 }
 
+pub(super) trait DcQp: AnyQp {
+    fn destination(&self, target: &Address, key: u64, path: &Path) -> Result<DcDestination, Error>;
+}
+
+impl<D: Borrow<Doorbell>> DcQp for QueuePair<DC, D> {
+    fn destination(&self, target: &Address, key: u64, path: &Path) -> Result<DcDestination, Error> {
+        self.destination(target, key, path)
+    }
+}
+
+impl<D: Borrow<Doorbell>> ConnectedQp for QueuePair<XRC, D> {
+    fn connect(&mut self, peer: &Address, path: &Path) -> Result<(), Error> {
+        self.connect_to(peer, path)
+    }
+
+    fn connect_over(&mut self, _: &mut TcpStream) -> Result<(), Error> {
+        Err(Error::Mismatch(
+            "an XRC QP connects to a target: use ringbell_xrc_accept and ringbell_qp_connect",
+        ))
+    }
+}
+
 impl<T: Transport, D: Borrow<Doorbell>> AnyQp for QueuePair<T, D> {
     fn address(&self) -> Address {
         self.address()
@@ -47,15 +71,21 @@ impl<T: Transport, D: Borrow<Doorbell>> AnyQp for QueuePair<T, D> {
     }
 }
 
-impl<T: Connected, D: Borrow<Doorbell>> ConnectedQp for QueuePair<T, D> {
-    fn connect(&mut self, peer: &Address, path: &Path) -> Result<(), Error> {
-        self.connect_with(peer, path)
-    }
+macro_rules! connected {
+    ($($transport:ident),*) => {$(
+        impl<D: Borrow<Doorbell>> ConnectedQp for QueuePair<$transport, D> {
+            fn connect(&mut self, peer: &Address, path: &Path) -> Result<(), Error> {
+                self.connect_with(peer, path)
+            }
 
-    fn connect_over(&mut self, stream: &mut TcpStream) -> Result<(), Error> {
-        self.connect_over(stream)
-    }
+            fn connect_over(&mut self, stream: &mut TcpStream) -> Result<(), Error> {
+                self.connect_over(stream)
+            }
+        }
+    )*};
 }
+
+connected!(RC, UC);
 
 impl<D: Borrow<Doorbell>> DatagramQp for QueuePair<UD, D> {
     fn destination(&self, peer: &Address, path: &Path) -> Result<Destination, Error> {
@@ -72,6 +102,8 @@ impl<D: Borrow<Doorbell>> DatagramQp for QueuePair<UD, D> {
 pub(super) enum Kind {
     Connected(NonNull<dyn ConnectedQp>),
     Datagram(NonNull<dyn DatagramQp>),
+    Dc(NonNull<dyn DcQp>),
+    Ethernet(NonNull<dyn AnyQp>),
 }
 
 impl Kind {
@@ -79,6 +111,8 @@ impl Kind {
         match self {
             Self::Connected(qp) => qp,
             Self::Datagram(qp) => qp,
+            Self::Dc(qp) => qp,
+            Self::Ethernet(qp) => qp,
         }
     }
 }
@@ -105,7 +139,10 @@ macro_rules! erase {
 erase!(
     RC = RINGBELL_RC as Connected,
     UC = RINGBELL_UC as Connected,
-    UD = RINGBELL_UD as Datagram
+    UD = RINGBELL_UD as Datagram,
+    XRC = RINGBELL_XRC as Connected,
+    DC = RINGBELL_DC as Dc,
+    Ethernet = RINGBELL_ETHERNET as Ethernet
 );
 
 impl ringbell_qp {
@@ -115,11 +152,11 @@ impl ringbell_qp {
     }
 
     fn connected(&mut self) -> Result<&mut dyn ConnectedQp, Refusal> {
-        let text = "a UD QP has no connection: use ringbell_qp_destination";
+        let text = "only RC, UC and XRC QPs have a connection: for UD use ringbell_qp_destination";
         match self.kind {
             // SAFETY: as `Kind` says.
             Kind::Connected(mut qp) => Ok(unsafe { qp.as_mut() }),
-            Kind::Datagram(_) => Err(Refusal::new(RINGBELL_WRONG_TRANSPORT, &text)),
+            _ => Err(Refusal::new(RINGBELL_WRONG_TRANSPORT, &text)),
         }
     }
 
@@ -128,7 +165,7 @@ impl ringbell_qp {
         match self.kind {
             // SAFETY: as `Kind` says.
             Kind::Datagram(qp) => Ok(unsafe { qp.as_ref() }),
-            Kind::Connected(_) => Err(Refusal::new(RINGBELL_WRONG_TRANSPORT, &text)),
+            _ => Err(Refusal::new(RINGBELL_WRONG_TRANSPORT, &text)),
         }
     }
 }
@@ -189,7 +226,7 @@ macro_rules! convert_path {
 
 /// # Safety
 /// `path` is null, or has as many bytes as it says.
-unsafe fn read_path(path: *const ringbell_path) -> Result<Path, ringbell_result> {
+pub(super) unsafe fn read_path(path: *const ringbell_path) -> Result<Path, ringbell_result> {
     if path.is_null() {
         return Ok(Path::default());
     }
@@ -222,7 +259,7 @@ pub extern "C" fn ringbell_qp_address(
 }
 
 /// Connects to `peer` on `path`, or on the default one if that is null. Send only once the peer has
-/// connected too. RC and UC.
+/// connected too. RC, UC and XRC.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_qp_connect(
     qp: Option<&mut ringbell_qp>,

@@ -7,10 +7,8 @@ use std::boxed::Box;
 // The header has this order.
 pub(super) mod device;
 
-mod memory;
-
-#[cfg(feature = "cuda")]
 mod gpu;
+mod memory;
 
 mod queues;
 
@@ -18,8 +16,9 @@ pub(super) mod qp;
 
 mod connect;
 
+mod extras;
+
 /// cbindgen:ignore
-#[cfg(feature = "shaped")]
 mod shaped;
 
 fn leak<T>(value: T) -> NonNull<T> {

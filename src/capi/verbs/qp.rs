@@ -11,13 +11,14 @@ use crate::capi::boundary::{Growable, Refusal, given, known_flags, read_options,
 use crate::capi::cq::ringbell_cq;
 use crate::capi::result::ringbell_result::{self, *};
 use crate::capi::rq::{Maker, Queue, ringbell_rq};
-use crate::capi::sq::{RINGBELL_RC, RINGBELL_UC, RINGBELL_UD, ringbell_doorbell, ringbell_sq};
+use crate::capi::sq::*;
+use crate::verbs::adopt::only_sends;
 use crate::verbs::cores::HasCore;
 use crate::verbs::{
     Adoption, CompletionQueue, Device, QueuePair, QueuePairBuilder, ReceiveQueue,
     SharedReceiveQueue, ThreadDomain, sys,
 };
-use crate::{Doorbell, RC, UC, UD};
+use crate::{DC, Doorbell, Ethernet, RC, UC, UD, XRC};
 
 /// A flag of a new QP: it takes no doorbell register of its own, and does without BlueFlame.
 pub const RINGBELL_QP_NO_BLUEFLAME: u32 = 1;
@@ -83,7 +84,7 @@ pub struct ringbell_qp_options {
     pub srq: *const ringbell_rq,
     /// A register to share, in place of one of the QP's own.
     pub thread_domain: *const ringbell_thread_domain,
-    /// `RINGBELL_RC`, which is the default, `RINGBELL_UC` or `RINGBELL_UD`.
+    /// `RINGBELL_RC`, which is the default, or another transport.
     pub transport: u32,
     /// The most send requests outstanding at once, 128 by default.
     pub send_depth: u32,
@@ -210,6 +211,7 @@ fn build<'q, T: Erase, D: Borrow<Doorbell> + 'static>(
     }
     Ok(ringbell_qp::owning(match queues.shared {
         Some(shared) => (builder.create_on(shared, queues.cq)?, None),
+        None if only_sends::<T>() => (builder.create_sender(queues.cq)?, None),
         None => (builder.create(queues.cq)).map(|(qp, receives)| (qp, Some(receives)))?,
     }))
 }
@@ -260,12 +262,17 @@ pub unsafe extern "C" fn ringbell_qp_create(
             (0 | RINGBELL_RC, None) => create(device.queue_pair::<RC>(), &options, domain, queues),
             (RINGBELL_UC, None) => create(device.queue_pair::<UC>(), &options, domain, queues),
             (RINGBELL_UD, None) => create(device.queue_pair::<UD>(), &options, domain, queues),
+            (RINGBELL_XRC, None) => create(device.queue_pair::<XRC>(), &options, domain, queues),
+            (RINGBELL_DC, None) => create(device.queue_pair::<DC>(), &options, domain, queues),
+            (RINGBELL_ETHERNET, None) => {
+                create(device.queue_pair::<Ethernet>(), &options, domain, queues)
+            }
             (RINGBELL_UD, Some(key)) => {
                 create(device.queue_pair().queue_key(key), &options, domain, queues)
             }
             _ => Err(Refusal::new(
                 RINGBELL_BAD_ARGUMENT,
-                &"the transport must be RINGBELL_RC, _UC or _UD, and only UD has a queue_key",
+                &"the transport is unknown, or is not UD and has a queue_key",
             )),
         }?);
         Ok(())

@@ -13,10 +13,12 @@ use crate::capi::poll::{reporter, ringbell_report_fn};
 use crate::capi::result::ringbell_result::{self, *};
 use crate::capi::rq::{Maker, Queue, RINGBELL_SRQ_SEVERAL_CQS, ringbell_rq};
 use crate::verbs::cores::HasCore;
-use crate::verbs::{CompletionQueue, SharedOptions, SharedReceiveQueue, sys};
+use crate::verbs::{CompletionOptions, CompletionQueue, SharedOptions, SharedReceiveQueue, sys};
 
 /// A flag of `ringbell_cq_create`: the queue gets a descriptor to sleep on.
 pub const RINGBELL_CQ_EVENTS: u32 = 2;
+/// A flag of `ringbell_cq_create`: timestamps, in real time if the device offers that.
+pub const RINGBELL_CQ_TIMESTAMPS: u32 = 4;
 
 const NO_EVENTS: &str = "the completion queue has no events: create it with RINGBELL_CQ_EVENTS";
 
@@ -46,7 +48,7 @@ impl ringbell_cq {
 }
 
 impl ringbell_rq {
-    fn owning(queue: SharedReceiveQueue) -> *mut Self {
+    pub(super) fn owning(queue: SharedReceiveQueue) -> *mut Self {
         let owner = leak(queue);
         let (queue, made_by) = (Queue::Shared(HasCore::core(owner)), Maker::Library(owner));
         leak(Self { queue, made_by }).as_ptr()
@@ -63,7 +65,7 @@ impl ringbell_rq {
 }
 
 /// Creates a completion queue that holds at least `capacity` completions. Each QP reserves its send
-/// and receive depths in it. `flags` is `RINGBELL_CQ_EVENTS` or 0.
+/// and receive depths in it. The flags are `RINGBELL_CQ_EVENTS` and `RINGBELL_CQ_TIMESTAMPS`.
 #[unsafe(no_mangle)]
 pub extern "C" fn ringbell_cq_create(
     device: Option<&ringbell_device>,
@@ -73,11 +75,10 @@ pub extern "C" fn ringbell_cq_create(
 ) -> ringbell_result {
     set_up(|| {
         let (device, cq) = (&given(device)?.0, given(cq)?);
-        let queue = if known_flags(flags, RINGBELL_CQ_EVENTS)?(RINGBELL_CQ_EVENTS) {
-            device.completion_queue_with_events(capacity)
-        } else {
-            device.completion_queue(capacity)
-        };
+        let has = known_flags(flags, RINGBELL_CQ_EVENTS | RINGBELL_CQ_TIMESTAMPS)?;
+        let (events, timestamps) = (has(RINGBELL_CQ_EVENTS), has(RINGBELL_CQ_TIMESTAMPS));
+        let queue =
+            device.completion_queue_with(capacity, &CompletionOptions { events, timestamps });
         cq.write(ringbell_cq::owning(queue?));
         Ok(())
     })

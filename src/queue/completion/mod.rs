@@ -4,6 +4,8 @@ mod arm;
 mod detach;
 mod directory;
 mod entries;
+#[cfg(feature = "ethernet")]
+pub(crate) mod frames;
 mod immediates;
 mod outcome;
 mod poll;

@@ -103,6 +103,12 @@ impl Completion {
             .then(|| RemoteKey(u32::from_be_bytes(self.immediate)))
     }
 
+    /// When the NIC wrote it, for [`Clock::nanoseconds`](crate::Clock::nanoseconds).
+    #[inline(always)]
+    pub fn timestamp(&self) -> u64 {
+        u64::from_be_bytes(self.timestamp)
+    }
+
     /// Whether the sender marked a received message as solicited.
     #[inline(always)]
     pub fn is_solicited(&self) -> bool {

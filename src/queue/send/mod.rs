@@ -8,6 +8,8 @@ pub(crate) mod dc;
 mod encoder;
 #[cfg(feature = "capi")]
 pub(crate) mod erased;
+#[cfg(feature = "ethernet")]
+pub(crate) mod ethernet;
 pub mod op;
 mod pages;
 mod poster;

@@ -8,6 +8,8 @@ use crate::mlx5::wqe::{self, ADDRESS_VECTOR_BYTES};
 use crate::queue::payload::{Direction, Estimate, PayloadLimits};
 use crate::{Access, PostError, RemoteAddress};
 
+#[cfg(feature = "ethernet")]
+pub use super::ethernet::SendFrame;
 #[cfg(any(feature = "dc", feature = "xrc"))]
 pub use super::routed::To;
 pub use super::window::{Bind, Invalidate, SendInvalidate};

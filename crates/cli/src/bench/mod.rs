@@ -22,14 +22,14 @@ mod rig;
 mod timing;
 mod ucx;
 
-use anyhow::{Context, Result, ensure};
+use crate::output::{print, save, svg_file};
+use anyhow::{Result, ensure};
 use case::Setting;
 use clap::builder::PossibleValuesParser;
 use path::Path;
 use peers::Peers;
 use plan::Plan;
 use report::Report;
-use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -98,18 +98,6 @@ fn seconds(text: &str) -> Result<Duration> {
     Ok(Duration::try_from_secs_f64(text.parse()?)?)
 }
 
-/// Checked before the run, which a slip would waste.
-fn svg_file(text: &str) -> Result<PathBuf> {
-    let file = PathBuf::from(text);
-    let is_svg = file
-        .extension()
-        .is_some_and(|it| it.eq_ignore_ascii_case("svg"));
-    ensure!(is_svg, "the plot is SVG, so its name must end in .svg");
-    let directory = file.with_file_name(".");
-    ensure!(directory.is_dir(), "its directory does not exist");
-    Ok(file)
-}
-
 /// An empty filter lets everything through.
 fn allows<T: PartialEq<U>, U>(filter: &[T], value: U) -> bool {
     filter.is_empty() || filter.iter().any(|wanted| *wanted == value)
@@ -154,13 +142,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
         (_, true) => report.csv()?,
         _ => report.to_string(),
     };
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => return Err(error.into()),
-        _ => {}
-    }
+    print(&text)?;
     if let Some(file) = &args.plot {
-        let written = std::fs::write(file, report.svg()?);
-        written.with_context(|| format!("cannot write {}", file.display()))?;
+        save(file, &report.svg()?)?;
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -10,6 +10,8 @@ mod problems;
 mod sysfs;
 mod text;
 
+pub use nic::is_simulated;
+
 use serde::Serialize;
 use std::io::Write;
 use std::process::ExitCode;

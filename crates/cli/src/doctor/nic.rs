@@ -210,9 +210,9 @@ impl Nic {
         let directory = sysfs::at("class/infiniband").join(&name);
         let board = sysfs::read(directory.join("board_id"));
         let mut nic = Self {
+            simulated: is_simulated(&name),
             name,
             mlx5,
-            simulated: board.as_deref() == Some("RINGBELL_SIM"),
             pci_address: sysfs::target_of(&directory.join("device")),
             board,
             ..Default::default()
@@ -242,4 +242,9 @@ pub fn list(api: &sys::Api) -> Vec<Nic> {
     };
     nics.sort_by_key(|nic| (nic.name.len(), nic.name.clone()));
     nics
+}
+
+pub fn is_simulated(device: &str) -> bool {
+    let board = sysfs::at("class/infiniband").join(device).join("board_id");
+    sysfs::read(board).as_deref() == Some("RINGBELL_SIM")
 }

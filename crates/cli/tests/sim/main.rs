@@ -7,4 +7,5 @@ mod faults;
 mod launch;
 mod rig;
 mod stock;
+mod traffic;
 mod transports;

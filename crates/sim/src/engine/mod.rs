@@ -6,6 +6,7 @@ mod dc;
 mod device_writes;
 mod dma;
 mod doorbell;
+mod ethernet;
 mod objects;
 pub(crate) mod packet;
 mod qp;
@@ -31,6 +32,7 @@ pub use transport::Transport;
 pub(crate) use cq::{Arming, CqSetup};
 pub(crate) use dma::Dma;
 pub(crate) use doorbell::RecordWord;
+pub(crate) use ethernet::{Flow, Striding};
 pub(crate) use packet::{Route, Wire};
 pub(crate) use qp::{Attributes, QpSetup};
 pub(crate) use receive_queue::ReceiveSetup;
@@ -60,6 +62,7 @@ pub(crate) struct Engine {
     qpns: Range<u32>,
     qps: BTreeMap<u32, Qp>,
     xrc_domains: BTreeMap<Pd, XrcDomain>,
+    flows: BTreeMap<u32, Flow>,
     qpns_issued: u32,
     last_number: u32,
     /// The QP whose turn came last.
@@ -78,6 +81,7 @@ impl Engine {
             qpns: 0xa1_b2c3..0xff_0000,
             qps: BTreeMap::new(),
             xrc_domains: BTreeMap::new(),
+            flows: BTreeMap::new(),
             qpns_issued: 0,
             last_number: 0x400,
             last_served: 0,

@@ -202,7 +202,7 @@ impl Qp {
         }
     }
 
-    fn cqe<'p>(&self, kind: Kind, counter: u16, payload: &'p [u8]) -> Cqe<'p> {
+    pub(super) fn cqe<'p>(&self, kind: Kind, counter: u16, payload: &'p [u8]) -> Cqe<'p> {
         Cqe {
             kind,
             qpn: self.qpn,
@@ -239,7 +239,8 @@ impl Qp {
         if self.state == QpState::Reset || self.setup.transport.is_target() {
             return;
         }
-        if shared.config.doorbells == Doorbells::Records {
+        let sends = self.setup.transport != Transport::Ethernet || self.setup.send_ring.len() != 0;
+        if sends && shared.config.doorbells == Doorbells::Records {
             self.publish(self.setup.record.load_word(1) as u16, shared);
             self.sq.rung = self.sq.posted.len();
         }

@@ -1,6 +1,6 @@
 //! Receive queues: the cyclic ring of one QP, and the linked list that several share.
 
-use super::{Dma, Event, Pd, Report, XrcSetup};
+use super::{Dma, Event, Pd, Report, Striding, XrcSetup};
 use crate::Rule;
 use crate::wire::wqe::Pointer;
 use crate::wire::{SEGMENT, be16};
@@ -53,6 +53,7 @@ pub(crate) struct ReceiveQueue {
     pub setup: ReceiveSetup,
     /// An SRQ reports once when it holds fewer WQEs than this.
     pub limit: u32,
+    pub striding: Option<Striding>,
     owner: Owner,
     posted: VecDeque<Receive>,
     is_posted: Vec<bool>,
@@ -71,6 +72,7 @@ impl ReceiveQueue {
         Self {
             setup,
             limit: 0,
+            striding: None,
             owner,
             posted: VecDeque::new(),
             is_posted,
@@ -104,6 +106,7 @@ impl ReceiveQueue {
             .part(self.slot(counter) * stride, stride)
             .to_vec();
         let (link, list) = match self.owner {
+            Owner::Qp(_) if self.striding.is_some() => (0, &bytes[SEGMENT..]),
             Owner::Qp(_) => (0, &bytes[..]),
             Owner::Srq(_) => (be16(&bytes, 2), &bytes[SEGMENT..]),
         };

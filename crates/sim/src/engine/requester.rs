@@ -5,9 +5,11 @@ use super::send_queue::{Stage, Wait};
 use super::{Access, Event, MAX_MESSAGE, PORT_MTU, Qp, Shared};
 use crate::wire::cqe::Kind;
 use crate::wire::wqe::{Piece, Pointer, Rejection, Wqe};
-use crate::wire::{MASK_24, Status, array};
+use crate::wire::{MASK_24, Status, array, checksum};
 use crate::{AtomicReply, QpState, Rule, Transport};
 use std::ops::Range;
+
+const LONGEST_FRAME: u32 = (1 << 14) - 1;
 
 /// The wait that an RNR timer code stands for, in nanoseconds.
 fn rnr_wait(code: u8) -> u64 {
@@ -33,10 +35,10 @@ impl Qp {
         }
         let (length, limit) = (
             wqe.length(),
-            if self.setup.transport == Transport::Ud {
-                PORT_MTU
-            } else {
-                MAX_MESSAGE
+            match self.setup.transport {
+                Transport::Ud => PORT_MTU,
+                Transport::Ethernet => LONGEST_FRAME,
+                _ => MAX_MESSAGE,
             },
         );
         if length > limit as usize {
@@ -229,6 +231,10 @@ impl Qp {
                 .report
                 .bad_wqe(Rule::Ownership, self.qpn, detail, wqe);
         }
+        if wqe.checksums != 0 {
+            checksum::fill(payload, wqe.checksums);
+        }
+
         let posted = &mut self.sq.posted[position];
         let is_local = request.opcode.is_local();
         posted.ticket = request.ticket;
@@ -236,7 +242,7 @@ impl Qp {
             false => Stage::Sending {
                 sent: sent + PACKET_BYTES,
             },
-            true if is_local => Stage::Done,
+            true if is_local || request.transport == Transport::Ethernet => Stage::Done,
             true => Stage::Sent,
         };
         self.sq.next += usize::from(request.is_last());

@@ -134,6 +134,12 @@ impl Engine {
             let Some(request) = qp.emit(&mut payload, &mut self.shared) else {
                 continue;
             };
+            if request.transport == crate::Transport::Ethernet {
+                if self.shared.link_is_up(request.from.device) {
+                    self.carry_frame(&mut payload);
+                }
+                continue;
+            }
             let Some((response, data)) = self.carry(route, &request, &payload) else {
                 continue;
             };

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-/// The service type of a QP. Only the [`verbs`](crate::verbs) front creates the DC and XRC ones.
+/// The service type of a QP. Only the [`verbs`](crate::verbs) front creates the DC, XRC and
+/// Ethernet ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[repr(u8)]
@@ -21,11 +22,13 @@ pub enum Transport {
     XrcInitiator,
     /// Extended reliable connection: serves one initiator.
     XrcTarget,
+    /// Raw Ethernet.
+    Ethernet,
 }
 
 impl Transport {
     pub(crate) fn is_reliable(self) -> bool {
-        !matches!(self, Self::Uc | Self::Ud)
+        !matches!(self, Self::Uc | Self::Ud | Self::Ethernet)
     }
 
     /// Whether it has one fixed peer.
@@ -54,6 +57,7 @@ impl fmt::Display for Transport {
             Self::Rc => "RC",
             Self::Uc => "UC",
             Self::Ud => "UD",
+            Self::Ethernet => "raw Ethernet",
             Self::DcInitiator => "DC initiator",
             Self::DcTarget => "DC target",
             Self::XrcInitiator => "XRC send",

@@ -64,6 +64,27 @@ fn classic(command: u32, driver: Driver) -> Option<(&'static str, Handler)> {
             (abi::IB_USER_VERBS_CMD_MODIFY_QP, _) => ("ibv_modify_qp", modify_qp::modify),
             (abi::IB_USER_VERBS_CMD_QUERY_QP, false) => ("ibv_query_qp", qp::query),
             (abi::IB_USER_VERBS_CMD_DESTROY_QP, false) => ("ibv_destroy_qp", qp::destroy),
+            (abi::IB_USER_VERBS_EX_CMD_CREATE_WQ, true) => {
+                ("ibv_create_wq", ethernet::create_queue)
+            }
+            (abi::IB_USER_VERBS_EX_CMD_MODIFY_WQ, true) => {
+                ("ibv_modify_wq", ethernet::modify_queue)
+            }
+            (abi::IB_USER_VERBS_EX_CMD_DESTROY_WQ, true) => {
+                ("ibv_destroy_wq", ethernet::destroy_queue)
+            }
+            (abi::IB_USER_VERBS_EX_CMD_CREATE_RWQ_IND_TBL, true) => {
+                ("ibv_create_rwq_ind_tbl", ethernet::create_table)
+            }
+            (abi::IB_USER_VERBS_EX_CMD_DESTROY_RWQ_IND_TBL, true) => {
+                ("ibv_destroy_rwq_ind_tbl", ethernet::destroy_table)
+            }
+            (abi::IB_USER_VERBS_EX_CMD_CREATE_FLOW, true) => {
+                ("ibv_create_flow", ethernet::create_flow)
+            }
+            (abi::IB_USER_VERBS_EX_CMD_DESTROY_FLOW, true) => {
+                ("ibv_destroy_flow", ethernet::destroy_flow)
+            }
             _ => return None,
         },
     )

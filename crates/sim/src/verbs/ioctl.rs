@@ -34,7 +34,11 @@ plain! {
     ib_uverbs_modify_srq ib_uverbs_query_srq ib_uverbs_query_srq_resp ib_uverbs_destroy_srq
     ib_uverbs_create_qp ib_uverbs_ex_create_qp ib_uverbs_ex_create_qp_resp mlx5_ib_create_qp
     ib_uverbs_modify_qp ib_uverbs_query_qp ib_uverbs_query_qp_resp ib_uverbs_destroy_qp
+    ib_uverbs_ex_create_wq ib_uverbs_ex_create_wq_resp ib_uverbs_ex_modify_wq mlx5_ib_create_wq
 }
+
+// SAFETY: it is integers, end to end.
+unsafe impl<const N: usize> Plain for [u32; N] where Self: Default {}
 
 pub(super) fn bytes_of<T: Plain>(value: &T) -> &[u8] {
     // SAFETY: a `Plain` value has no padding.

@@ -761,6 +761,39 @@ pub struct ib_uverbs_destroy_srq_resp {
 }
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
+pub struct ib_uverbs_ex_create_wq {
+    pub comp_mask: __u32,
+    pub wq_type: __u32,
+    pub user_handle: __u64,
+    pub pd_handle: __u32,
+    pub cq_handle: __u32,
+    pub max_wr: __u32,
+    pub max_sge: __u32,
+    pub create_flags: __u32,
+    pub reserved: __u32,
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct ib_uverbs_ex_create_wq_resp {
+    pub comp_mask: __u32,
+    pub response_length: __u32,
+    pub wq_handle: __u32,
+    pub max_wr: __u32,
+    pub max_sge: __u32,
+    pub wqn: __u32,
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct ib_uverbs_ex_modify_wq {
+    pub attr_mask: __u32,
+    pub wq_handle: __u32,
+    pub wq_state: __u32,
+    pub curr_wq_state: __u32,
+    pub flags: __u32,
+    pub flags_mask: __u32,
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
 pub struct ib_uverbs_cq_moderation {
     pub cq_count: __u16,
     pub cq_period: __u16,
@@ -1059,6 +1092,20 @@ pub struct mlx5_ib_create_qp_resp {
     pub sqn: __u32,
     pub reserved1: __u32,
     pub tir_icm_addr: __u64,
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct mlx5_ib_create_wq {
+    pub buf_addr: __u64,
+    pub db_addr: __u64,
+    pub rq_wqe_count: __u32,
+    pub rq_wqe_shift: __u32,
+    pub user_index: __u32,
+    pub flags: __u32,
+    pub comp_mask: __u32,
+    pub single_stride_log_num_of_bytes: __u32,
+    pub single_wqe_log_num_of_strides: __u32,
+    pub two_byte_shift_en: __u32,
 }
 #[repr(C)]
 #[derive(Default, Copy, Clone)]

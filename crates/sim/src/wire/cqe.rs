@@ -36,6 +36,13 @@ pub(crate) enum Kind {
         source: Source,
         solicited: bool,
     },
+    /// An Ethernet frame, or a filler.
+    Frame {
+        buffer: u16,
+        /// `byte_cnt`, which on a striding ring holds the strides and the filler bit too.
+        count: u32,
+        checked: [bool; 2],
+    },
     ReceiveFailed {
         status: Status,
     },
@@ -57,6 +64,7 @@ impl Cqe<'_> {
         !matches!(
             self.kind,
             Kind::Sent { .. }
+                | Kind::Frame { .. }
                 | Kind::Received {
                     solicited: false,
                     ..
@@ -113,6 +121,20 @@ impl Cqe<'_> {
                 };
                 code << 4 | u8::from(solicited) << 1
             }
+            Kind::Frame {
+                buffer,
+                count,
+                checked,
+            } => {
+                put(fields, 2, &buffer.to_be_bytes());
+                fields[28] = 1 | u8::from(checked[0]) << 1 | u8::from(checked[1]) << 2;
+                put(fields, 36, &[0; 4]);
+                put(fields, 44, &count.to_be_bytes());
+                put(fields, 48, &timestamp.to_be_bytes());
+                // The flow tag, where other entries name their QP.
+                put(fields, 56, &[0; 4]);
+                2 << 4
+            }
             // Real devices set the solicited bit of errors.
             Kind::SendFailed { opcode, status } => {
                 put(fields, 54, &[status.vendor_code(), status.0, opcode]);
@@ -142,6 +164,8 @@ impl fmt::Display for Cqe<'_> {
         write!(f, "qp {:#x} counter {} ", self.qpn, self.counter)?;
         match self.kind {
             Kind::Sent { opcode, length } => write!(f, "completed {opcode} {length} bytes")?,
+            Kind::Frame { count, .. } if count >> 31 != 0 => f.write_str("filler")?,
+            Kind::Frame { count, .. } => write!(f, "frame of {} bytes", count & 0xffff)?,
             Kind::SendFailed { status, .. } => write!(f, "request failed: {status}")?,
             Kind::ReceiveFailed { status } => write!(f, "receive failed: {status}")?,
             Kind::Received {

@@ -2,6 +2,7 @@
 //! misreading on one side shows up as a disagreement.
 
 pub(crate) mod address;
+pub(crate) mod checksum;
 pub(crate) mod cqe;
 mod status;
 pub(crate) mod umr;

@@ -94,6 +94,7 @@ impl Opcode {
             Transport::Rc | Transport::DcInitiator | Transport::XrcInitiator => true,
             Transport::Uc => !self.fetches(),
             Transport::Ud => matches!(self, Self::Nop | Self::Send | Self::SendImm),
+            Transport::Ethernet => matches!(self, Self::Nop | Self::Send),
             Transport::DcTarget | Transport::XrcTarget => false,
         }
     }
@@ -243,6 +244,8 @@ pub(crate) struct Wqe {
     pub datagram: Option<Datagram>,
     /// The SRQ that an XRC request is for.
     pub srqn: Option<u32>,
+    /// The checksums that the NIC is to put in an Ethernet frame.
+    pub checksums: u8,
     pub umr: Option<Umr>,
     pub target: Option<Target>,
     pub pieces: Vec<Piece>,
@@ -259,6 +262,7 @@ impl Wqe {
             opcode: Opcode::Nop,
             datagram: None,
             srqn: None,
+            checksums: 0,
             umr: None,
             target: None,
             pieces: Vec::new(),
@@ -332,6 +336,15 @@ impl Wqe {
         if transport == Transport::XrcInitiator {
             let segment = (rest.split_off(..SEGMENT)).ok_or_else(|| missing("XRC segment"))?;
             self.srqn = Some(be32(segment, 0) & MASK_24);
+        }
+        if transport == Transport::Ethernet {
+            let inline = rest
+                .get(..SEGMENT)
+                .map_or(0, |it| usize::from(be16(it, 12)));
+            let segment = (rest.split_off(..(14 + inline).next_multiple_of(SEGMENT)))
+                .ok_or_else(|| missing("Ethernet segment"))?;
+            self.checksums = segment[4];
+            (self.pieces).push(Piece::Inline(segment[14..14 + inline].to_vec()));
         }
         if !transport.is_connected() {
             let size = rest.get(..SEGMENT).map_or(SEGMENT, Datagram::vector_bytes);

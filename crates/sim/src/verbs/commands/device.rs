@@ -123,7 +123,12 @@ pub(crate) fn query(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
     let profile = command.engine.shared.config.profile;
     let windows = is_mlx5 && profile.memory_windows;
     let only = |present: bool, flags| if present { flags } else { 0 };
+    let ethernet = is_mlx5 && profile.link_layer == LinkLayer::Roce;
     let flags = abi::IB_UVERBS_DEVICE_PORT_ACTIVE_EVENT
+        | only(
+            ethernet,
+            abi::IB_UVERBS_DEVICE_RAW_IP_CSUM | abi::IB_UVERBS_DEVICE_MANAGED_FLOW_STEERING,
+        )
         | abi::IB_UVERBS_DEVICE_SYS_IMAGE_GUID
         | abi::IB_UVERBS_DEVICE_RC_RNR_NAK_GEN
         | only(is_mlx5 && profile.xrc, abi::IB_UVERBS_DEVICE_XRC)
@@ -179,8 +184,17 @@ pub(crate) fn query(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
     call.reply(&reply);
     let response_length =
         call.reply_length::<abi::mlx5_ib_query_device_resp>(abi::UVERBS_ATTR_UHW_OUT);
+    use super::ethernet::{STRIDE_BYTES, STRIDES};
     call.driver_reply(&abi::mlx5_ib_query_device_resp {
         response_length,
+        striding_rq_caps: abi::mlx5_ib_striding_rq_caps {
+            min_single_stride_log_num_of_bytes: *STRIDE_BYTES.start(),
+            max_single_stride_log_num_of_bytes: *STRIDE_BYTES.end(),
+            min_single_wqe_log_num_of_strides: *STRIDES.start(),
+            max_single_wqe_log_num_of_strides: *STRIDES.end(),
+            supported_qpts: u32::from(ethernet) << abi::IB_UVERBS_QPT_RAW_PACKET,
+            reserved: 0,
+        },
         ..Default::default()
     });
     Ok(())

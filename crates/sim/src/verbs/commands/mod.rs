@@ -3,6 +3,7 @@
 pub(super) mod address;
 pub(super) mod cq;
 pub(super) mod device;
+pub(super) mod ethernet;
 pub(super) mod memory;
 pub(super) mod modify_qp;
 pub(super) mod qp;
@@ -50,6 +51,10 @@ pub(super) enum Object {
     Ah(Pd),
     Pd(Pd),
     Uar,
+    /// An indirection table, and the QP in front of one. Each holds its one work queue.
+    Table(u32),
+    Front(u32),
+    Flow(u32),
 }
 
 impl Object {
@@ -94,6 +99,8 @@ impl Command<'_> {
         xrc_domain: "an XRC domain", Object::XrcDomain(domain) => *domain, Pd;
         ah: "an address handle", Object::Ah(_) => (), ();
         uar: "a doorbell page", Object::Uar => (), ();
+        table: "an indirection table", Object::Table(wqn) => *wqn, u32;
+        flow: "a flow", Object::Flow(_) => (), ();
         cq: "a CQ", Object::Cq(cqn, _) => *cqn, u32;
         srq: "an SRQ", Object::Srq(srqn, _) => *srqn, u32;
         qp: "a QP", Object::Qp(record, _) => record, &mut qp::Record;
@@ -169,7 +176,8 @@ impl Command<'_> {
                 }
                 engine.dealloc_pd(*pd)?;
             }
-            Some(Object::Ah(_) | Object::Uar) | None => {}
+            Some(Object::Flow(number)) => engine.remove_flow(*number),
+            Some(Object::Ah(_) | Object::Uar | Object::Table(_) | Object::Front(_)) | None => {}
         }
         let Some(Object::Qp(_, events) | Object::Srq(_, events) | Object::Cq(_, events)) =
             context.objects.remove(&handle)

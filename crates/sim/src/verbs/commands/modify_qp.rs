@@ -57,6 +57,7 @@ fn transition(from: QpState, to: QpState, transport: Transport) -> Option<(Mask,
     match transport {
         Transport::DcInitiator => return dc_initiator_transition(from, to),
         Transport::DcTarget => return dc_target_transition(from, to),
+        Transport::Ethernet => return ethernet_transition(from, to),
         _ => {}
     }
     let none = Mask::empty();
@@ -124,6 +125,19 @@ fn dc_initiator_transition(from: QpState, to: QpState) -> Option<(Mask, Mask)> {
         (ReadyToSend, ReadyToSend) => (none, Mask::MIN_RNR_TIMER),
         _ => return None,
     })
+}
+
+fn ethernet_transition(from: QpState, to: QpState) -> Option<(Mask, Mask)> {
+    use QpState::*;
+    let required = match (from, to) {
+        (Reset, Error) => return None,
+        (Reset, Init) => Mask::PORT,
+        (_, Reset | Error)
+        | (Init, ReadyToReceive)
+        | (ReadyToReceive | ReadyToSend, ReadyToSend) => Mask::empty(),
+        _ => return None,
+    };
+    Some((required, Mask::empty()))
 }
 
 /// A DC target goes to RTR and stays there until it is destroyed.

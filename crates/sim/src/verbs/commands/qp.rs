@@ -8,7 +8,7 @@ use crate::error::{Error, Result, require};
 use crate::verbs::ioctl::Call;
 use crate::verbs::{abi, pin};
 use crate::wire::{BLOCK, SEGMENT};
-use crate::{Profile, QpState, Transport};
+use crate::{LinkLayer, Profile, QpState, Transport};
 
 pub(crate) struct Record {
     pub qpn: u32,
@@ -38,7 +38,11 @@ pub(crate) fn create(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
 }
 
 pub(crate) fn create_extended(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
-    let request = call.request();
+    const INDIRECTION_TABLE: u32 = 1;
+    let request: abi::ib_uverbs_ex_create_qp = call.request();
+    if request.comp_mask == INDIRECTION_TABLE {
+        return super::ethernet::create_front(command, call, request.rwq_ind_tbl_handle);
+    }
     create_from(command, call, request)
 }
 
@@ -53,6 +57,9 @@ fn transport(
         abi::IB_UVERBS_QPT_RC => Transport::Rc,
         abi::IB_UVERBS_QPT_UC => Transport::Uc,
         abi::IB_UVERBS_QPT_UD => Transport::Ud,
+        abi::IB_UVERBS_QPT_RAW_PACKET if profile.link_layer == LinkLayer::Roce => {
+            Transport::Ethernet
+        }
         abi::IB_UVERBS_QPT_XRC_INI if profile.xrc => Transport::XrcInitiator,
         abi::IB_UVERBS_QPT_XRC_TGT if profile.xrc => Transport::XrcTarget,
         abi::IB_UVERBS_QPT_DRIVER if profile.dc => match driver_flags & DC {
@@ -83,7 +90,7 @@ fn transport(
     }
     if request.create_flags & !BLOCK_SELF_MULTICAST != 0 || request.comp_mask != 0 {
         return Err(unsupported(format_args!(
-            "QP creation flags {:#x} or indirection tables",
+            "QP creation flags {:#x}",
             request.create_flags
         )));
     }
@@ -119,12 +126,19 @@ fn create_from(
         driver.rq_wqe_count as usize * receive_stride,
         driver.sq_wqe_count as usize * BLOCK,
     );
-    let (rings, record) = match transport.is_target() {
-        true => (Dma::EMPTY, Dma::EMPTY),
-        false => (
-            pin::pin(driver.buf_addr, (receive_bytes + send_bytes) as u64, false)?,
-            pin::record(driver.db_addr, 2)?,
-        ),
+    // SAFETY: both members of the union are 64-bit integers.
+    let key_or_ring = unsafe { driver.__bindgen_anon_1.access_key };
+    let ring = |address, bytes| match bytes {
+        0 => Ok(Dma::EMPTY),
+        _ => pin::pin(address, bytes as u64, false),
+    };
+    let send_address = match transport {
+        Transport::Ethernet => key_or_ring,
+        _ => driver.buf_addr.wrapping_add(receive_bytes as u64),
+    };
+    let record = match transport.is_target() {
+        true => Dma::EMPTY,
+        false => pin::record(driver.db_addr, 2)?,
     };
     let (pd, send_cq, receive_cq) = match transport {
         // Its SRQs have the CQs, and no CQ has the number 0.
@@ -156,16 +170,15 @@ fn create_from(
             .transpose()?,
         user_index: driver.uidx,
         record,
-        send_ring: rings.part(receive_bytes, send_bytes),
-        receive_ring: rings.part(0, receive_bytes),
+        send_ring: ring(send_address, send_bytes)?,
+        receive_ring: ring(driver.buf_addr, receive_bytes)?,
         receive_stride,
         first_send_index: 0,
         first_receive_count: 0,
         responder_scatter: scatter,
         requester_scatter: scatter && always_signalled,
         register: None,
-        // SAFETY: both members of the union are 64-bit integers.
-        dc_key: unsafe { driver.__bindgen_anon_1.access_key },
+        dc_key: key_or_ring,
     };
     let qpn = command.engine.create_qp(setup, None)?;
     let abi::ib_uverbs_ex_create_qp {
@@ -190,8 +203,7 @@ fn create_from(
         sq_sig_all,
         ..Default::default()
     };
-    let events = command.subscribe(Subject::Qp(qpn), request.user_handle, None);
-    let qp_handle = command.add(Object::Qp(Box::new(Record { qpn, reported }), events));
+    let qp_handle = list(command, qpn, request.user_handle, reported);
     let base = abi::ib_uverbs_create_qp_resp {
         qp_handle,
         // A DC target learns its number on reaching RTR.
@@ -216,6 +228,17 @@ fn create_from(
     });
     call.driver_reply(&0u32);
     Ok(())
+}
+
+/// Gives a new QP its handle and its events.
+pub(super) fn list(
+    command: &mut Command<'_>,
+    qpn: u32,
+    user_handle: u64,
+    reported: abi::ib_uverbs_query_qp_resp,
+) -> u32 {
+    let events = command.subscribe(Subject::Qp(qpn), user_handle, None);
+    command.add(Object::Qp(Box::new(Record { qpn, reported }), events))
 }
 
 pub(crate) fn query(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
@@ -250,8 +273,10 @@ pub(crate) fn query(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
 
 pub(crate) fn destroy(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
     let handle = call.request::<abi::ib_uverbs_destroy_qp>().qp_handle;
-    let qpn = command.qp(handle)?.qpn;
-    command.engine.catch_up(Some(qpn));
+    if !matches!(command.context.objects.get(&handle), Some(Object::Front(_))) {
+        let qpn = command.qp(handle)?.qpn;
+        command.engine.catch_up(Some(qpn));
+    }
     call.reply(&command.destroy(handle)?.asynchronous);
     Ok(())
 }

@@ -1,0 +1,113 @@
+//! What a test needs of ringbell, or of libmlx5.
+
+use super::memory::Memory;
+use super::options::{Operation, Test};
+use anyhow::Result;
+use ringbell::RemoteRegion;
+use ringbell::verbs::{Address, Device};
+
+/// What both drivers are set up from.
+#[derive(Clone, Copy)]
+pub struct Setting<'s> {
+    pub device: &'s Device,
+    pub memory: &'s Memory,
+    pub test: &'s Test,
+    /// A WRITE carries an immediate, so that its target gets a completion.
+    pub immediate: bool,
+}
+
+impl Setting<'_> {
+    pub fn uses_receives(&self) -> bool {
+        self.immediate || self.test.operation == Operation::Send
+    }
+
+    pub fn receive_depth(&self) -> u32 {
+        match self.uses_receives() {
+            true => self.test.tx_depth.max(512),
+            false => 1,
+        }
+    }
+
+    pub fn cq_capacity(&self) -> u32 {
+        self.test.qp * (self.test.tx_depth + self.receive_depth())
+    }
+
+    pub fn max_inline(&self) -> u32 {
+        self.test.inline_size * u32::from(!self.memory.is_gpu())
+    }
+
+    /// The peer's buffer that requests name, of its outbox and inbox.
+    pub fn target(&self, [outbox, inbox]: [RemoteRegion; 2]) -> RemoteRegion {
+        match self.test.operation {
+            Operation::Read => outbox,
+            _ => inbox,
+        }
+    }
+}
+
+/// Consecutive messages of one QP, which share a doorbell.
+#[derive(Clone, Copy)]
+pub struct Run {
+    pub qp: usize,
+    pub size: u32,
+    pub first: u64,
+    pub count: u64,
+    /// The first to signal. Then comes each `signal_every`th, and the one before `end`.
+    pub next_signal: u64,
+    pub signal_every: u64,
+    pub end: u64,
+}
+
+impl Run {
+    /// Gives each message's number, and whether it is signalled.
+    #[inline(always)]
+    pub fn each<E>(&self, mut post: impl FnMut(u64, bool) -> Result<(), E>) -> Result<(), E> {
+        let mut next_signal = self.next_signal;
+        for nth in self.first..self.first + self.count {
+            let due = nth == next_signal;
+            next_signal += u64::from(due) * self.signal_every;
+            post(nth, due || nth + 1 == self.end)?;
+        }
+        Ok(())
+    }
+}
+
+/// A request's id holds its QP, its number and whether it is a receive.
+#[derive(Clone, Copy)]
+pub struct Id(pub u64);
+
+impl Id {
+    pub fn of_send(qp: usize, nth: u64) -> u64 {
+        (qp as u64) << 48 | nth
+    }
+
+    pub fn of_receive(qp: usize) -> u64 {
+        1 << 63 | (qp as u64) << 48
+    }
+
+    pub fn is_receive(self) -> bool {
+        self.0 >> 63 != 0
+    }
+
+    pub fn qp(self) -> usize {
+        (self.0 >> 48 & 0x7fff) as usize
+    }
+
+    pub fn nth(self) -> u64 {
+        self.0 & ((1 << 48) - 1)
+    }
+}
+
+pub const POLL_BATCH: usize = 16;
+
+/// The `nth` atomic of a QP finds `nth` in the QP's first slot, and leaves one more.
+pub trait Driver<'s>: Sized {
+    fn open(setting: Setting<'s>) -> Result<Self>;
+    fn addresses(&self) -> Vec<Address>;
+    fn connect(&mut self, peers: &[Address], target: RemoteRegion) -> Result<()>;
+    fn post(&mut self, run: Run) -> Result<()>;
+    /// Posts the receives with these numbers.
+    fn receive(&mut self, qp: usize, first: u64, count: u64) -> Result<()>;
+    /// Gives each completion's id and byte count, and returns how many there were.
+    fn poll(&mut self, each: impl FnMut(Id, u32)) -> Result<usize>;
+}

@@ -1,0 +1,315 @@
+//! One side's queues, and the loops that keep them busy.
+
+use super::driver::{Driver, Run, Setting};
+use super::link::{Link, OUT_OF_TURN};
+use super::memory::pattern;
+use super::message::Message;
+use super::meter::{Costs, Meter};
+use super::options::{Measure, Operation};
+use anyhow::{Context, Result, bail, ensure};
+use ringbell::RemoteRegion;
+use ringbell::verbs::Address;
+use std::time::{Duration, Instant};
+
+/// Longer than a reliable connection takes to give up.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// Messages of one QP, since it was connected.
+#[derive(Clone, Copy, Default)]
+struct Counts {
+    posted: u64,
+    completed: u64,
+    arrived: u64,
+    receives: u64,
+    next_signal: u64,
+    /// Where the last verified round ended.
+    checked: u64,
+}
+
+pub struct Endpoint<'s, D> {
+    setting: Setting<'s>,
+    link: &'s Link,
+    driver: D,
+    qps: Vec<Counts>,
+    size: u32,
+    /// Empty polls in a row, and when they were first noticed.
+    idle: (u32, Option<Instant>),
+    /// While it is there, each post and poll is timed.
+    pub costs: Option<Costs>,
+}
+
+impl<'s, D: Driver<'s>> Endpoint<'s, D> {
+    /// Makes the queues and connects them to those of the peer, which does the same.
+    pub fn connect(setting: Setting<'s>, link: &'s Link) -> Result<Self> {
+        const MALFORMED: &str = "the peer's addresses are malformed";
+        let (mut driver, memory) = (D::open(setting)?, setting.memory);
+        let addresses = driver.addresses();
+        link.send(&Message::Queues {
+            qps: addresses.iter().map(|it| it.to_bytes().into()).collect(),
+            regions: [&memory.outbox, &memory.inbox].map(|it| it.remote().to_bytes().into()),
+        })?;
+        let Message::Queues { qps, regions } = link.receive()? else {
+            bail!(OUT_OF_TURN)
+        };
+        let address = |bytes: &Vec<u8>| Ok(Address::from_bytes(bytes[..].try_into()?)?);
+        let peers = qps.iter().map(address).collect::<Result<Vec<_>>>();
+        let peers = peers.context(MALFORMED)?;
+        ensure!(peers.len() == addresses.len(), MALFORMED);
+        let region = |at: usize| regions[at][..].try_into().map(RemoteRegion::from_bytes);
+        let regions = [region(0).context(MALFORMED)?, region(1).context(MALFORMED)?];
+        driver.connect(&peers, setting.target(regions))?;
+
+        let mut endpoint = Self {
+            setting,
+            link,
+            driver,
+            qps: vec![Counts::default(); peers.len()],
+            size: 0,
+            idle: (0, None),
+            costs: None,
+        };
+        endpoint.replenish()?;
+        link.send(&Message::Ready)?;
+        link.expect(&Message::Ready)?;
+        Ok(endpoint)
+    }
+
+    fn replenish(&mut self) -> Result<()> {
+        let depth = u64::from(self.setting.receive_depth());
+        for (index, qp) in self.qps.iter_mut().enumerate() {
+            let missing = qp.arrived + depth - qp.receives;
+            if missing != 0 && self.setting.uses_receives() {
+                self.driver.receive(index, qp.receives, missing)?;
+                qp.receives += missing;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn post(&mut self, index: usize, count: u64, signal_every: u64, end: u64) -> Result<()> {
+        let qp = &mut self.qps[index];
+        let run = Run {
+            qp: index,
+            size: self.size,
+            first: qp.posted,
+            count,
+            next_signal: qp.next_signal,
+            signal_every,
+            end,
+        };
+        qp.posted += count;
+        while qp.next_signal < qp.posted {
+            qp.next_signal += signal_every;
+        }
+        let start = self.costs.is_some().then(Instant::now);
+        self.driver.post(run)?;
+        if let Some((start, costs)) = start.zip(self.costs.as_mut()) {
+            costs.post.add(start, count);
+        }
+        Ok(())
+    }
+
+    /// Polls once, and says whether that found anything.
+    #[inline(always)]
+    fn poll(&mut self) -> Result<bool> {
+        let (qps, mut wrong) = (&mut self.qps, None);
+        let expected = self.size + self.setting.memory.header as u32;
+        let start = self.costs.is_some().then(Instant::now);
+        let count = self.driver.poll(|id, bytes| match &mut qps[id.qp()] {
+            qp if id.is_receive() => {
+                qp.arrived += 1;
+                wrong = wrong.or((bytes != expected).then_some(bytes));
+            }
+            qp => qp.completed = id.nth() + 1,
+        })?;
+        if count == 0 {
+            return Ok(false);
+        }
+        if let Some((start, costs)) = start.zip(self.costs.as_mut()) {
+            costs.poll.add(start, count as u64);
+        }
+        // Otherwise the last messages of one size may arrive in the round of the next.
+        if let Some(bytes) = wrong.filter(|_| self.setting.test.verify) {
+            bail!("WRONG DATA: a message of {expected} bytes arrived as one of {bytes}");
+        }
+        self.idle = (0, None);
+        Ok(true)
+    }
+
+    /// Notes a wasted turn. Now and then it looks for Ctrl-C and for word from the peer.
+    #[inline(always)]
+    fn idle(&mut self) -> Result<Option<Message>> {
+        self.idle.0 = self.idle.0.wrapping_add(1);
+        if !self.idle.0.is_multiple_of(1 << 14) {
+            return Ok(None);
+        }
+        ensure!(
+            self.idle.1.get_or_insert_with(Instant::now).elapsed() < PATIENCE,
+            "nothing has arrived for {PATIENCE:?}: a message was lost, or the peer is stuck"
+        );
+        // A software NIC may be waiting for this core.
+        std::thread::yield_now();
+        self.link.within(Duration::ZERO)
+    }
+
+    #[inline(always)]
+    fn wait(&mut self, mut until: impl FnMut(&mut Self) -> Result<bool>) -> Result<()> {
+        while !until(self)? {
+            if !self.poll()? {
+                ensure!(self.idle()?.is_none(), OUT_OF_TURN);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether each message is answered by one like it.
+    fn bounces(&self) -> bool {
+        self.setting.test.command == Measure::Lat && !self.setting.test.operation.fetches()
+    }
+
+    /// A WRITE with no immediate shows itself by its last byte, which is never that of the last.
+    fn marker(&self, nth: u64) -> Option<(usize, [u8; 1])> {
+        (!self.setting.uses_receives()).then(|| (self.size as usize - 1, [(nth % 255) as u8 + 1]))
+    }
+
+    fn has_arrived(&mut self, nth: u64) -> Result<bool> {
+        if let Some((at, expected)) = self.marker(nth) {
+            let mut found = [0];
+            self.setting.memory.inbox.read(at, &mut found)?;
+            return Ok(found == expected);
+        }
+        Ok(self.qps[0].arrived > nth)
+    }
+
+    fn post_lone(&mut self) -> Result<()> {
+        let depth = u64::from(self.setting.test.tx_depth);
+        self.wait(|it| Ok(it.qps[0].posted - it.qps[0].completed < depth))?;
+        let nth = self.qps[0].posted;
+        if let Some((at, marker)) = self.marker(nth).filter(|_| self.bounces()) {
+            self.setting.memory.outbox.write(at, &marker)?;
+        }
+        self.post(0, 1, 1, nth + 1)
+    }
+
+    /// The client's side of `lat`, for `count` messages or until the meter's time is up.
+    pub fn ping(&mut self, count: u64, meter: &mut Meter) -> Result<()> {
+        for _ in 0..count {
+            let (nth, start) = (self.qps[0].posted, Instant::now());
+            self.post_lone()?;
+            match self.bounces() {
+                true => self.wait(|it| it.has_arrived(nth))?,
+                false => self.wait(|it| Ok(it.qps[0].completed > nth))?,
+            }
+            meter.record(start.elapsed() / (1 + u32::from(self.bounces())));
+            self.replenish()?;
+            if !meter.advance(1, self.link)? {
+                break;
+            }
+        }
+        self.wait(|it| Ok(it.qps[0].completed == it.qps[0].posted))
+    }
+
+    /// The client's side of `bw`, for `count` messages on each QP or until the meter's time is up.
+    pub fn stream(&mut self, count: u64, batch: u64, meter: &mut Meter) -> Result<()> {
+        let test = self.setting.test;
+        let depth = u64::from(test.tx_depth);
+        let usual = if self.size > 8192 { 1 } else { 100 };
+        // A queue with no room for a batch must have a signalled request outstanding.
+        let every = u64::from(test.cq_mod.unwrap_or(usual)).min(depth - batch + 1);
+        (self.qps.iter_mut()).for_each(|qp| qp.next_signal = qp.posted + every - 1);
+        let mut ends: Vec<_> = self.qps.iter().map(|qp| qp.posted + count).collect();
+        let total = |qps: &[Counts]| qps.iter().map(|qp| qp.completed).sum::<u64>();
+        let (mut completed, mut goal) = (total(&self.qps), ends.iter().sum());
+        while completed < goal {
+            for (index, &end) in ends.iter().enumerate() {
+                loop {
+                    let qp = self.qps[index];
+                    let count = batch.min(end - qp.posted);
+                    if count == 0 || qp.posted - qp.completed + count > depth {
+                        break;
+                    }
+                    self.post(index, count, every, end)?;
+                }
+            }
+            self.wait_for_completion()?;
+            let before = std::mem::replace(&mut completed, total(&self.qps));
+            if !meter.advance(completed - before, self.link)? {
+                // One more on each QP, which is signalled.
+                (ends.iter_mut().zip(&self.qps))
+                    .for_each(|(end, qp)| *end = (*end).min(qp.posted + 1));
+                goal = ends.iter().sum();
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn wait_for_completion(&mut self) -> Result<()> {
+        while !self.poll()? {
+            ensure!(self.idle()?.is_none(), OUT_OF_TURN);
+        }
+        Ok(())
+    }
+
+    /// The server's side of a round.
+    pub fn answer(&mut self) -> Result<()> {
+        if !self.bounces() && !self.setting.uses_receives() {
+            return self.link.expect(&Message::EndOfRound);
+        }
+        loop {
+            let busy = self.poll()?;
+            if self.bounces() && self.has_arrived(self.qps[0].posted)? {
+                self.post_lone()?;
+                self.replenish()?;
+            } else if busy {
+                self.replenish()?;
+            } else if let Some(message) = self.idle()? {
+                ensure!(message == Message::EndOfRound, OUT_OF_TURN);
+                return Ok(());
+            }
+        }
+    }
+
+    /// The numbers of the `count` messages of a verified round, with their QPs.
+    fn round(&self, count: u64) -> Vec<(usize, u64)> {
+        let each = |(index, qp): (usize, &Counts)| {
+            (qp.checked..qp.checked + count).map(move |nth| (index, nth))
+        };
+        self.qps.iter().enumerate().flat_map(each).collect()
+    }
+
+    pub fn begin_round(&mut self, size: u32, count: u64) -> Result<()> {
+        (self.size, self.idle) = (size, (0, None));
+        let (test, memory) = (self.setting.test, self.setting.memory);
+        ensure!(test.size.contains(&size), OUT_OF_TURN);
+        if test.verify {
+            ensure!(count <= memory.window, OUT_OF_TURN);
+            (self.round(count).into_iter()).try_for_each(|(qp, nth)| memory.fill(qp, nth, size))?;
+        }
+        Ok(())
+    }
+
+    /// With `--verify`, checks all that this side was to get.
+    pub fn end_round(&mut self, count: u64, is_client: bool) -> Result<()> {
+        let (test, memory) = (self.setting.test, self.setting.memory);
+        if !test.verify {
+            return Ok(());
+        }
+        if self.bounces() || is_client == test.operation.fetches() {
+            if self.setting.uses_receives() {
+                self.wait(|it| Ok(it.qps.iter().all(|qp| qp.arrived == qp.checked + count)))?;
+                self.replenish()?;
+            }
+            for (qp, nth) in self.round(count) {
+                let expected = match test.operation {
+                    Operation::FetchAdd | Operation::CompareSwap => nth.to_ne_bytes().into(),
+                    _ => pattern(qp, nth, self.size),
+                };
+                memory.check(qp, nth, &expected)?;
+            }
+        }
+        self.qps.iter_mut().for_each(|qp| qp.checked += count);
+        Ok(())
+    }
+}

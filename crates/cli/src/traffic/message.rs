@@ -1,0 +1,70 @@
+//! What the two sides of a test tell each other: one line of JSON each time.
+
+use super::options::Test;
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use std::io::{BufRead, Read};
+
+const MAGIC: &[u8] = b"ringbell/1 ";
+const LONGEST_LINE: u64 = 1 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DriverKind {
+    Ringbell,
+    Libmlx5,
+}
+
+impl DriverKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ringbell => "ringbell",
+            Self::Libmlx5 => "libmlx5",
+        }
+    }
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Message {
+    Hello {
+        test: Test,
+        gpu: bool,
+        mtu: u32,
+    },
+    /// The server is to make queues with this driver.
+    Open(DriverKind),
+    /// The bytes of each QP's address, and of the outbox and the inbox.
+    Queues {
+        qps: Vec<Vec<u8>>,
+        regions: [Vec<u8>; 2],
+    },
+    /// Messages of this size follow. With `--verify`, there are `count` on each QP.
+    Round {
+        size: u32,
+        count: u64,
+    },
+    EndOfRound,
+    Close,
+    Done,
+    Ready,
+    Failed(String),
+}
+
+impl Message {
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        Ok([MAGIC, &serde_json::to_vec(self)?, b"\n"].concat())
+    }
+
+    pub fn read(stream: &mut impl BufRead) -> Result<Self> {
+        const GONE: &str = "the peer has gone: it closed the connection without a word";
+        const STRANGE: &str = "the peer does not speak this version of ringbell lat and bw";
+        // Byte by byte, so that a stranger is known at once.
+        for expected in MAGIC {
+            let byte = stream.bytes().next().context(GONE)?.context(GONE)?;
+            ensure!(byte == *expected, STRANGE);
+        }
+        let mut line = Vec::new();
+        (stream.take(LONGEST_LINE).read_until(b'\n', &mut line)).context(GONE)?;
+        serde_json::from_slice(&line).context(STRANGE)
+    }
+}

@@ -1,0 +1,264 @@
+//! The same traffic through libmlx5: with no locks, and the `ibv_wr_*` calls that perftest uses.
+
+use super::driver::{Driver, Id, POLL_BATCH, Run, Setting};
+use super::options::{Connection, Operation};
+use crate::stock::{Library, call, connect, done, extended, initialise, lockless_domain, made};
+use anyhow::{Context, Result, ensure};
+use ringbell::RemoteRegion;
+use ringbell::verbs::sys::*;
+use ringbell::verbs::{Address, Path};
+use std::ffi::CStr;
+use std::ptr::null_mut;
+
+const QUEUE_KEY: u32 = 0x1111_1111;
+
+struct Qp {
+    qp: *mut ibv_qp,
+    /// On UD, the peer's address handle and number.
+    peer: (*mut ibv_ah, u32),
+}
+
+/// Each pointer is null, or its object is live until the drop.
+pub struct Stock<'s> {
+    setting: Setting<'s>,
+    api: &'static Api,
+    domain: (*mut ibv_pd, *mut ibv_td),
+    cq: *mut ibv_cq,
+    qps: Vec<Qp>,
+    builders: Vec<*mut ibv_qp_ex>,
+    target: (u64, u32),
+    receives: Vec<(ibv_recv_wr, ibv_sge)>,
+    completions: [ibv_wc; POLL_BATCH],
+}
+
+impl Stock<'_> {
+    fn add_qp(&mut self) -> Result<()> {
+        let (setting, api) = (self.setting, self.api);
+        let operation = match setting.test.operation {
+            Operation::Write if setting.immediate => IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM,
+            Operation::Write => IBV_QP_EX_WITH_RDMA_WRITE,
+            Operation::Send => IBV_QP_EX_WITH_SEND,
+            Operation::Read => IBV_QP_EX_WITH_RDMA_READ,
+            Operation::FetchAdd => IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD,
+            Operation::CompareSwap => IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP,
+        };
+        let mut request = ibv_qp_init_attr_ex {
+            send_cq: self.cq,
+            recv_cq: self.cq,
+            cap: ibv_qp_cap {
+                max_send_wr: setting.test.tx_depth,
+                max_recv_wr: setting.receive_depth(),
+                max_send_sge: 1,
+                max_recv_sge: 1,
+                max_inline_data: setting.max_inline(),
+            },
+            qp_type: match setting.test.connection {
+                Connection::Rc => IBV_QPT_RC,
+                Connection::Uc => IBV_QPT_UC,
+                Connection::Ud => IBV_QPT_UD,
+            },
+            pd: self.domain.0,
+            comp_mask: IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+            send_ops_flags: operation.into(),
+            ..Default::default()
+        };
+        let mut mlx5 = mlx5dv_qp_init_attr::default();
+        if setting.memory.is_gpu() {
+            mlx5.comp_mask = MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS.into();
+            mlx5.create_flags = MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE;
+        }
+        let reads = setting.test.connection == Connection::Rc;
+        let attributes = ibv_qp_attr {
+            port_num: setting.device.port().number,
+            qkey: QUEUE_KEY,
+            qp_access_flags: IBV_ACCESS_REMOTE_WRITE
+                | (IBV_ACCESS_REMOTE_READ * u32::from(reads))
+                | (IBV_ACCESS_REMOTE_ATOMIC * u32::from(setting.test.operation.is_atomic())),
+            ..Default::default()
+        };
+        // SAFETY: the request names live objects, and the QP is kept.
+        unsafe {
+            let qp = api.mlx5dv_create_qp((*self.cq).context, &mut request, &mut mlx5);
+            let (qp, peer) = (made("mlx5dv_create_qp", qp)?, (null_mut(), 0));
+            self.qps.push(Qp { qp, peer });
+            (self.builders).push(made("ibv_qp_to_qp_ex", api.ibv_qp_to_qp_ex(qp))?);
+            initialise(api, qp, attributes)
+        }
+    }
+}
+
+impl<'s> Driver<'s> for Stock<'s> {
+    fn open(setting: Setting<'s>) -> Result<Self> {
+        let api = &Library::from_file("libmlx5.so.1".as_ref())?.api;
+        let mut stock = Self {
+            setting,
+            api,
+            // SAFETY: the device outlives the setting.
+            domain: unsafe { lockless_domain(setting.device.as_raw()) }?,
+            cq: null_mut(),
+            qps: Vec::new(),
+            builders: Vec::new(),
+            target: (0, 0),
+            receives: vec![Default::default(); setting.receive_depth() as usize],
+            completions: Default::default(),
+        };
+        let mut request = ibv_cq_init_attr_ex {
+            cqe: setting.cq_capacity(),
+            comp_mask: IBV_CQ_INIT_ATTR_MASK_FLAGS,
+            flags: IBV_CREATE_CQ_ATTR_SINGLE_THREADED,
+            ..Default::default()
+        };
+        // SAFETY: the domain is live, and an extended CQ starts with a classic one.
+        let cq =
+            unsafe { api.mlx5dv_create_cq((*stock.domain.0).context, &mut request, null_mut()) };
+        stock.cq = made("mlx5dv_create_cq", cq)?.cast();
+        (0..setting.test.qp).try_for_each(|_| stock.add_qp())?;
+        Ok(stock)
+    }
+
+    fn addresses(&self) -> Vec<Address> {
+        // SAFETY: the QPs are live.
+        let qps = self.qps.iter().map(|it| unsafe { it.qp.read() });
+        let address = |qp: ibv_qp| Address {
+            queue_key: QUEUE_KEY,
+            ..self.setting.device.address_of(qp.qp_num, qp.qp_type)
+        };
+        qps.map(address).collect()
+    }
+
+    fn connect(&mut self, peers: &[Address], target: RemoteRegion) -> Result<()> {
+        self.target = (target.address, target.key.0);
+        let (device, path, own) = (self.setting.device, Path::default(), self.addresses());
+        for ((qp, own), peer) in self.qps.iter_mut().zip(own).zip(peers) {
+            let mut route = device.route(&own, peer, &path)?;
+            let reads_at_once = device.attributes().max_qp_init_rd_atom.clamp(0, 128) as u8;
+            let attributes = ibv_qp_attr {
+                ah_attr: route,
+                path_mtu: own.mtu.min(peer.mtu).ilog2() - 7,
+                dest_qp_num: peer.qp_number,
+                rq_psn: peer.first_psn,
+                max_dest_rd_atomic: own.max_reads,
+                max_rd_atomic: reads_at_once.min(peer.max_reads),
+                min_rnr_timer: path.receiver_delay,
+                timeout: path.timeout,
+                retry_cnt: path.retries,
+                rnr_retry: path.receiver_retries,
+                ..Default::default()
+            };
+            // SAFETY: the QP and the domain are live.
+            unsafe {
+                connect(self.api, qp.qp, attributes)?;
+                if self.setting.test.connection == Connection::Ud {
+                    let handle = self.api.ibv_create_ah(self.domain.0, &mut route);
+                    qp.peer = (made("ibv_create_ah", handle)?, peer.qp_number);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn post(&mut self, run: Run) -> Result<()> {
+        let (setting, (base, key)) = (self.setting, self.target);
+        let (memory, operation) = (setting.memory, setting.test.operation);
+        let local = match operation.fetches() {
+            true => memory.inbox.registration(),
+            false => memory.outbox.registration(),
+        };
+        let (qp, (handle, peer)) = (self.builders[run.qp], self.qps[run.qp].peer);
+        let counter = base.wrapping_add(memory.slot(run.qp, 0) as u64);
+        // SAFETY: the QP is live and has this operation, and inline data is in host memory.
+        unsafe {
+            call!((*qp).wr_start, qp);
+            let Ok(()) = run.each(|nth, signal| {
+                let slot = memory.slot(run.qp, nth) as u64;
+                let (here, there) = (local.address + slot, base.wrapping_add(slot));
+                (*qp).wr_id = Id::of_send(run.qp, nth);
+                (*qp).wr_flags = IBV_SEND_SIGNALED * u32::from(signal);
+                match operation {
+                    Operation::Write if setting.immediate => {
+                        call!((*qp).wr_rdma_write_imm, qp, key, there, nth as u32);
+                    }
+                    Operation::Write => call!((*qp).wr_rdma_write, qp, key, there),
+                    Operation::Send => call!((*qp).wr_send, qp),
+                    Operation::Read => call!((*qp).wr_rdma_read, qp, key, there),
+                    Operation::FetchAdd => call!((*qp).wr_atomic_fetch_add, qp, key, counter, 1),
+                    Operation::CompareSwap => {
+                        call!((*qp).wr_atomic_cmp_swp, qp, key, counter, nth, nth + 1);
+                    }
+                }
+                if !handle.is_null() {
+                    call!((*qp).wr_set_ud_addr, qp, handle, peer, QUEUE_KEY);
+                }
+                match run.size <= setting.max_inline() {
+                    true => call!((*qp).wr_set_inline_data, qp, here as _, run.size as usize),
+                    false => call!((*qp).wr_set_sge, qp, local.local_key.0, here, run.size),
+                }
+                Ok::<_, std::convert::Infallible>(())
+            });
+            done("ibv_wr_complete", call!((*qp).wr_complete, qp))
+        }
+    }
+
+    #[inline(always)]
+    fn receive(&mut self, qp: usize, first: u64, count: u64) -> Result<()> {
+        let (memory, mut list) = (self.setting.memory, null_mut());
+        let inbox = memory.inbox.registration();
+        for (index, (request, buffer)) in
+            self.receives[..count as usize].iter_mut().enumerate().rev()
+        {
+            *buffer = ibv_sge {
+                addr: inbox.address + memory.slot(qp, first + index as u64) as u64,
+                length: memory.stride as u32,
+                lkey: inbox.local_key.0,
+            };
+            *request = ibv_recv_wr {
+                wr_id: Id::of_receive(qp),
+                next: list,
+                sg_list: buffer,
+                num_sge: 1,
+            };
+            list = request;
+        }
+        let qp = self.qps[qp].qp;
+        // SAFETY: the QP is live, and the list is whole.
+        done("ibv_post_recv", unsafe {
+            call!((*(*qp).context).ops.post_recv, qp, list, &mut null_mut())
+        })
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, mut each: impl FnMut(Id, u32)) -> Result<usize> {
+        let (cq, out) = (self.cq, self.completions.as_mut_ptr());
+        // SAFETY: the CQ is live, and there is room for a batch.
+        let count = unsafe { call!((*(*cq).context).ops.poll_cq, cq, POLL_BATCH as _, out) };
+        let count = usize::try_from(count).context("ibv_poll_cq failed")?;
+        for completion in &self.completions[..count] {
+            ensure!(
+                completion.status == IBV_WC_SUCCESS,
+                "a request through libmlx5 failed: {}",
+                // SAFETY: every status has a static name.
+                unsafe { CStr::from_ptr(self.api.ibv_wc_status_str(completion.status)) }
+                    .to_string_lossy()
+            );
+            each(Id(completion.wr_id), completion.byte_len);
+        }
+        Ok(count)
+    }
+}
+
+impl Drop for Stock<'_> {
+    fn drop(&mut self) {
+        // SAFETY: each object is live, and goes after those that use it.
+        unsafe {
+            for Qp { qp, peer } in &self.qps {
+                self.api.ibv_destroy_qp(*qp);
+                (!peer.0.is_null()).then(|| self.api.ibv_destroy_ah(peer.0));
+            }
+            (!self.cq.is_null()).then(|| self.api.ibv_destroy_cq(self.cq));
+            let table = extended((*self.domain.0).context);
+            self.api.ibv_dealloc_pd(self.domain.0);
+            call!((*table).dealloc_td, self.domain.1);
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! DC and XRC, whose requests each name their destination.
+
+use core::ffi::c_void;
+use core::mem::MaybeUninit;
+
+use super::boundary::{call, given, set_up};
+use super::cq::ringbell_cq;
+use super::poll::{reporter, ringbell_report_fn};
+use super::region::{hide, inside, ringbell_destination, ringbell_remote_address};
+use super::request::*;
+use super::result::ringbell_result::{self, *};
+use super::rq::{Queue, ringbell_rq};
+use super::sq::ringbell_sq;
+use crate::mlx5::MASK_24;
+use crate::{DcDestination, RemoteKey, Routed, XrcDestination};
+
+/// # Safety
+/// As for `dispatch`, and the queue's transport is `T`.
+#[inline(never)]
+pub(super) unsafe fn push<T: Routed>(
+    sq: &mut ringbell_sq,
+    request: &ringbell_request,
+    data: Data<'_>,
+) -> Result<(), ringbell_result> {
+    // SAFETY: passed on to the caller. Any bytes are a destination.
+    let to: &T::Destination = unsafe { inside(given(request.destination.as_ref())?) };
+    // SAFETY: passed on to the caller.
+    let remote = || given(unsafe { request.remote.as_ref() }).map(ringbell_remote_address::get);
+    sq.sender.push::<T, _>(|batch| {
+        let (batch, value) = (batch.to(to), request.value);
+        match (request.operation, data) {
+            (RINGBELL_OP_SEND, _) => request.finish_message(batch.send(data)),
+            (RINGBELL_OP_SEND_INVALIDATE, _) => {
+                request.finish(batch.send_invalidate(data, RemoteKey(request.key)))
+            }
+            (RINGBELL_OP_WRITE, _) => request.finish_message(batch.write(data, remote()?)),
+            (RINGBELL_OP_READ, Data::Slices(list)) => request.finish(batch.read(list, remote()?)),
+            (RINGBELL_OP_FETCH_ADD, Data::Slices(&[result])) => {
+                request.finish(batch.fetch_add(result, remote()?, value))
+            }
+            (RINGBELL_OP_COMPARE_SWAP, Data::Slices(&[result])) => {
+                request.finish(batch.compare_swap(result, remote()?, request.expected, value))
+            }
+            _ => Err(RINGBELL_ATOMIC_LENGTH),
+        }
+    })
+}
+
+/// Joins the 48 bytes of an address handle's vector (`mlx5dv_ah::av`) with a DC target's number and
+/// access key.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_destination_init_dc(
+    address_vector: *const c_void,
+    target: u32,
+    access_key: u64,
+    destination: Option<&mut MaybeUninit<ringbell_destination>>,
+) -> ringbell_result {
+    call(|| {
+        // SAFETY: the caller vouches for the bytes.
+        let vector = *given(unsafe { address_vector.cast::<[u8; 48]>().as_ref() })?;
+        require(target <= MASK_24, RINGBELL_BAD_ARGUMENT)?;
+        hide(
+            DcDestination::new(vector, target, access_key),
+            given(destination)?,
+        );
+        Ok(())
+    })
+}
+
+/// Names a peer's XRC receive queue. A WRITE, a READ or an atomic needs one too.
+#[unsafe(no_mangle)]
+pub extern "C" fn ringbell_destination_init_xrc(
+    srq_number: u32,
+    destination: Option<&mut MaybeUninit<ringbell_destination>>,
+) -> ringbell_result {
+    call(|| {
+        require(srq_number <= MASK_24, RINGBELL_BAD_ARGUMENT)?;
+        hide([XrcDestination::new(srq_number); 3], given(destination)?);
+        Ok(())
+    })
+}
+
+/// Says that `srq` is an XRC receive queue that was created on `cq`, and reserves its depth.
+/// `user_index` is the number in bytes 33 to 35 of its CQEs. A DC target needs `ringbell_srq_join`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_xrc_join(
+    cq: Option<&mut ringbell_cq>,
+    user_index: u32,
+    srq: Option<&ringbell_rq>,
+) -> ringbell_result {
+    set_up(|| {
+        let Queue::Shared(queue) = given(srq)?.queue else {
+            return Err(RINGBELL_MISMATCH.into());
+        };
+        // SAFETY: the queue lives as long as its handle. The caller vouches for the rest.
+        Ok(unsafe {
+            given(cq)?
+                .attached()?
+                .attach_xrc(user_index, queue.as_ref())
+        }?)
+    })
+}
+
+/// Parts with an XRC receive queue whose senders have stopped. `report` gets its completions that
+/// have not been polled.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_xrc_leave(
+    cq: Option<&mut ringbell_cq>,
+    user_index: u32,
+    report: ringbell_report_fn,
+    context: *mut c_void,
+) -> ringbell_result {
+    set_up(|| Ok((given(cq)?.attached()?).detach_xrc(user_index, reporter(report, context))?))
+}
