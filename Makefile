@@ -45,7 +45,7 @@ test-examples:
 	$(subst --fabric,--profile roce --fabric,$(ON_SIM))/ud_server | grep 'from each of 3 clients'
 	CUDA_VISIBLE_DEVICES= $(ON_SIM)/kv_cache >$(TARGET_DIR)/example.out
 	grep 'verified 100000 pages over 4 QPs' $(TARGET_DIR)/example.out
-	cargo build --features rdma-sys --example adopt_rdma_sys
+	cargo build --features rdma-sys --example adopt_rdma_sys --example rdma_cm
 	$(ON_SIM)/adopt_rdma_sys | grep 'arrived: through an adopted QP'
 
 test-aarch64:

@@ -4,7 +4,7 @@ OUT ?= .
 CFLAGS ?= -O2 -g
 PKG_CONFIG ?= pkg-config
 
-PROGRAMS := first_write pingpong post_poll both_ways_verbs both_ways_ringbell
+PROGRAMS := first_write pingpong post_poll both_ways_verbs both_ways_ringbell rdma_cm
 COMPILE = $(CC) -std=c99 -Wall -Wextra -pedantic $(CFLAGS) $(LDFLAGS) -o $@ $< \
 	$$($(PKG_CONFIG) --cflags --libs ringbell)
 
@@ -21,6 +21,9 @@ $(OUT)/both_ways_verbs: both_ways.c
 $(OUT)/both_ways_ringbell: both_ways.c
 	$(CC) -Wall -Wextra $(CFLAGS) $(LDFLAGS) -o $@ $< -DUSE_RINGBELL \
 		$$($(PKG_CONFIG) --cflags --libs ringbell libibverbs)
+
+$(OUT)/rdma_cm: rdma_cm.c example.h
+	$(CC) -Wall -Wextra $(CFLAGS) $(LDFLAGS) -o $@ $< $$($(PKG_CONFIG) --cflags --libs ringbell librdmacm)
 
 clean:
 	rm -f $(addprefix $(OUT)/,$(PROGRAMS))

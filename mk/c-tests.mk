@@ -23,8 +23,8 @@ test-c: test-prefix
 	$(C_ON_SIM) -- valgrind --quiet --fair-sched=yes --error-exitcode=1 --leak-check=full \
 		--show-leak-kinds=definite --errors-for-leak-kinds=definite $(C_DIR)/cases $(CASE)
 
-test-c-examples: test-prefix
-	$(INSTALLED) tests/packaging/examples.sh $(C_DIR)/examples
+test-c-examples: test-prefix test-examples
+	$(INSTALLED) tests/packaging/examples.sh $(C_DIR)/examples $(TARGET_DIR)/debug/examples
 
 test-install: test-prefix
 	$(INSTALLED) tests/packaging/install.sh $(C_DIR)/install $(INSTALL_DEBUG)

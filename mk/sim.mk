@@ -9,13 +9,13 @@ SIM_CONDA := $(abspath $(or $(CARGO_TARGET_DIR),target))/sim-conda-forge
 bench-sim:
 	cargo bench --package ringbell-cli --bench sim
 
-# The tests of `ringbell sim` again, on a recent rdma-core and UCX. perftest stays the system's.
-test-sim-conda: $(SIM_CONDA)/bin/ucx_perftest
+# The tests of `ringbell sim` again, on a recent rdma-core, UCX and libfabric. perftest and MPI stay the system's.
+test-sim-conda: $(SIM_CONDA)/bin/fi_pingpong
 	RDMA_PREFIX=$(SIM_CONDA) cargo test --package ringbell-cli --test sim
 
-$(SIM_CONDA)/bin/ucx_perftest:
+$(SIM_CONDA)/bin/fi_pingpong:
 	@command -v $(MICROMAMBA) >/dev/null || { echo "this needs micromamba: https://mamba.readthedocs.io" >&2; exit 1; }
-	$(MICROMAMBA) create --yes --quiet --prefix $(SIM_CONDA) --override-channels --channel conda-forge rdma-core=65 ucx=1.22
+	$(MICROMAMBA) create --yes --quiet --prefix $(SIM_CONDA) --override-channels --channel conda-forge rdma-core=65 ucx=1.22 libfabric=2.6
 
 # Needs bindgen-cli, clang and the kernel's headers (linux-libc-dev).
 sim-bindings:
@@ -30,6 +30,9 @@ sim-bindings:
 		--allowlist-type 'mlx5_ib_(alloc_ucontext_(req_v2|resp|resp_mask)|alloc_uctx_v2_flags|alloc_pd_resp|query_device_resp)' \
 		--allowlist-type 'mlx5_ib_((create|modify|resize)_(cq|qp|srq|ah)(_resp|_flags)?|clock_info|mmap_cmd)' \
 		--allowlist-type 'mlx5_ib_(objects|uar_.*)|mlx5_user_cmds_supp_uhw' \
+		--allowlist-type 'rdma_ucm_(cmd_hdr|(create|destroy|migrate)_id|(bind|resolve)_ip|connect|accept|reject|port_space)' \
+		--allowlist-type 'rdma_ucm_(query|query_route_resp|init_qp_attr|event_resp|set_option)|ib_uverbs_qp_attr' \
+		--allowlist-var 'RDMA_USER_CM_CMD_.*' \
 		--allowlist-var 'IB_USER_VERBS_EX_CMD_MODIFY_CQ' \
 		--allowlist-var 'UVERBS_ATTR_(UHW_.*|F_.*)|MLX5_QP_FLAG_.*|IB_USER_VERBS_CMD_FLAG_EXTENDED|RDMA_IOCTL_MAGIC'
 	rustfmt --edition 2024 crates/sim/src/verbs/kernel_bindings.rs

@@ -52,9 +52,8 @@ CASE(rings_in_separate_mappings_wrap_within_them)
         EQUAL(be32toh(*rings.send_ring.record), 2 * nth + 2);
         EQUAL(be32toh(*rings.receive_ring.record), nth + 1);
         CHECK(!memcmp(page + 0x800 + nth % 2 * 256, (uint8_t *)rings.send_ring.buffer + 2 * nth % BLOCKS * 64, 128));
-        produce(MLX5_CQE_REQ, QP, 2 * nth, 0);
-        produce(MLX5_CQE_RESP_SEND, QP, nth, 8);
         for (int i = 0; i < 2; i++) {
+            i ? produce(MLX5_CQE_RESP_SEND, QP, nth, 8) : produce(MLX5_CQE_REQ, QP, 2 * nth, 0);
             ringbell_completion done = poll_one();
             CHECK(done.result == RINGBELL_OK && done.id == nth);
         }

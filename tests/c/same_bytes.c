@@ -51,7 +51,10 @@ static bool open_twin(struct twin *it, uint32_t transport, uint64_t operations)
 
 static void compare_and_close(struct twin *it)
 {
-    EQUAL(ibv_wr_complete(it->builder), 0);
+    // libmlx5 gives a QP the call that rings only in RTS, so this borrows it from one that is.
+    struct end ready = open_end((ringbell_qp_options){.transport = RINGBELL_UD}, 0);
+    EQUAL(ibv_qp_to_qp_ex(ringbell_qp_verbs(ready.qp))->wr_complete(it->builder), 0);
+    close_end(&ready);
     EQUAL(rung(), be32toh(it->rings.dbrec[1]));
     CHECK(rung());
     for (uint32_t at = 0; at < 64 * rung(); at++) {

@@ -1,10 +1,10 @@
 #!/bin/sh
-# Usage: examples.sh WORK_DIR
+# Usage: examples.sh WORK_DIR RUST_EXAMPLES_DIR
 #
 # Builds c-examples against the ringbell that pkg-config finds, and runs them on the sim: once as
 # they ship, and once under AddressSanitizer.
 set -eu
-work=$1
+work=$1 rust=$2
 
 on_sim() { timeout 300 ringbell sim --fabric "c-examples-$$" -- "$@"; }
 
@@ -38,3 +38,16 @@ on_sim "$work/pingpong" listen 127.0.0.1 0 >"$work/listener" &
 read -r _ _ _ port <"$work/listener"
 prints 'the counter is 2000 after 1000 round trips' "$work/pingpong" connect 127.0.0.1 "$port"
 wait $!
+
+# Each rdma_cm example serves the other. The sim's port 7471 is no network port.
+serves() {
+    prints 'arrived: connected by rdma_cm' "$1" &
+    for _ in $(seq 1000); do
+        grep -q " 00010000 .*/c-examples-$$/$((1 << 31 | 0x106 << 16 | 7471))\$" /proc/net/unix && break
+        sleep 0.1
+    done
+    on_sim "$2" 127.0.0.1
+    wait $!
+}
+serves "$work/rdma_cm" "$rust/rdma_cm"
+serves "$rust/rdma_cm" "$work/rdma_cm"

@@ -213,6 +213,15 @@ fn isolate(uid_map: &str, gid_map: &str) -> io::Result<()> {
     }
 }
 
+/// The sim names such a socket by its port space and port, with the top bit set.
+fn is_rdma_cm_listener(line: &str) -> bool {
+    let number = line
+        .rsplit('/')
+        .next()
+        .and_then(|last| last.parse::<u32>().ok());
+    line.contains(" 00010000 ") && line.contains("@ringbell-sim/") && number >= Some(1 << 31)
+}
+
 /// A network namespace, kept alive by a process that ends with the test.
 pub struct Network {
     holder: Child,
@@ -283,6 +292,10 @@ impl Network {
             self.sockets(&["tcp", "tcp6"])
                 .iter()
                 .any(|line| line.split_whitespace().nth(3) == Some("0A"))
+                || self
+                    .sockets(&["unix"])
+                    .iter()
+                    .any(|line| is_rdma_cm_listener(line))
         };
         wait_for("the server to listen", || listens() || server.has_ended());
         if server.has_ended() {

@@ -4,7 +4,7 @@
 mod link;
 mod ring;
 pub(crate) mod service;
-mod socket;
+pub(crate) mod socket;
 
 use crate::engine::packet::Request;
 use crate::engine::{Engine, Route, Wire, report};

@@ -24,7 +24,7 @@ extern "C" fn close_in_child() {
     SOCKETS.drain(|fd| unsafe { rustix::io::close(fd) });
 }
 
-pub(super) struct Socket(OwnedFd);
+pub(crate) struct Socket(OwnedFd);
 
 fn address(fabric: &str, slot: u32) -> Result<SocketAddrUnix> {
     SocketAddrUnix::new_abstract_name(format!("ringbell-sim/{PROTOCOL}/{fabric}/{slot}").as_bytes())
@@ -52,11 +52,19 @@ impl Socket {
         }
     }
 
-    pub fn listen(fabric: &str, slot: u32) -> Result<Self> {
+    pub fn bind(fabric: &str, slot: u32) -> Result<Self> {
         let socket = Self::new()?;
         net::bind(&socket.0, &address(fabric, slot)?)?;
-        net::listen(&socket.0, 1024)?;
         Ok(socket)
+    }
+
+    pub fn take_callers(&self) -> Result<()> {
+        net::listen(&self.0, 1024)
+    }
+
+    pub fn listen(fabric: &str, slot: u32) -> Result<Self> {
+        let socket = Self::bind(fabric, slot)?;
+        socket.take_callers().map(|()| socket)
     }
 
     pub fn accept(&self, user: Uid) -> Result<Self> {

@@ -5,7 +5,7 @@
 //! Every unsafe function here has the contract of the libc function that it stands in for.
 #![allow(clippy::missing_safety_doc)]
 
-use super::host;
+use super::{cm, host};
 use crate::Error;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_ulong, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
@@ -29,10 +29,22 @@ macro_rules! libc_hooks {
                 stat64 => stat(path: *const c_char, status: *mut c_void);
                 __xstat => versioned_stat(version: c_int, path: *const c_char, status: *mut c_void);
                 __xstat64 => versioned_stat(version: c_int, path: *const c_char, status: *mut c_void);
+                fstat => fstat(fd: c_int, status: *mut c_void);
+                fstat64 => fstat(fd: c_int, status: *mut c_void);
+                __fxstat => versioned_fstat(version: c_int, fd: c_int, status: *mut c_void);
+                __fxstat64 => versioned_fstat(version: c_int, fd: c_int, status: *mut c_void);
                 access => access(path: *const c_char, mode: c_int);
                 ioctl => ioctl(fd: c_int, request: c_ulong, argument: *mut c_void);
                 close => close(fd: c_int);
                 socket => socket(domain: c_int, kind: c_int, protocol: c_int);
+            }
+
+            #[unsafe(no_mangle)]
+            unsafe extern "C" fn write(fd: c_int, bytes: *const c_void, len: usize) -> isize {
+                use $crate::verbs::hooks;
+                static NEXT: hooks::Next = hooks::Next::new("write\0", $preloaded);
+                // SAFETY: the caller keeps the contract of the libc function.
+                unsafe { hooks::write(&NEXT, fd, bytes, len) }
             }
         };
     };
@@ -79,6 +91,15 @@ impl Next {
         host::is_active(self.preloaded)
     }
 
+    /// The result of `open`, if `path` names the connection manager of a simulated device.
+    unsafe fn open_manager(&self, path: *const c_char) -> Option<c_int> {
+        // SAFETY: the path is a C string.
+        let named =
+            !path.is_null() && unsafe { CStr::from_ptr(path) } == c"/dev/infiniband/rdma_cm";
+        let opened = (named && self.is_active()).then(|| host::open_manager(self.preloaded))??;
+        Some(opened.unwrap_or_else(|error| fail(error.errno())))
+    }
+
     /// The simulated device that `path` names, if any, and the path to pass on. `/dev/null` plays
     /// each device node: it is a character device, and the simulated sysfs gives its number.
     unsafe fn redirect(&self, path: *const c_char) -> (Option<u32>, *const c_char) {
@@ -122,7 +143,12 @@ fn opened(minor: Option<u32>, fd: Option<c_int>) -> c_int {
 
 pub unsafe fn open(next: &Next, path: *const c_char, flags: c_int, mode: c_uint) -> c_int {
     // SAFETY: the path is the caller's C string.
-    let (minor, path) = unsafe { next.redirect(path) };
+    let (minor, path) = unsafe {
+        if let Some(fd) = next.open_manager(path) {
+            return fd;
+        }
+        next.redirect(path)
+    };
     opened(
         minor,
         pass_on!(next as fn(*const c_char, c_int, ...), path, flags, mode),
@@ -131,7 +157,12 @@ pub unsafe fn open(next: &Next, path: *const c_char, flags: c_int, mode: c_uint)
 
 pub unsafe fn open_checked(next: &Next, path: *const c_char, flags: c_int) -> c_int {
     // SAFETY: the path is the caller's C string.
-    let (minor, path) = unsafe { next.redirect(path) };
+    let (minor, path) = unsafe {
+        if let Some(fd) = next.open_manager(path) {
+            return fd;
+        }
+        next.redirect(path)
+    };
     opened(
         minor,
         pass_on!(next as fn(*const c_char, c_int), path, flags),
@@ -168,6 +199,51 @@ pub unsafe fn versioned_stat(
     );
     // SAFETY: the arguments are the caller's.
     result.unwrap_or_else(|| unsafe { stat_directly(path, status) })
+}
+
+/// librdmacm insists that an event channel is a character device.
+pub unsafe fn fstat(_: &Next, fd: c_int, status: *mut c_void) -> c_int {
+    // SAFETY: the arguments are the caller's.
+    unsafe {
+        match fd {
+            ..0 => fail(libc::EBADF),
+            _ if host::is_manager(fd) => stat_directly(c"/dev/null".as_ptr(), status),
+            _ => libc::fstatat(fd, c"".as_ptr(), status.cast(), libc::AT_EMPTY_PATH),
+        }
+    }
+}
+
+pub unsafe fn versioned_fstat(
+    next: &Next,
+    _version: c_int,
+    fd: c_int,
+    status: *mut c_void,
+) -> c_int {
+    // SAFETY: the arguments are the caller's.
+    unsafe { fstat(next, fd, status) }
+}
+
+pub unsafe fn write(next: &Next, fd: c_int, bytes: *const c_void, len: usize) -> isize {
+    if bytes.is_null() || !host::is_manager(fd) {
+        // SAFETY: the type is that of `write`, and the arguments are its caller's.
+        let written = unsafe {
+            (next.get::<unsafe extern "C" fn(c_int, *const c_void, usize) -> isize>())
+                .map(|next| next(fd, bytes, len))
+        };
+        return written.unwrap_or_else(|| fail(libc::ENOSYS) as isize);
+    }
+    // SAFETY: what is written to an event channel is a command, and has `len` bytes.
+    let request = unsafe { cm::Request::new(std::slice::from_raw_parts(bytes.cast(), len)) };
+    loop {
+        let failure = match host::command_manager(fd, &request) {
+            Ok(()) => return len as isize,
+            Err(libc::EAGAIN) if request.waits() => cm::wait(fd).err(),
+            Err(errno) => Some(errno),
+        };
+        if let Some(errno) = failure {
+            return fail(errno) as isize;
+        }
+    }
 }
 
 pub unsafe fn access(next: &Next, path: *const c_char, mode: c_int) -> c_int {

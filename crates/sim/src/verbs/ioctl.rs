@@ -35,6 +35,9 @@ plain! {
     ib_uverbs_create_qp ib_uverbs_ex_create_qp ib_uverbs_ex_create_qp_resp mlx5_ib_create_qp
     ib_uverbs_modify_qp ib_uverbs_query_qp ib_uverbs_query_qp_resp ib_uverbs_destroy_qp
     ib_uverbs_ex_create_wq ib_uverbs_ex_create_wq_resp ib_uverbs_ex_modify_wq mlx5_ib_create_wq
+    rdma_ucm_cmd_hdr rdma_ucm_create_id rdma_ucm_destroy_id rdma_ucm_migrate_id rdma_ucm_bind_ip rdma_ucm_resolve_ip
+    rdma_ucm_connect rdma_ucm_accept rdma_ucm_reject rdma_ucm_query rdma_ucm_query_route_resp rdma_ucm_init_qp_attr
+    rdma_ucm_event_resp rdma_ucm_set_option ib_uverbs_qp_attr sockaddr_in6
 }
 
 // SAFETY: it is integers, end to end.
@@ -43,6 +46,20 @@ unsafe impl<const N: usize> Plain for [u32; N] where Self: Default {}
 pub(super) fn bytes_of<T: Plain>(value: &T) -> &[u8] {
     // SAFETY: a `Plain` value has no padding.
     unsafe { std::slice::from_raw_parts(ptr::from_ref(value).cast(), size_of::<T>()) }
+}
+
+/// Pads with zeros, or cuts, to fit.
+pub(super) fn from_bytes<T: Plain>(bytes: &[u8]) -> T {
+    let mut value = T::default();
+    // SAFETY: both have that many bytes, and any bytes make a `Plain` value.
+    unsafe {
+        ptr::copy(
+            bytes.as_ptr(),
+            ptr::from_mut(&mut value).cast(),
+            bytes.len().min(size_of::<T>()),
+        )
+    };
+    value
 }
 
 /// One call. The caller's structs may be shorter or longer than ours, so inputs are padded with

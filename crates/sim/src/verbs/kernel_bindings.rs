@@ -87,6 +87,8 @@ pub type __s32 = ::core::ffi::c_int;
 pub type __u32 = ::core::ffi::c_uint;
 pub type __s64 = ::core::ffi::c_longlong;
 pub type __u64 = ::core::ffi::c_ulonglong;
+pub type __be16 = __u16;
+pub type __be32 = __u32;
 pub type __be64 = __u64;
 pub const IB_USER_VERBS_CMD_GET_CONTEXT: ib_uverbs_write_cmds = 0;
 pub const IB_USER_VERBS_CMD_QUERY_DEVICE: ib_uverbs_write_cmds = 1;
@@ -488,6 +490,41 @@ pub struct ib_uverbs_ah_attr {
     pub is_global: __u8,
     pub port_num: __u8,
     pub reserved: __u8,
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct ib_uverbs_qp_attr {
+    pub qp_attr_mask: __u32,
+    pub qp_state: __u32,
+    pub cur_qp_state: __u32,
+    pub path_mtu: __u32,
+    pub path_mig_state: __u32,
+    pub qkey: __u32,
+    pub rq_psn: __u32,
+    pub sq_psn: __u32,
+    pub dest_qp_num: __u32,
+    pub qp_access_flags: __u32,
+    pub ah_attr: ib_uverbs_ah_attr,
+    pub alt_ah_attr: ib_uverbs_ah_attr,
+    pub max_send_wr: __u32,
+    pub max_recv_wr: __u32,
+    pub max_send_sge: __u32,
+    pub max_recv_sge: __u32,
+    pub max_inline_data: __u32,
+    pub pkey_index: __u16,
+    pub alt_pkey_index: __u16,
+    pub en_sqd_async_notify: __u8,
+    pub sq_draining: __u8,
+    pub max_rd_atomic: __u8,
+    pub max_dest_rd_atomic: __u8,
+    pub min_rnr_timer: __u8,
+    pub port_num: __u8,
+    pub timeout: __u8,
+    pub retry_cnt: __u8,
+    pub rnr_retry: __u8,
+    pub alt_port_num: __u8,
+    pub alt_timeout: __u8,
+    pub reserved: [__u8; 5usize],
 }
 #[repr(C)]
 #[derive(Default)]
@@ -1180,9 +1217,354 @@ pub const MLX5_IB_OBJECT_PP: mlx5_ib_objects = 4103;
 pub const MLX5_IB_OBJECT_UAR: mlx5_ib_objects = 4104;
 pub const MLX5_IB_OBJECT_STEERING_ANCHOR: mlx5_ib_objects = 4105;
 pub type mlx5_ib_objects = ::core::ffi::c_uint;
-pub const UVERBS_ATTR_F_MANDATORY: _bindgen_ty_10 = 1;
-pub const UVERBS_ATTR_F_VALID_OUTPUT: _bindgen_ty_10 = 2;
-pub type _bindgen_ty_10 = ::core::ffi::c_uint;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct in6_addr {
+    pub in6_u: in6_addr__bindgen_ty_1,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union in6_addr__bindgen_ty_1 {
+    pub u6_addr8: [__u8; 16usize],
+    pub u6_addr16: [__be16; 8usize],
+    pub u6_addr32: [__be32; 4usize],
+}
+impl Default for in6_addr__bindgen_ty_1 {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+impl Default for in6_addr {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct sockaddr_in6 {
+    pub sin6_family: ::core::ffi::c_ushort,
+    pub sin6_port: __be16,
+    pub sin6_flowinfo: __be32,
+    pub sin6_addr: in6_addr,
+    pub sin6_scope_id: __u32,
+}
+impl Default for sockaddr_in6 {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct ib_user_path_rec {
+    pub dgid: [__u8; 16usize],
+    pub sgid: [__u8; 16usize],
+    pub dlid: __be16,
+    pub slid: __be16,
+    pub raw_traffic: __u32,
+    pub flow_label: __be32,
+    pub reversible: __u32,
+    pub mtu: __u32,
+    pub pkey: __be16,
+    pub hop_limit: __u8,
+    pub traffic_class: __u8,
+    pub numb_path: __u8,
+    pub sl: __u8,
+    pub mtu_selector: __u8,
+    pub rate_selector: __u8,
+    pub rate: __u8,
+    pub packet_life_time_selector: __u8,
+    pub packet_life_time: __u8,
+    pub preference: __u8,
+}
+pub const RDMA_USER_CM_CMD_CREATE_ID: _bindgen_ty_11 = 0;
+pub const RDMA_USER_CM_CMD_DESTROY_ID: _bindgen_ty_11 = 1;
+pub const RDMA_USER_CM_CMD_BIND_IP: _bindgen_ty_11 = 2;
+pub const RDMA_USER_CM_CMD_RESOLVE_IP: _bindgen_ty_11 = 3;
+pub const RDMA_USER_CM_CMD_RESOLVE_ROUTE: _bindgen_ty_11 = 4;
+pub const RDMA_USER_CM_CMD_QUERY_ROUTE: _bindgen_ty_11 = 5;
+pub const RDMA_USER_CM_CMD_CONNECT: _bindgen_ty_11 = 6;
+pub const RDMA_USER_CM_CMD_LISTEN: _bindgen_ty_11 = 7;
+pub const RDMA_USER_CM_CMD_ACCEPT: _bindgen_ty_11 = 8;
+pub const RDMA_USER_CM_CMD_REJECT: _bindgen_ty_11 = 9;
+pub const RDMA_USER_CM_CMD_DISCONNECT: _bindgen_ty_11 = 10;
+pub const RDMA_USER_CM_CMD_INIT_QP_ATTR: _bindgen_ty_11 = 11;
+pub const RDMA_USER_CM_CMD_GET_EVENT: _bindgen_ty_11 = 12;
+pub const RDMA_USER_CM_CMD_GET_OPTION: _bindgen_ty_11 = 13;
+pub const RDMA_USER_CM_CMD_SET_OPTION: _bindgen_ty_11 = 14;
+pub const RDMA_USER_CM_CMD_NOTIFY: _bindgen_ty_11 = 15;
+pub const RDMA_USER_CM_CMD_JOIN_IP_MCAST: _bindgen_ty_11 = 16;
+pub const RDMA_USER_CM_CMD_LEAVE_MCAST: _bindgen_ty_11 = 17;
+pub const RDMA_USER_CM_CMD_MIGRATE_ID: _bindgen_ty_11 = 18;
+pub const RDMA_USER_CM_CMD_QUERY: _bindgen_ty_11 = 19;
+pub const RDMA_USER_CM_CMD_BIND: _bindgen_ty_11 = 20;
+pub const RDMA_USER_CM_CMD_RESOLVE_ADDR: _bindgen_ty_11 = 21;
+pub const RDMA_USER_CM_CMD_JOIN_MCAST: _bindgen_ty_11 = 22;
+pub type _bindgen_ty_11 = ::core::ffi::c_uint;
+pub const RDMA_PS_IPOIB: rdma_ucm_port_space = 2;
+pub const RDMA_PS_IB: rdma_ucm_port_space = 319;
+pub const RDMA_PS_TCP: rdma_ucm_port_space = 262;
+pub const RDMA_PS_UDP: rdma_ucm_port_space = 273;
+pub type rdma_ucm_port_space = ::core::ffi::c_uint;
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct rdma_ucm_cmd_hdr {
+    pub cmd: __u32,
+    pub in_: __u16,
+    pub out: __u16,
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct rdma_ucm_create_id {
+    pub uid: __u64,
+    pub response: __u64,
+    pub ps: __u16,
+    pub qp_type: __u8,
+    pub reserved: [__u8; 5usize],
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct rdma_ucm_destroy_id {
+    pub response: __u64,
+    pub id: __u32,
+    pub reserved: __u32,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct rdma_ucm_bind_ip {
+    pub response: __u64,
+    pub addr: sockaddr_in6,
+    pub id: __u32,
+}
+impl Default for rdma_ucm_bind_ip {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct rdma_ucm_resolve_ip {
+    pub src_addr: sockaddr_in6,
+    pub dst_addr: sockaddr_in6,
+    pub id: __u32,
+    pub timeout_ms: __u32,
+}
+impl Default for rdma_ucm_resolve_ip {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct rdma_ucm_query {
+    pub response: __u64,
+    pub id: __u32,
+    pub option: __u32,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct rdma_ucm_query_route_resp {
+    pub node_guid: __u64,
+    pub ib_route: [ib_user_path_rec; 2usize],
+    pub src_addr: sockaddr_in6,
+    pub dst_addr: sockaddr_in6,
+    pub num_paths: __u32,
+    pub port_num: __u8,
+    pub reserved: [__u8; 3usize],
+    pub ibdev_index: __u32,
+    pub reserved1: __u32,
+}
+impl Default for rdma_ucm_query_route_resp {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct rdma_ucm_conn_param {
+    pub qp_num: __u32,
+    pub qkey: __u32,
+    pub private_data: [__u8; 256usize],
+    pub private_data_len: __u8,
+    pub srq: __u8,
+    pub responder_resources: __u8,
+    pub initiator_depth: __u8,
+    pub flow_control: __u8,
+    pub retry_count: __u8,
+    pub rnr_retry_count: __u8,
+    pub valid: __u8,
+}
+impl Default for rdma_ucm_conn_param {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct rdma_ucm_ud_param {
+    pub qp_num: __u32,
+    pub qkey: __u32,
+    pub ah_attr: ib_uverbs_ah_attr,
+    pub private_data: [__u8; 256usize],
+    pub private_data_len: __u8,
+    pub reserved: [__u8; 7usize],
+}
+impl Default for rdma_ucm_ud_param {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct rdma_ucm_ece {
+    pub vendor_id: __u32,
+    pub attr_mod: __u32,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct rdma_ucm_connect {
+    pub conn_param: rdma_ucm_conn_param,
+    pub id: __u32,
+    pub reserved: __u32,
+    pub ece: rdma_ucm_ece,
+}
+impl Default for rdma_ucm_connect {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct rdma_ucm_accept {
+    pub uid: __u64,
+    pub conn_param: rdma_ucm_conn_param,
+    pub id: __u32,
+    pub reserved: __u32,
+    pub ece: rdma_ucm_ece,
+}
+impl Default for rdma_ucm_accept {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct rdma_ucm_reject {
+    pub id: __u32,
+    pub private_data_len: __u8,
+    pub reason: __u8,
+    pub reserved: [__u8; 2usize],
+    pub private_data: [__u8; 256usize],
+}
+impl Default for rdma_ucm_reject {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct rdma_ucm_init_qp_attr {
+    pub response: __u64,
+    pub id: __u32,
+    pub qp_state: __u32,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct rdma_ucm_event_resp {
+    pub uid: __u64,
+    pub id: __u32,
+    pub event: __u32,
+    pub status: __u32,
+    pub param: rdma_ucm_event_resp__bindgen_ty_1,
+    pub reserved: __u32,
+    pub ece: rdma_ucm_ece,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union rdma_ucm_event_resp__bindgen_ty_1 {
+    pub conn: rdma_ucm_conn_param,
+    pub ud: rdma_ucm_ud_param,
+}
+impl Default for rdma_ucm_event_resp__bindgen_ty_1 {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+impl Default for rdma_ucm_event_resp {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct rdma_ucm_set_option {
+    pub optval: __u64,
+    pub id: __u32,
+    pub level: __u32,
+    pub optname: __u32,
+    pub optlen: __u32,
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct rdma_ucm_migrate_id {
+    pub response: __u64,
+    pub id: __u32,
+    pub fd: __u32,
+}
+pub const UVERBS_ATTR_F_MANDATORY: _bindgen_ty_17 = 1;
+pub const UVERBS_ATTR_F_VALID_OUTPUT: _bindgen_ty_17 = 2;
+pub type _bindgen_ty_17 = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct ib_uverbs_attr {

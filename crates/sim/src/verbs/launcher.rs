@@ -141,6 +141,11 @@ pub(super) fn is_launched() -> bool {
     std::env::var_os(SETTINGS_VARIABLE).is_some()
 }
 
+pub(super) fn inherited_fabric() -> Option<String> {
+    let settings = Settings::decode(&std::env::var(SETTINGS_VARIABLE).ok()?);
+    Some(settings.ok()?.fabric)
+}
+
 /// The devices that the launcher of this process asked for, on a running engine.
 pub(super) fn inherited_nodes() -> BTreeMap<u32, Node> {
     let start = || {

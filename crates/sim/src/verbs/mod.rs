@@ -19,6 +19,7 @@
 //!
 //! [`Launcher`] gives the device to other programs, through a preload library.
 
+mod cm;
 mod commands;
 mod context;
 mod device;

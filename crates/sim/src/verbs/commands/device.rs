@@ -17,7 +17,7 @@ use std::sync::Arc;
 const MAX_QP: u32 = crate::fabric::QPS_PER_PROCESS;
 pub(super) const MAX_WQES: u32 = 1 << 15;
 pub(super) const MAX_CQE: u32 = (1 << 22) - 1;
-pub(super) const MAX_FETCHES: u8 = 16;
+pub(crate) const MAX_FETCHES: u8 = 16;
 pub(super) const MAX_MODERATION_PERIOD: u16 = 0xfff;
 pub(super) const COMPLETION_VECTORS: u32 = 8;
 /// libmlx5 maps the clock's page at a fixed offset. Doorbell pages lie above all such offsets.

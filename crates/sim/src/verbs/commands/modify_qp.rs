@@ -13,7 +13,7 @@ use crate::{Access, QpState, Transport};
 bitflags::bitflags! {
     /// `enum ibv_qp_attr_mask`.
     #[derive(Clone, Copy, PartialEq, Eq)]
-    struct Mask: u32 {
+    pub(crate) struct Mask: u32 {
         const STATE = 1;
         const CUR_STATE = 1 << 1;
         const EN_SQD_ASYNC_NOTIFY = 1 << 2;

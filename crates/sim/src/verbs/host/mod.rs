@@ -5,6 +5,7 @@ pub(super) mod sysfs;
 
 pub(super) use scratch::Scratch;
 
+use super::cm;
 use super::context::Context;
 use super::event_file::EventFile;
 use super::ioctl::Call;
@@ -60,6 +61,7 @@ pub(super) struct Host {
     pub scratch: Option<Scratch>,
     contexts: BTreeMap<RawFd, Context>,
     channels: Channels,
+    manager: Option<cm::Manager>,
 }
 
 /// A forked child has neither the parent's threads nor the use of its locks, so it starts afresh.
@@ -151,10 +153,53 @@ pub(super) fn ioctl(fd: RawFd, mut call: Call) -> Option<Result<()>> {
     })?
 }
 
+/// Opens an event channel of the connection manager, if the process has a device.
+pub(super) fn open_manager(preloaded: bool) -> Option<Result<RawFd>> {
+    has_node(0, preloaded);
+    with(false, |host| {
+        let node = host
+            .nodes
+            .values()
+            .find(|node| node.driver == Driver::Mlx5)?;
+        let manager = host.manager.get_or_insert_with(|| {
+            // Devices that a process attaches itself reach no other process.
+            let fabric = launcher::inherited_fabric().filter(|_| preloaded);
+            let fabric = fabric.unwrap_or_else(|| format!("#{}", std::process::id()));
+            cm::Manager::new(fabric, node.sim.lock().engine.shared.port(node.device))
+        });
+        Some(manager.open().inspect(|fd| watch(*fd)))
+    })?
+}
+
+pub(super) fn is_manager(fd: RawFd) -> bool {
+    watches(fd)
+        && with(false, |host| {
+            host.manager.as_ref().is_some_and(|it| it.has(fd))
+        }) == Some(true)
+}
+
+/// Fails with an `errno`.
+pub(super) fn command_manager(fd: RawFd, request: &cm::Request) -> std::result::Result<(), i32> {
+    let served = with(false, |host| {
+        let served = host.manager.as_mut()?.serve(fd, request);
+        if let (Err(error), Some(node)) = (&served, host.nodes.values().next())
+            && error.errno() == libc::EINVAL
+        {
+            let report = &mut node.sim.lock().engine.shared.report;
+            report.refusal(format_args!("an rdma_cm call is refused: {error}"));
+        }
+        Some(served.map_err(|error| error.errno()))
+    });
+    served.flatten().unwrap_or(Err(libc::EBADF))
+}
+
 pub(super) fn closing(fd: RawFd) {
     with(false, |host| {
         WATCHED.remove(fd);
         host.contexts.remove(&fd);
         host.channels.remove(&fd);
+        host.manager
+            .iter_mut()
+            .for_each(|manager| manager.close(fd));
     });
 }

@@ -111,6 +111,7 @@ fn write_device(root: &Path, minor: u32, driver: Driver, port: Port) -> io::Resu
 pub(crate) fn create(root: &Path) -> Result<()> {
     fs::create_dir_all(root.join("class/infiniband"))
         .and_then(|()| put(root, "class/infiniband_verbs/abi_version", "6"))
+        .and_then(|()| put(root, "class/misc/rdma_cm/abi_version", "4"))
         // The sim registers GPU memory by its address, as this module does.
         .and_then(|()| put(root, "module/nvidia_peermem/version", "ringbell-sim"))
         .map_err(|error| Error::os(format_args!("write under {}", root.display()), error))

@@ -1,0 +1,144 @@
+// The events and errors of rdma_cm, as the kernel gives them.
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <rdma/rdma_cma.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define CHECK(holds) ((holds) ? (void)0 : (fprintf(stderr, "line %d: %s (%m)\n", __LINE__, #holds), exit(1)))
+
+static struct rdma_event_channel *channel;
+static char said[256];
+static int status;
+
+static struct sockaddr *at(const char *host, int port)
+{
+    static struct sockaddr_in address;
+    address = (struct sockaddr_in){.sin_family = AF_INET, .sin_port = htons(port), .sin_addr.s_addr = inet_addr(host)};
+    return (struct sockaddr *)&address;
+}
+
+static int is_readable(int milliseconds)
+{
+    return poll(&(struct pollfd){.fd = channel->fd, .events = POLLIN}, 1, milliseconds);
+}
+
+static struct rdma_cm_id *next(enum rdma_cm_event_type wanted)
+{
+    struct rdma_cm_event *event;
+    CHECK(is_readable(100000) && !rdma_get_cm_event(channel, &event));
+    if (event->event != wanted)
+        fprintf(stderr, "%s, not %s\n", rdma_event_str(event->event), rdma_event_str(wanted)), exit(1);
+    struct rdma_cm_id *id = event->id;
+    memset(said, 0, sizeof said);
+    if (event->param.conn.private_data_len)
+        memcpy(said, event->param.conn.private_data, event->param.conn.private_data_len);
+    status = event->status;
+    CHECK(!rdma_ack_cm_event(event));
+    return id;
+}
+
+static struct rdma_cm_id *new_id(void)
+{
+    struct rdma_cm_id *id;
+    CHECK(!rdma_create_id(channel, &id, NULL, RDMA_PS_TCP));
+    return id;
+}
+
+static struct rdma_cm_id *with_qp(struct rdma_cm_id *id)
+{
+    struct ibv_qp_init_attr shape = {.cap = {1, 1, 1, 1, 0}, .qp_type = IBV_QPT_RC};
+    CHECK(!rdma_create_qp(id, NULL, &shape));
+    return id;
+}
+
+static struct rdma_conn_param *saying(const char *words)
+{
+    static struct rdma_conn_param parameters;
+    parameters = (struct rdma_conn_param){.private_data = words, .private_data_len = strlen(words)};
+    return &parameters;
+}
+
+static struct rdma_cm_id *call(int port, const char *words)
+{
+    struct rdma_cm_id *id = new_id();
+    CHECK(!rdma_resolve_addr(id, NULL, at("127.0.0.1", port), 1000));
+    CHECK(next(RDMA_CM_EVENT_ADDR_RESOLVED) == id && id->verbs);
+    CHECK(!rdma_resolve_route(id, 1000));
+    with_qp(next(RDMA_CM_EVENT_ROUTE_RESOLVED));
+    CHECK(rdma_connect(id, saying("these words are more than the 56 bytes that a request has room for")) && errno == EINVAL);
+    CHECK(!rdma_connect(id, saying(words)));
+    return id;
+}
+
+static void peer(int port)
+{
+    CHECK((channel = rdma_create_event_channel()));
+    call(port, "from a child");
+    next(RDMA_CM_EVENT_ESTABLISHED);
+    pause();
+}
+
+int main(int argc, char **argv)
+{
+    if (argc > 1)
+        peer(atoi(argv[1]));
+    CHECK((channel = rdma_create_event_channel()));
+    CHECK(!fcntl(channel->fd, F_SETFL, O_NONBLOCK));
+    struct rdma_cm_event *event;
+    CHECK(!is_readable(0) && rdma_get_cm_event(channel, &event) && errno == EAGAIN);
+
+    struct rdma_cm_id *listener = new_id(), *other = new_id();
+    CHECK(rdma_bind_addr(other, at("198.51.100.1", 0)) && errno == EADDRNOTAVAIL);
+    CHECK(!rdma_bind_addr(listener, at("0.0.0.0", 0)) && !listener->verbs);
+    int port = ntohs(rdma_get_src_port(listener));
+    CHECK(port && rdma_bind_addr(other, at("0.0.0.0", port)) && errno == EADDRINUSE);
+    CHECK(!rdma_resolve_addr(other, NULL, at("198.51.100.1", port), 1000));
+    CHECK(next(RDMA_CM_EVENT_ADDR_ERROR) == other && !rdma_destroy_id(other));
+
+    other = call(port, "too early");
+    CHECK(next(RDMA_CM_EVENT_REJECTED) == other && status == 8);
+
+    CHECK(!rdma_listen(listener, 4));
+    other = call(port, "may I?");
+    struct rdma_cm_id *caller = next(RDMA_CM_EVENT_CONNECT_REQUEST);
+    CHECK(!strcmp(said, "may I?") && rdma_get_dst_port(caller) == rdma_get_src_port(other));
+    CHECK(!rdma_reject(caller, "no", 2) && !rdma_destroy_id(caller));
+    CHECK(next(RDMA_CM_EVENT_REJECTED) == other && status == 28 && !strcmp(said, "no"));
+
+    other = call(port, "and now?");
+    caller = with_qp(next(RDMA_CM_EVENT_CONNECT_REQUEST));
+    CHECK(!rdma_accept(caller, saying("yes")));
+    CHECK(next(RDMA_CM_EVENT_ESTABLISHED) == other && !strcmp(said, "yes"));
+    CHECK(next(RDMA_CM_EVENT_ESTABLISHED) == caller && caller->qp->state == IBV_QPS_RTS);
+    struct rdma_event_channel *first = channel, *second = rdma_create_event_channel();
+    CHECK(!rdma_migrate_id(caller, second) && !rdma_disconnect(other));
+    CHECK(next(RDMA_CM_EVENT_DISCONNECTED) == other && !is_readable(0));
+    channel = second;
+    CHECK(next(RDMA_CM_EVENT_DISCONNECTED) == caller && !rdma_disconnect(caller) && !is_readable(0));
+    channel = first;
+
+    char number[16];
+    pid_t child = fork();
+    if (!child) {
+        snprintf(number, sizeof number, "%d", port);
+        execl("/proc/self/exe", "manager", number, NULL);
+    }
+    caller = with_qp(next(RDMA_CM_EVENT_CONNECT_REQUEST));
+    CHECK(!strcmp(said, "from a child") && !rdma_accept(caller, NULL));
+    next(RDMA_CM_EVENT_ESTABLISHED);
+    CHECK(!kill(child, SIGKILL) && waitpid(child, NULL, 0) == child);
+    CHECK(next(RDMA_CM_EVENT_DISCONNECTED) == caller);
+
+    other = call(port, "unheard");
+    CHECK(!rdma_destroy_id(listener) && next(RDMA_CM_EVENT_REJECTED) == other);
+    puts("all events came");
+    return 0;
+}
