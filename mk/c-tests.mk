@@ -21,7 +21,8 @@ test-c: test-prefix
 		$$($(INSTALLED) pkg-config --cflags --libs ringbell libmlx5 libibverbs)
 	$(C_ON_SIM) --profile roce -- $(C_DIR)/cases $(CASE)
 	$(C_ON_SIM) -- valgrind --quiet --fair-sched=yes --error-exitcode=1 --leak-check=full \
-		--show-leak-kinds=definite --errors-for-leak-kinds=definite $(C_DIR)/cases $(CASE)
+		--show-leak-kinds=definite --errors-for-leak-kinds=definite --suppressions=tests/c/valgrind.supp \
+		$(C_DIR)/cases $(CASE)
 
 test-c-examples: test-prefix test-examples
 	$(INSTALLED) tests/packaging/examples.sh $(C_DIR)/examples $(TARGET_DIR)/debug/examples

@@ -88,3 +88,12 @@ pub(crate) unsafe fn write_register<T: Copy>(register: *mut T, value: T) {
         bytes: unsafe { core::slice::from_raw_parts((&raw const value).cast(), size_of::<T>()) },
     });
 }
+
+impl Segment {
+    /// By one load, where two words might each take their own.
+    #[inline(always)]
+    pub(crate) fn of_bytes(bytes: [u8; 16]) -> Self {
+        // SAFETY: any 16 bytes are a segment.
+        unsafe { core::mem::transmute(bytes) }
+    }
+}

@@ -209,8 +209,13 @@ impl Payload for Inline<'_> {
     #[inline(always)]
     fn encode(self, put: impl FnMut(Segment)) {
         let mut packer = Packer::new(self.0.len(), put);
-        packer.append(self.0);
-        packer.finish();
+        match ends::<SEGMENT_BYTES>(self.0) {
+            Some(ends) => packer.all_of(self.0, ends),
+            None => {
+                packer.append(self.0);
+                packer.finish();
+            }
+        }
     }
 }
 
@@ -288,6 +293,22 @@ impl<F: FnMut(Segment)> Packer<F> {
         (self.pending, self.filled) = (load_short(rest), rest.len());
     }
 
+    /// A short cut for one piece of a segment or more, whose `ends` are then whole loads.
+    #[inline(always)]
+    fn all_of(mut self, bytes: &[u8], [first, last]: [[u8; SEGMENT_BYTES]; 2]) {
+        self.emit(self.pending | u128::from_le_bytes(first) << (8 * INLINE_HEADER_BYTES));
+        let rest = bytes
+            .get(SEGMENT_BYTES - INLINE_HEADER_BYTES..)
+            .unwrap_or_default();
+        let middle = rest
+            .split_last()
+            .map_or(rest, |(_, before_last)| before_last);
+        for chunk in middle.as_chunks().0 {
+            (self.put)(Segment::of_bytes(*chunk));
+        }
+        self.emit(u128::from_le_bytes(last) >> (8 * (rest.len().wrapping_neg() % SEGMENT_BYTES)));
+    }
+
     #[inline(always)]
     fn finish(mut self) {
         if self.filled != 0 {
@@ -332,6 +353,10 @@ mod tests {
             let mut expected = (1 << 31 | len as u32).to_be_bytes().to_vec();
             expected.extend(&data[..len]);
             expected.resize(expected.len().next_multiple_of(16), 0);
+            let mut whole = Vec::<u8>::new();
+            Inline(&data[..len])
+                .encode(|it| whole.extend(it.words().map(u64::to_le_bytes).as_flattened()));
+            assert_eq!(whole, expected, "{len} bytes in one piece");
             for (a, b) in (0..=len).flat_map(|a| (a..=len).map(move |b| (a, b))) {
                 let mut packed = Vec::<u8>::new();
                 InlineGather(&[&data[..a], &data[a..b], &data[b..len]]).encode(|segment| {

@@ -194,17 +194,7 @@ calls! {
         }
     }
     fn wr_set_inline_data(qp, first: *mut c_void, len: usize) {
-        let sender = sender(qp);
-        if usually(len.wrapping_sub(1) < sender.rules.max_inline) {
-            let data = Bytes(list(first.cast(), len));
-            if sender.push_draft_if_usual::<1>(data)
-                || sender.push_draft_if_usual::<0>(data)
-                || sender.push_draft_if_usual::<3>(data)
-            {
-                return;
-            }
-        }
-        set_bytes(qp, first, len);
+        set_inline::<1>(qp, first, len);
     }
     fn wr_set_inline_data_list(qp, count: usize, first: *const ibv_data_buf) {
         let (sender, buffers) = (sender(qp), list(first, count));
@@ -244,6 +234,33 @@ unsafe extern "C" fn set_entry<const SHAPE: usize>(
             0 => set_entry::<2>(qp, key, address, len),
             2 => set_entry::<3>(qp, key, address, len),
             _ => set_any_entry(qp, key, address, len),
+        }
+    }
+}
+
+/// As [`set_entry`], for `wr_set_inline_data`.
+#[inline(always)]
+unsafe fn set_inline<const SHAPE: usize>(qp: *mut ibv_qp_ex, first: *mut c_void, len: usize) {
+    #[inline(never)]
+    unsafe extern "C" fn next<const SHAPE: usize>(
+        qp: *mut ibv_qp_ex,
+        first: *mut c_void,
+        len: usize,
+    ) {
+        // SAFETY: passed on to the caller.
+        unsafe { set_inline::<SHAPE>(qp, first, len) }
+    }
+    // SAFETY: passed on to the caller.
+    unsafe {
+        if usually(len.wrapping_sub(1) < sender(qp).rules.max_inline)
+            && sender(qp).push_draft_if_usual::<SHAPE>(Bytes(list(first.cast(), len)))
+        {
+            return;
+        }
+        match SHAPE {
+            1 => next::<0>(qp, first, len),
+            0 => next::<3>(qp, first, len),
+            _ => set_bytes(qp, first, len),
         }
     }
 }

@@ -77,7 +77,8 @@ pub(super) unsafe fn of<'c>(context: *mut sys::ibv_context) -> &'c Context {
     unsafe { &*CONTEXTS.get(context) }
 }
 
-/// Marks a table in a place that libibverbs no longer uses, and leaves null.
+/// Marks a table, in a place that libibverbs no longer calls through.
+#[inline(never)]
 extern "C" fn taken_mark() -> *mut core::ffi::c_void {
     core::ptr::null_mut()
 }
@@ -85,7 +86,10 @@ extern "C" fn taken_mark() -> *mut core::ffi::c_void {
 /// Whether a context of any device has been [taken](take).
 pub unsafe fn is_taken(context: *mut sys::ibv_context) -> bool {
     // SAFETY: the caller gives an open context.
-    !CONTEXTS.get(context).is_null() && unsafe { (*context).ops._compat_async_event }.is_some()
+    let mark = unsafe { (*context).ops._compat_async_event };
+    // The list alone may hold a closed context that had the same address.
+    !CONTEXTS.get(context).is_null()
+        && mark.map(|it| it as *const ()) == Some(taken_mark as *const ())
 }
 
 /// Points the context's datapath calls here, unless they do already. Without `decide`, objects stay

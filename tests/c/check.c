@@ -11,7 +11,7 @@ static struct {
 static size_t case_count;
 static const char *current = "start-up";
 
-static void *lent[256];
+static void *lent[2048];
 static size_t lent_count;
 
 void add_case(const char *name, void run(void))

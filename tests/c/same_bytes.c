@@ -34,6 +34,12 @@ static bool open_twin(struct twin *it, uint32_t transport, uint64_t operations)
     struct mlx5dv_qp_init_attr dc = {.comp_mask = MLX5DV_QP_INIT_ATTR_MASK_DC,
                                      .dc_init_attr.dc_type = MLX5DV_DCTYPE_DCI};
     CHECK((it->qp = mlx5dv_create_qp(cq->context, &shape, transport == RINGBELL_DC ? &dc : NULL)));
+    if (transport == RINGBELL_ETHERNET) {
+        // libmlx5 learns from the port that it may offload checksums.
+        struct ibv_qp_attr there = {.qp_state = IBV_QPS_INIT, .port_num = 1}, back = {0};
+        EQUAL(ibv_modify_qp(it->qp, &there, IBV_QP_STATE | IBV_QP_PORT), 0);
+        EQUAL(ibv_modify_qp(it->qp, &back, IBV_QP_STATE), 0);
+    }
     struct ibv_ah_attr route = {.dlid = 1, .sl = 3, .port_num = 1, .is_global = ethernet};
     EQUAL(ibv_query_gid(cq->context, 1, 0, &route.grh.dgid), 0);
     CHECK((it->path = ibv_create_ah(it->pd, &route)));

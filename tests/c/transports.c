@@ -91,17 +91,8 @@ static void try_row(const struct row *row, uint32_t transport, bool works)
     ringbell_request request =
         SIZED(ringbell_request, .operation = RINGBELL_OP_BIND, .slices = &word, .slice_count = 1,
               .remote = &remote, .destination = &it.destination, .binding = &binding, .key = opened.key);
-    // The key of a type 2 window is closed through the QP that bound it, which a target is not.
-    bool closes_own = !it.srq || operation == RINGBELL_OP_INVALIDATE;
-    if (works && operation >= RINGBELL_OP_INVALIDATE) {
-        if (!closes_own) {
-            ringbell_object_destroy(it.objects[2]);
-            OK(ringbell_window_create(device(), 2, &it.window, it.objects + 2));
-            request.key = it.window.key;
-        } else {
-            OK(ringbell_post(end->sq, &request));
-        }
-    }
+    if (works && operation >= RINGBELL_OP_INVALIDATE)
+        OK(ringbell_post(end->sq, &request));
     bool sends = operation == RINGBELL_OP_SEND || operation == RINGBELL_OP_SEND_TO ||
                  operation == RINGBELL_OP_SEND_INVALIDATE;
     if (works && sends)

@@ -67,7 +67,11 @@ static void completes(uint64_t id, int count)
 {
     for (struct ibv_wc wc; count; ) {
         int found = ringbell_ibv_poll_cq(v.cq, 1, &wc);
-        CHECK(found == 0 || (found == 1 && wc.wr_id == id && wc.status == IBV_WC_SUCCESS));
+        CHECK(found == 0 || found == 1);
+        if (found) {
+            EQUAL(wc.status, IBV_WC_SUCCESS);
+            EQUAL(wc.wr_id, id);
+        }
         count -= found;
     }
 }

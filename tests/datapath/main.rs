@@ -10,6 +10,7 @@ mod credits;
 mod encoding;
 mod immediates;
 mod memory;
+mod model;
 mod pages;
 mod receives;
 mod refusals;

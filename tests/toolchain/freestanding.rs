@@ -69,7 +69,14 @@ fn posts() {
     post!(RC, fetch_add, (any(), any(), any()));
     post!(RC, compare_swap, (any(), any(), any(), any()));
 
+    post!(RC, bind, (any()));
+    post!(RC, invalidate, (any()));
+    post!(RC, send_invalidate, (any::<Slice>(), any()));
     let (queue, region): (&mut SendQueue, &Region) = any();
+    keep(&Pages::new(region, any(), any(), any(), any(), any()));
+    keep(&queue.batch().write_pages(any(), any()));
+    keep(&queue.batch().read_pages(any()));
+    keep(any::<&mut SharedReceiveQueue>().refill());
     keep(&queue.batch().write_bulk(region, any(), any(), any()));
     keep(&queue.batch().read_bulk(region, any(), any(), any()));
     queue.set_signalling(any());
@@ -106,6 +113,9 @@ fn inspect(outcome: Outcome) {
 fn polls() {
     let cq: &mut CompletionQueue = any();
     keep(cq.poll(any(), inspect));
+    keep(cq.poll_immediates(any(), any(), any(), inspect));
+    keep(&cq.arm(any()));
+    keep(any::<Clock>().nanoseconds(any()));
     keep(&cq.detach_send(any::<SendQueue>(), inspect));
     keep(&cq.detach_receive(any(), inspect));
     keep(&cq.detach_shared(any(), inspect));

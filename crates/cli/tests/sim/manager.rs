@@ -94,10 +94,14 @@ fn libfabric() {
 fn four_mpi_ranks() {
     let program = compile("mpicc", "ranks", &[]);
     let options = "--allow-run-as-root --oversubscribe -n 4 --mca pml ucx --mca osc ucx \
-                   --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=rc_verbs,ud_verbs,self";
+                   --mca pml_ucx_tls any -x UCX_TLS=rc_verbs,ud_verbs,self";
     for swapped in [false, true] {
-        let mut command = launcher("", swapped);
-        command.arg("mpirun").args(options.split(' ')).arg(&program);
+        let mut command = sim("");
+        command.arg("mpirun").args(options.split(' '));
+        if swapped {
+            command.args([env!("CARGO_BIN_EXE_ringbell"), "run", "--stats", "--"]);
+        }
+        command.arg(&program);
         let outcome = network().start(command).finish().clean();
         assert_eq!(
             outcome.text.matches("of 4 verified").count(),
