@@ -25,6 +25,7 @@ pub const RINGBELL_UD: u32 = 4;
 
 /// Raw Ethernet, for `ringbell_send_frame`. Like the next two, it only sends, and the freestanding
 /// library lacks it.
+#[cfg_attr(not(feature = "capi-all"), allow(dead_code))]
 pub const RINGBELL_ETHERNET: u32 = 8;
 /// The sending end of an extended reliable connection: the operations of RC, by `ringbell_post`.
 pub const RINGBELL_XRC: u32 = 9;

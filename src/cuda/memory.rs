@@ -53,6 +53,8 @@ pub(super) struct Home {
     pub gpu: Gpu,
     pub context: Context,
     pub rdma_capable: bool,
+    /// The start and size of the allocation that holds the range.
+    allocation: (u64, usize),
 }
 
 impl Home {
@@ -106,6 +108,7 @@ impl Home {
             gpu,
             context,
             rdma_capable: capable != 0,
+            allocation: (start, size),
         })
     }
 
@@ -140,6 +143,19 @@ impl Home {
     /// Exports the host pages that hold a range, and gives the range's offset in them. The GPU
     /// supports dma-buf.
     pub fn export(&self, pointer: u64, len: usize) -> Result<(OwnedFd, u64), Error> {
+        match self.export_exactly(pointer, len) {
+            // Small allocations share pages. The driver may refuse a page whose start has been
+            // freed, but not when it comes with the whole of a live allocation.
+            Err(error) if error.is(CUresult::CUDA_ERROR_INVALID_VALUE) => {
+                let (start, size) = self.allocation;
+                let (fd, offset) = self.export_exactly(start, size)?;
+                Ok((fd, offset + (pointer - start)))
+            }
+            exported => exported,
+        }
+    }
+
+    fn export_exactly(&self, pointer: u64, len: usize) -> Result<(OwnedFd, u64), Error> {
         let (offset, size) = place_in_pages(pointer, len, page_size());
         let kind = CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
         // SAFETY: the driver has the function, and on success gives a descriptor that is ours.

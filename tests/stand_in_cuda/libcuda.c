@@ -450,6 +450,8 @@ int cuMemGetHandleForAddressRange(int *fd, uint64_t start, size_t size, int type
     REQUIRE(type == 1 && flags == 0 && size && (start | size) % page == 0, INVALID_VALUE);
     struct block *block = find(start + size - page) ? find(start + size - page) : find(start + 512);
     REQUIRE(block && block->rdma_capable && start + page > block->start, INVALID_VALUE);
+    // As seen on driver 580: part of an allocation is refused if its first page starts in freed memory.
+    REQUIRE(find(start) || start + size >= block->start + block->size, INVALID_VALUE);
     int exported = sim->export(sim->self, start, size);
     REQUIRE(exported >= 0, INVALID_VALUE);
     *fd = exported;

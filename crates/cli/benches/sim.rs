@@ -134,7 +134,7 @@ fn main() {
             report("ib_write_bw at 64 KiB", "GB/s", bandwidth);
             report("ib_send_lat -n 1000, start to end", "s", latency_run);
             report("idle with 1 QP", "% of a core", || idle_percent(1));
-            report("idle with 256 QPs", "% of a core", || idle_percent(256));
+            report("idle with 250 QPs", "% of a core", || idle_percent(250));
         });
     }
     println!("resident memory during ib_send_bw");
