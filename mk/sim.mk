@@ -9,11 +9,12 @@ SIM_CONDA := $(abspath $(or $(CARGO_TARGET_DIR),target))/sim-conda-forge
 bench-sim:
 	cargo bench --package ringbell-cli --bench sim
 
-# The tests of `ringbell sim` again, on a recent rdma-core, UCX and libfabric. perftest and MPI stay the system's.
-test-sim-conda: $(SIM_CONDA)/bin/fi_pingpong
+# The tests of `ringbell sim` again, on a recent rdma-core, UCX and libfabric. perftest, fi_pingpong and MPI stay the
+# system's, and load those libraries.
+test-sim-conda: $(SIM_CONDA)/lib/libfabric.so.1
 	RDMA_PREFIX=$(SIM_CONDA) cargo test --package ringbell-cli --test sim
 
-$(SIM_CONDA)/bin/fi_pingpong:
+$(SIM_CONDA)/lib/libfabric.so.1:
 	@command -v $(MICROMAMBA) >/dev/null || { echo "this needs micromamba: https://mamba.readthedocs.io" >&2; exit 1; }
 	$(MICROMAMBA) create --yes --quiet --prefix $(SIM_CONDA) --override-channels --channel conda-forge rdma-core=65 ucx=1.22 libfabric=2.6
 

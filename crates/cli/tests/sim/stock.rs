@@ -37,6 +37,7 @@ fn the_libraries_come_from_the_chosen_installation() {
             "ib_write_bw --version",
             &["libibverbs", "libmlx5", "librdmacm"],
         ),
+        ("fi_pingpong -h", &["libfabric"]),
         ("ucx_info -d", &["libibverbs", "libmlx5", "libuct_ib"]),
     ] {
         let mut command = sim("");
