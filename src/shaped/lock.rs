@@ -1,10 +1,7 @@
 //! A spin lock that a queue of one thread does without, as libmlx5's queues do.
 
+use super::spinning::{AtomicBool, SPINS, yield_now};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-#[cfg(not(loom))]
-use {core::sync::atomic::AtomicBool, std::thread::yield_now};
-#[cfg(loom)]
-use {loom::sync::atomic::AtomicBool, loom::thread::yield_now};
 
 /// It has no guard, since verbs takes a lock in one call and releases it in another.
 pub struct Lock {
@@ -36,7 +33,6 @@ impl Lock {
     #[cold]
     #[inline(never)]
     fn wait(&self) {
-        const SPINS: u32 = if cfg!(loom) { 1 } else { 1000 };
         loop {
             for _ in 0..SPINS {
                 if !self.held.load(Relaxed) && self.try_take() {

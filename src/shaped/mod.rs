@@ -68,3 +68,11 @@ pub fn complain(text: core::fmt::Arguments<'_>) {
     use std::io::Write;
     let _ = std::io::stderr().write_all(std::format!("ringbell: {text}\n").as_bytes());
 }
+
+/// What the lock is built from. Its test puts loom's in their place.
+mod spinning {
+    pub use core::sync::atomic::AtomicBool;
+    pub use std::thread::yield_now;
+
+    pub const SPINS: u32 = 1000;
+}

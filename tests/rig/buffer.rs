@@ -70,7 +70,7 @@ impl Rig {
     }
 
     pub fn register(&self, memory: &Memory, access: Access) -> Registration {
-        let rights = sim::Access::from_bits(access.bits()).unwrap();
+        let rights = sim::Access::from_bits_truncate(access.bits());
         let mr = self.sim.register_memory(self.pd, memory, rights).unwrap();
         registration(mr, access)
     }
