@@ -14,7 +14,7 @@ mod spinning {
 
 use lock::Lock;
 use loom::cell::UnsafeCell;
-use loom::sync::Arc;
+use std::sync::Arc;
 
 struct Counter(Lock, UnsafeCell<u32>);
 
