@@ -20,7 +20,11 @@ impl Lock {
     /// Takes the lock if that needs no waiting, and says whether it did.
     #[inline(always)]
     pub fn try_take(&self) -> bool {
-        !self.needed || !self.held.swap(true, Acquire)
+        !self.needed
+            || self
+                .held
+                .compare_exchange(false, true, Acquire, Relaxed)
+                .is_ok()
     }
 
     #[inline(always)]

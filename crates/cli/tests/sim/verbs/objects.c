@@ -261,7 +261,10 @@ void unsupported_verbs_fail_like_the_kernel(void)
 	add_qp(&end, IBV_QPT_UD);
 	REFUSED(ibv_reg_mr(end.pd, end.buffer, 64, IBV_ACCESS_ON_DEMAND), EOPNOTSUPP);
 	struct ibv_qp_init_attr raw = {.send_cq = end.cq, .recv_cq = end.cq, .cap = {1, 1, 1, 1}, .qp_type = IBV_QPT_RAW_PACKET};
-	REFUSED(ibv_create_qp(end.pd, &raw), EOPNOTSUPP);
+	struct ibv_port_attr port;
+	EQUAL(ibv_query_port(end.context, 1, &port), 0);
+	if (port.link_layer == IBV_LINK_LAYER_INFINIBAND)
+		REFUSED(ibv_create_qp(end.pd, &raw), EOPNOTSUPP);
 	EQUAL(ibv_attach_mcast(end.qp, &(union ibv_gid){{0xff}}, 0xc001), EOPNOTSUPP);
 	REFUSED(mlx5dv_open_device(end.context->device, &(struct mlx5dv_context_attr){MLX5DV_CONTEXT_FLAGS_DEVX}), EOPNOTSUPP);
 }
