@@ -10,6 +10,9 @@
 
 #define CM(call) ((call) ? perror(#call), exit(1) : (void)0)
 
+// It can be destroyed only once the request that it gave has been answered.
+static struct rdma_cm_id *listener;
+
 // An id that has a QP and is not connected yet.
 static struct rdma_cm_id *endpoint(const char *server)
 {
@@ -24,7 +27,7 @@ static struct rdma_cm_id *endpoint(const char *server)
         return id;
     CM(rdma_listen(id, 1));
     CM(rdma_get_request(id, &caller));
-    rdma_destroy_ep(id);
+    listener = id;
     return caller;
 }
 
@@ -68,6 +71,7 @@ int main(int argc, char **argv)
         TRY(ringbell_receive(ringbell_qp_rq(qp), NULL, 0, 1));
         parameters.private_data = place, parameters.private_data_len = sizeof place;
         CM(rdma_accept(id, &parameters));
+        rdma_destroy_ep(listener);
         int length = (int)next_completion(arrived).bytes;
         printf("arrived: %.*s\n", length, (char *)ringbell_region_data(inbox));
         CM(rdma_get_cm_event(id->channel, &hang_up));
