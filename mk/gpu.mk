@@ -11,6 +11,7 @@ STAND_IN = LD_LIBRARY_PATH=$(GPU_DIR)
 $(GPU_DIR)/libcuda.so: tests/stand_in_cuda/libcuda.c
 	mkdir -p $(@D)
 	$(CC) -shared -fPIC -Wall -Wextra -Werror -Wl,-soname,libcuda.so.1 -o $@ $<
+	ln -sf libcuda.so $@.1
 
 gpu-programs: library
 	cargo build --workspace --features ringbell/verbs --bins --examples
