@@ -16,10 +16,12 @@ cd "$(dirname "$0")/.."
 case $kind in
 hosted) profile=library && set -- "$@" --features capi-all ;;
 freestanding)
-    # Only with the whole program in view can the compiler show that nothing panics.
+    # Only with the whole program in view can the compiler show that nothing panics. Loops stay
+    # rolled, to keep it small.
     profile=freestanding
     set -- "$@" --config "profile.freestanding.inherits='library'" \
-        --config profile.freestanding.lto=true --features capi -- --cfg freestanding
+        --config profile.freestanding.lto=true --features capi -- --cfg freestanding \
+        -Cno-vectorize-loops -Cllvm-args=-unroll-runtime=false -Cllvm-args=-unroll-threshold=0
     ;;
 *) echo "unknown kind of library: $kind" >&2 && exit 2 ;;
 esac

@@ -124,7 +124,8 @@ fn code_of(operation: Operation) -> u32 {
 
 /// # Safety
 /// `out` is writable. It need not be initialised, and only the fields that apply are written.
-#[inline(always)]
+#[cfg_attr(not(freestanding), inline(always))]
+#[cfg_attr(freestanding, inline(never))]
 unsafe fn describe_success(done: &Completion, out: *mut ringbell_completion) {
     // SAFETY: passed on to the caller.
     unsafe {

@@ -44,6 +44,9 @@ pub const RINGBELL_OP_SEND_INVALIDATE: u32 = 13;
 /// The most non-empty pieces in one request. No queue allows as many slices.
 pub const RINGBELL_MAX_PIECES: usize = 64;
 
+/// The freestanding library does without them, to stay small.
+const WINDOWS: bool = cfg!(feature = "capi-all");
+
 /// Bytes that are copied into a request.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -215,7 +218,7 @@ unsafe fn push(sq: &mut ringbell_sq, request: &ringbell_request) -> Result<u64, 
     let (suits, is_message) = match request.operation {
         RINGBELL_OP_NOP => (true, false),
         RINGBELL_OP_SEND | RINGBELL_OP_WRITE => (has_peer, true),
-        RINGBELL_OP_SEND_INVALIDATE | RINGBELL_OP_BIND | RINGBELL_OP_INVALIDATE => {
+        RINGBELL_OP_SEND_INVALIDATE | RINGBELL_OP_BIND | RINGBELL_OP_INVALIDATE if WINDOWS => {
             (has_peer, false)
         }
         RINGBELL_OP_SEND_TO => (sq.transport == RINGBELL_UD, true),
@@ -240,10 +243,10 @@ unsafe fn push(sq: &mut ringbell_sq, request: &ringbell_request) -> Result<u64, 
     unsafe {
         if request.operation == RINGBELL_OP_NOP {
             (sq.sender).push::<RC, _>(|batch| request.finish(batch.nop()))
-        } else if request.operation == RINGBELL_OP_BIND {
+        } else if WINDOWS && request.operation == RINGBELL_OP_BIND {
             let binding = given(request.binding.as_ref())?.get();
             (sq.sender).push::<RC, _>(|batch| request.finish(batch.bind(binding)))
-        } else if request.operation == RINGBELL_OP_INVALIDATE {
+        } else if WINDOWS && request.operation == RINGBELL_OP_INVALIDATE {
             (sq.sender)
                 .push::<RC, _>(|batch| request.finish(batch.invalidate(RemoteKey(request.key))))
         } else if request.piece_count == 0 {
@@ -294,7 +297,7 @@ unsafe fn dispatch(
         let value = request.value;
         match (request.operation, data) {
             (RINGBELL_OP_SEND, _) => request.finish_message(batch.send(data)),
-            (RINGBELL_OP_SEND_INVALIDATE, _) => {
+            (RINGBELL_OP_SEND_INVALIDATE, _) if WINDOWS => {
                 request.finish(batch.send_invalidate(data, RemoteKey(request.key)))
             }
             (RINGBELL_OP_WRITE, _) => request.finish_message(batch.write(data, remote()?)),

@@ -167,10 +167,17 @@ impl<'a> CompletionQueue<'a> {
     ) -> Result<SendQueue<'a, T, D>, AttachError> {
         // SAFETY: the caller vouches for the ring, and both handles carry the storage's lifetime.
         let poster = unsafe { Poster::new::<T>(ring, storage) }?;
+        self.list_sender(ring, poster.ledger)?;
+        Ok(SendQueue::new(poster, doorbell))
+    }
+
+    /// Compiled once for all transports.
+    #[inline(never)]
+    fn list_sender(&mut self, ring: &SendRing, ledger: Ledger) -> Result<(), AttachError> {
         self.senders.check_room(ring.qp_number)?;
         self.reserve(ring.depth)?;
-        self.senders.insert(ring.qp_number, poster.ledger);
-        Ok(SendQueue::new(poster, doorbell))
+        self.senders.insert(ring.qp_number, ledger);
+        Ok(())
     }
 
     /// Takes over the receive ring of a new QP whose receives complete here.
