@@ -21,7 +21,7 @@ freestanding)
     profile=freestanding
     set -- "$@" --config "profile.freestanding.inherits='library'" \
         --config profile.freestanding.lto=true --features capi -- --cfg freestanding \
-        -Cno-vectorize-loops -Cllvm-args=-unroll-runtime=false -Cllvm-args=-unroll-threshold=0
+        -Cno-vectorize-loops -Cllvm-args=-unroll-runtime=false -Cllvm-args=-unroll-threshold=0 -Cllvm-args=-align-loops=1
     ;;
 *) echo "unknown kind of library: $kind" >&2 && exit 2 ;;
 esac

@@ -25,9 +25,8 @@ fn count_on_two_threads(needed: bool) {
     loom::model(move || {
         let counter = Arc::new(Counter(Lock::new(needed), UnsafeCell::new(0)));
         // SAFETY: loom fails the test before an access that races.
-        let add = |it: &Counter| {
-            it.0.hold(|| it.1.with_mut(|count| unsafe { count.replace(*count + 1) }))
-        };
+        let bump = |count: *mut u32| unsafe { count.replace(*count + 1) };
+        let add = move |it: &Counter| it.0.hold(|| it.1.with_mut(bump));
         let theirs = counter.clone();
         let other = loom::thread::spawn(move || add(&theirs));
         assert_eq!(add(&counter) + other.join().unwrap(), 1);
