@@ -11,6 +11,13 @@ use crate::wire::cqe::{Kind, Source};
 use crate::wire::wqe::{Opcode, Pointer, Rejection};
 use crate::{LinkLayer, QpState, Rule, Transport};
 
+/// UCX orders its writes by reading a key that it makes through DevX. The sim has no DevX, so UCX
+/// sends its placeholder for that key, and the sim answers as the real key would.
+fn is_ucx_flush(request: &Request) -> bool {
+    let target = request.target;
+    request.opcode == Opcode::Read && (target.key, target.address, request.length) == (0xff, 0, 8)
+}
+
 /// Why a packet was not served.
 enum Refusal {
     Ignored(&'static str),
@@ -227,6 +234,10 @@ impl Qp {
             if let Some(key) = revoked.filter(|_| request.is_last()) {
                 shared.regions.invalidate(key);
             }
+            return Ok(());
+        }
+        if is_ucx_flush(request) {
+            fetched.extend([0; 8]);
             return Ok(());
         }
         let (whole, need) = self

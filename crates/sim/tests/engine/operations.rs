@@ -255,3 +255,20 @@ fn a_send_waits_for_its_receive_and_later_requests_wait_behind_it() {
     assert_eq!((sim.run(), b.memory.read(200_000, 1)), (2, b"x".to_vec()));
     assert_eq!(a.statuses(), [None, None]);
 }
+
+#[test]
+fn the_placeholder_of_ucx_serves_its_flush_and_nothing_else() {
+    let denied = Some(Status::REM_ACCESS_ERR);
+    for (opcode, address, length, status) in [
+        (READ, 0u64, 8, None),
+        (READ, 8, 8, denied),
+        (READ, 0, 9, denied),
+        (WRITE, 0, 8, denied),
+    ] {
+        let (sim, a, _b) = pair(Transport::Rc);
+        let target = [&address.to_be_bytes()[..], &[0, 0, 0, 0xff], &[0; 4]].concat();
+        a.post(opcode, SIGNAL, &[target, a.data(0, length)]);
+        sim.run();
+        assert_eq!(a.statuses(), [status]);
+    }
+}
