@@ -88,9 +88,14 @@ pub(super) unsafe fn srq_rings(srq: *mut sys::ibv_srq) -> Result<sys::mlx5dv_srq
 
 /// Where a new SRQ keeps the next entry to fill, which `mlx5dv_init_obj` reports to whoever asks.
 pub(super) unsafe fn srq_head(srq: *mut sys::ibv_srq, tail: u32) -> Option<*mut u32> {
-    // SAFETY: nothing else uses the queue. It is a block from `calloc`, and is read within it.
+    /// The kind of object and its number come before the `ibv_srq`.
+    const BEFORE: usize = 8;
+    const BASIC_SRQ: u32 = 2;
+    // SAFETY: nothing else uses the queue. It lies in a block from `calloc`, and is read within it.
     unsafe {
-        let last = libc::malloc_usable_size(srq.cast()).saturating_sub(8);
+        let block = srq.byte_sub(BEFORE).cast::<u32>();
+        (block.read() == BASIC_SRQ).then_some(())?;
+        let last = libc::malloc_usable_size(block.cast()).saturating_sub(BEFORE + 8);
         let places = (size_of::<sys::ibv_srq>()..=last).step_by(4);
         (places.map(|at| srq.byte_add(at).cast::<u32>()))
             .filter(|place| place.cast::<[u32; 2]>().read() == [0, tail])

@@ -132,3 +132,27 @@ fn objects_drop_in_any_order_while_the_nic_runs() {
         );
     }
 }
+
+#[test]
+fn a_panic_in_reap_repeats_no_message() {
+    let rig = Rig::new(Profile::INFINIBAND);
+    let mut cq = rig.device.completion_queue(1024).unwrap();
+    let options = SharedOptions {
+        depth: 1,
+        ..Default::default()
+    };
+    let mut shared = rig.device.shared_receive_queue(&options).unwrap();
+    shared.batch().push(&[], 1).unwrap();
+    let mut qp = rig
+        .device
+        .queue_pair::<RC>()
+        .create_on(&shared, &mut cq)
+        .unwrap();
+    qp.connect(&qp.address()).unwrap();
+    qp.batch().send(Inline(&[])).push().unwrap();
+    rig.nic.sim().run();
+    drop(qp);
+    let reap = std::panic::AssertUnwindSafe(|| cq.reap(|it| assert!(it.is_err())));
+    assert!(std::panic::catch_unwind(reap).is_err());
+    assert_eq!(rig.settle(&mut cq), []);
+}

@@ -7,6 +7,7 @@
 mod decide;
 mod devices;
 mod forward;
+mod mappings;
 mod queue_pairs;
 mod queues;
 mod regions;

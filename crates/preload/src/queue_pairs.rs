@@ -157,6 +157,21 @@ hooks! {
         errno
     };
 
+    c"MLX5_1.8" fn mlx5dv_devx_qp_modify(qp: *mut ibv_qp, command: *const [u8; 2], len: usize, out: *mut u8, out_len: usize) -> c_int = |real| {
+        let errno = real();
+        // libmlx5 notes the new state only privately, and posts here go by the public one.
+        if errno == 0 && context::is_taken((*qp).context) {
+            (*qp).state = match u16::from_be_bytes(*command) {
+                0x502 => IBV_QPS_INIT,
+                0x503 => IBV_QPS_RTR,
+                0x504 => IBV_QPS_RTS,
+                0x50a => IBV_QPS_RESET,
+                _ => (*qp).state,
+            };
+        }
+        errno
+    };
+
     c"IBVERBS_1.1" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int = |real| {
         let mut watched = watched();
         let Some(mut record) = watched.qps.remove(&qp) else {

@@ -40,10 +40,8 @@ pub unsafe fn watch_extended_cq(
     obstacle: Option<&str>,
 ) -> *mut ibv_cq_ex {
     let has = |field| request.comp_mask & field != 0;
-    let single_threaded = has(IBV_CQ_INIT_ATTR_MASK_FLAGS)
-        && request.flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0
-        || has(IBV_CQ_INIT_ATTR_MASK_PD)
-            && watched().parents.get(&request.parent_domain) == Some(&true);
+    let single_threaded =
+        has(IBV_CQ_INIT_ATTR_MASK_FLAGS) && request.flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0;
     // SAFETY: passed on to the caller.
     unsafe { watch_cq(cq.cast(), single_threaded, obstacle) }.cast()
 }

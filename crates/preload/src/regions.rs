@@ -21,6 +21,19 @@ pub struct RegionRequest {
     access: c_int,
     fields: u64,
     iova: u64,
+    address: *mut c_void,
+    fd: c_int,
+    fd_offset: u64,
+}
+
+/// libmlx5 copies a small message to the iova, which works where the buffer is mapped there.
+unsafe fn note_dma_buf(region: *mut ibv_mr, fd: c_int, offset: u64, iova: u64) {
+    // SAFETY: the caller gives a live region.
+    unsafe {
+        if !crate::mappings::maps(fd, offset, iova, (*region).length) {
+            memory::note_device(region);
+        }
+    }
 }
 
 const HAS_IOVA: u64 = 1;
@@ -38,16 +51,16 @@ hooks! {
 
     c"IBVERBS_1.15" fn ibv_reg_mr_ex(pd: *mut ibv_pd, request: *mut RegionRequest) -> *mut ibv_mr =
         |real| watch(real(), |region| match (*request).fields {
-            fields if fields & HAS_ADDRESS == 0 => memory::note_device(region),
+            fields if fields & HAS_ADDRESS == 0 => note_dma_buf(region, (*request).fd, (*request).fd_offset, (*request).iova),
             fields if fields & HAS_IOVA == 0 => memory::note(region, (*region).addr.addr() as u64, (*request).access as _),
             _ => memory::note(region, (*request).iova, (*request).access as _),
         });
 
     c"IBVERBS_1.12" fn ibv_reg_dmabuf_mr(pd: *mut ibv_pd, offset: u64, len: usize, iova: u64, fd: c_int, access: c_int) -> *mut ibv_mr =
-        |real| watch(real(), |region| memory::note_device(region));
+        |real| watch(real(), |region| note_dma_buf(region, fd, offset, iova));
 
     c"MLX5_1.25" fn mlx5dv_reg_dmabuf_mr(pd: *mut ibv_pd, offset: u64, len: usize, iova: u64, fd: c_int, access: c_int, mlx5_access: c_int) -> *mut ibv_mr =
-        |real| watch(real(), |region| memory::note_device(region));
+        |real| watch(real(), |region| note_dma_buf(region, fd, offset, iova));
 
     c"IBVERBS_1.1" fn ibv_rereg_mr(region: *mut ibv_mr, changes: c_uint, pd: *mut ibv_pd, first: *mut c_void, len: usize, access: c_uint) -> c_int =
         |real| {

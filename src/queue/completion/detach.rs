@@ -208,7 +208,9 @@ impl<'a> CompletionQueue<'a> {
             if unsafe { self.is_of(key, side, self.entries.at(index)) } {
                 // SAFETY: the entry is ready, and only those before it have been handed back.
                 let outcome = unsafe { self.settle(self.entries.at(index), tail) };
+                let on_panic = Remove(self, first.wrapping_add(seen), key, side);
                 outcome.into_iter().for_each(&mut *report);
+                core::mem::forget(on_panic);
                 settled += 1;
                 if settled == burst {
                     self.remove_before(first.wrapping_add(seen), key, side);
@@ -234,6 +236,15 @@ impl<'a> CompletionQueue<'a> {
             }
         }
         self.entries.skip(gap);
+    }
+}
+
+/// Removes the entries that have been settled.
+struct Remove<'q, 'a>(&'q mut CompletionQueue<'a>, u32, u32, Side);
+
+impl Drop for Remove<'_, '_> {
+    fn drop(&mut self) {
+        self.0.remove_before(self.1, self.2, self.3);
     }
 }
 

@@ -98,6 +98,8 @@ impl<'a> CompletionQueue<'a> {
     pub(crate) unsafe fn move_to(&mut self, ring: &CompletionRing) -> Result<(), AttachError> {
         // SAFETY: passed on to the caller.
         self.entries = unsafe { Entries::new(ring, |_| Ok(())) }?;
+        // A resize took an entry, and arming goes by the record.
+        self.entries.skip(0);
         Ok(())
     }
 

@@ -44,15 +44,15 @@ fn run(case: &str, way: Way, options: &str) -> Outcome {
             &["-DRINGBELL_REPLACE_VERBS", HEADERS, LIBRARY],
         )
     });
+    let program = if way == Way::Header { &PORTED } else { &PLAIN };
+    run_program(program, case, way, options)
+}
+
+fn run_program(program: &Path, case: &str, way: Way, options: &str) -> Outcome {
     eprintln!("{way:?} {options}");
     let options = format!("--fabric test-{}-{case:.30} {options}", std::process::id());
     let mut command = launcher(&options, way == Way::Run);
-    command.arg(if way == Way::Header {
-        &*PORTED
-    } else {
-        &*PLAIN
-    });
-    command.arg(case);
+    command.arg(program).arg(case);
     Running::start(command)
         .finish()
         .succeeded()
@@ -64,6 +64,38 @@ fn a_small_message_reaches_a_region_with_an_iova() {
     for way in [Way::Run, Way::Header] {
         run("a_small_message_reaches_a_region_with_an_iova", way, "").clean();
     }
+}
+
+#[test]
+fn devx_connections_and_mapped_dma_bufs_keep_working() {
+    let library = concat!(env!("CARGO_TARGET_TMPDIR"), "/libbeyond_the_sim.so");
+    let mut cc = Command::new("cc");
+    cc.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/sim/programs"));
+    cc.args("-Wall -Wextra -Werror -shared -fPIC beyond_the_sim.c".split(' '));
+    cc.args(["-Wl,--version-script=beyond_the_sim.map", "-o", library]);
+    assert!(cc.status().unwrap().success());
+    let program = build("beyond-cases", &[library]);
+    for case in [
+        "a_qp_that_devx_connected_posts",
+        "a_small_message_reaches_a_mapped_dma_buf",
+    ] {
+        run_program(&program, case, Way::Stock, "").clean();
+        let swapped = run_program(&program, case, Way::Run, "").clean();
+        assert_eq!(swapped.through_ringbell(), Some([1, 1, 2]));
+    }
+    let case = "a_small_message_spares_other_memory_at_the_iova";
+    run_program(&program, case, Way::Run, "").says("neither the CPU nor the CUDA driver");
+}
+
+/// AddressSanitizer ends a program that asks the allocator about anything but a whole block.
+#[test]
+fn attaching_an_srq_stays_within_its_allocation() {
+    let program = build(
+        "sanitized-cases",
+        &["-fsanitize=address", "-static-libasan"],
+    );
+    let case = "a_closed_qp_leaves_no_completion_and_keeps_no_shared_receive";
+    run_program(&program, case, Way::Run, "");
 }
 
 #[test]
@@ -170,6 +202,9 @@ cases! {
     a_closed_qp_leaves_no_completion_and_keeps_no_shared_receive says "still uses SRQ";
     threads_share_qps_registers_and_a_cq;
     events_follow_polls_and_resizes;
+    the_posting_apis_take_turns;
+    a_reset_waits_for_a_poll_that_posts;
+    a_cq_of_a_thread_domain_keeps_its_lock;
 
     every_operation_crosses_processes;
     atomics_from_several_processes_add_up;

@@ -41,6 +41,9 @@ pub(crate) struct Cq {
     events: u32,
     told_arm: Option<u32>,
     bad_index: Option<u32>,
+    /// The record as a resize found it. The driver skips the marker, and may publish that later.
+    stale_record: Option<u32>,
+    skipped_to: u32,
 }
 
 /// How far `to` is ahead of `from`, both counted in 24 bits; negative if it is behind.
@@ -64,6 +67,8 @@ impl Cq {
             events: 0,
             told_arm: None,
             bad_index: None,
+            stale_record: None,
+            skipped_to: 0,
         }
     }
 
@@ -81,7 +86,9 @@ impl Cq {
     /// Reads the consumer index, destroys the entries that it has released, and returns how many
     /// are still the driver's to read.
     pub fn unconsumed(&mut self, report: &mut Report) -> u32 {
-        let consumed = self.setup.record.load_word(0) & MASK_24;
+        let record = self.setup.record.load_word(0) & MASK_24;
+        self.stale_record = self.stale_record.filter(|&stale| stale == record);
+        let consumed = self.stale_record.map_or(record, |_| self.skipped_to);
         let mut waiting = ahead(consumed, self.produced);
         if waiting < 0 {
             if self.bad_index.replace(consumed) != Some(consumed) {
@@ -153,9 +160,8 @@ impl Cq {
         self.append(marker, false);
         self.setup.ring = ring;
         self.destroyed = self.produced;
-        // The driver skips the marker, but publishes that only at its next poll.
-        let consumed = self.produced.wrapping_sub(waiting);
-        self.setup.record.store_word(0, consumed & MASK_24);
+        self.stale_record = Some(self.setup.record.load_word(0) & MASK_24);
+        self.skipped_to = self.produced.wrapping_sub(waiting) & MASK_24;
         Ok(())
     }
 

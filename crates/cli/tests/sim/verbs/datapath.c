@@ -4,22 +4,6 @@
 #include <sched.h>
 #include <stdatomic.h>
 
-enum { EVERY_OPERATION = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM | IBV_QP_EX_WITH_RDMA_WRITE |
-			 IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM | IBV_QP_EX_WITH_RDMA_READ |
-			 IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD };
-
-static struct ibv_qp_cap add_extended_qp(struct end *end, enum ibv_qp_type type)
-{
-	struct ibv_qp_init_attr_ex init = {
-		.send_cq = end->cq, .recv_cq = end->cq, .cap = {16, 16, 3, 2, 60}, .qp_type = type, .pd = end->pd,
-		.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
-		.send_ops_flags = type == IBV_QPT_UD ? IBV_QP_EX_WITH_SEND : EVERY_OPERATION,
-	};
-	CHECK(end->qp = ibv_create_qp_ex(end->context, &init));
-	CHECK(end->qp->pd == end->pd && init.pd == end->pd);
-	return init.cap;
-}
-
 static struct ibv_cq_ex *add_extended_cq(struct end *end)
 {
 	struct ibv_cq_init_attr_ex init = {.cqe = 63, .wc_flags = IBV_WC_STANDARD_FLAGS | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP};
@@ -171,23 +155,37 @@ void a_datagram_takes_its_address_before_or_after_its_data(void)
 	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(end.qp);
 	struct card card = card_of(&end);
 	struct ibv_ah *ah = ibv_create_ah(end.pd, &card.path);
-	post_receive(&end, 0, 100);
-	post_receive(&other, 0, 100);
-	ibv_wr_start(qp);
-	qp->wr_flags = 0;
-	ibv_wr_send(qp);
-	ibv_wr_set_ud_addr(qp, ah, other.qp->qp_num, QKEY);
-	ibv_wr_set_inline_data(qp, "there", 6);
-	ibv_wr_send(qp);
-	ibv_wr_set_inline_data(qp, "here", 5);
-	ibv_wr_set_ud_addr(qp, ah, end.qp->qp_num, QKEY);
-	EQUAL(ibv_wr_complete(qp), 0);
-	EQUAL(next_completion(&other).src_qp, end.qp->qp_num);
-	start_poll(cq, 0, IBV_WC_RECV);
-	CHECK(ibv_wc_read_src_qp(cq) == end.qp->qp_num && ibv_wc_read_byte_len(cq) == 45);
-	EQUAL(!!(ibv_wc_read_wc_flags(cq) & IBV_WC_GRH), is_roce(end.context));
-	ibv_end_poll(cq);
-	CHECK(!strcmp(other.buffer + 40, "there") && !strcmp(end.buffer + 40, "here"));
+	/* Enough laps for each request to meet the ring's end. */
+	for (int lap = 0; lap < 100; lap++) {
+		memset(other.buffer, 0, 100), memset(end.buffer, 0, 100);
+		post_receive(&end, 0, 100);
+		post_receive(&other, 0, 100);
+		ibv_wr_start(qp);
+		for (int nth = 0; nth < 2; nth++) {
+			char *text = strcpy(end.buffer + 200 + 100 * nth, nth ? "here" : "there");
+			uint32_t to = (nth ? end : other).qp->qp_num;
+			bool address_first = (lap + nth) % 2;
+			qp->wr_flags = nth ? 0 : IBV_SEND_SIGNALED, qp->wr_id = 9;
+			ibv_wr_send(qp);
+			if (address_first)
+				ibv_wr_set_ud_addr(qp, ah, to, QKEY);
+			if (lap % 3)
+				ibv_wr_set_inline_data(qp, text, strlen(text) + 1);
+			else
+				ibv_wr_set_sge(qp, end.mr->lkey, (uintptr_t)text, strlen(text) + 1);
+			if (!address_first)
+				ibv_wr_set_ud_addr(qp, ah, to, QKEY);
+		}
+		EQUAL(ibv_wr_complete(qp), 0);
+		EQUAL(next_completion(&other).src_qp, end.qp->qp_num);
+		start_poll(cq, 9, IBV_WC_SEND);
+		ibv_end_poll(cq);
+		start_poll(cq, 0, IBV_WC_RECV);
+		CHECK(ibv_wc_read_src_qp(cq) == end.qp->qp_num && ibv_wc_read_byte_len(cq) == 45);
+		EQUAL(!!(ibv_wc_read_wc_flags(cq) & IBV_WC_GRH), is_roce(end.context));
+		ibv_end_poll(cq);
+		CHECK(!strcmp(other.buffer + 40, "there") && !strcmp(end.buffer + 40, "here"));
+	}
 }
 
 void a_closed_qp_leaves_no_completion_and_keeps_no_shared_receive(void)
@@ -288,6 +286,10 @@ void events_follow_polls_and_resizes(void)
 			EQUAL(ibv_resize_cq(end.cq, round % 2 ? 7 : 100), 0);
 		EQUAL(next_completion(&end).wr_id, 1 + round);
 	}
+	/* A resize takes an index, and is no reason to wake. */
+	EQUAL(ibv_resize_cq(end.cq, 1000), 0);
+	EQUAL(ibv_req_notify_cq(end.cq, 0), 0);
+	CHECK(!is_readable(end.channel->fd, 100));
 }
 
 /* libmlx5 copies these bytes to the iova, and crashes. */

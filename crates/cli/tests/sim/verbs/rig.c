@@ -2,6 +2,12 @@
 #include <dlfcn.h>
 #include <poll.h>
 
+/* The cases leave their objects to the exit. */
+const char *__asan_default_options(void)
+{
+	return "detect_leaks=0";
+}
+
 void fail(const char *file, int line, const char *what, long got, long expected)
 {
 	fprintf(stderr, "%s:%d: %s", file, line, what);
@@ -48,6 +54,22 @@ void add_qp(struct end *end, enum ibv_qp_type type)
 		.send_cq = end->cq, .recv_cq = end->cq, .srq = end->srq, .cap = {64, 64, 1, 1, 0}, .qp_type = type,
 	};
 	CHECK(end->qp = ibv_create_qp(end->pd, &init));
+}
+
+enum { EVERY_OPERATION = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM | IBV_QP_EX_WITH_RDMA_WRITE |
+			 IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM | IBV_QP_EX_WITH_RDMA_READ |
+			 IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD };
+
+struct ibv_qp_cap add_extended_qp(struct end *end, enum ibv_qp_type type)
+{
+	struct ibv_qp_init_attr_ex init = {
+		.send_cq = end->cq, .recv_cq = end->cq, .cap = {16, 16, 3, 2, 60}, .qp_type = type, .pd = end->pd,
+		.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+		.send_ops_flags = type == IBV_QPT_UD ? IBV_QP_EX_WITH_SEND : EVERY_OPERATION,
+	};
+	CHECK(end->qp = ibv_create_qp_ex(end->context, &init));
+	CHECK(end->qp->pd == end->pd && init.pd == end->pd);
+	return init.cap;
 }
 
 struct end open_end(void)

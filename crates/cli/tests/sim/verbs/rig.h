@@ -54,6 +54,8 @@ bool is_roce(struct ibv_context *context);
 /* Everything but the QP. */
 struct end open_device(const char *name, int cq_size);
 void add_qp(struct end *end, enum ibv_qp_type type);
+/* With the `ibv_wr_*` calls. Returns its limits. */
+struct ibv_qp_cap add_extended_qp(struct end *end, enum ibv_qp_type type);
 struct end open_end(void);
 struct card card_of(const struct end *end);
 struct ibv_qp_attr attributes_for(struct card peer);

@@ -1,0 +1,67 @@
+/* Which calls wait for which. libmlx5 passes these too. */
+#include "rig.h"
+#include <pthread.h>
+#include <stdatomic.h>
+
+/* Long enough for another thread to reach a lock. If it is late, a case proves less but still passes. */
+enum { WHILE = 100000 };
+
+/* Leaves the end in the middle of a poll, which holds the CQ's lock. */
+static struct ibv_cq_ex *start_polling(struct end *end, struct ibv_pd *parent)
+{
+	struct ibv_cq_init_attr_ex cq_init = {.cqe = 255, .parent_domain = parent, .comp_mask = parent ? IBV_CQ_INIT_ATTR_MASK_PD : 0};
+	struct ibv_cq_ex *cq = ibv_create_cq_ex(end->context, &cq_init);
+	CHECK(cq);
+	end->cq = ibv_cq_ex_to_cq(cq);
+	add_extended_qp(end, IBV_QPT_RC);
+	connect_with(end, attributes_for(card_of(end)));
+	post(end, IBV_WR_RDMA_WRITE, 8, card_of(end), 0);
+	while (ibv_start_poll(cq, &(struct ibv_poll_cq_attr){0}))
+		;
+	return cq;
+}
+
+static void *reset(void *qp)
+{
+	EQUAL(move(qp, (struct ibv_qp_attr){0}, IBV_QPS_RESET, IBV_QP_STATE), 0);
+	return NULL;
+}
+
+void a_reset_waits_for_a_poll_that_posts(void)
+{
+	struct end end = open_device("mlx5_0", 1);
+	struct ibv_cq_ex *cq = start_polling(&end, NULL);
+	pthread_t other;
+	EQUAL(pthread_create(&other, NULL, reset, end.qp), 0);
+	usleep(WHILE);
+	ibv_wr_start(ibv_qp_to_qp_ex(end.qp));
+	ibv_wr_abort(ibv_qp_to_qp_ex(end.qp));
+	ibv_end_poll(cq);
+	pthread_join(other, NULL);
+	EQUAL(state_of(end.qp), IBV_QPS_RESET);
+}
+
+static atomic_bool polled;
+
+static void *poll_once(void *cq)
+{
+	EQUAL(ibv_poll_cq(cq, 1, &(struct ibv_wc){0}), 0);
+	polled = true;
+	return NULL;
+}
+
+void a_cq_of_a_thread_domain_keeps_its_lock(void)
+{
+	struct end end = open_device("mlx5_0", 1);
+	struct ibv_td *td = ibv_alloc_td(end.context, &(struct ibv_td_init_attr){0});
+	struct ibv_pd *parent = ibv_alloc_parent_domain(end.context, &(struct ibv_parent_domain_init_attr){.pd = end.pd, .td = td});
+	CHECK(td && parent);
+	struct ibv_cq_ex *cq = start_polling(&end, parent);
+	pthread_t other;
+	EQUAL(pthread_create(&other, NULL, poll_once, end.cq), 0);
+	usleep(WHILE);
+	CHECK(!polled);
+	ibv_end_poll(cq);
+	pthread_join(other, NULL);
+	CHECK(polled);
+}
