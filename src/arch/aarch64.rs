@@ -1,6 +1,6 @@
 //! aarch64. The NIC is in the outer shareable domain, so each barrier reaches that far.
 
-use core::arch::aarch64::{uint64x2_t, vaddq_u64, vcombine_u64, vcreate_u64, vorrq_u64};
+use core::arch::aarch64::*;
 use core::arch::asm;
 
 /// Sixteen bytes of a WQE, held in a vector register.
@@ -32,6 +32,29 @@ impl Segment {
     pub(crate) fn add(self, other: Self) -> Self {
         // SAFETY: the target has NEON.
         Self(unsafe { vaddq_u64(self.0, other.0) })
+    }
+
+    /// Its bytes, four places on: those that stay in the segment, and those that start the next.
+    #[inline(always)]
+    pub(crate) fn after_four_bytes(self) -> [Self; 2] {
+        // SAFETY: the target has NEON.
+        unsafe {
+            let (own, zero) = (vreinterpretq_u32_u64(self.0), vdupq_n_u32(0));
+            [vextq_u32::<3>(zero, own), vextq_u32::<3>(own, zero)]
+                .map(|part| Self(vreinterpretq_u64_u32(part)))
+        }
+    }
+
+    /// Loads the `NTH` segment after `from` as two words. One wide load would wait for their stores.
+    ///
+    /// # Safety
+    /// That segment is readable.
+    #[cfg(feature = "shaped")]
+    #[inline(always)]
+    pub(crate) unsafe fn read_by_words<const NTH: usize>(from: *const Self) -> Self {
+        let first = from.wrapping_add(NTH).cast::<u64>();
+        // SAFETY: passed on to the caller.
+        Self::new([0, 1].map(|word| unsafe { first.add(word).read_volatile() }))
     }
 }
 

@@ -3,6 +3,7 @@
 //! One register holds a request's remote-address and data segments, and one byte shuffle turns
 //! native fields into them.
 
+use core::arch::asm;
 use core::arch::x86_64::*;
 
 use super::vector::{GROUP, Job, LARGEST_LIMIT, Run, Vectors};
@@ -19,6 +20,17 @@ pub(super) unsafe fn run(job: impl Job) -> u32 {
 #[target_feature(enable = "avx2")]
 fn lanes([a, b, c, d]: [u64; 4]) -> __m256i {
     _mm256_setr_epi64x(a as i64, b as i64, c as i64, d as i64)
+}
+
+/// Hides a constant. The optimiser would keep its multiples too, and run out of registers.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn opaque(mut value: __m256i) -> __m256i {
+    // SAFETY: no instruction is run.
+    unsafe {
+        asm!("/* {} */", inout(ymm_reg) value, options(pure, nomem, nostack, preserves_flags))
+    };
+    value
 }
 
 // Shuffle patterns for eight bytes of a half: its first or second word, byte-swapped, and so on.
@@ -52,7 +64,7 @@ impl Writer {
     fn new(run: &Run) -> Self {
         let pair = |first, [a, b]: [u64; 2]| {
             let both = _mm256_add_epi64(_mm256_broadcastsi128_si256(first), lanes([0, 0, a, b]));
-            (both, lanes([2 * a, 2 * b, 2 * a, 2 * b]))
+            (both, opaque(lanes([2 * a, 2 * b, 2 * a, 2 * b])))
         };
         let (controls, control_step) = pair(run.control.0, run.control_step);
         let (slot_pair, slot_step) = pair(super::Segment::new(run.slot).0, run.slot_step);

@@ -46,6 +46,17 @@ pub(crate) fn usually(holds: bool) -> bool {
     true
 }
 
+/// Hides a slice's length, so that a short loop over it is not unrolled.
+#[inline(always)]
+pub(crate) fn opaque<T>(slice: &[T]) -> &[T] {
+    let mut len = slice.len();
+    // SAFETY: no instruction is run, so the length is the slice's own.
+    unsafe {
+        core::arch::asm!("/* {} */", inout(reg) len, options(pure, nomem, nostack, preserves_flags));
+        core::slice::from_raw_parts(slice.as_ptr(), len)
+    }
+}
+
 /// Stores a doorbell record after all earlier stores to the ring (barrier A).
 ///
 /// # Safety

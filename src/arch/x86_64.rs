@@ -1,7 +1,7 @@
 //! x86-64 with nothing above SSE2.
 
 use core::arch::asm;
-use core::arch::x86_64::{__m128i, _mm_add_epi64, _mm_or_si128, _mm_set_epi64x};
+use core::arch::x86_64::*;
 
 /// Sixteen bytes of a WQE, held in a vector register.
 ///
@@ -35,6 +35,35 @@ impl Segment {
     pub(crate) fn add(self, other: Self) -> Self {
         // SAFETY: the target has SSE2.
         Self(unsafe { _mm_add_epi64(self.0, other.0) })
+    }
+
+    /// Its bytes, four places on: those that stay in the segment, and those that start the next.
+    #[inline(always)]
+    pub(crate) fn after_four_bytes(self) -> [Self; 2] {
+        // SAFETY: the target has SSE2.
+        unsafe { [_mm_slli_si128::<4>(self.0), _mm_srli_si128::<12>(self.0)].map(Self) }
+    }
+
+    /// Loads the `NTH` segment after `from` as two words. One wide load would wait for their stores.
+    ///
+    /// # Safety
+    /// That segment is readable.
+    #[cfg(feature = "shaped")]
+    #[inline(always)]
+    pub(crate) unsafe fn read_by_words<const NTH: usize>(from: *const Self) -> Self {
+        let segment;
+        // SAFETY: passed on to the caller.
+        unsafe {
+            asm!(
+                "movq {0}, [{1} + 16 * {2}]",
+                "movhps {0}, [{1} + 16 * {2} + 8]",
+                out(xmm_reg) segment,
+                in(reg) from,
+                const NTH,
+                options(nostack, readonly, preserves_flags),
+            );
+        }
+        Self(segment)
     }
 }
 

@@ -83,6 +83,13 @@ impl Control {
     }
 }
 
+/// A control segment's first word, for a WQE of another size.
+#[cfg(feature = "shaped")]
+#[inline(always)]
+pub(crate) const fn with_size(low: u64, segments: u32) -> u64 {
+    low << 8 >> 8 | (segments as u64) << 56
+}
+
 pub(crate) const fn control_qp(qp_number: u32) -> [u64; 2] {
     [((qp_number << 8).to_be() as u64) << 32, 0]
 }

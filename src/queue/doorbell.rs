@@ -110,7 +110,7 @@ impl Half {
     #[inline(always)]
     pub unsafe fn copy(self, blocks: u32, block: impl Fn(u32) -> [Segment; 4]) {
         for index in 0..blocks {
-            let first = (index * SEGMENTS_PER_BLOCK) as usize;
+            let first = index as usize * SEGMENTS_PER_BLOCK as usize;
             for (offset, segment) in block(index).into_iter().enumerate() {
                 // SAFETY: the half is mapped, ours alone and, as the caller says, long enough.
                 unsafe { arch::write_register(self.0.add(first + offset), segment) };

@@ -39,6 +39,13 @@ impl Position {
         Self(self.0.wrapping_add(1 << 32 | u64::from(entries)))
     }
 
+    /// Undoes [`after`](Self::after).
+    #[cfg(feature = "shaped")]
+    #[inline(always)]
+    pub fn before(self, entries: u32) -> Self {
+        Self(self.0.wrapping_sub(1 << 32 | u64::from(entries)))
+    }
+
     /// The position after one receive. Receive queues count only entries.
     #[inline(always)]
     pub fn next_receive(self) -> Self {

@@ -1,6 +1,6 @@
 //! A request's local data: slices of regions, or bytes copied into the request itself.
 
-use crate::arch::Segment;
+use crate::arch::{self, Segment, usually};
 use crate::mlx5::wqe::{self, INLINE_HEADER_BYTES, SEGMENT_BYTES};
 use crate::{PostError, Slice};
 
@@ -54,6 +54,8 @@ pub struct Size {
 #[derive(Clone, Copy)]
 pub struct Estimate {
     pub(super) segments: u32,
+    /// It is within the queue's limits.
+    fits: bool,
     is_empty: bool,
     last_byte: u64,
 }
@@ -61,18 +63,19 @@ pub struct Estimate {
 impl Estimate {
     const UNUSUAL: Self = Self {
         segments: 0,
+        fits: false,
         is_empty: false,
         last_byte: u64::MAX,
     };
 
     #[inline(always)]
     pub(super) fn at_most(self, bytes: u64) -> bool {
-        self.is_empty || self.last_byte < bytes
+        usually(self.fits) && (self.is_empty || self.last_byte < bytes)
     }
 
     #[inline(always)]
     pub(super) fn is_one_word(self) -> bool {
-        self.last_byte == 7
+        self.fits && self.last_byte == 7
     }
 
     /// Whether it is a valid payload, of a size that some request can carry.
@@ -100,6 +103,7 @@ pub trait Payload: Copy {
         match self.measure(direction, limits) {
             Ok(Size { segments, bytes }) if bytes <= wqe::MAX_MESSAGE.into() => Estimate {
                 segments,
+                fits: true,
                 is_empty: bytes == 0,
                 last_byte: bytes.wrapping_sub(1),
             },
@@ -127,6 +131,7 @@ impl Payload for Slice<'_> {
     fn estimate(self, direction: Direction, _: &PayloadLimits) -> Estimate {
         Estimate {
             segments: 1,
+            fits: true,
             is_empty: false,
             last_byte: match direction {
                 Direction::Out => self.last_to_read,
@@ -197,26 +202,49 @@ impl Payload for Inline<'_> {
 
     #[inline(always)]
     fn estimate(self, _: Direction, limits: &PayloadLimits) -> Estimate {
-        let last_byte = (self.0.len() as u64).wrapping_sub(1);
-        let fits = crate::arch::usually(last_byte < limits.inline.into());
         Estimate {
             segments: wqe::inline_segments(self.0.len() as u32),
+            fits: self.0.len() <= limits.inline as usize,
             is_empty: self.0.is_empty(),
-            last_byte: if fits { last_byte } else { u64::MAX },
+            last_byte: (self.0.len() as u64).wrapping_sub(1),
         }
     }
 
+    /// [`pack`] for one piece, which takes whole loads.
     #[inline(always)]
-    fn encode(self, put: impl FnMut(Segment)) {
-        let mut packer = Packer::new(self.0.len(), put);
-        match ends::<SEGMENT_BYTES>(self.0) {
-            Some(ends) => packer.all_of(self.0, ends),
-            None => {
-                packer.append(self.0);
-                packer.finish();
+    fn encode(self, mut put: impl FnMut(Segment)) {
+        const FIRST_BYTES: usize = SEGMENT_BYTES - INLINE_HEADER_BYTES;
+        let header = Segment::new([wqe::inline_header(self.0.len() as u32).into(), 0]);
+        let Some([first, last]) = ends(self.0) else {
+            let [first, second] = segment_of(load_short(self.0)).after_four_bytes();
+            put(first.or(header));
+            if self.0.len() > FIRST_BYTES {
+                put(second);
             }
+            return;
+        };
+        put(Segment::of_bytes(first).after_four_bytes()[0].or(header));
+        let rest = self.0.get(FIRST_BYTES..).unwrap_or_default();
+        let middle = rest.split_last().map_or(rest, |(_, others)| others);
+        let mut put_each = |all: &[_]| all.iter().for_each(|&it| put(Segment::of_bytes(it)));
+        let mut middle = middle.as_chunks().0;
+        while let Some((four, later)) = middle.split_first_chunk::<4>() {
+            put_each(four);
+            middle = arch::opaque(later);
         }
+        if let Some((two, later)) = middle.split_first_chunk::<2>() {
+            put_each(two);
+            middle = later;
+        }
+        middle.first_chunk::<1>().inspect(|&one| put_each(one));
+        let spare = rest.len().wrapping_neg() % SEGMENT_BYTES;
+        put(segment_of(u128::from_le_bytes(last) >> (8 * spare)));
     }
+}
+
+#[inline(always)]
+fn segment_of(bytes: u128) -> Segment {
+    Segment::new([bytes as u64, (bytes >> 64) as u64])
 }
 
 impl InlineGather<'_> {
@@ -272,7 +300,7 @@ impl<F: FnMut(Segment)> Packer<F> {
 
     #[inline(always)]
     fn emit(&mut self, bytes: u128) {
-        (self.put)(Segment::new([bytes as u64, (bytes >> 64) as u64]));
+        (self.put)(segment_of(bytes));
     }
 
     #[inline(always)]
@@ -291,22 +319,6 @@ impl<F: FnMut(Segment)> Packer<F> {
             self.emit(u128::from_le_bytes(chunk));
         }
         (self.pending, self.filled) = (load_short(rest), rest.len());
-    }
-
-    /// A short cut for one piece of a segment or more, whose `ends` are then whole loads.
-    #[inline(always)]
-    fn all_of(mut self, bytes: &[u8], [first, last]: [[u8; SEGMENT_BYTES]; 2]) {
-        self.emit(self.pending | u128::from_le_bytes(first) << (8 * INLINE_HEADER_BYTES));
-        let rest = bytes
-            .get(SEGMENT_BYTES - INLINE_HEADER_BYTES..)
-            .unwrap_or_default();
-        let middle = rest
-            .split_last()
-            .map_or(rest, |(_, before_last)| before_last);
-        for chunk in middle.as_chunks().0 {
-            (self.put)(Segment::of_bytes(*chunk));
-        }
-        self.emit(u128::from_le_bytes(last) >> (8 * (rest.len().wrapping_neg() % SEGMENT_BYTES)));
     }
 
     #[inline(always)]

@@ -1,51 +1,42 @@
-//! The `ibv_wr_*` calls. An operation's call drafts a request, and the call that gives its data
-//! pushes it.
+//! The `ibv_wr_*` calls. An operation's call begins a request, and the call that gives its data
+//! ends it.
 
 use core::ffi::{c_int, c_void};
 use core::sync::atomic::Ordering::Release;
 
 use super::qp::Qp;
-use super::request::{self, Bytes, Checked, control, is_usual, list, remote};
+use super::register::Register;
+use super::request::{self, Checked, is_usual, list};
 use super::send::Sender;
 use crate::RemoteKey;
-use crate::arch::{Segment, usually};
-use crate::mlx5::wqe::{self, Data, opcode};
-use crate::queue::payload::Payload;
-use crate::queue::send::unchecked::{Head, Pointer};
+use crate::arch::usually;
+use crate::mlx5::wqe::{self, Control, Data, opcode, remote_address};
+use crate::queue::send::stepwise::{Begun, Words};
+use crate::queue::send::unchecked::{Head, UncheckedQueue};
 use crate::verbs::sys::*;
 
-/// A request that lacks its data.
+/// What the calls since `wr_start` have left, beside the requests.
 pub(super) struct Draft {
-    control: Segment,
-    operands: [Segment; 3],
-    id: u64,
-    /// How many operands it has, or `PUSHED_DATAGRAM`.
-    shape: u32,
-    /// The shape of a SEND.
-    message: u32,
-    /// The first refusal since `wr_start`. It makes `wr_complete` take everything back.
+    /// The first refusal. It makes `wr_complete` take everything back.
     errno: c_int,
+    /// There is a refusal, or the register needs its lock: one test then finds both.
+    needs_care: bool,
+    /// A datagram has been begun and not ended. Its address may come before or after its data.
+    lacks_data: bool,
 }
 
-const DATAGRAM: u32 = 3;
-/// Its address may still come.
-const PUSHED_DATAGRAM: u32 = 4;
-
 impl Draft {
-    pub fn new(transport: ibv_qp_type) -> Self {
-        let nothing = Segment::new([0, 0]);
+    pub fn new(register: &Register) -> Self {
         Self {
-            control: nothing,
-            operands: [nothing; 3],
-            id: 0,
-            shape: 0,
-            message: if transport == IBV_QPT_UD { DATAGRAM } else { 0 },
             errno: 0,
+            needs_care: register.is_contended,
+            lacks_data: false,
         }
     }
 }
 
-/// Each call here is made between `wr_start` and its end, so the lock is held.
+/// Each call here is made between `wr_start` and its end, so the lock is held and the queue knows
+/// its place.
 #[inline(always)]
 unsafe fn sender<'q>(qp: *mut ibv_qp_ex) -> &'q mut Sender {
     // SAFETY: only a QP with an attached send queue has these calls.
@@ -54,66 +45,73 @@ unsafe fn sender<'q>(qp: *mut ibv_qp_ex) -> &'q mut Sender {
 
 impl Sender {
     fn note(&mut self, errno: c_int) {
-        if self.draft.errno == 0 {
-            self.draft.errno = errno;
+        if self.draft.errno == 0 && errno != 0 {
+            (self.draft.errno, self.draft.needs_care) = (errno, true);
         }
     }
 
-    /// Pushes the draft by the fast path, and says whether it was a usual one of `N` operands.
-    #[inline(always)]
-    fn push_draft_if_usual<const N: usize>(&mut self, data: impl Payload) -> bool {
-        let draft = &mut self.draft;
-        let pushed = draft.shape == N as u32
-            && self.queue.quickly(
-                self.register.doorbell(),
-                #[inline(always)]
-                |pusher| {
-                    let operands = core::array::from_fn(|at| draft.operands[at]);
-                    pusher.push_if_usual(draft.id, Head::<N>(draft.control, operands), data)
-                },
-            );
-        if N as u32 == DATAGRAM && pushed {
-            draft.shape = PUSHED_DATAGRAM;
-        }
-        pushed
-    }
-
+    /// Ends the request that has been begun, with any data.
     #[inline(never)]
-    fn push_draft(&mut self, data: Result<Checked<'_>, c_int>) {
-        let Draft { control, id, .. } = self.draft;
-        let [first, second, _] = self.draft.operands;
-        let errno = match (data, self.draft.shape) {
+    unsafe fn end(&mut self, data: Result<Checked<'_>, c_int>) {
+        // SAFETY: the caller is between `wr_start` and its end.
+        let begun = unsafe { self.queue.begun() };
+        let Begun { id, control, .. } = begun;
+        let [first, second, _] = begun.operands;
+        let errno = match (data, begun.operand_count) {
             (Err(errno), _) => errno,
             (Ok(data), 0) => self.push(id, Head(control, []), data),
             (Ok(data), 1) => self.push(id, Head(control, [first]), data),
             (Ok(data), 2) => self.push(id, Head(control, [first, second]), data),
-            (Ok(data), _) => {
-                self.draft.shape = PUSHED_DATAGRAM;
-                self.push(id, Head(control, self.draft.operands), data)
-            }
+            (Ok(data), _) => self.push(id, Head(control, begun.operands), data),
         };
+        self.draft.lacks_data = false;
         self.note(errno);
+        self.queue.find_place();
+    }
+}
+
+/// `immediate` is as the wire has it.
+#[inline(always)]
+unsafe fn begin<const N: usize>(
+    qp: *mut ibv_qp_ex,
+    opcode: u8,
+    immediate: u32,
+    operands: &[Words],
+) {
+    let control = Control {
+        opcode,
+        immediate: u32::from_be(immediate),
+        ..Control::default()
+    };
+    // SAFETY: passed on to the caller.
+    unsafe {
+        let (sender, [low, high]) = (sender(qp), control.encode());
+        let flags = sender.rules.flag_word((*qp).wr_flags);
+        (sender.queue).begin::<N>((*qp).wr_id, [low, high | flags], operands);
     }
 }
 
 #[inline(always)]
-unsafe fn draft<const N: usize>(qp: *mut ibv_qp_ex, control: Segment, operands: [Segment; N]) {
+unsafe fn begin_message<const DATAGRAM: bool>(qp: *mut ibv_qp_ex, opcode: u8, immediate: u32) {
     // SAFETY: passed on to the caller.
-    let (sender, id, flags) = unsafe { (sender(qp), (*qp).wr_id, (*qp).wr_flags) };
-    let draft = &mut sender.draft;
-    (draft.id, draft.control) = (id, control.or(sender.rules.flags(flags)));
-    draft.operands[..N].copy_from_slice(&operands);
-    draft.shape = if N == 0 { draft.message } else { N as u32 };
+    unsafe {
+        if DATAGRAM {
+            sender(qp).draft.lacks_data = true;
+            begin::<3>(qp, opcode, immediate, &[]);
+        } else {
+            begin::<0>(qp, opcode, immediate, &[]);
+        }
+    }
 }
 
 #[inline(always)]
-unsafe fn draft_atomic(qp: *mut ibv_qp_ex, opcode: u8, target: Segment, operands: [u64; 2]) {
+unsafe fn begin_atomic(qp: *mut ibv_qp_ex, opcode: u8, operands: [Words; 2]) {
     // SAFETY: passed on to the caller.
     unsafe {
-        if !sender(qp).rules.atomics {
+        if !usually(sender(qp).rules.atomics) {
             sender(qp).note(libc::EOPNOTSUPP);
         }
-        draft(qp, control(opcode, 0), [target, Segment::new(operands)]);
+        begin::<2>(qp, opcode, 0, &operands);
     }
 }
 
@@ -122,47 +120,48 @@ unsafe fn change_key(qp: *mut ibv_qp_ex, change: Result<crate::Binding<'_>, Remo
     let (sender, id, flags) = unsafe { (sender(qp), (*qp).wr_id, (*qp).wr_flags) };
     let errno = sender.change_key(id, flags, change);
     sender.note(errno);
+    sender.queue.find_place();
 }
 
 /// Defines the calls, and `replace_calls` to put them in place of those that a QP has.
 macro_rules! calls {
     ($(fn $name:ident($qp:ident $(, $argument:ident: $type:ty)*) $(-> $result:ty)? $body:block)*) => {
-        $(unsafe extern "C" fn $name($qp: *mut ibv_qp_ex $(, $argument: $type)*) $(-> $result)? {
+        $(unsafe extern "C" fn $name<const DATAGRAM: bool>($qp: *mut ibv_qp_ex $(, $argument: $type)*) $(-> $result)? {
             // SAFETY: the caller keeps the rules of the verbs call, which include holding the lock.
             unsafe { $body }
         })*
 
-        unsafe fn replace_calls(qp: *mut ibv_qp_ex) {
+        unsafe fn replace_calls<const DATAGRAM: bool>(qp: *mut ibv_qp_ex) {
             // SAFETY: the caller gives a live QP.
-            unsafe { $((*qp).$name = (*qp).$name.and(Some($name));)* }
+            unsafe { $((*qp).$name = (*qp).$name.and(Some($name::<DATAGRAM>));)* }
         }
     };
 }
 
 calls! {
     fn wr_send(qp) {
-        draft(qp, control(opcode::SEND, 0), [])
+        begin_message::<DATAGRAM>(qp, opcode::SEND, 0)
     }
     fn wr_send_imm(qp, value: u32) {
-        draft(qp, control(opcode::SEND_IMMEDIATE, value), [])
+        begin_message::<DATAGRAM>(qp, opcode::SEND_IMMEDIATE, value)
     }
     fn wr_send_inv(qp, key: u32) {
-        draft(qp, control(opcode::SEND_INVALIDATE, key.to_be()), [])
+        begin_message::<DATAGRAM>(qp, opcode::SEND_INVALIDATE, key.to_be())
     }
     fn wr_rdma_write(qp, key: u32, address: u64) {
-        draft(qp, control(opcode::WRITE, 0), [remote(address, key)])
+        begin::<1>(qp, opcode::WRITE, 0, &[remote_address(address, key)])
     }
     fn wr_rdma_write_imm(qp, key: u32, address: u64, value: u32) {
-        draft(qp, control(opcode::WRITE_IMMEDIATE, value), [remote(address, key)])
+        begin::<1>(qp, opcode::WRITE_IMMEDIATE, value, &[remote_address(address, key)])
     }
     fn wr_rdma_read(qp, key: u32, address: u64) {
-        draft(qp, control(opcode::READ, 0), [remote(address, key)])
+        begin::<1>(qp, opcode::READ, 0, &[remote_address(address, key)])
     }
     fn wr_atomic_cmp_swp(qp, key: u32, address: u64, compare: u64, swap: u64) {
-        draft_atomic(qp, opcode::COMPARE_SWAP, remote(address, key), wqe::atomic(swap, compare))
+        begin_atomic(qp, opcode::COMPARE_SWAP, [remote_address(address, key), wqe::atomic(swap, compare)])
     }
     fn wr_atomic_fetch_add(qp, key: u32, address: u64, addend: u64) {
-        draft_atomic(qp, opcode::FETCH_ADD, remote(address, key), wqe::atomic(addend, 0))
+        begin_atomic(qp, opcode::FETCH_ADD, [remote_address(address, key), wqe::atomic(addend, 0)])
     }
     fn wr_local_inv(qp, key: u32) {
         change_key(qp, Err(RemoteKey(key)))
@@ -175,39 +174,54 @@ calls! {
         }
     }
     fn wr_set_ud_addr(qp, handle: *mut ibv_ah, qp_number: u32, key: u32) {
-        let sender = sender(qp);
-        sender.draft.operands = request::address(handle, qp_number, key);
-        if sender.draft.shape == PUSHED_DATAGRAM {
-            sender.queue.readdress(sender.draft.operands);
+        let (sender, address) = (sender(qp), request::address(handle, qp_number, key));
+        match sender.draft.lacks_data {
+            true => sender.queue.address(address),
+            false => sender.queue.readdress(address),
         }
     }
     fn wr_set_sge(qp, key: u32, address: u64, len: u32) {
-        if !(usually(is_usual(len)) && sender(qp).push_draft_if_usual::<1>(Pointer(Data { len, key, address }))) {
-            set_entry::<0>(qp, key, address, len);
+        let (sender, data) = (sender(qp), Data { len, key, address });
+        let ended = usually(is_usual(len)) && match DATAGRAM {
+            true => sender.draft.lacks_data && sender.queue.end_with_pointer::<2>(data),
+            false => sender.queue.end_with_pointer::<1>(data),
+        };
+        if !ended {
+            set_any_entry::<DATAGRAM>(qp, key, address, len);
+        } else if DATAGRAM {
+            sender.draft.lacks_data = false;
         }
     }
     fn wr_set_sge_list(qp, count: usize, first: *const ibv_sge) {
         match list(first, count) {
             _ if count > sender(qp).rules.max_entries => sender(qp).note(libc::ENOMEM),
-            [only] => wr_set_sge(qp, only.lkey, only.addr, only.length),
-            entries => sender(qp).push_draft(Checked::entries(entries)),
+            [only] => wr_set_sge::<DATAGRAM>(qp, only.lkey, only.addr, only.length),
+            entries => sender(qp).end(Checked::entries(entries)),
         }
     }
     fn wr_set_inline_data(qp, first: *mut c_void, len: usize) {
-        set_inline::<1>(qp, first, len);
+        if !usually(len.wrapping_sub(1) < sender(qp).rules.max_inline) {
+            set_any_bytes::<DATAGRAM>(qp, first, len);
+        } else if DATAGRAM || !sender(qp).queue.end_with_few_bytes(list(first.cast(), len)) {
+            set_bytes::<DATAGRAM>(qp, first, len);
+        }
     }
     fn wr_set_inline_data_list(qp, count: usize, first: *const ibv_data_buf) {
         let (sender, buffers) = (sender(qp), list(first, count));
         let len = buffers.iter().fold(0, |sum, buffer| buffer.length.saturating_add(sum));
         let fits = len <= sender.rules.max_inline;
-        sender.push_draft(fits.then_some(Checked::InlineBuffers(buffers, len)).ok_or(libc::ENOMEM));
+        sender.end(fits.then_some(Checked::InlineBuffers(buffers, len)).ok_or(libc::ENOMEM));
     }
     fn wr_complete(qp) -> c_int {
         let side = Qp::sender_of(qp.cast());
-        if !(usually(side.get().draft.errno == 0) && usually((*qp).qp_base.state >= IBV_QPS_RTS)) {
-            return refuse(qp);
+        let sender = side.get();
+        let is_done = usually(!sender.draft.needs_care)
+            && usually((*qp).qp_base.state >= IBV_QPS_RTS)
+            && sender.queue.ring_if_usual(sender.register.doorbell());
+        if !is_done {
+            return complete_any(qp);
         }
-        side.get().finish(&side.lock);
+        side.lock.release();
         0
     }
     fn wr_abort(qp) {
@@ -215,66 +229,68 @@ calls! {
     }
 }
 
-/// Goes on from `wr_set_sge`: each shape is tried in a function of its own, with no stack frame.
+// These are apart, so that the usual calls need no stack frame.
+
 #[inline(never)]
-unsafe extern "C" fn set_entry<const SHAPE: usize>(
+unsafe extern "C" fn set_any_entry<const DATAGRAM: bool>(
     qp: *mut ibv_qp_ex,
-    key: u32,
-    address: u64,
-    len: u32,
+    lkey: u32,
+    addr: u64,
+    length: u32,
+) {
+    let entry = ibv_sge { addr, length, lkey };
+    // SAFETY: passed on to the caller.
+    unsafe {
+        if DATAGRAM || !is_usual(length) || !sender(qp).queue.end_at_limit(request::data(&entry)) {
+            sender(qp).end(Checked::entries(&[entry]));
+        }
+    }
+}
+
+/// There are some, and they are within the limit.
+#[inline(never)]
+unsafe extern "C" fn set_bytes<const DATAGRAM: bool>(
+    qp: *mut ibv_qp_ex,
+    first: *mut c_void,
+    len: usize,
 ) {
     // SAFETY: passed on to the caller.
     unsafe {
-        if is_usual(len)
-            && sender(qp).push_draft_if_usual::<SHAPE>(Pointer(Data { len, key, address }))
-        {
-            return;
+        if DATAGRAM {
+            sender(qp).draft.lacks_data = false;
         }
-        match SHAPE {
-            0 => set_entry::<2>(qp, key, address, len),
-            2 => set_entry::<3>(qp, key, address, len),
-            _ => set_any_entry(qp, key, address, len),
+        if !(sender(qp).queue).end_with_bytes(core::slice::from_raw_parts(first.cast(), len)) {
+            set_any_bytes::<DATAGRAM>(qp, first, len);
         }
     }
 }
 
-/// As [`set_entry`], for `wr_set_inline_data`.
-#[inline(always)]
-unsafe fn set_inline<const SHAPE: usize>(qp: *mut ibv_qp_ex, first: *mut c_void, len: usize) {
-    #[inline(never)]
-    unsafe extern "C" fn next<const SHAPE: usize>(
-        qp: *mut ibv_qp_ex,
-        first: *mut c_void,
-        len: usize,
-    ) {
-        // SAFETY: passed on to the caller.
-        unsafe { set_inline::<SHAPE>(qp, first, len) }
-    }
+#[inline(never)]
+unsafe extern "C" fn set_any_bytes<const DATAGRAM: bool>(
+    qp: *mut ibv_qp_ex,
+    addr: *mut c_void,
+    length: usize,
+) {
     // SAFETY: passed on to the caller.
     unsafe {
-        if usually(len.wrapping_sub(1) < sender(qp).rules.max_inline)
-            && sender(qp).push_draft_if_usual::<SHAPE>(Bytes(list(first.cast(), len)))
-        {
-            return;
+        if length.wrapping_sub(1) < sender(qp).rules.max_inline && sender(qp).queue.widen_place() {
+            return set_bytes::<DATAGRAM>(qp, addr, length);
         }
-        match SHAPE {
-            1 => next::<0>(qp, first, len),
-            0 => next::<3>(qp, first, len),
-            _ => set_bytes(qp, first, len),
-        }
+        wr_set_inline_data_list::<DATAGRAM>(qp, 1, &ibv_data_buf { addr, length });
     }
 }
 
 #[inline(never)]
-unsafe extern "C" fn set_any_entry(qp: *mut ibv_qp_ex, lkey: u32, addr: u64, length: u32) {
+unsafe extern "C" fn complete_any(qp: *mut ibv_qp_ex) -> c_int {
     // SAFETY: passed on to the caller.
-    unsafe { sender(qp) }.push_draft(Checked::entries(&[ibv_sge { addr, length, lkey }]));
-}
-
-#[inline(never)]
-unsafe extern "C" fn set_bytes(qp: *mut ibv_qp_ex, addr: *mut c_void, length: usize) {
-    // SAFETY: passed on to the caller.
-    unsafe { wr_set_inline_data_list(qp, 1, &ibv_data_buf { addr, length }) };
+    unsafe {
+        let side = Qp::sender_of(qp.cast());
+        if !(usually(side.get().draft.errno == 0) && usually((*qp).qp_base.state >= IBV_QPS_RTS)) {
+            return refuse(qp);
+        }
+        side.get().finish(&side.lock, UncheckedQueue::ring_steps);
+    }
+    0
 }
 
 /// Takes back all since `wr_start`, and releases the lock.
@@ -284,8 +300,9 @@ unsafe extern "C" fn refuse(qp: *mut ibv_qp_ex) -> c_int {
     // SAFETY: passed on to the caller.
     unsafe {
         let side = Qp::sender_of(qp.cast());
-        let errno = core::mem::take(&mut side.get().draft.errno);
-        side.get().queue.take_back();
+        let sender = side.get();
+        let errno = core::mem::replace(&mut sender.draft, Draft::new(&sender.register)).errno;
+        sender.queue.take_back();
         side.lock.release();
         if (*qp).qp_base.state < IBV_QPS_RTS {
             libc::EINVAL
@@ -295,45 +312,56 @@ unsafe extern "C" fn refuse(qp: *mut ibv_qp_ex) -> c_int {
     }
 }
 
-#[inline(always)]
-unsafe fn started(qp: *mut ibv_qp_ex) {
-    // SAFETY: the lock has just been taken.
-    unsafe {
-        sender(qp).queue.mark();
-        // libmlx5 puts its own back whenever the QP's state changes.
-        (*qp).wr_complete = Some(wr_complete);
-    }
-}
-
 #[cold]
 #[inline(never)]
-unsafe extern "C" fn start_contended(qp: *mut ibv_qp_ex) {
+unsafe extern "C" fn start_contended<const DATAGRAM: bool>(qp: *mut ibv_qp_ex) {
     // SAFETY: as for `wr_start`.
     unsafe {
         Qp::sender_of(qp.cast()).lock.take();
-        started(qp);
+        started::<DATAGRAM>(qp);
     }
 }
 
-unsafe extern "C" fn wr_start(qp: *mut ibv_qp_ex) {
+/// The lock has just been taken.
+#[inline(always)]
+unsafe fn started<const DATAGRAM: bool>(qp: *mut ibv_qp_ex) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        let queue = &mut sender(qp).queue;
+        // libmlx5 puts its own back whenever the QP's state changes.
+        (*qp).wr_complete = Some(wr_complete::<DATAGRAM>);
+        if !usually(!queue.needs_place()) {
+            queue.find_place();
+        }
+    }
+}
+
+unsafe extern "C" fn wr_start<const DATAGRAM: bool>(qp: *mut ibv_qp_ex) {
     // SAFETY: only a QP with an attached send queue has this call.
     unsafe {
-        let side = Qp::sender_of(qp.cast());
-        if !side.lock.try_take() {
-            return start_contended(qp);
+        if !Qp::sender_of(qp.cast()).lock.try_take() {
+            return start_contended::<DATAGRAM>(qp);
         }
-        started(qp);
+        started::<DATAGRAM>(qp);
     }
 }
 
 /// Replaces the `ibv_wr_*` calls that libmlx5 gave the QP, if it gave any.
 pub(super) unsafe fn install(qp: *mut ibv_qp_ex) {
-    // SAFETY: the caller gives a live QP. A thread that sees the first call sees the others.
-    unsafe {
-        if (*qp).wr_start.is_some() {
-            replace_calls(qp);
+    unsafe fn replace_all<const DATAGRAM: bool>(qp: *mut ibv_qp_ex) {
+        // SAFETY: the caller gives a live QP. A thread that sees the first call sees the others.
+        unsafe {
+            replace_calls::<DATAGRAM>(qp);
             core::sync::atomic::fence(Release);
-            (*qp).wr_start = Some(wr_start);
+            (*qp).wr_start = Some(wr_start::<DATAGRAM>);
+        }
+    }
+    // SAFETY: passed on to the caller.
+    unsafe {
+        match ((*qp).wr_start, (*qp).qp_base.qp_type) {
+            (None, _) => {}
+            (_, IBV_QPT_UD) => replace_all::<true>(qp),
+            _ => replace_all::<false>(qp),
         }
     }
 }

@@ -298,18 +298,41 @@ unsafe extern "C" fn start_contended(cq: *mut ibv_cq_ex) -> c_int {
 }
 
 /// What the extended calls report. A success is decoded only as far as they ask.
-#[derive(Default)]
 pub(super) struct Current {
-    success: Option<Completion>,
-    /// Stands where there is none.
+    kind: Kind,
+    success: Completion,
     other: ibv_wc,
     pub other_timestamp: [u8; 8],
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    /// `success` has only the fields that a send has.
+    Sent,
+    Received,
+    Other,
+}
+
+impl Default for Current {
+    fn default() -> Self {
+        Self {
+            kind: Kind::Other,
+            success: Completion::BLANK,
+            other: ibv_wc::default(),
+            other_timestamp: [0; 8],
+        }
+    }
+}
+
 impl Current {
     #[inline(always)]
+    fn success(&self) -> Option<Completion> {
+        (self.kind != Kind::Other).then(|| self.success.of_side(self.kind == Kind::Received))
+    }
+
+    #[inline(always)]
     fn decode(&self) -> ibv_wc {
-        self.success.map_or(self.other, |done| {
+        self.success().map_or(self.other, |done| {
             let mut out = ibv_wc {
                 byte_len: u32::from_be_bytes(done.byte_count),
                 ..Default::default()
@@ -322,13 +345,12 @@ impl Current {
 
     #[inline(always)]
     unsafe fn set(&mut self, cq: *mut ibv_cq_ex, done: Completion) {
-        match &mut self.success {
-            // Only a receive has the other fields.
-            Some(last) if !done.is_receive() && !last.is_receive() => {
-                (last.tail, last.timestamp, last.byte_count) =
-                    (done.tail, done.timestamp, done.byte_count);
-            }
-            last => *last = Some(done),
+        let last = &mut self.success;
+        if done.is_receive() {
+            (*last, self.kind) = (done, Kind::Received);
+        } else {
+            (last.timestamp, last.tail) = (done.timestamp, done.tail);
+            (last.byte_count, self.kind) = (done.byte_count, Kind::Sent);
         }
         // SAFETY: the caller gives a live CQ.
         unsafe { ((*cq).wr_id, (*cq).status) = (done.id(), IBV_WC_SUCCESS) };
@@ -363,7 +385,7 @@ unsafe extern "C" fn advance_slowly(cq: *mut ibv_cq_ex, first: bool) -> c_int {
                 |outcome| match outcome {
                     Ok(done) => current.set(cq, done),
                     Err(error) => {
-                        current.success = None;
+                        current.kind = Kind::Other;
                         report(&mut current.other, &{ error });
                         ((*cq).wr_id, (*cq).status) = (current.other.wr_id, current.other.status);
                     }
@@ -379,7 +401,7 @@ unsafe extern "C" fn advance_slowly(cq: *mut ibv_cq_ex, first: bool) -> c_int {
             match state.meet_stranger(&mut theirs) {
                 Ok(true) => {
                     let current = &mut state.poller().current;
-                    (current.success, current.other) = (None, theirs);
+                    (current.kind, current.other) = (Kind::Other, theirs);
                     ((*cq).wr_id, (*cq).status) = (theirs.wr_id, theirs.status);
                     return 0;
                 }
@@ -425,7 +447,7 @@ pub(super) unsafe fn install(cq: *mut ibv_cq_ex) {
         read_slid -> u32: |it| it.decode().slid.into(),
         read_sl -> u8: |it| it.decode().sl,
         read_dlid_path_bits -> u8: |it| it.decode().dlid_path_bits,
-        read_completion_ts -> u64: |it| u64::from_be_bytes(it.success.map_or(it.other_timestamp, |done| done.timestamp)),
+        read_completion_ts -> u64: |it| u64::from_be_bytes(it.success().map_or(it.other_timestamp, |done| done.timestamp)),
     }
     // SAFETY: the caller gives a live CQ. A thread that sees the first call sees the others.
     unsafe {

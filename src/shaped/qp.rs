@@ -97,13 +97,8 @@ impl Qp {
     /// The QP's send queue is attached.
     #[inline(always)]
     pub unsafe fn sender_of<'q>(qp: *mut ibv_qp) -> &'q Side<Sender> {
-        // SAFETY: passed on to the caller.
-        unsafe {
-            (*state(qp).as_ptr().read())
-                .send
-                .as_ref()
-                .unwrap_unchecked()
-        }
+        // SAFETY: passed on to the caller. Through a slice, no test of the option is left behind.
+        unsafe { &*(*state(qp).as_ptr().read()).send.as_slice().as_ptr() }
     }
 
     /// As [`of`](Self::of), once the context's owner has had its say.
@@ -169,13 +164,13 @@ unsafe fn sender(
             windows: context.windows,
             ..Default::default()
         };
-        let storage = Lines::new(SendRing::lines(ring.blocks));
+        let storage = Lines::new(UncheckedQueue::lines(ring.blocks));
         let rules = Rules::new((*qp).qp_type, &limits, signal_all, context.atomics);
         let sender = Sender {
             queue: UncheckedQueue::new(&ring, storage.lend())?,
             quick: Quick::table(&rules, settings.register.is_contended),
             rules,
-            draft: Draft::new((*qp).qp_type),
+            draft: Draft::new(&settings.register),
             register: settings.register,
         };
         Ok(Side::new(sender, storage, settings.single_threaded))
@@ -349,7 +344,10 @@ pub unsafe fn modify(
         locks.iter().flatten().for_each(|lock| lock.take());
         let errno = api.ibv_modify_qp(qp, attributes, mask);
         if errno == 0 {
+            // Another thread may hold a CQ's lock, and be waiting to post.
+            locks.iter().flatten().for_each(|lock| lock.release());
             expel(qp);
+            locks.iter().flatten().for_each(|lock| lock.take());
             if let Some(side) = send {
                 side.get().queue.restart();
             }

@@ -10,17 +10,19 @@ use super::qp::Qp;
 use super::quick::{Quick, kind_of};
 use super::register::Register;
 use super::request::{self, Checked, control, errno_of, list, remote};
-use crate::RemoteKey;
 use crate::arch::{Segment, usually};
 use crate::mlx5::wqe::{self, Control, flag, opcode};
 use crate::queue::payload::Payload;
 use crate::queue::send::unchecked::{Head, UncheckedQueue};
 use crate::verbs::sys::*;
+use crate::{Doorbell, RemoteKey};
 
 /// What a QP's send queue allows, in the forms that a post needs.
 pub(super) struct Rules {
     /// The control segment's flags for each set of verbs flags.
     flags: [Segment; 8],
+    /// Their second words, which hold all their bits.
+    flag_words: [u64; 8],
     pub transport: ibv_qp_type,
     pub max_entries: usize,
     pub max_inline: usize,
@@ -50,6 +52,7 @@ impl Rules {
         let spare = wqe::MAX_SEGMENTS - if transport == IBV_QPT_UD { 4 } else { 3 };
         Self {
             flags: core::array::from_fn(flags_of),
+            flag_words: core::array::from_fn(|verbs| flags_of(verbs).words()[1]),
             transport,
             max_entries: limits.max_send_sge.min(spare) as usize,
             max_inline: limits.max_inline_data.min(spare * 16 - 4) as usize,
@@ -60,6 +63,11 @@ impl Rules {
     #[inline(always)]
     pub fn flags(&self, verbs: u32) -> Segment {
         self.flags[verbs as usize & 7]
+    }
+
+    #[inline(always)]
+    pub fn flag_word(&self, verbs: u32) -> u64 {
+        self.flag_words[verbs as usize & 7]
     }
 }
 
@@ -74,15 +82,14 @@ pub(super) struct Sender {
 impl Sender {
     /// Rings, and releases the QP's lock.
     #[inline(always)]
-    pub fn finish(&self, lock: &Lock) {
-        #[inline(never)]
-        extern "C" fn contended(sender: &Sender) {
-            (sender.register.lock).hold(|| sender.queue.ring(sender.register.doorbell()));
-        }
-        if self.register.is_contended {
-            contended(self);
+    pub fn finish(&self, lock: &Lock, ring: impl Fn(&UncheckedQueue, &Doorbell)) {
+        let register = &*self.register;
+        if register.is_contended {
+            register
+                .lock
+                .hold(|| ring(&self.queue, register.doorbell()));
         } else {
-            self.queue.ring(self.register.doorbell());
+            ring(&self.queue, register.doorbell());
         }
         lock.release();
     }
@@ -251,6 +258,8 @@ pub(super) unsafe extern "C" fn post_list(
             let rest = quick.map_or(next, |kind| (sender.quick[kind].run)(sender, next));
             if rest != next {
                 next = rest;
+            } else if quick.is_some() && sender.queue.top_up() {
+                continue;
             } else if let Err(refusal) = sender.push_any(request) {
                 (*refused, errno) = (next, refusal);
                 break;
@@ -258,7 +267,7 @@ pub(super) unsafe extern "C" fn post_list(
                 next = request.next;
             }
         }
-        sender.finish(&side.lock);
+        sender.finish(&side.lock, UncheckedQueue::ring);
         errno
     }
 }

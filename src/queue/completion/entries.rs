@@ -230,18 +230,23 @@ impl Entries {
     /// Tells the NIC that `count` more entries have been read, which are those before `next`.
     #[inline(always)]
     pub fn hand_back(&mut self, next: EntryRef, count: usize) {
-        if self.hand_back_within_run(next, count) == self.stop {
+        let index = self.index.wrapping_add(count as u32);
+        self.move_within_run(next, index);
+        if self.ends_run(index) {
             self.plan_run();
         }
     }
 
-    /// As [`hand_back`](Self::hand_back), for entries that do not end the run. Returns the index.
     #[inline(always)]
-    pub fn hand_back_within_run(&mut self, next: EntryRef, count: usize) -> u32 {
-        let index = self.index.wrapping_add(count as u32);
+    pub fn ends_run(&self, index: u32) -> bool {
+        index == self.stop
+    }
+
+    /// Hands back the entries before `next`, which has this index and does not end the run.
+    #[inline(always)]
+    pub fn move_within_run(&mut self, next: EntryRef, index: u32) {
         (self.next, self.index) = (next, index);
         self.publish(index);
-        index
     }
 
     /// Hands back the next entry.

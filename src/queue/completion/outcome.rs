@@ -12,15 +12,17 @@ pub type Outcome = Result<Completion, CompletionError>;
 /// A request that succeeded. On a send queue, so did all those before it.
 // The fields stay raw, so that an inlined poll loads and decodes only those that are asked for.
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(C)]
 pub struct Completion {
     id: u64,
+    // In the CQE's order, so that one move copies both.
+    pub(crate) timestamp: [u8; 8],
     pub(crate) tail: Tail,
     pub(crate) byte_count: [u8; 4],
     pub(crate) immediate: [u8; 4],
     pub(crate) source: [u8; 4],
     pub(crate) source_lid: [u8; 2],
     pub(crate) path_bits: u8,
-    pub(crate) timestamp: [u8; 8],
     /// The opcode says this too, but here the compiler knows it.
     received: bool,
 }
@@ -39,6 +41,25 @@ impl Completion {
             path_bits: fields.path_bits,
             timestamp: fields.timestamp,
         }
+    }
+
+    #[cfg(feature = "shaped")]
+    pub(crate) const BLANK: Self = Self {
+        id: 0,
+        timestamp: [0; 8],
+        tail: Tail::vacant(0),
+        byte_count: [0; 4],
+        immediate: [0; 4],
+        source: [0; 4],
+        source_lid: [0; 2],
+        path_bits: 0,
+        received: false,
+    };
+
+    #[cfg(feature = "shaped")]
+    #[inline(always)]
+    pub(crate) fn of_side(self, received: bool) -> Self {
+        Self { received, ..self }
     }
 
     #[inline(always)]

@@ -23,7 +23,8 @@ impl CompletionQueue<'_> {
         let mut wanted = max;
         loop {
             let (entries, deliver) = (&mut self.entries, &mut deliver);
-            let tail = entries.next.tail();
+            let entry = entries.next;
+            let tail = entry.tail();
             if !tail.on_lap_of(entries.sender.pattern) {
                 return max - wanted;
             }
@@ -32,16 +33,16 @@ impl CompletionQueue<'_> {
             let end = unsafe {
                 if pattern == entries.sender.pattern {
                     let queue = OneSender(Sends::new(entries.sender.ledger()), pattern);
-                    run(entries, queue, wanted, deliver)
+                    run(entries, entry, queue, wanted, deliver)
                 } else if pattern == entries.receiver.pattern {
                     let queue = Receivers::<Own>::new(entries.receiver, receivers);
-                    run(entries, queue, wanted, deliver)
+                    run(entries, entry, queue, wanted, deliver)
                 } else if pattern == entries.sharer.pattern {
                     let queue = Receivers::<Shared>::new(entries.sharer, receivers);
-                    run(entries, queue, wanted, deliver)
+                    run(entries, entry, queue, wanted, deliver)
                 } else if let Some(queue) = AnySender::new(&self.senders, pattern) {
                     entries.sender = Recent::new(pattern, queue.ledger);
-                    run(entries, queue, wanted, deliver)
+                    run(entries, entry, queue, wanted, deliver)
                 } else if pattern.is_plain() && self.remember_receiver(pattern) {
                     continue;
                 } else {
@@ -83,7 +84,8 @@ impl CompletionQueue<'_> {
     pub(crate) fn poll_usual(&mut self, mut deliver: impl FnMut(Completion)) -> bool {
         let entries = &mut self.entries;
         let (entry, pattern) = (entries.next, entries.next.tail().pattern());
-        if entries.run_length(2) != 2 {
+        let later = entries.index.wrapping_add(1);
+        if entries.ends_run(later) {
             return false;
         }
         // SAFETY: a pattern that matches shows the entry ready, and that its ledger is set. The
@@ -104,7 +106,7 @@ impl CompletionQueue<'_> {
             } else {
                 return false;
             }
-            entries.hand_back_within_run(entry.following(entries.stride), 1);
+            entries.move_within_run(entry.following(entries.stride), later);
         }
         true
     }
@@ -168,16 +170,17 @@ enum End {
 /// Delivers up to `wanted` consecutive plain successes of one kind of queue.
 ///
 /// # Safety
-/// The next entry is ready, and is a plain success of `queue`. `wanted` is not 0.
+/// `entry` is the next one, is ready, and is a plain success of `queue`. `wanted` is not 0.
 #[inline(always)]
 unsafe fn run<Q: Retire>(
     entries: &mut Entries,
+    mut entry: EntryRef,
     mut queue: Q,
     wanted: usize,
     deliver: &mut impl FnMut(Outcome),
 ) -> End {
     let planned = entries.run_length(wanted);
-    let (mut entry, mut left) = (entries.next, planned);
+    let mut left = planned;
     loop {
         // SAFETY: its pattern has shown the entry ready, and it has not been handed back.
         let fields = unsafe { entry.fields() };

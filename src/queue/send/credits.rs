@@ -63,6 +63,11 @@ impl Credits {
         self.period_start = head;
     }
 
+    #[cfg(feature = "shaped")]
+    pub fn catch_up(&mut self, ledger: Ledger) {
+        self.retired = ledger.retired();
+    }
+
     /// Free blocks and free requests.
     #[inline(always)]
     fn free(&self, head: Position) -> (u32, u32) {

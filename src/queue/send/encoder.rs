@@ -124,9 +124,9 @@ impl Encoder {
         payload_segments: u32,
         audience: Audience,
     ) -> Cursor {
-        let end = at.after(Work::<O, P>::blocks(payload_segments));
+        let blocks = Work::<O, P>::blocks(payload_segments);
         // SAFETY: a true cursor is within the ring, and so within its ledger.
-        unsafe { &*self.slot(at) }.record(work.id, end.position, audience);
+        unsafe { &*self.slot(at) }.record(work.id, at.position.after(blocks), audience);
 
         let control = Control {
             opcode: work.opcode,
@@ -150,7 +150,7 @@ impl Encoder {
         if payload_segments != 0 {
             work.payload.encode(&mut put);
         }
-        end
+        at.after(blocks)
     }
 
     #[inline(always)]

@@ -19,6 +19,8 @@ mod request;
 #[cfg(any(feature = "dc", feature = "xrc"))]
 pub(crate) mod routed;
 mod series;
+#[cfg(feature = "shaped")]
+pub(crate) mod stepwise;
 mod together;
 #[cfg(feature = "shaped")]
 pub(crate) mod unchecked;

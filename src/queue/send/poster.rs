@@ -215,7 +215,7 @@ impl Poster {
 
     /// Moves past a request that `credits` has admitted, and says how far the fast path may go.
     #[inline(always)]
-    fn advance(&mut self, head: Position) {
+    pub(super) fn advance(&mut self, head: Position) {
         let blocks = self.credits.budget(head).min(self.encoder.stretch(head));
         (self.head, self.stop) = (head, head.index().wrapping_add(blocks));
     }
@@ -237,16 +237,14 @@ impl Poster {
         doorbell: &Doorbell,
         [start, last, head]: [Position; 3],
     ) {
-        let publish = || self.publish(encoder.ledger, head);
         let blocks = head.entries_since(start);
         if head == start.after(1) && arch::usually(doorbell.holds(1)) {
             // Read before any barrier, so that the compiler still has the segments in registers.
             let block = encoder.read_block(start.index());
-            publish();
             // SAFETY: the register holds a block.
-            doorbell.ring_with(|half| unsafe { half.copy(1, |_| block) });
+            unsafe { self.ring_block(encoder.ledger, doorbell, head, block) };
         } else if last == start && doorbell.holds(blocks) {
-            publish();
+            self.publish(encoder.ledger, head);
             let block = move |offset| encoder.read_block(last.index().wrapping_add(offset));
             doorbell.ring_with(
                 #[inline(always)]
@@ -254,10 +252,39 @@ impl Poster {
                 |half| unsafe { half.copy(blocks, block) },
             );
         } else {
-            let [control, _] = encoder.read_block(last.index())[0].words();
-            publish();
-            doorbell.ring_with(|half| half.ring(control));
+            self.ring_plainly(encoder, doorbell, last, head);
         }
+    }
+
+    /// As [`ring`](Self::ring), by one 8-byte store.
+    #[inline(always)]
+    pub(super) fn ring_plainly(
+        &self,
+        encoder: Encoder,
+        doorbell: &Doorbell,
+        last: Position,
+        head: Position,
+    ) {
+        let [control, _] = encoder.read_block(last.index())[0].words();
+        self.publish(encoder.ledger, head);
+        doorbell.ring_with(|half| half.ring(control));
+    }
+
+    /// Hands the NIC the one request before `head`, which is `block`, by BlueFlame.
+    ///
+    /// # Safety
+    /// The register holds a block.
+    #[inline(always)]
+    pub(super) unsafe fn ring_block(
+        &self,
+        ledger: Ledger,
+        doorbell: &Doorbell,
+        head: Position,
+        block: [Segment; 4],
+    ) {
+        self.publish(ledger, head);
+        // SAFETY: passed on to the caller.
+        doorbell.ring_with(|half| unsafe { half.copy(1, |_| block) });
     }
 
     /// Rings for all that is waiting, of which the last request starts at `last`.

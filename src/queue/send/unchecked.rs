@@ -5,6 +5,7 @@ use core::mem::ManuallyDrop;
 
 use super::encoder::Work;
 use super::op::{Limits, Operands};
+use super::stepwise::Place;
 use super::{Batch, Poster, SendRing, Signalling};
 use crate::arch::Segment;
 use crate::mlx5::wqe::Data;
@@ -64,10 +65,14 @@ impl Payload for Pointer {
 impl crate::Sink for Pointer {}
 
 pub(crate) struct UncheckedQueue {
-    poster: Poster,
+    pub(super) poster: Poster,
+    pub(super) place: Place,
     /// Where the last request starts. It matters only while that has not been rung.
-    last: Position,
-    fence_owed_at_mark: bool,
+    pub(super) last: Position,
+    /// Where it ends, if it came in steps or slowly. Any later one came in steps, and has one block.
+    pub(super) last_end: Position,
+    /// Where the first request after a ring last found a fence owed.
+    fence_owed_at: Option<Position>,
     /// How many requests had been rung at a recent position, and that position.
     tally: (u64, Position),
 }
@@ -90,18 +95,42 @@ impl Pusher<'_> {
 }
 
 impl UncheckedQueue {
+    pub const fn lines(blocks: u32) -> usize {
+        Place::SPARE_LINES + SendRing::lines(blocks)
+    }
+
     /// # Safety
     /// As for `CompletionQueue::attach_send`, and the queue does not outlive `storage`'s borrow.
     pub unsafe fn new(ring: &SendRing, storage: &mut [Storage]) -> Result<Self, AttachError> {
+        Storage::require(storage, Self::lines(ring.blocks))?;
+        let (spare, storage) = storage.split_first_chunk_mut().expect("it has the lines");
         // SAFETY: passed on to the caller. No limit of the transport is used.
-        let mut poster = unsafe { Poster::new::<RC>(ring, storage) }?;
+        let (mut poster, place) = unsafe { (Poster::new::<RC>(ring, storage)?, Place::new(spare)) };
         poster.set_signalling(Signalling::Manual);
         Ok(Self {
+            place,
             last: poster.head,
-            fence_owed_at_mark: false,
+            last_end: poster.head,
+            fence_owed_at: None,
             tally: (0, poster.head),
             poster,
         })
+    }
+
+    /// Lets the fast paths have the room that the poller has freed, and says whether they gained.
+    pub fn top_up(&mut self) -> bool {
+        self.tally = (self.rung(), self.poster.ledger.published());
+        let (before, poster) = (self.poster.stop, &mut self.poster);
+        if poster.credits.ready {
+            poster.credits.catch_up(poster.ledger);
+            poster.advance(poster.head);
+        }
+        poster.stop != before
+    }
+
+    #[inline(always)]
+    pub(super) fn note_last(&mut self, start: Position) {
+        (self.last, self.last_end) = (start, self.poster.head);
     }
 
     pub fn listing(&self) -> Listing {
@@ -111,6 +140,7 @@ impl UncheckedQueue {
     /// Lets `push` add requests by the fast path. It does not ring.
     #[inline(always)]
     pub fn quickly<R>(&mut self, doorbell: &Doorbell, push: impl FnOnce(&mut Pusher) -> R) -> R {
+        self.place.is_stale = true;
         let mut pusher = Pusher(ManuallyDrop::new(Batch::new(&mut self.poster, doorbell)));
         pusher.0.last = self.last;
         let result = push(&mut pusher);
@@ -125,6 +155,7 @@ impl UncheckedQueue {
         doorbell: &Doorbell,
         push: impl FnOnce(&mut Pusher) -> bool,
     ) -> bool {
+        self.place.is_stale = true;
         let mut pusher = Pusher(ManuallyDrop::new(Batch::new(&mut self.poster, doorbell)));
         if !push(&mut pusher) {
             return false;
@@ -140,12 +171,16 @@ impl UncheckedQueue {
         push: impl FnOnce(&mut Batch<'_>) -> Result<(), PostError>,
     ) -> Result<(), PostError> {
         self.tally = (self.rung(), self.poster.ledger.published());
+        self.place.is_stale = true;
         let start = self.poster.head;
+        if self.poster.fence_owed && start == self.tally.1 {
+            self.fence_owed_at = Some(start);
+        }
         push(&mut ManuallyDrop::new(Batch::new(
             &mut self.poster,
             doorbell,
         )))?;
-        self.last = start;
+        self.note_last(start);
         Ok(())
     }
 
@@ -191,20 +226,19 @@ impl UncheckedQueue {
     /// Rings for whatever has been pushed.
     #[inline(always)]
     pub fn ring(&self, doorbell: &Doorbell) {
+        self.ring_since(self.last, doorbell);
+    }
+
+    #[inline(always)]
+    pub(super) fn ring_since(&self, last: Position, doorbell: &Doorbell) {
         let poster = &self.poster;
         let start = poster.ledger.published();
         if start != poster.head {
-            poster.ring(poster.encoder, doorbell, [start, self.last, poster.head]);
+            poster.ring(poster.encoder, doorbell, [start, last, poster.head]);
         }
     }
 
-    /// Prepares for [`take_back`](Self::take_back). All that has been pushed has been rung.
-    #[inline(always)]
-    pub fn mark(&mut self) {
-        self.fence_owed_at_mark = self.poster.fence_owed;
-    }
-
-    /// Forgets every request since the mark.
+    /// Forgets every request that has not been rung.
     pub fn take_back(&mut self) {
         let poster = &mut self.poster;
         let rung = poster.ledger.published();
@@ -212,8 +246,11 @@ impl UncheckedQueue {
             let slot = poster.ledger.slot(rung.index().wrapping_add(ahead));
             slot.record_end(rung, Audience::Caller);
         }
-        (poster.head, poster.fence_owed) = (rung, self.fence_owed_at_mark);
+        if poster.head != rung {
+            (poster.head, poster.fence_owed) = (rung, self.fence_owed_at == Some(rung));
+        }
         poster.set_ready(true);
+        (self.last_end, self.place.is_stale) = (rung, true);
     }
 
     /// Starts again from index 0, as the NIC does after a reset.
@@ -221,7 +258,8 @@ impl UncheckedQueue {
         let rung = self.rung();
         self.poster.restart();
         self.poster.set_ready(true);
-        self.tally = (rung, self.poster.head);
+        (self.tally, self.fence_owed_at) = ((rung, self.poster.head), None);
+        (self.last_end, self.place.is_stale) = (self.poster.head, true);
     }
 
     /// The requests that have been rung.
