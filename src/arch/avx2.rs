@@ -22,7 +22,8 @@ fn lanes([a, b, c, d]: [u64; 4]) -> __m256i {
     _mm256_setr_epi64x(a as i64, b as i64, c as i64, d as i64)
 }
 
-/// Hides a constant. The optimiser would keep its multiples too, and run out of registers.
+/// Hides a value from the optimiser, which would keep a step's multiples until it ran out of
+/// registers, and test a vector lane by lane.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn opaque(mut value: __m256i) -> __m256i {
@@ -64,7 +65,7 @@ impl Writer {
     fn new(run: &Run) -> Self {
         let pair = |first, [a, b]: [u64; 2]| {
             let both = _mm256_add_epi64(_mm256_broadcastsi128_si256(first), lanes([0, 0, a, b]));
-            (both, opaque(lanes([2 * a, 2 * b, 2 * a, 2 * b])))
+            (both, lanes([2 * a, 2 * b, 2 * a, 2 * b]))
         };
         let (controls, control_step) = pair(run.control.0, run.control_step);
         let (slot_pair, slot_step) = pair(super::Segment::new(run.slot).0, run.slot_step);
@@ -120,6 +121,8 @@ impl Vectors for Avx2 {
         let limits = lanes([remote_limit, remote_limit, local_limit, local_limit]);
 
         let mut writer = Writer::new(&run);
+        (writer.control_step, writer.slot_step) =
+            (opaque(writer.control_step), opaque(writer.slot_step));
         let (mut offset_bits, mut length_bits) = (_mm256_setzero_si256(), _mm256_setzero_si256());
         for _ in 0..run.groups {
             for _ in 0..GROUP / 2 {
@@ -151,8 +154,11 @@ impl Vectors for Avx2 {
         }
 
         // With small fields nothing has wrapped, so a high bit in `spare` is a true overshoot.
-        _mm256_testz_si256(offset_bits, _mm256_set1_epi64x(!LARGEST_LIMIT as i64)) == 1
-            && _mm256_testz_si256(length_bits, _mm256_set1_epi64x(-(max_len as i64))) == 1
+        let faults = opaque(_mm256_or_si256(
+            _mm256_and_si256(offset_bits, _mm256_set1_epi64x(!LARGEST_LIMIT as i64)),
+            _mm256_and_si256(length_bits, _mm256_set1_epi64x(-(max_len as i64))),
+        ));
+        _mm256_testz_si256(faults, faults) == 1
     }
 
     #[inline]

@@ -104,8 +104,8 @@ impl Writer {
                 ZERO, ZERO, ZERO, ZERO,
             ]);
             let block = _mm512_permutex2var_epi32(self.rest, order, addresses);
-            // SAFETY: passed on to the caller.
-            unsafe { _mm512_mask_store_epi32(self.blocks.add(nth).cast(), 0x0fff, block) };
+            // SAFETY: passed on to the caller. A whole store is faster than a masked one.
+            unsafe { _mm512_store_si512(self.blocks.add(nth), block) };
         }
         // SAFETY: passed on to the caller.
         unsafe { _mm512_storeu_si512(self.slots, self.four_slots) };

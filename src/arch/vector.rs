@@ -100,7 +100,7 @@ pub(crate) struct Run {
 pub(crate) const LARGEST_LIMIT: u64 = (1 << 62) - 1;
 
 /// The encoders of one instruction set. Each writes the first three segments of a run's blocks, and
-/// its slots, with the bytes that single requests would have.
+/// its slots, with the bytes that single requests would have. The NIC ignores the fourth segment.
 ///
 /// # Safety
 /// For each call: the CPU has the instructions, the run's blocks and slots are free and do not wrap,

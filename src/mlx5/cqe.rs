@@ -205,6 +205,12 @@ impl Pattern {
         u32::from_be(self.0 as u32)
     }
 
+    /// What it would be with no payload inside.
+    #[inline(always)]
+    pub const fn as_plain(self) -> Self {
+        Self(self.0 & !(3 << 58))
+    }
+
     /// With no payload inside, and not compressed.
     #[inline(always)]
     pub const fn is_plain(self) -> bool {

@@ -80,16 +80,6 @@ impl Doorbell {
             .set(half.map_addr(|address| address ^ self.half_bytes));
         Half(half)
     }
-
-    /// Lets `write` have the next half, between its barriers.
-    #[inline(always)]
-    pub(super) fn ring_with(&self, write: impl FnOnce(Half)) {
-        let half = self.next_half();
-        arch::flush_stores();
-        write(half);
-        // Without this the write can linger in the CPU, or merge with the next one.
-        arch::flush_stores();
-    }
 }
 
 /// One turn at a register. It is used at once, while its [`Doorbell`] is borrowed.

@@ -278,6 +278,7 @@ pub unsafe fn attach(cq: *mut sys::ibv_cq, single_threaded: bool) -> Result<(), 
         let rules = VerbsRules {
             copy: memory::deliver,
             device: device.expose_provenance(),
+            null_key: context::of(device).trials().null_key,
             stopped: false,
         };
         let room = 8;

@@ -5,7 +5,7 @@ use core::sync::atomic::Ordering::{Acquire, Release};
 use std::collections::BTreeMap;
 use std::sync::{PoisonError, RwLock};
 
-use super::{context, gpu_copy};
+use super::gpu_copy;
 use crate::verbs::sys;
 
 /// What a region is, and what to add to the NIC's address to get a pointer.
@@ -114,23 +114,24 @@ pub fn has_device_memory(context: *mut sys::ibv_context) -> bool {
     own.any(|(_, place)| matches!(place, Place::Device(_)))
 }
 
-pub(super) fn deliver(device: usize, key: u32, mut address: u64, bytes: &[u8]) -> bool {
-    // SAFETY: only a CQ of a context that has been taken delivers.
-    if unsafe { context::of(core::ptr::with_exposed_provenance_mut(device)).trials() }.null_key
-        == Some(key)
-    {
-        return true;
-    }
+pub(super) fn deliver(device: usize, key: u32, address: u64, bytes: &[u8]) -> bool {
     if ANY_UNUSUAL.load(Acquire) {
-        let unusual = UNUSUAL.read().unwrap_or_else(PoisonError::into_inner);
-        match unusual.get(&(device, key)) {
-            Some(&Place::Device(shift)) => {
-                return gpu_copy::copy(address.wrapping_add(shift), bytes);
-            }
-            Some(&Place::Host(shift)) => address = address.wrapping_add(shift),
-            None => {}
-        }
+        return deliver_anywhere(device, key, address, bytes);
     }
+    deliver_to_host(address, bytes)
+}
+
+#[inline(never)]
+fn deliver_anywhere(device: usize, key: u32, address: u64, bytes: &[u8]) -> bool {
+    let unusual = UNUSUAL.read().unwrap_or_else(PoisonError::into_inner);
+    match *unusual.get(&(device, key)).unwrap_or(&Place::Host(0)) {
+        Place::Device(shift) => gpu_copy::copy(address.wrapping_add(shift), bytes),
+        Place::Host(shift) => deliver_to_host(address.wrapping_add(shift), bytes),
+    }
+}
+
+#[inline(always)]
+fn deliver_to_host(address: u64, bytes: &[u8]) -> bool {
     let to = core::ptr::with_exposed_provenance_mut(address as usize);
     // SAFETY: under verbs, a request's buffers stay valid until its completion has been polled.
     unsafe { crate::arch::copy_shared(bytes.as_ptr(), to, bytes.len()) };

@@ -113,7 +113,7 @@ impl CompletionQueue<'_> {
 
     /// Makes the queue of a plain receive the recent one of its kind, if the hot loop can serve it.
     #[inline(never)]
-    fn remember_receiver(&mut self, pattern: Pattern) -> bool {
+    pub(super) fn remember_receiver(&mut self, pattern: Pattern) -> bool {
         if let Some(ledger) = Own::find(&self.receivers, pattern) {
             self.entries.receiver = Recent::new(pattern, ledger);
         } else if let Some(ledger) = Shared::find(&self.receivers, pattern) {

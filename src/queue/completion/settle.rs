@@ -6,7 +6,7 @@ use super::entries::EntryRef;
 use super::{
     BadEntry, Completion, CompletionError, CompletionQueue, Defect, Failure, Outcome, Undelivered,
 };
-use crate::arch::Segment;
+use crate::arch::{Segment, usually};
 use crate::mlx5::cqe::{CQE_BYTES, Cqe, Format, Tail, opcode};
 use crate::mlx5::wqe::{self, Control, Data};
 use crate::queue::ledger::{Audience, Kind, Ledger, in_window};
@@ -51,6 +51,11 @@ impl CompletionQueue<'_> {
     #[cold]
     #[inline(never)]
     pub(super) fn take_unusual(&mut self, outcome: &mut Option<Outcome>) -> bool {
+        let tail = self.entries.next.tail();
+        let (pattern, recent) = (tail.pattern().as_plain(), &self.entries);
+        if !usually(pattern == recent.receiver.pattern || pattern == recent.sharer.pattern) {
+            self.remember_receiver(pattern);
+        }
         // SAFETY: the poll saw the entry's owner bit, and it is handed back only afterwards.
         if let Some(completion) = unsafe { self.take_small_message() } {
             *outcome = Some(Ok(completion));
@@ -80,7 +85,7 @@ impl CompletionQueue<'_> {
     }
 
     /// A short cut for the commonest unusual entry: a message inside the CQE, for the receive whose
-    /// turn it is, that fits that receive's first buffer. If it declines, nothing has changed.
+    /// turn it is on a recent queue, that fits its first buffer. If it declines, nothing has changed.
     ///
     /// # Safety
     /// The next entry has this lap's owner bit.
@@ -89,21 +94,27 @@ impl CompletionQueue<'_> {
         // SAFETY: passed on to the caller.
         let fields = unsafe { self.entries.next.fields() };
         let (tail, len) = (fields.tail, u32::from_be_bytes(fields.byte_count));
-        let is_message =
-            (opcode::WRITE_IMMEDIATE..=opcode::SEND_INVALIDATE).contains(&tail.opcode());
-        if !is_message || tail.format() != Format::Payload32 || len > 32 {
+        if !(usually(tail.format() == Format::Payload32) && usually(len <= 32)) {
             return None;
         }
-        let ledger = self.receivers.find(tail.qp_number())?;
-        let (header, retired) = (ledger.header(), ledger.retired());
-        let is_shared = header.kind != Kind::Receive;
-        let index = if is_shared {
-            shared::outstanding_index(ledger, tail.counter())?
+        // A plain entry of the same queue would have this pattern.
+        let (pattern, recent) = (tail.pattern().as_plain(), &self.entries);
+        let is_shared = pattern != recent.receiver.pattern;
+        let (ledger, index) = if !is_shared {
+            // SAFETY: its pattern has matched.
+            let ledger = unsafe { recent.receiver.ledger() };
+            let index = ledger.retired().index();
+            let is_due = usually(tail.counter() == index as u16)
+                && usually(index != ledger.published().index());
+            is_due.then_some((ledger, index))?
+        } else if pattern == recent.sharer.pattern {
+            // SAFETY: likewise.
+            let ledger = unsafe { recent.sharer.ledger() };
+            (ledger, shared::outstanding_index(ledger, tail.counter())?)
         } else {
-            in_window(tail.counter(), retired, ledger.published()).filter(|&index| {
-                index == retired.index() && header.out_of_turn.load(Relaxed) == 0
-            })?
+            return None;
         };
+        let header = ledger.header();
         // SAFETY: the segment is in an outstanding entry, after the link if that has one. The
         // payload is within the CQE.
         let (buffer, payload) = unsafe {
@@ -121,7 +132,7 @@ impl CompletionQueue<'_> {
             // SAFETY: the ledger is a shared queue's.
             unsafe { shared::retire(ledger, index) };
         } else {
-            ledger.retire(retired.next_receive());
+            ledger.retire(ledger.retired().next_receive());
         }
         Some(Completion::new(id, true, fields))
     }
@@ -135,7 +146,8 @@ impl CompletionQueue<'_> {
     fn copy_to(&self, buffer: Data, bytes: &[u8]) -> bool {
         #[cfg(feature = "shaped")]
         if let Some(rules) = &self.verbs_rules {
-            return (rules.copy)(rules.device, buffer.key, buffer.address, bytes);
+            return rules.null_key == Some(buffer.key)
+                || (rules.copy)(rules.device, buffer.key, buffer.address, bytes);
         }
         (self.regions).copy_in(self.lane, buffer.key, buffer.address, bytes)
     }

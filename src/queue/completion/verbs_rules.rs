@@ -15,6 +15,8 @@ pub(crate) struct VerbsRules {
     /// Puts a payload from a CQE at an address under a key of `device`, and says whether it could.
     pub copy: fn(device: usize, key: u32, address: u64, bytes: &[u8]) -> bool,
     pub device: usize,
+    /// A payload under this key goes nowhere.
+    pub null_key: Option<u32>,
     /// The last poll stopped at a [stranger](CompletionQueue::stranger).
     pub stopped: bool,
 }

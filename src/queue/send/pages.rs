@@ -62,13 +62,15 @@ pub enum PageImmediate {
 /// # }
 /// ```
 #[derive(Clone, Debug)]
+#[repr(C)]
 pub struct Pages<'p> {
     local: &'p Registration,
+    /// Second, where a `Result` keeps its error. Any other field would be copied in two pieces.
+    pushed: usize,
     remote: RemoteRegion,
     lists: [PageList<'p>; 2],
     page_len: u32,
     first_id: u64,
-    pushed: usize,
 }
 
 impl<'p> Pages<'p> {

@@ -10,6 +10,7 @@ use crate::arch::{self, Segment};
 use crate::error::{aligned, geometry};
 use crate::mlx5::wqe::{self, Control, flag, opcode};
 use crate::mlx5::{producer_record, umr};
+use crate::queue::doorbell::Half;
 use crate::queue::ledger::{Audience, Kind, Ledger, Position, Wqes};
 use crate::queue::payload::{Payload, PayloadLimits};
 use crate::queue::{check_qp_number, check_ring};
@@ -238,22 +239,41 @@ impl Poster {
         [start, last, head]: [Position; 3],
     ) {
         let blocks = head.entries_since(start);
-        if head == start.after(1) && arch::usually(doorbell.holds(1)) {
-            // Read before any barrier, so that the compiler still has the segments in registers.
-            let block = encoder.read_block(start.index());
-            // SAFETY: the register holds a block.
-            unsafe { self.ring_block(encoder.ledger, doorbell, head, block) };
+        if head == start.after(1) {
+            if arch::usually(doorbell.holds(1)) {
+                let block = encoder.read_block(start.index());
+                // SAFETY: the register holds a block.
+                return unsafe { self.ring_block(encoder.ledger, doorbell, head, block) };
+            }
         } else if last == start && doorbell.holds(blocks) {
-            self.publish(encoder.ledger, head);
             let block = move |offset| encoder.read_block(last.index().wrapping_add(offset));
-            doorbell.ring_with(
+            return self.hand_over(
+                encoder.ledger,
+                doorbell,
+                head,
                 #[inline(always)]
                 // SAFETY: the register holds these blocks.
                 |half| unsafe { half.copy(blocks, block) },
             );
-        } else {
-            self.ring_plainly(encoder, doorbell, last, head);
         }
+        self.ring_plainly(encoder, doorbell, last, head);
+    }
+
+    /// Publishes `head`, and lets `write` have the register's next half between its barriers.
+    #[inline(always)]
+    fn hand_over(
+        &self,
+        ledger: Ledger,
+        doorbell: &Doorbell,
+        head: Position,
+        write: impl FnOnce(Half),
+    ) {
+        let half = doorbell.next_half();
+        self.publish(ledger, head);
+        arch::flush_stores();
+        write(half);
+        // Without this the write can linger in the CPU, or merge with the next one.
+        arch::flush_stores();
     }
 
     /// As [`ring`](Self::ring), by one 8-byte store.
@@ -266,8 +286,7 @@ impl Poster {
         head: Position,
     ) {
         let [control, _] = encoder.read_block(last.index())[0].words();
-        self.publish(encoder.ledger, head);
-        doorbell.ring_with(|half| half.ring(control));
+        self.hand_over(encoder.ledger, doorbell, head, |half| half.ring(control));
     }
 
     /// Hands the NIC the one request before `head`, which is `block`, by BlueFlame.
@@ -282,9 +301,10 @@ impl Poster {
         head: Position,
         block: [Segment; 4],
     ) {
-        self.publish(ledger, head);
         // SAFETY: passed on to the caller.
-        doorbell.ring_with(|half| unsafe { half.copy(1, |_| block) });
+        self.hand_over(ledger, doorbell, head, |half| unsafe {
+            half.copy(1, |_| block)
+        });
     }
 
     /// Rings for all that is waiting, of which the last request starts at `last`.

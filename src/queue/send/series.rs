@@ -64,7 +64,7 @@ impl<T> Batch<'_, T> {
 
         let job = Writing {
             poster,
-            call,
+            call: &call,
             series,
             room,
         };
@@ -114,7 +114,7 @@ impl<T> Batch<'_, T> {
 #[inline(never)]
 fn push_fenced(
     poster: &mut Poster,
-    &call: &Call<'_>,
+    call: &Call<'_>,
     series: impl Series,
     wanted: u32,
 ) -> Result<u32, PostError> {
@@ -185,7 +185,7 @@ impl<'c> Call<'c> {
 /// The first `room` requests of a series, which have a free block each after the poster's head.
 struct Writing<'w, S> {
     poster: &'w Poster,
-    call: Call<'w>,
+    call: &'w Call<'w>,
     series: S,
     room: u32,
 }
@@ -194,7 +194,7 @@ impl<S: Series> Job for &Writing<'_, S> {
     /// Stops at an unusual request, or where less than a group is left.
     #[inline(always)]
     unsafe fn run<V: Vectors>(self) -> u32 {
-        let (encoder, call, mut taken) = (self.poster.encoder, &self.call, 0);
+        let (encoder, call, mut taken) = (self.poster.encoder, self.call, 0);
         let control = Control {
             opcode: call.opcode,
             segments: 3,
@@ -257,7 +257,7 @@ impl<S: Series> Writing<'_, S> {
     /// `end` is at most the room.
     #[inline(never)]
     unsafe fn write_singly(&self, mut taken: u32, end: u32) -> Result<u32, PostError> {
-        let (encoder, call) = (self.poster.encoder, &self.call);
+        let (encoder, call) = (self.poster.encoder, self.call);
         while taken < end
             && let Some(Transfer { local, remote, len }) = self.series.get(taken as usize)
         {
