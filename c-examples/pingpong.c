@@ -43,7 +43,7 @@ static void play(int peer, bool serves)
         TRY(ringbell_region_slice(inbox, slot * 8, 8, &buffer));
         TRY(ringbell_receive(rq, &buffer, 1, slot));
     }
-    SET_UP(ringbell_qp_connect_over(qp, peer));
+    SET_UP(ringbell_qp_connect_over(qp, peer, NULL));
 
     // No send asks for a completion: ringbell signals enough of them to get the ring's space back.
     uint64_t counter = 0;

@@ -8,8 +8,7 @@ use std::error::Error;
 use std::ptr::null_mut;
 
 use rdma_sys::*;
-use ringbell::verbs::{Device, FromRdmaSys};
-use ringbell::{Access, Capacity, Doorbell, Inline, RC};
+use ringbell::verbs::{Access, Capacity, Device, Doorbell, FromRdmaSys, Inline, RC};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 

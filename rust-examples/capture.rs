@@ -12,8 +12,7 @@ use std::error::Error;
 use std::fs::File;
 use std::io::{BufWriter, Write};
 
-use ringbell::verbs::{Device, FrameOptions};
-use ringbell::{Access, Ethernet, FRAME_HEADER};
+use ringbell::verbs::{Access, Device, Ethernet, FRAME_HEADER, FrameOptions};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 

@@ -154,9 +154,7 @@ fn post(cache: &Cache, qps: &mut [QueuePair], to: &RemoteRegion, stop: &AtomicBo
 fn poll(cq: &mut CompletionQueue, stop: &AtomicBool) -> Result<()> {
     let (mut left, start) = (LAYERS * QPS, Instant::now());
     while left != 0 && !stop.load(Relaxed) {
-        let mut next = None;
-        cq.poll(1, |outcome| next = Some(outcome));
-        match next.transpose()? {
+        match cq.poll_one().transpose()? {
             Some(_) => left -= 1,
             None if start.elapsed() > PATIENCE => return Err("the transfer is stuck".into()),
             None => std::thread::yield_now(),

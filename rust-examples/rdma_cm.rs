@@ -12,8 +12,10 @@ use std::mem::zeroed;
 use std::ptr::{null, null_mut};
 
 use rdma_sys::*;
-use ringbell::verbs::{CompletionQueue, Device, FromRdmaSys};
-use ringbell::{Access, Capacity, Completion, Doorbell, Inline, RC, RemoteRegion};
+use ringbell::verbs::{
+    Access, Capacity, Completion, CompletionQueue, Device, Doorbell, FromRdmaSys, Inline, RC,
+    RemoteRegion,
+};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 

@@ -11,8 +11,7 @@ use std::os::fd::OwnedFd;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use ringbell::verbs::{CompletionQueue, Device, QueuePair};
-use ringbell::{Access, Completion, Inline, RC, Wake};
+use ringbell::verbs::{Access, Completion, CompletionQueue, Device, Inline, QueuePair, RC, Wake};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -43,10 +42,8 @@ impl Completions {
     }
 
     async fn next(&mut self) -> Result<Completion> {
-        let mut next = None;
         loop {
-            self.cq.poll(1, |outcome| next = Some(outcome));
-            if let Some(outcome) = next {
+            if let Some(outcome) = self.cq.poll_one() {
                 return Ok(outcome?);
             }
             // `arm` is false if a completion slipped in after the poll.

@@ -8,16 +8,16 @@ use std::error::Error;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use ringbell::verbs::{CompletionQueue, Device, QueuePair, ReceiveQueue, Region, ThreadDomain};
-use ringbell::{Access, Destination, Doorbell, Inline, UD};
+use ringbell::verbs::{
+    Access, CompletionQueue, DATAGRAM_HEADER, Destination, Device, Doorbell, Inline, QueuePair,
+    ReceiveQueue, Region, ThreadDomain, UD,
+};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const ROUND_TRIPS: u64 = 1000;
 const DEPTH: u32 = 16;
-/// Every datagram lands after room for a routing header.
-const HEADER: usize = 40;
-const SLOT: usize = HEADER + size_of::<u64>();
+const SLOT: usize = DATAGRAM_HEADER + size_of::<u64>();
 
 struct Player {
     qp: QueuePair<UD, Rc<Doorbell>>,
@@ -62,7 +62,7 @@ impl Player {
         let start = arrival.ok_or("the datagram was lost")??.id() as usize;
 
         let mut value = [0; 8];
-        self.slots.read(start + HEADER, &mut value)?;
+        self.slots.read(start + DATAGRAM_HEADER, &mut value)?;
         self.receives.rearm(1)?;
         Ok(u64::from_be_bytes(value))
     }

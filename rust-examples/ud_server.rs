@@ -9,8 +9,10 @@ use std::collections::hash_map::{Entry, HashMap};
 use std::error::Error;
 use std::time::{Duration, Instant};
 
-use ringbell::verbs::{Address, CompletionQueue, Device, QueuePair, ReceiveQueue, Region};
-use ringbell::{Access, Completion, Inline, UD};
+use ringbell::verbs::{
+    Access, Address, Completion, CompletionQueue, DATAGRAM_HEADER, Device, Inline, PostError,
+    QueuePair, ReceiveQueue, Region, UD,
+};
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
@@ -18,10 +20,8 @@ const CLIENTS: u64 = 3;
 const REQUESTS: u64 = 200;
 const DEPTH: u32 = 64;
 const QUEUE_KEY: u32 = 0x5eed;
-/// Every datagram lands after room for a routing header.
-const HEADER: usize = 40;
 /// A request is a number. Its response is that number and its square.
-const SLOT: usize = HEADER + 16;
+const SLOT: usize = DATAGRAM_HEADER + 16;
 
 struct Socket {
     qp: QueuePair<UD>,
@@ -77,10 +77,12 @@ fn serve(mut socket: Socket, finished: impl Fn() -> bool) -> Result<usize> {
     while !finished() {
         let mut responses = Vec::new();
         for (done, slot) in socket.arrivals()? {
-            let (Some(origin), true) = (done.origin(), done.bytes() as usize == HEADER + 8) else {
+            let (Some(origin), true) =
+                (done.origin(), done.bytes() as usize == DATAGRAM_HEADER + 8)
+            else {
                 continue;
             };
-            let header: &[u8; HEADER] = slot[..HEADER].try_into()?;
+            let header: &[u8; DATAGRAM_HEADER] = slot[..DATAGRAM_HEADER].try_into()?;
             // Making a destination is slow, so each is kept. A routing header names the sender.
             let name = (
                 origin.qp_number,
@@ -94,7 +96,7 @@ fn serve(mut socket: Socket, finished: impl Fn() -> bool) -> Result<usize> {
                 }
             };
             responses.push((
-                square(u64::from_be_bytes(slot[HEADER..][..8].try_into()?)),
+                square(u64::from_be_bytes(slot[DATAGRAM_HEADER..][..8].try_into()?)),
                 to,
             ));
         }
@@ -102,7 +104,7 @@ fn serve(mut socket: Socket, finished: impl Fn() -> bool) -> Result<usize> {
         for (response, to) in &responses {
             // A full queue drops the response, as the network may, and the client asks again.
             match batch.send_to(Inline(response), to).push() {
-                Ok(()) | Err(ringbell::PostError::Full) => {}
+                Ok(()) | Err(PostError::Full) => {}
                 Err(refusal) => return Err(refusal.into()),
             }
         }
@@ -111,7 +113,7 @@ fn serve(mut socket: Socket, finished: impl Fn() -> bool) -> Result<usize> {
 }
 
 /// The source address. RoCE over IPv4 has its header in the last 20 bytes, and junk before them.
-fn sender(header: &[u8; HEADER]) -> Vec<u8> {
+fn sender(header: &[u8; DATAGRAM_HEADER]) -> Vec<u8> {
     let words = header[20..].chunks(2);
     let sum: u32 = words
         .map(|it| u32::from(it[0]) << 8 | u32::from(it[1]))
@@ -133,7 +135,10 @@ fn ask(device: &Device, server: &Address, first: u64) -> Result<()> {
             let sent = Instant::now();
             while sent.elapsed() < Duration::from_secs(1) {
                 let arrivals = socket.arrivals()?;
-                if arrivals.iter().any(|it| it.1[HEADER..] == square(number)) {
+                if arrivals
+                    .iter()
+                    .any(|it| it.1[DATAGRAM_HEADER..] == square(number))
+                {
                     continue 'requests;
                 }
             }

@@ -7,22 +7,19 @@
 //! ```
 
 use std::error::Error;
-use std::io::{Read, Write};
+use std::io::Read;
 use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 
-use ringbell::verbs::{CompletionQueue, Device};
-use ringbell::{Access, Completion, CompletionError, RC, RemoteRegion};
+use ringbell::verbs::{Access, CompletionQueue, Device, Outcome, RC, RemoteRegion};
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
 const MESSAGE: &[u8] = b"written straight into your memory";
 
-fn wait(cq: &mut CompletionQueue) -> std::result::Result<Completion, CompletionError> {
-    let mut next = None;
+fn wait(cq: &mut CompletionQueue) -> Outcome {
     loop {
-        cq.poll(1, |outcome| next = Some(outcome));
-        if let Some(outcome) = next {
+        if let Some(outcome) = cq.poll_one() {
             return outcome;
         }
     }
@@ -38,7 +35,7 @@ fn target(device: &Device, mut peer: UnixStream) -> Result<()> {
     batch.push(&[], 0)?;
     batch.ring();
     qp.connect_over(&mut peer)?;
-    peer.write_all(&inbox.remote().to_bytes())?;
+    inbox.remote().send_over(&mut peer)?;
 
     let arrival = wait(&mut cq)?;
     let offset = arrival.immediate().ok_or("the WRITE had no immediate")?;
@@ -58,9 +55,7 @@ fn writer(device: &Device, mut peer: UnixStream) -> Result<()> {
     let (mut qp, _) = device.queue_pair::<RC>().create(&mut cq)?;
 
     qp.connect_over(&mut peer)?;
-    let mut description = [0; RemoteRegion::BYTES];
-    peer.read_exact(&mut description)?;
-    let inbox = RemoteRegion::from_bytes(&description);
+    let inbox = RemoteRegion::receive_over(&mut peer)?;
 
     let offset = 128;
     let mut batch = qp.batch();

@@ -21,8 +21,9 @@
 //! }
 //! ```
 //!
-//! The core takes plain addresses and sizes: see [`CompletionQueue::attach`]. With the `verbs`
-//! feature, the `verbs` module opens a device and creates and connects queues in safe code.
+//! **To use a device, turn on the `verbs` feature and import from the `verbs` module**, which opens
+//! it and creates and connects queues in safe code. The queues and regions at this level are for
+//! rings that you set up yourself, from plain addresses and sizes: see [`CompletionQueue::attach`].
 #![no_std]
 #![deny(unsafe_code)]
 
@@ -88,6 +89,9 @@ pub use region::{
     RemoteAddress, RemoteKey, RemoteRegion, Slice, Window, WindowType,
 };
 pub use storage::Storage;
+
+/// The bytes at the start of a received datagram's buffer, which are kept for a routing header.
+pub const DATAGRAM_HEADER: usize = 40;
 
 /// Compiles the Rust samples of the manual.
 #[cfg(all(doctest, feature = "verbs"))]

@@ -31,6 +31,10 @@ const _: () = assert!(
 /// In `ringbell_registration::flags`: only the NIC may touch the memory, as with a GPU's.
 pub const RINGBELL_REGION_DEVICE_MEMORY: u32 = 1;
 
+/// The bytes at the start of a received datagram's buffer, which are kept for a routing header.
+pub const RINGBELL_DATAGRAM_HEADER: usize = 40;
+const _: () = assert!(RINGBELL_DATAGRAM_HEADER == crate::DATAGRAM_HEADER);
+
 /// The length of a `ringbell_remote_region` on the wire.
 pub const RINGBELL_REMOTE_REGION_BYTES: usize = 24;
 

@@ -1,7 +1,6 @@
 //! What two QPs must tell each other.
 
 use core::borrow::Borrow;
-use std::io::{Read, Write};
 use std::net::Ipv6Addr;
 
 use super::adopt::qp_type;
@@ -90,11 +89,6 @@ impl Address {
         })
     }
 
-    /// Sends this address over `stream`, and returns the one that the peer sends likewise.
-    pub fn exchange(&self, stream: &mut (impl Read + Write)) -> Result<Self, Error> {
-        Self::from_bytes(&swap(stream, self.to_bytes())?)
-    }
-
     /// Checks that a QP at `self` can talk to one at `peer`.
     pub(super) fn check_peer(&self, peer: &Self) -> Result<(), Error> {
         matching(
@@ -118,19 +112,6 @@ impl Address {
             "one GID is IPv4 and the other IPv6: set `gid_index` to an address of the same family",
         )
     }
-}
-
-/// Writes `ours`, and reads as many bytes back.
-pub(super) fn swap<const N: usize>(
-    stream: &mut (impl Read + Write),
-    ours: [u8; N],
-) -> Result<[u8; N], Error> {
-    let mut theirs = [0; N];
-    (stream.write_all(&ours))
-        .and_then(|()| stream.flush())
-        .and_then(|()| stream.read_exact(&mut theirs))
-        .map_err(Error::Exchange)?;
-    Ok(theirs)
 }
 
 impl Device {

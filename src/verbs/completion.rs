@@ -176,6 +176,15 @@ impl CompletionQueue {
         self.core.poll(max, deliver)
     }
 
+    /// The next outcome, if there is one. It suits code that would leave the closure of
+    /// [`poll`](Self::poll) by `?` or `await`. For many outcomes that call costs less.
+    #[inline]
+    pub fn poll_one(&mut self) -> Option<Outcome> {
+        let mut next = None;
+        self.core.poll(1, |outcome| next = Some(outcome));
+        next
+    }
+
     /// Counts WRITEs by their immediates, and refills `receives`: see
     /// [`ringbell::CompletionQueue::poll_immediates`](crate::CompletionQueue::poll_immediates).
     #[inline(always)]

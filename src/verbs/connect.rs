@@ -1,9 +1,7 @@
 //! Taking a QP through INIT and RTR to RTS, and addressing datagrams.
 
 use core::borrow::Borrow;
-use std::io::{Read, Write};
 
-use super::address::swap;
 use super::error::{in_range, matching};
 use super::handle::Handle;
 use super::queue_pair::query;
@@ -253,19 +251,6 @@ impl Device {
 }
 
 impl<T: Connected, D: Borrow<Doorbell>> QueuePair<T, D> {
-    /// Exchanges addresses over `stream` with a peer that does the same, and connects. On return
-    /// the peer is connected too, so it is safe to send.
-    pub fn connect_over(&mut self, stream: &mut (impl Read + Write)) -> Result<(), Error> {
-        let peer = self.address().exchange(stream)?;
-        let connected = self.connect(&peer);
-        let answer = swap(stream, [connected.is_ok().into()]);
-        connected?;
-        matching(
-            answer? == [1],
-            "the peer could not connect its QP: see its own error",
-        )
-    }
-
     /// Connects to `peer` on the default path. Send only once the peer has connected too.
     pub fn connect(&mut self, peer: &Address) -> Result<(), Error> {
         self.connect_with(peer, &Path::default())

@@ -3,8 +3,7 @@
 //! rdma-core sets things up and tears them down. Every post and poll is ringbell's own.
 //!
 //! ```no_run
-//! use ringbell::verbs::Device;
-//! use ringbell::{Access, RC};
+//! use ringbell::verbs::{Access, Device, RC};
 //!
 //! # fn main() -> Result<(), Box<dyn std::error::Error>> {
 //! let device = Device::open()?;
@@ -20,6 +19,9 @@
 //! ```
 //!
 //! Objects keep alive whatever they need, so they may be dropped in any order.
+//!
+//! Import everything from here. The queues, regions and windows of this module own their hardware
+//! objects, and their namesakes in the crate's root only borrow plain memory.
 
 mod address;
 pub(crate) mod adopt;
@@ -47,6 +49,7 @@ pub(crate) mod receive;
 mod region;
 mod reply;
 mod scatter;
+mod stream;
 mod timestamps;
 mod window;
 #[cfg(feature = "xrc")]
@@ -86,3 +89,23 @@ pub(crate) use region::page_size;
 pub use window::Window;
 #[cfg(feature = "xrc")]
 pub use xrc::{XrcDomain, XrcTarget};
+
+#[cfg(any(feature = "dc", feature = "xrc"))]
+#[doc(no_inline)]
+pub use crate::Routed;
+#[doc(no_inline)]
+pub use crate::{
+    Access, AtomicOrder, Batch, Binding, Capacity, Clock, Completion, CompletionError, Connected,
+    DATAGRAM_HEADER, Destination, Doorbell, Failure, Inline, InlineGather, Operation, Origin,
+    Outcome, PageImmediate, PageList, Pages, PostError, RC, RemoteAddress, RemoteKey, RemoteRegion,
+    Signalling, Slice, Status, Transfer, Transport, UC, UD, Wake, WindowType, ring_all,
+};
+#[cfg(feature = "dc")]
+#[doc(no_inline)]
+pub use crate::{DC, DcDestination};
+#[cfg(feature = "ethernet")]
+#[doc(no_inline)]
+pub use crate::{Ethernet, FRAME_HEADER, Frame};
+#[cfg(feature = "xrc")]
+#[doc(no_inline)]
+pub use crate::{XRC, XrcDestination};

@@ -4,7 +4,7 @@ use core::borrow::Borrow;
 
 use super::error::matching;
 use super::{Error, LinkLayer, Path, QueuePair, sys};
-use crate::{Destination, Doorbell, Origin, UD};
+use crate::{DATAGRAM_HEADER, Destination, Doorbell, Origin, UD};
 
 impl<D: Borrow<Doorbell>> QueuePair<UD, D> {
     /// Prepares to answer the datagram that came from `origin`. `header` is the first 40 bytes of
@@ -15,7 +15,7 @@ impl<D: Borrow<Doorbell>> QueuePair<UD, D> {
     pub fn reply_destination(
         &self,
         origin: &Origin,
-        header: &[u8; 40],
+        header: &[u8; DATAGRAM_HEADER],
         queue_key: u32,
     ) -> Result<Destination, Error> {
         let context = &self.parts.device.0;
@@ -35,7 +35,7 @@ impl<D: Borrow<Doorbell>> QueuePair<UD, D> {
         let mut route = sys::ibv_ah_attr::default();
         // SAFETY: the context is open, any 40 bytes are a header, and `route` is writable.
         let code = unsafe {
-            let mut header = core::mem::transmute::<[u8; 40], sys::ibv_grh>(*header);
+            let mut header = core::mem::transmute::<[u8; DATAGRAM_HEADER], sys::ibv_grh>(*header);
             let (device, port) = (context.handle.raw(), context.port.number);
             (context.api).ibv_init_ah_from_wc(device, port, &mut arrival, &mut header, &mut route)
         };

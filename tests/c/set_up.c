@@ -94,7 +94,9 @@ CASE(null_pointers_to_set_up_calls)
     NEEDED(ringbell_qp_address(end.qp, NULL));
     NEEDED(ringbell_qp_connect(NULL, &end.address, NULL));
     NEEDED(ringbell_qp_connect(end.qp, NULL, NULL));
-    NEEDED(ringbell_qp_connect_over(NULL, 0));
+    NEEDED(ringbell_qp_connect_over(NULL, 0, NULL));
+    NEEDED(ringbell_remote_send_over(NULL, 0));
+    NEEDED(ringbell_remote_receive_over(0, NULL));
     NEEDED(ringbell_qp_refresh(NULL, &ready));
     NEEDED(ringbell_qp_refresh(end.qp, NULL));
 
@@ -149,7 +151,7 @@ static void *connect_on_a_thread(void *argument)
 {
     struct end *end = argument;
     CHECK(*ringbell_last_error() == '\0');
-    OK(ringbell_qp_connect_over(end->qp, *(int *)end->memory));
+    OK(ringbell_qp_connect_over(end->qp, *(int *)end->memory, NULL));
     return NULL;
 }
 
@@ -172,17 +174,29 @@ CASE(connecting_can_be_tried_again)
     int sockets[2];
     EQUAL(socketpair(AF_UNIX, SOCK_STREAM, 0, sockets), 0);
     close(sockets[1]);
-    GIVES(BAD_ARGUMENT, ringbell_qp_connect_over(near.qp, -1));
-    GIVES(EXCHANGE_FAILED, ringbell_qp_connect_over(near.qp, sockets[0]));
+    GIVES(BAD_ARGUMENT, ringbell_qp_connect_over(near.qp, -1, NULL));
+    GIVES(EXCHANGE_FAILED, ringbell_qp_connect_over(near.qp, sockets[0], NULL));
     EQUAL(close(sockets[0]), 0);
 
     pthread_t other;
     EQUAL(socketpair(AF_UNIX, SOCK_STREAM, 0, sockets), 0);
     *(int *)far.memory = sockets[1];
     EQUAL(pthread_create(&other, NULL, connect_on_a_thread, &far), 0);
-    OK(ringbell_qp_connect_over(near.qp, sockets[0]));
-    CHECK(!pthread_join(other, NULL) && !close(sockets[0]) && !close(sockets[1]));
-    ringbell_remote_address place = place_in(&far.remote, 0);
+    path.retries = 3;
+    OK(ringbell_qp_connect_over(near.qp, sockets[0], &path));
+    CHECK(!pthread_join(other, NULL));
+    struct ibv_qp_attr connected;
+    EQUAL(ibv_query_qp(ringbell_qp_verbs(near.qp), &connected, IBV_QP_RETRY_CNT, &(struct ibv_qp_init_attr){0}), 0);
+    EQUAL(connected.retry_cnt, 3);
+
+    ringbell_remote_region told;
+    OK(ringbell_remote_send_over(&far.remote, sockets[1]));
+    OK(ringbell_remote_receive_over(sockets[0], &told));
+    CHECK(!memcmp(&told, &far.remote, sizeof told) && !close(sockets[1]));
+    GIVES(EXCHANGE_FAILED, ringbell_remote_receive_over(sockets[0], &told));
+    GIVES(EXCHANGE_FAILED, ringbell_remote_send_over(&told, sockets[0]));
+    EQUAL(close(sockets[0]), 0);
+    ringbell_remote_address place = place_in(&told, 0);
     OK(ringbell_write_inline(near.sq, "there", 6, &place, 1, RINGBELL_SIGNAL));
     succeeds(near.cq, 1, RINGBELL_OP_WRITE);
     CHECK(!memcmp(far.memory, "there", 6));

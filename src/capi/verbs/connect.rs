@@ -1,11 +1,10 @@
 //! Connecting QPs, and addressing datagrams.
 
 use core::borrow::Borrow;
-use core::ffi::{c_int, c_void};
-use core::mem::{ManuallyDrop, MaybeUninit};
+use core::ffi::c_void;
+use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 use std::net::TcpStream;
-use std::os::fd::FromRawFd;
 
 use super::qp::ringbell_qp;
 use crate::capi::boundary::{Growable, Refusal, call, given, read_sized, set_up, write_sized};
@@ -27,7 +26,7 @@ pub(super) trait AnyQp {
 
 pub(super) trait ConnectedQp: AnyQp {
     fn connect(&mut self, peer: &Address, path: &Path) -> Result<(), Error>;
-    fn connect_over(&mut self, stream: &mut TcpStream) -> Result<(), Error>;
+    fn connect_over(&mut self, stream: &mut TcpStream, path: &Path) -> Result<(), Error>;
 }
 
 pub(super) trait DatagramQp: AnyQp {
@@ -50,7 +49,7 @@ impl<D: Borrow<Doorbell>> ConnectedQp for QueuePair<XRC, D> {
         self.connect_to(peer, path)
     }
 
-    fn connect_over(&mut self, _: &mut TcpStream) -> Result<(), Error> {
+    fn connect_over(&mut self, _: &mut TcpStream, _: &Path) -> Result<(), Error> {
         Err(Error::Mismatch(
             "an XRC QP connects to a target: use ringbell_xrc_accept and ringbell_qp_connect",
         ))
@@ -78,8 +77,8 @@ macro_rules! connected {
                 self.connect_with(peer, path)
             }
 
-            fn connect_over(&mut self, stream: &mut TcpStream) -> Result<(), Error> {
-                self.connect_over(stream)
+            fn connect_over(&mut self, stream: &mut TcpStream, path: &Path) -> Result<(), Error> {
+                self.connect_over_with(stream, path)
             }
         }
     )*};
@@ -151,7 +150,7 @@ impl ringbell_qp {
         unsafe { self.kind.any().as_mut() }
     }
 
-    fn connected(&mut self) -> Result<&mut dyn ConnectedQp, Refusal> {
+    pub(super) fn connected(&mut self) -> Result<&mut dyn ConnectedQp, Refusal> {
         let text = "only RC, UC and XRC QPs have a connection: for UD use ringbell_qp_destination";
         match self.kind {
             // SAFETY: as `Kind` says.
@@ -270,26 +269,6 @@ pub unsafe extern "C" fn ringbell_qp_connect(
         let (qp, peer) = (given(qp)?.connected()?, &given(peer)?.bytes);
         // SAFETY: the caller vouches for the path.
         Ok(qp.connect(&Address::from_bytes(peer)?, &unsafe { read_path(path) }?)?)
-    })
-}
-
-/// Exchanges addresses over a blocking stream socket with a peer that does the same, and connects.
-/// On return the peer is connected too, so it is safe to send. The socket stays open. RC and UC.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ringbell_qp_connect_over(
-    qp: Option<&mut ringbell_qp>,
-    socket: c_int,
-) -> ringbell_result {
-    set_up(|| {
-        let qp = given(qp)?.connected()?;
-        if socket < 0 {
-            let text = "the socket's descriptor is negative";
-            return Err(Refusal::new(RINGBELL_BAD_ARGUMENT, &text));
-        }
-        // SAFETY: the descriptor is only borrowed. This type suits any stream socket, and never
-        // raises SIGPIPE.
-        let mut stream = ManuallyDrop::new(unsafe { TcpStream::from_raw_fd(socket) });
-        Ok(qp.connect_over(&mut stream)?)
     })
 }
 

@@ -16,6 +16,8 @@ pub(super) mod qp;
 
 mod connect;
 
+mod stream;
+
 mod extras;
 
 /// cbindgen:ignore
