@@ -5,22 +5,11 @@
 //     pingpong connect ADDRESS PORT   the other
 
 #define _POSIX_C_SOURCE 200809L
-#include "example.h"
-#include <errno.h>
-#include <netdb.h>
-#include <string.h>
-#include <sys/socket.h>
+#include "tcp.h"
 #include <sys/wait.h>
 #include <unistd.h>
 
 enum { ROUND_TRIPS = 1000, DEPTH = 16 };
-
-static int checked(const char *what, int result)
-{
-    if (result < 0)
-        fail(what, strerror(errno));
-    return result;
-}
 
 static void play(int peer, bool serves)
 {
@@ -74,29 +63,6 @@ static void play(int peer, bool serves)
     ringbell_region_release(inbox);
     SET_UP(ringbell_cq_destroy(cq));
     ringbell_device_close(device);
-}
-
-static int meet(bool listens, const char *host, const char *port)
-{
-    struct addrinfo wanted = {.ai_socktype = SOCK_STREAM}, *place;
-    int error = getaddrinfo(host, port, &wanted, &place);
-    if (error)
-        fail(host, gai_strerror(error));
-    int stream = checked("socket", socket(place->ai_family, SOCK_STREAM, 0));
-    if (listens) {
-        char bound[8] = "?";
-        checked("bind", bind(stream, place->ai_addr, place->ai_addrlen));
-        checked("listen", listen(stream, 1));
-        checked("getsockname", getsockname(stream, place->ai_addr, &place->ai_addrlen));
-        getnameinfo(place->ai_addr, place->ai_addrlen, NULL, 0, bound, sizeof bound, NI_NUMERICSERV);
-        printf("listening on port %s\n", bound);
-        fflush(stdout);
-        stream = checked("accept", accept(stream, NULL, NULL));
-    } else {
-        checked("connect", connect(stream, place->ai_addr, place->ai_addrlen));
-    }
-    freeaddrinfo(place);
-    return stream;
 }
 
 int main(int argc, char **argv)

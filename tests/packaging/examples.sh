@@ -39,6 +39,18 @@ read -r _ _ _ port <"$work/listener"
 prints 'the counter is 2000 after 1000 round trips' "$work/pingpong" connect 127.0.0.1 "$port"
 wait $!
 
+# The second client finds what the first stored. It has more requests than the server's send ring.
+on_sim "$rust/key_value_server" 127.0.0.1:0 2 >"$work/listener" &
+{
+    read -r _ _ _ port
+    prints 'colour is not set' "$work/key_value_client" 127.0.0.1 "$port" colour colour=red empty= sum=1+1=2
+    # shellcheck disable=SC2046
+    prints "count is '50'" "$work/key_value_client" 127.0.0.1 "$port" $(seq -f count=%g 50) count colour empty sum
+    printf "%s is '%s'\n" count 50 colour red empty '' sum 1+1=2 | diff - "$work/output"
+    grep 'the store ends with 4 keys'
+} <"$work/listener"
+wait $!
+
 # Each rdma_cm example serves the other. The sim's port 7471 is no network port.
 serves() {
     prints 'arrived: connected by rdma_cm' "$1" &
