@@ -5,7 +5,7 @@ use std::string::String;
 use crate::verbs;
 
 /// Why GPU memory cannot be used. None of these affects host memory.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// libcuda is missing, too old, a stub, or unlike the kernel's module.
@@ -75,4 +75,11 @@ pub enum Error {
     /// The NIC's side refused.
     #[error(transparent)]
     Verbs(#[from] verbs::Error),
+}
+
+/// The message, since this is what `unwrap` and a failed `main` print.
+impl core::fmt::Debug for Error {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        core::fmt::Display::fmt(self, f)
+    }
 }

@@ -7,7 +7,7 @@ use std::vec::Vec;
 use crate::AttachError;
 
 /// Why setting something up failed.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The device, its kernel driver or this process's rights lack a feature.
@@ -124,6 +124,13 @@ pub enum Error {
         /// What it reported.
         error: io::Error,
     },
+}
+
+/// The message, since this is what `unwrap` and a failed `main` print.
+impl core::fmt::Debug for Error {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        core::fmt::Display::fmt(self, f)
+    }
 }
 
 impl Error {

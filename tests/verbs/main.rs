@@ -69,6 +69,8 @@ fn contents<const N: usize>(region: &Region, offset: usize) -> [u8; N] {
 
 #[track_caller]
 fn assert_says<T: std::fmt::Debug>(result: Result<T, ringbell::verbs::Error>, words: &str) {
-    let message = result.unwrap_err().to_string();
+    let error = result.unwrap_err();
+    let message = error.to_string();
+    assert_eq!(format!("{error:?}"), message);
     assert!(message.contains(words), "{message:?} lacks {words:?}");
 }
