@@ -3,7 +3,6 @@
 use core::borrow::Borrow;
 use std::net::Ipv6Addr;
 
-use super::adopt::qp_type;
 use super::error::matching;
 use super::{Device, Error, LinkLayer, QueuePair, sys};
 use crate::mlx5::MASK_24;
@@ -124,7 +123,7 @@ impl Device {
             first_psn: 0,
             queue_key: 0,
             qp_type: qp_type as u8,
-            max_reads: self.attributes().max_qp_rd_atom.clamp(0, 128) as u8,
+            max_reads: self.0.limits.max_qp_rd_atom.clamp(0, 128) as u8,
             link_layer: port.link_layer,
             global: port.global,
             lid: port.lid,
@@ -140,7 +139,7 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
         Address {
             first_psn: self.first_psn,
             queue_key: self.queue_key,
-            ..(self.parts.device).address_of(self.parts.number, qp_type::<T>())
+            ..(self.parts.device).address_of(self.parts.number, T::QP_TYPE)
         }
     }
 }

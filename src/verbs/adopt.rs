@@ -29,10 +29,6 @@ pub struct Adoption<'q> {
 
 pub(super) type Adopted<T, D> = (QueuePair<T, D>, Option<ReceiveQueue>);
 
-pub(super) fn qp_type<T: Transport>() -> sys::ibv_qp_type {
-    T::QP_TYPE
-}
-
 /// DC, XRC and Ethernet QPs have no receive queue.
 pub(crate) fn only_sends<T: Transport>() -> bool {
     !matches!(
@@ -78,7 +74,7 @@ impl Device {
         let made = unsafe { qp.read() };
         self.require_own(made.context)?;
         matching(
-            made.qp_type == qp_type::<T>(),
+            made.qp_type == T::QP_TYPE,
             "the QP has another transport: adopt it as the one that it was created as",
         )?;
         let (_, initial) = query(self, &handle)?;
@@ -149,7 +145,7 @@ impl Device {
             },
             atomics: self.0.atomics(),
             results_in_cqe,
-            windows: self.attributes().max_mw > 0,
+            windows: self.0.limits.max_mw > 0,
             first_index: 0,
         };
         let receive_ring = ReceiveRing {

@@ -8,15 +8,45 @@ use super::queue_pair::query;
 use super::{Address, Device, Error, LinkLayer, QueuePair, sys};
 use crate::{Access, Connected, Destination, Doorbell, Transport, UD};
 
-/// The attributes that a connected QP needs for RTR, and that a reliable one needs besides for
-/// answering and for asking.
-pub(super) const PEER: u32 =
-    sys::IBV_QP_AV | sys::IBV_QP_PATH_MTU | sys::IBV_QP_DEST_QPN | sys::IBV_QP_RQ_PSN;
-pub(super) const RESPONDER: u32 = sys::IBV_QP_MAX_DEST_RD_ATOMIC | sys::IBV_QP_MIN_RNR_TIMER;
-const REQUESTER: u32 = sys::IBV_QP_TIMEOUT
-    | sys::IBV_QP_RETRY_CNT
-    | sys::IBV_QP_RNR_RETRY
-    | sys::IBV_QP_MAX_QP_RD_ATOMIC;
+/// The attributes that a QP must be given at each step, besides its state.
+#[derive(Clone, Copy, Debug)]
+pub struct Masks {
+    /// For INIT.
+    pub to_init: u32,
+    /// For RTR.
+    pub to_receive: u32,
+    /// For RTS.
+    pub to_send: u32,
+}
+
+impl Masks {
+    /// `IBV_QPT_DRIVER` stands for a DC initiator.
+    pub fn of(qp_type: sys::ibv_qp_type) -> Self {
+        use sys::*;
+        const ROUTE: u32 = IBV_QP_AV | IBV_QP_PATH_MTU;
+        const PEER: u32 = ROUTE | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
+        const RESPONDER: u32 = PEER | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+        const REQUESTER: u32 = IBV_QP_SQ_PSN
+            | IBV_QP_TIMEOUT
+            | IBV_QP_RETRY_CNT
+            | IBV_QP_RNR_RETRY
+            | IBV_QP_MAX_QP_RD_ATOMIC;
+        const RIGHTS: u32 = IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS;
+        let (to_init, to_receive, to_send) = match qp_type {
+            IBV_QPT_RAW_PACKET => (0, 0, 0),
+            IBV_QPT_DRIVER => (IBV_QP_PKEY_INDEX, ROUTE, REQUESTER),
+            IBV_QPT_UD => (IBV_QP_PKEY_INDEX | IBV_QP_QKEY, 0, IBV_QP_SQ_PSN),
+            IBV_QPT_UC => (RIGHTS, PEER, IBV_QP_SQ_PSN),
+            IBV_QPT_XRC_SEND => (RIGHTS, PEER, REQUESTER),
+            _ => (RIGHTS, RESPONDER, REQUESTER),
+        };
+        Self {
+            to_init: to_init | IBV_QP_PORT,
+            to_receive,
+            to_send,
+        }
+    }
+}
 
 /// How packets reach a peer, and how long a reliable connection keeps trying. Fill it in with
 /// `..Default::default()`.
@@ -63,23 +93,12 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
             sq_psn: self.first_psn,
             ..device.admission(T::RELIABLE)
         };
-        let mask = match T::QP_TYPE {
-            sys::IBV_QPT_RAW_PACKET => 0,
-            sys::IBV_QPT_DRIVER => sys::IBV_QP_PKEY_INDEX,
-            sys::IBV_QPT_UD => sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_QKEY,
-            _ => sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_ACCESS_FLAGS,
-        };
-        let mask = mask | sys::IBV_QP_PORT;
+        let mask = Masks::of(T::QP_TYPE).to_init;
         (self.parts).modify("ibv_modify_qp to INIT", sys::IBV_QPS_INIT, attributes, mask)?;
         match T::QP_TYPE {
-            sys::IBV_QPT_RAW_PACKET => self.finish(attributes, 0, 0),
-            sys::IBV_QPT_UD => self.finish(attributes, 0, sys::IBV_QP_SQ_PSN),
+            sys::IBV_QPT_RAW_PACKET | sys::IBV_QPT_UD => self.finish(attributes),
             #[cfg(feature = "dc")]
-            sys::IBV_QPT_DRIVER => self.finish(
-                device.dc_attributes(&self.address())?,
-                sys::IBV_QP_AV | sys::IBV_QP_PATH_MTU,
-                sys::IBV_QP_SQ_PSN | REQUESTER,
-            ),
+            sys::IBV_QPT_DRIVER => self.finish(device.dc_attributes(&self.address())?),
             _ => Ok(()),
         }
     }
@@ -94,18 +113,16 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
                 "the QP has been connected already: create a new one for a new connection",
             )?,
         }
-        let responder = RESPONDER * u32::from(T::QP_TYPE == sys::IBV_QPT_RC);
-        let requester = REQUESTER * u32::from(T::RELIABLE);
-        self.finish(attributes, PEER | responder, sys::IBV_QP_SQ_PSN | requester)
+        self.finish(attributes)
     }
 
-    /// Goes from INIT to RTS, setting the attributes in one mask at each step.
-    fn finish(
-        &mut self,
-        attributes: sys::ibv_qp_attr,
-        to_receive: u32,
-        to_send: u32,
-    ) -> Result<(), Error> {
+    /// Goes from INIT to RTS.
+    fn finish(&mut self, attributes: sys::ibv_qp_attr) -> Result<(), Error> {
+        let Masks {
+            to_receive,
+            to_send,
+            ..
+        } = Masks::of(T::QP_TYPE);
         (self.parts).modify(
             "ibv_modify_qp to RTR",
             sys::IBV_QPS_RTR,
@@ -148,7 +165,7 @@ impl Device {
         to_receive: u32,
     ) -> Result<(), Error> {
         use super::queue_pair::modify;
-        let mask = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS;
+        let mask = Masks::of(sys::IBV_QPT_XRC_RECV).to_init;
         modify(
             self,
             target,
@@ -213,9 +230,8 @@ impl Device {
         }
     }
 
-    /// The address vector from a QP of this device at `own` to `peer`, for connecting a QP or
-    /// making an address handle with verbs calls. It fails if the two cannot talk.
-    pub fn route(
+    /// The route from a QP of this device at `own` to `peer`. It fails if the two cannot talk.
+    pub(super) fn route(
         &self,
         own: &Address,
         peer: &Address,

@@ -9,9 +9,10 @@ use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::adopt::{Adopted, only_sends, qp_type, refuse_signatures};
+use super::adopt::{Adopted, only_sends, refuse_signatures};
 use super::error::{OTHER_DEVICE, in_range, matching};
 use super::handle::{Handle, api, extended};
+use super::internal::LocklessDomain;
 use super::{
     Adoption, CompletionQueue, Device, Error, QueuePair, ReceiveQueue, SharedReceiveQueue, sys,
 };
@@ -19,8 +20,7 @@ use crate::{AttachError, Doorbell, Transport, UD};
 
 /// Fields drop in order: each before what it depends on.
 pub(super) struct DomainParts {
-    parent: Handle<sys::ibv_pd>,
-    _thread_domain: Handle<sys::ibv_td>,
+    parent: LocklessDomain,
     device: Device,
 }
 
@@ -71,18 +71,9 @@ pub(crate) unsafe fn parent_domain(
 impl DomainParts {
     fn new(device: &Device) -> Result<Arc<Self>, Error> {
         // SAFETY: the result keeps the device, and drops its parts in order.
-        unsafe {
-            let thread_domain = thread_domain(device.0.handle.raw())?;
-            Ok(Arc::new(Self {
-                parent: parent_domain(
-                    (*extended(device.0.handle.raw())).alloc_parent_domain,
-                    device.as_raw(),
-                    thread_domain.raw(),
-                )?,
-                _thread_domain: thread_domain,
-                device: device.clone(),
-            }))
-        }
+        let parent = unsafe { LocklessDomain::new(device.as_raw()) }?;
+        let device = device.clone();
+        Ok(Arc::new(Self { parent, device }))
     }
 }
 
@@ -342,13 +333,13 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
         let pd = self
             .domain
             .as_ref()
-            .map_or(device.as_raw(), |domain| domain.parent.raw());
+            .map_or(device.as_raw(), |domain| domain.parent.as_raw());
         let mut request = sys::ibv_qp_init_attr_ex {
             send_cq: cq.as_raw(),
             recv_cq: receive_cq.as_raw(),
             srq: shared.map_or(core::ptr::null_mut(), SharedReceiveQueue::as_raw),
             cap: shape.limits,
-            qp_type: qp_type::<T>(),
+            qp_type: T::QP_TYPE,
             comp_mask: sys::IBV_QP_INIT_ATTR_PD | sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
             pd,
             // These only size the ring, which is otherwise tripled to allow for window binds. An

@@ -225,11 +225,6 @@ impl Device {
         &self.0.name
     }
 
-    /// What `ibv_query_device` reported: its identity, firmware and limits.
-    pub fn attributes(&self) -> &sys::ibv_device_attr {
-        &self.0.limits
-    }
-
     /// What `mlx5dv_query_device` reports, with the parts that `wanted` names.
     pub(super) fn mlx5_attributes(&self, wanted: u32) -> Result<sys::mlx5dv_context, Error> {
         let mut attributes = sys::mlx5dv_context {

@@ -39,6 +39,8 @@ pub(crate) mod error;
 #[cfg(feature = "ethernet")]
 mod frames;
 pub(crate) mod handle;
+#[doc(hidden)]
+pub mod internal;
 mod loopback;
 mod member;
 mod port;

@@ -28,7 +28,7 @@ impl Device {
         unsafe {
             let calls = &raw const (*self.0.handle.raw()).ops;
             let (alloc, dealloc) = ((*calls).alloc_mw.zip((*calls).dealloc_mw))
-                .filter(|_| self.attributes().device_cap_flags & flag != 0)
+                .filter(|_| self.0.limits.device_cap_flags & flag != 0)
                 .ok_or(Error::Unsupported("memory windows of this type"))?;
             let handle = Handle::own(alloc(self.as_raw(), number), dealloc)
                 .ok_or_else(|| Error::last("ibv_alloc_mw"))?;

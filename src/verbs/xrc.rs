@@ -5,6 +5,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use super::adopt::refuse_signatures;
+use super::connect::Masks;
 use super::error::{OTHER_DEVICE, matching};
 use super::handle::{Handle, extended};
 use super::member::{Closer, Keep, Member};
@@ -45,7 +46,7 @@ impl XrcTarget {
 
 impl Device {
     pub(super) fn require_xrc(&self) -> Result<(), Error> {
-        let has_it = self.attributes().device_cap_flags & sys::IBV_DEVICE_XRC != 0;
+        let has_it = self.0.limits.device_cap_flags & sys::IBV_DEVICE_XRC != 0;
         has_it.then_some(()).ok_or(NO_XRC)
     }
 
@@ -156,7 +157,7 @@ impl XrcDomain {
         device.start_target(
             &handle,
             attributes,
-            super::connect::PEER | super::connect::RESPONDER,
+            Masks::of(sys::IBV_QPT_XRC_RECV).to_receive,
         )?;
         Ok(XrcTarget {
             _handle: handle,

@@ -9,6 +9,7 @@ use crate::traffic::{
 };
 use anyhow::{Context, Result};
 use clap::ValueEnum;
+use ringbell::verbs::internal;
 use ringbell::verbs::{Device, Error};
 use std::process::ExitCode;
 
@@ -45,7 +46,7 @@ impl Tally {
 }
 
 fn require_atomics(device: &Device) -> Result<(), Error> {
-    let has_them = device.attributes().atomic_cap != ringbell::verbs::sys::IBV_ATOMIC_NONE;
+    let has_them = internal::attributes(device).atomic_cap != ringbell::verbs::sys::IBV_ATOMIC_NONE;
     has_them.then_some(()).ok_or(Error::Unsupported("atomics"))
 }
 
@@ -82,7 +83,7 @@ fn test_of(connection: Connection, operation: Operation) -> Test {
 
 fn heading(device: &Device, gpu: Option<u32>) -> Result<String> {
     let library = crate::stock::Library::from_file("libmlx5.so.1".as_ref())?;
-    let (attributes, port) = (device.attributes(), device.port());
+    let (attributes, port) = (internal::attributes(device), device.port());
     let firmware = attributes.fw_ver.iter().take_while(|byte| **byte != 0);
     let firmware: String = firmware
         .map(|byte| char::from(byte.to_ne_bytes()[0]))

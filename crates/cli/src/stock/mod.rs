@@ -5,4 +5,5 @@ mod setup;
 
 pub(crate) use library::call;
 pub use library::{Library, done, made, real_file};
-pub use setup::{connect, extended, initialise, lockless_domain};
+pub use ringbell::verbs::internal::LocklessDomain;
+pub use setup::{connect, initialise};

@@ -2,11 +2,11 @@
 
 use super::driver::{Driver, Id, POLL_BATCH, Run, Setting};
 use super::options::{Connection, Operation};
-use crate::stock::{Library, call, connect, done, extended, initialise, lockless_domain, made};
+use crate::stock::{Library, LocklessDomain, call, connect, done, initialise, made};
 use anyhow::{Context, Result, ensure};
 use ringbell::RemoteRegion;
 use ringbell::verbs::sys::*;
-use ringbell::verbs::{Address, Path};
+use ringbell::verbs::{Address, internal};
 use std::ffi::CStr;
 use std::ptr::null_mut;
 
@@ -22,7 +22,7 @@ struct Qp {
 pub struct Stock<'s> {
     setting: Setting<'s>,
     api: &'static Api,
-    domain: (*mut ibv_pd, *mut ibv_td),
+    domain: LocklessDomain,
     cq: *mut ibv_cq,
     qps: Vec<Qp>,
     builders: Vec<*mut ibv_qp_ex>,
@@ -57,7 +57,7 @@ impl Stock<'_> {
                 Connection::Uc => IBV_QPT_UC,
                 Connection::Ud => IBV_QPT_UD,
             },
-            pd: self.domain.0,
+            pd: self.domain.as_raw(),
             comp_mask: IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
             send_ops_flags: operation.into(),
             ..Default::default()
@@ -94,7 +94,7 @@ impl<'s> Driver<'s> for Stock<'s> {
             setting,
             api,
             // SAFETY: the device outlives the setting.
-            domain: unsafe { lockless_domain(setting.device.as_raw()) }?,
+            domain: unsafe { LocklessDomain::new(setting.device.as_raw()) }?,
             cq: null_mut(),
             qps: Vec::new(),
             builders: Vec::new(),
@@ -109,8 +109,9 @@ impl<'s> Driver<'s> for Stock<'s> {
             ..Default::default()
         };
         // SAFETY: the domain is live, and an extended CQ starts with a classic one.
-        let cq =
-            unsafe { api.mlx5dv_create_cq((*stock.domain.0).context, &mut request, null_mut()) };
+        let cq = unsafe {
+            api.mlx5dv_create_cq((*stock.domain.as_raw()).context, &mut request, null_mut())
+        };
         stock.cq = made("mlx5dv_create_cq", cq)?.cast();
         (0..setting.test.qp).try_for_each(|_| stock.add_qp())?;
         Ok(stock)
@@ -128,28 +129,16 @@ impl<'s> Driver<'s> for Stock<'s> {
 
     fn connect(&mut self, peers: &[Address], target: RemoteRegion) -> Result<()> {
         self.target = (target.address, target.key.0);
-        let (device, path, own) = (self.setting.device, Path::default(), self.addresses());
+        let own = self.addresses();
         for ((qp, own), peer) in self.qps.iter_mut().zip(own).zip(peers) {
-            let mut route = device.route(&own, peer, &path)?;
-            let reads_at_once = device.attributes().max_qp_init_rd_atom.clamp(0, 128) as u8;
-            let attributes = ibv_qp_attr {
-                ah_attr: route,
-                path_mtu: own.mtu.min(peer.mtu).ilog2() - 7,
-                dest_qp_num: peer.qp_number,
-                rq_psn: peer.first_psn,
-                max_dest_rd_atomic: own.max_reads,
-                max_rd_atomic: reads_at_once.min(peer.max_reads),
-                min_rnr_timer: path.receiver_delay,
-                timeout: path.timeout,
-                retry_cnt: path.retries,
-                rnr_retry: path.receiver_retries,
-                ..Default::default()
-            };
+            let mut attributes = internal::connection_attributes(self.setting.device, &own, peer)?;
             // SAFETY: the QP and the domain are live.
             unsafe {
                 connect(self.api, qp.qp, attributes)?;
                 if self.setting.test.connection == Connection::Ud {
-                    let handle = self.api.ibv_create_ah(self.domain.0, &mut route);
+                    let handle = self
+                        .api
+                        .ibv_create_ah(self.domain.as_raw(), &mut attributes.ah_attr);
                     qp.peer = (made("ibv_create_ah", handle)?, peer.qp_number);
                 }
             }
@@ -256,9 +245,6 @@ impl Drop for Stock<'_> {
                 (!peer.0.is_null()).then(|| self.api.ibv_destroy_ah(peer.0));
             }
             (!self.cq.is_null()).then(|| self.api.ibv_destroy_cq(self.cq));
-            let table = extended((*self.domain.0).context);
-            self.api.ibv_dealloc_pd(self.domain.0);
-            call!((*table).dealloc_td, self.domain.1);
         }
     }
 }

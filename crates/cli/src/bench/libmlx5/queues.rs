@@ -7,7 +7,7 @@ use super::Locking;
 use super::library::{Library, done, made};
 use crate::bench::cache::HotRing;
 use crate::bench::case::{Case, Operation, QUEUE_KEY, ROUND};
-use crate::stock::{connect, initialise, lockless_domain};
+use crate::stock::{LocklessDomain, connect, initialise};
 use anyhow::Result;
 use ringbell::verbs::sys::*;
 use ringbell_sim::{Memory, verbs::Device};
@@ -56,7 +56,7 @@ impl Context {
             )?;
             let pd = made("ibv_alloc_pd", api.ibv_alloc_pd(context))?;
             match locking {
-                Locking::Lockless => lockless_domain(pd)?.0,
+                Locking::Lockless => std::mem::ManuallyDrop::new(LocklessDomain::new(pd)?).as_raw(),
                 _ => pd,
             }
         };
