@@ -12,7 +12,7 @@ use super::window::ringbell_binding;
 use crate::arch::Segment;
 use crate::op::{Message, Op};
 use crate::queue::payload::{Direction, Payload, PayloadLimits, Size};
-use crate::{InlineGather, PostError, RC, RemoteKey, Request, Slice, Source, UD};
+use crate::{InlineGather, PostError, RC, RemoteAddress, RemoteKey, Request, Slice, Source, UD};
 
 /// A request that does nothing. Signalled, it reports that all before it have completed.
 pub const RINGBELL_OP_NOP: u32 = 1;
@@ -45,7 +45,7 @@ pub const RINGBELL_OP_SEND_INVALIDATE: u32 = 13;
 pub const RINGBELL_MAX_PIECES: usize = 64;
 
 /// The freestanding library does without them, to stay small.
-const WINDOWS: bool = cfg!(feature = "capi-all");
+pub(super) const WINDOWS: bool = cfg!(feature = "capi-all");
 
 /// Bytes that are copied into a request.
 #[derive(Clone, Copy)]
@@ -185,6 +185,14 @@ impl Payload for Data<'_> {
 }
 
 impl ringbell_request {
+    /// # Safety
+    /// The pointer is null or valid.
+    #[inline(always)]
+    pub(super) unsafe fn remote(&self) -> Result<RemoteAddress, ringbell_result> {
+        // SAFETY: passed on to the caller.
+        given(unsafe { self.remote.as_ref() }).map(ringbell_remote_address::get)
+    }
+
     /// Pushes `request` with this one's id and flags.
     #[inline(always)]
     pub(super) fn finish<T, O: Op, P: Payload>(
@@ -269,6 +277,33 @@ unsafe fn push(sq: &mut ringbell_sq, request: &ringbell_request) -> Result<u64, 
     Ok(request.flags)
 }
 
+/// Pushes an operation of RC through `$batch`, which may also be an addressed request. No trait
+/// joins the two, so this is a macro.
+macro_rules! push_reliable {
+    ($batch:expr, $request:ident, $data:ident, $remote:ident) => {
+        match ($request.operation, $data) {
+            (RINGBELL_OP_SEND, _) => $request.finish_message($batch.send($data)),
+            (RINGBELL_OP_SEND_INVALIDATE, _) if WINDOWS => {
+                $request.finish($batch.send_invalidate($data, RemoteKey($request.key)))
+            }
+            (RINGBELL_OP_WRITE, _) => $request.finish_message($batch.write($data, $remote()?)),
+            (RINGBELL_OP_READ, Data::Slices(list)) => {
+                $request.finish($batch.read(list, $remote()?))
+            }
+            (RINGBELL_OP_FETCH_ADD, Data::Slices(&[result])) => {
+                $request.finish($batch.fetch_add(result, $remote()?, $request.value))
+            }
+            (RINGBELL_OP_COMPARE_SWAP, Data::Slices(&[result])) => {
+                let (expected, new) = ($request.expected, $request.value);
+                $request.finish($batch.compare_swap(result, $remote()?, expected, new))
+            }
+            _ => Err(RINGBELL_ATOMIC_LENGTH),
+        }
+    };
+}
+#[cfg(feature = "capi-all")]
+pub(super) use push_reliable;
+
 /// # Safety
 /// As for [`push`], which has checked the operation against the transport and the data.
 #[inline(never)]
@@ -291,26 +326,9 @@ unsafe fn dispatch(
         let to = given(unsafe { request.destination.as_ref() })?.get();
         return (sq.sender).push::<UD, _>(|batch| request.finish_message(batch.send_to(data, to)));
     }
-    sq.sender.push::<RC, _>(|batch| {
-        // SAFETY: passed on to the caller.
-        let remote = || given(unsafe { request.remote.as_ref() }).map(ringbell_remote_address::get);
-        let value = request.value;
-        match (request.operation, data) {
-            (RINGBELL_OP_SEND, _) => request.finish_message(batch.send(data)),
-            (RINGBELL_OP_SEND_INVALIDATE, _) if WINDOWS => {
-                request.finish(batch.send_invalidate(data, RemoteKey(request.key)))
-            }
-            (RINGBELL_OP_WRITE, _) => request.finish_message(batch.write(data, remote()?)),
-            (RINGBELL_OP_READ, Data::Slices(list)) => request.finish(batch.read(list, remote()?)),
-            (RINGBELL_OP_FETCH_ADD, Data::Slices(&[result])) => {
-                request.finish(batch.fetch_add(result, remote()?, value))
-            }
-            (RINGBELL_OP_COMPARE_SWAP, Data::Slices(&[result])) => {
-                request.finish(batch.compare_swap(result, remote()?, request.expected, value))
-            }
-            _ => Err(RINGBELL_ATOMIC_LENGTH),
-        }
-    })
+    // SAFETY: passed on to the caller.
+    let remote = || unsafe { request.remote() };
+    (sq.sender).push::<RC, _>(|batch| push_reliable!(batch, request, data, remote))
 }
 
 #[inline(always)]

@@ -6,7 +6,7 @@ use core::mem::MaybeUninit;
 use super::boundary::{call, given, set_up};
 use super::cq::ringbell_cq;
 use super::poll::{reporter, ringbell_report_fn};
-use super::region::{hide, inside, ringbell_destination, ringbell_remote_address};
+use super::region::{hide, inside, ringbell_destination};
 use super::request::*;
 use super::result::ringbell_result::{self, *};
 use super::rq::{Queue, ringbell_rq};
@@ -25,25 +25,8 @@ pub(super) unsafe fn push<T: Routed>(
     // SAFETY: passed on to the caller. Any bytes are a destination.
     let to: &T::Destination = unsafe { inside(given(request.destination.as_ref())?) };
     // SAFETY: passed on to the caller.
-    let remote = || given(unsafe { request.remote.as_ref() }).map(ringbell_remote_address::get);
-    sq.sender.push::<T, _>(|batch| {
-        let (batch, value) = (batch.to(to), request.value);
-        match (request.operation, data) {
-            (RINGBELL_OP_SEND, _) => request.finish_message(batch.send(data)),
-            (RINGBELL_OP_SEND_INVALIDATE, _) => {
-                request.finish(batch.send_invalidate(data, RemoteKey(request.key)))
-            }
-            (RINGBELL_OP_WRITE, _) => request.finish_message(batch.write(data, remote()?)),
-            (RINGBELL_OP_READ, Data::Slices(list)) => request.finish(batch.read(list, remote()?)),
-            (RINGBELL_OP_FETCH_ADD, Data::Slices(&[result])) => {
-                request.finish(batch.fetch_add(result, remote()?, value))
-            }
-            (RINGBELL_OP_COMPARE_SWAP, Data::Slices(&[result])) => {
-                request.finish(batch.compare_swap(result, remote()?, request.expected, value))
-            }
-            _ => Err(RINGBELL_ATOMIC_LENGTH),
-        }
-    })
+    let remote = || unsafe { request.remote() };
+    (sq.sender).push::<T, _>(|batch| push_reliable!(batch.to(to), request, data, remote))
 }
 
 /// Joins the 48 bytes of an address handle's vector (`mlx5dv_ah::av`) with a DC target's number and

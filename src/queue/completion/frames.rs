@@ -35,7 +35,7 @@ pub struct FrameRing {
 impl FrameRing {
     /// The lines of [`Storage`] for a ring of this many entries.
     pub const fn lines(entries: u32) -> usize {
-        (entries as usize * size_of::<u32>()).div_ceil(size_of::<Storage>())
+        Storage::lines_for_bytes(entries as usize * size_of::<u32>())
     }
 }
 

@@ -157,11 +157,7 @@ impl<'q> Batch<'q, RC> {
         target: RemoteAddress,
         addend: u64,
     ) -> Request<'_, 'q, RC, op::Atomic, Slice<'r>> {
-        let operands = op::Atomic {
-            target,
-            swap_or_add: addend,
-            compare: 0,
-        };
+        let operands = op::Atomic::fetch_add(target, addend);
         Request::new(self, opcode::FETCH_ADD, operands, result)
     }
 
@@ -176,11 +172,7 @@ impl<'q> Batch<'q, RC> {
         expected: u64,
         new: u64,
     ) -> Request<'_, 'q, RC, op::Atomic, Slice<'r>> {
-        let operands = op::Atomic {
-            target,
-            swap_or_add: new,
-            compare: expected,
-        };
+        let operands = op::Atomic::compare_swap(target, expected, new);
         Request::new(self, opcode::COMPARE_SWAP, operands, result)
     }
 }

@@ -86,6 +86,22 @@ pub struct Atomic {
     pub(super) compare: u64,
 }
 
+impl Atomic {
+    #[inline(always)]
+    pub(super) fn fetch_add(target: RemoteAddress, addend: u64) -> Self {
+        Self::compare_swap(target, 0, addend)
+    }
+
+    #[inline(always)]
+    pub(super) fn compare_swap(target: RemoteAddress, compare: u64, swap_or_add: u64) -> Self {
+        Self {
+            target,
+            swap_or_add,
+            compare,
+        }
+    }
+}
+
 /// A request that does nothing.
 #[derive(Clone, Copy, Debug)]
 pub struct Nop(pub(super) ());

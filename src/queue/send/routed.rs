@@ -124,11 +124,7 @@ impl<'b, 'q, T: Routed> Addressed<'b, 'q, T> {
         target: RemoteAddress,
         addend: u64,
     ) -> Open<'b, 'q, T, op::Atomic, Slice<'r>> {
-        let operands = op::Atomic {
-            target,
-            swap_or_add: addend,
-            compare: 0,
-        };
+        let operands = op::Atomic::fetch_add(target, addend);
         self.start(opcode::FETCH_ADD, operands, result)
     }
 
@@ -141,11 +137,7 @@ impl<'b, 'q, T: Routed> Addressed<'b, 'q, T> {
         expected: u64,
         new: u64,
     ) -> Open<'b, 'q, T, op::Atomic, Slice<'r>> {
-        let operands = op::Atomic {
-            target,
-            swap_or_add: new,
-            compare: expected,
-        };
+        let operands = op::Atomic::compare_swap(target, expected, new);
         self.start(opcode::COMPARE_SWAP, operands, result)
     }
 }

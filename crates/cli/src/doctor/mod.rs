@@ -13,7 +13,6 @@ mod text;
 pub use nic::is_simulated;
 
 use serde::Serialize;
-use std::io::Write;
 use std::process::ExitCode;
 
 /// Report this machine's NICs, GPUs and limits, and the cure for each problem
@@ -66,12 +65,14 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let machine = examine();
     let problems = problems::find(&machine);
     let report = Report { machine, problems };
-    let mut out = std::io::stdout().lock();
+    let mut out = String::new();
     if args.json {
-        serde_json::to_writer_pretty(&mut out, &report)?;
-        writeln!(out)?;
+        out = serde_json::to_string_pretty(&report)?
+            + "
+";
     } else {
         text::print(&mut out, &report)?;
     }
+    crate::output::print(&out)?;
     Ok(ExitCode::SUCCESS)
 }

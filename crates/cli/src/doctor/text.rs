@@ -4,7 +4,7 @@ use super::nic::Nic;
 use super::pci::{Distance, Path};
 use super::problems::Severity;
 use super::{Machine, Report};
-use std::io::{Result, Write};
+use std::fmt::{Result, Write};
 
 pub fn size(bytes: u64) -> String {
     let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
@@ -13,7 +13,7 @@ pub fn size(bytes: u64) -> String {
     format!("{} {unit}", bytes >> shift)
 }
 
-fn row(out: &mut impl Write, label: &str, value: &str) -> Result<()> {
+fn row(out: &mut impl Write, label: &str, value: &str) -> Result {
     writeln!(out, "  {label:<16}{value}")
 }
 
@@ -25,7 +25,7 @@ fn answer(value: impl Into<Option<bool>>) -> &'static str {
     (value.into()).map_or("unknown", |yes| if yes { "yes" } else { "no" })
 }
 
-fn host(out: &mut impl Write, Machine { host, .. }: &Machine) -> Result<()> {
+fn host(out: &mut impl Write, Machine { host, .. }: &Machine) -> Result {
     writeln!(out, "Host")?;
     row(out, "kernel", known(&host.kernel))?;
     row(
@@ -40,7 +40,7 @@ fn host(out: &mut impl Write, Machine { host, .. }: &Machine) -> Result<()> {
     row(out, "memlock", &memlock)
 }
 
-fn nic(out: &mut impl Write, nic: &Nic) -> Result<()> {
+fn nic(out: &mut impl Write, nic: &Nic) -> Result {
     let note = if nic.simulated {
         " (the software NIC)"
     } else {
@@ -98,7 +98,7 @@ fn way(path: &Path) -> String {
     format!("through {distance}; {acs}")
 }
 
-fn gpus(out: &mut impl Write, machine: &Machine) -> Result<()> {
+fn gpus(out: &mut impl Write, machine: &Machine) -> Result {
     let cuda = &machine.cuda;
     if cuda.version.is_some() || cuda.driver.is_some() {
         writeln!(out, "\nNVIDIA driver")?;
@@ -129,7 +129,7 @@ fn gpus(out: &mut impl Write, machine: &Machine) -> Result<()> {
     Ok(())
 }
 
-pub fn print(out: &mut impl Write, Report { machine, problems }: &Report) -> Result<()> {
+pub fn print(out: &mut impl Write, Report { machine, problems }: &Report) -> Result {
     host(out, machine)?;
     machine.nics.iter().try_for_each(|it| nic(out, it))?;
     if machine.nics.is_empty() {

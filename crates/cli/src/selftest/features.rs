@@ -1,6 +1,6 @@
 //! The checks of DC, XRC, memory windows and timestamps.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use ringbell::verbs::{
     CompletionOptions, CompletionQueue, Device, Path, QueuePair, Region, SharedReceiveQueue,
 };
@@ -12,11 +12,14 @@ use std::time::{Duration, Instant};
 pub const PATIENCE: Duration = Duration::from_secs(5);
 
 pub fn next(cq: &mut CompletionQueue) -> Result<Outcome> {
-    let (start, mut outcome) = (Instant::now(), None);
-    while cq.poll(1, |next| outcome = Some(next)) == 0 && start.elapsed() < PATIENCE {
+    let start = Instant::now();
+    loop {
+        if let Some(outcome) = cq.poll_one() {
+            return Ok(outcome);
+        }
+        ensure!(start.elapsed() < PATIENCE, "no completion came");
         std::thread::yield_now();
     }
-    outcome.context("no completion came")
 }
 
 /// The next completions, by id.
