@@ -1,8 +1,8 @@
-# Turns ringbell.h into a C program that prints its constants and layouts.
+# Turns the headers into a C program that prints their constants and layouts.
 
 function say(format, values) { printf "printf(\"%s\\n\", %s);\n", format, values }
 
-BEGIN { print "#include <stdio.h>\n#include <ringbell.h>\nint main(void) {" }
+BEGIN { print "#include <stdio.h>\n#include <ringbell_verbs.h>\nint main(void) {" }
 END { print "}" }
 
 /^ *\/\// { next }

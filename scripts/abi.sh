@@ -11,7 +11,7 @@ work=$(mktemp -d)
 trap 'rm -r "$work"' EXIT
 
 # The compiler gives the layouts and values, so they are those that a program would be built with.
-awk -f packaging/abi-probe.awk "$headers/ringbell.h" >"$work/probe.c"
+awk -f packaging/abi-probe.awk "$headers"/*.h >"$work/probe.c"
 gcc -I"$headers" -o "$work/probe" "$work/probe.c"
 "$work/probe" >"$work/facts"
 

@@ -2,6 +2,7 @@
 
 /// The clock behind one queue's timestamps. A CQE does not say which kind it holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Clock {
     /// The device keeps the time of day.
     RealTime,

@@ -56,6 +56,7 @@ pub mod verbs;
 
 pub use arch::Simd;
 #[cfg(feature = "trace")]
+#[doc(hidden)]
 pub use arch::trace;
 pub use clock::{Clock, Cycles};
 pub use error::{AttachError, PostError};

@@ -63,6 +63,9 @@ pub struct ringbell_frame_ring {
 // SAFETY: it starts with its size, and is integers and raw pointers with no padding.
 unsafe impl Growable for ringbell_frame_ring {}
 
+/// In a frame's flags: it is TCP or UDP over IP, and the NIC found its checksums right.
+pub const RINGBELL_FRAME_CHECKSUMS_OK: u32 = 1;
+
 /// A received frame. Its bytes stay in place until `ringbell_frame_release`.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -73,8 +76,10 @@ pub struct ringbell_frame {
     pub timestamp: u64,
     /// Its bytes, or 0 if no frame has arrived.
     pub length: u32,
-    /// 1 if it is TCP or UDP over IP, and the NIC found its checksums right.
-    pub checksums_ok: u32,
+    /// `RINGBELL_FRAME_CHECKSUMS_OK`, or 0. Later versions add flags.
+    pub flags: u32,
+    /// 0. Later fields go here, each with a flag.
+    pub reserved: [u64; 2],
     /// The library's.
     pub opaque: [u64; 2],
 }
@@ -174,7 +179,8 @@ pub extern "C" fn ringbell_frame_poll(
                     offset: frame.offset,
                     timestamp: frame.timestamp,
                     length: frame.len,
-                    checksums_ok: frame.checksums_ok().into(),
+                    flags: RINGBELL_FRAME_CHECKSUMS_OK * u32::from(frame.checksums_ok()),
+                    reserved: [0; 2],
                     opaque: [frame.owner as u64, frame.buffer.into()],
                 },
                 // SAFETY: it is integers.

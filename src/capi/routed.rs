@@ -68,8 +68,8 @@ pub extern "C" fn ringbell_destination_init_xrc(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_xrc_join(
     cq: Option<&mut ringbell_cq>,
-    user_index: u32,
     srq: Option<&ringbell_rq>,
+    user_index: u32,
 ) -> ringbell_result {
     set_up(|| {
         let Queue::Shared(queue) = given(srq)?.queue else {

@@ -54,9 +54,9 @@ pub const RINGBELL_SQ_WINDOWS: u32 = 4;
 
 /// The default signalling: about one request in each half ring is signalled so that space comes
 /// back, and is not reported unless it fails.
-pub const RINGBELL_SIGNAL_KEEP_ALIVE: u32 = 0;
+pub const RINGBELL_SIGNALLING_KEEP_ALIVE: u32 = 0;
 /// Only the caller signals. A ring that is filled without a signal cannot even drain.
-pub const RINGBELL_SIGNAL_MANUAL: u32 = 0xffff_ffff;
+pub const RINGBELL_SIGNALLING_MANUAL: u32 = 0xffff_ffff;
 
 /// A doorbell register. It and all the send queues that ring it belong to one thread at a time.
 pub struct ringbell_doorbell(pub(super) Doorbell);
@@ -383,15 +383,15 @@ pub extern "C" fn ringbell_sq_set_ready(
 /// Signals and reports every `period`th request from now on, besides keeping the queue alive. A
 /// bulk call signals its own last request instead, and starts the count again.
 ///
-/// `period` may also be `RINGBELL_SIGNAL_KEEP_ALIVE` or `RINGBELL_SIGNAL_MANUAL`.
+/// `period` may also be `RINGBELL_SIGNALLING_KEEP_ALIVE` or `RINGBELL_SIGNALLING_MANUAL`.
 #[unsafe(no_mangle)]
 pub extern "C" fn ringbell_sq_set_signalling(
     sq: Option<&mut ringbell_sq>,
     period: u32,
 ) -> ringbell_result {
     let signalling = match period {
-        RINGBELL_SIGNAL_KEEP_ALIVE => Signalling::KeepAlive,
-        RINGBELL_SIGNAL_MANUAL => Signalling::Manual,
+        RINGBELL_SIGNALLING_KEEP_ALIVE => Signalling::KeepAlive,
+        RINGBELL_SIGNALLING_MANUAL => Signalling::Manual,
         _ => Signalling::Every(NonZeroU32::MIN.saturating_add(period - 1)),
     };
     call(|| given(sq).map(|sq| sq.queue().set_signalling(signalling)))

@@ -4,7 +4,7 @@ use core::borrow::Borrow;
 use std::net::Ipv6Addr;
 
 use super::error::matching;
-use super::{Device, Error, LinkLayer, QueuePair, sys};
+use super::{Device, Error, LinkLayer, QueuePair};
 use crate::mlx5::MASK_24;
 use crate::{Doorbell, Transport};
 
@@ -21,7 +21,7 @@ pub struct Address {
     /// The key that datagrams to it must carry.
     pub queue_key: u32,
     /// Its transport, as an `ibv_qp_type`.
-    pub qp_type: u8,
+    pub transport: u8,
     /// How many READs and atomics it can answer at once.
     pub max_reads: u8,
     /// Its port's network.
@@ -49,7 +49,7 @@ impl Address {
         bytes[8..12].copy_from_slice(&self.first_psn.to_be_bytes());
         bytes[12..16].copy_from_slice(&self.queue_key.to_be_bytes());
         bytes[16..20].copy_from_slice(&[
-            self.qp_type,
+            self.transport,
             self.max_reads,
             ethernet.into(),
             self.global.into(),
@@ -69,12 +69,12 @@ impl Address {
             field(bytes, 0) == MAGIC,
             "the peer sent something other than a ringbell address: check the host and port",
         )?;
-        let [qp_type, max_reads, ethernet, global] = field(bytes, 16);
+        let [transport, max_reads, ethernet, global] = field(bytes, 16);
         Ok(Self {
             qp_number: u32::from_be_bytes(field(bytes, 4)),
             first_psn: u32::from_be_bytes(field(bytes, 8)),
             queue_key: u32::from_be_bytes(field(bytes, 12)),
-            qp_type,
+            transport,
             max_reads,
             link_layer: if ethernet != 0 {
                 LinkLayer::Ethernet
@@ -99,7 +99,7 @@ impl Address {
             "the peer's MTU must be a power of two from 256 to 4096",
         )?;
         matching(
-            self.qp_type == peer.qp_type,
+            self.transport == peer.transport,
             "the peer's QP has another transport: both must have the same",
         )?;
         matching(
@@ -114,15 +114,15 @@ impl Address {
 }
 
 impl Device {
-    /// The address of a QP of this device that was made with verbs calls. Its first sequence number
-    /// and its queue key are 0: set them if the QP's are not.
-    pub fn address_of(&self, qp_number: u32, qp_type: sys::ibv_qp_type) -> Address {
+    /// The address of a QP of this device that was made with verbs calls, and has the `ibv_qp_type`
+    /// `transport`. Its first sequence number and its queue key are 0: set them if the QP's are not.
+    pub fn address_of(&self, qp_number: u32, transport: u32) -> Address {
         let port = self.port();
         Address {
             qp_number,
             first_psn: 0,
             queue_key: 0,
-            qp_type: qp_type as u8,
+            transport: transport as u8,
             max_reads: self.0.limits.max_qp_rd_atom.clamp(0, 128) as u8,
             link_layer: port.link_layer,
             global: port.global,

@@ -22,6 +22,10 @@
 //!
 //! Import everything from here. The queues, regions and windows of this module own their hardware
 //! objects, and their namesakes in the crate's root only borrow plain memory.
+//!
+//! The `adopt` and `as_raw` calls take and give pointers to rdma-core's C structs, such as `ibv_qp`.
+//! `cast` them from and to the
+//! types of your own bindings.
 
 mod address;
 pub(crate) mod adopt;
@@ -57,8 +61,8 @@ mod window;
 #[cfg(feature = "xrc")]
 mod xrc;
 
-/// Generated bindings to libibverbs and libmlx5, for adopting objects and for calls that ringbell
-/// does not wrap.
+/// Generated bindings to libibverbs and libmlx5. They follow ringbell's needs, so they are not stable.
+#[doc(hidden)]
 #[allow(
     missing_docs,
     nonstandard_style,

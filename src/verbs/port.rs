@@ -8,6 +8,7 @@ use super::{DeviceOptions, Error, sys};
 
 /// The kind of network that a port is on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum LinkLayer {
     /// InfiniBand.
     InfiniBand,

@@ -169,7 +169,7 @@ impl XrcDomain {
 
 impl<D: Borrow<Doorbell>> QueuePair<XRC, D> {
     /// Connects to the target that a domain made when it [accepted](XrcDomain::accept) this QP.
-    pub fn connect_to(&mut self, target: &Address, path: &Path) -> Result<(), Error> {
+    pub fn connect_with(&mut self, target: &Address, path: &Path) -> Result<(), Error> {
         self.connect_any(target, path)
     }
 }

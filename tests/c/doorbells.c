@@ -49,7 +49,7 @@ CASE(flags_reach_the_control_segment)
     attach_rings(RINGBELL_RC);
     uint64_t flags[] = {0, RINGBELL_SIGNAL, RINGBELL_SOLICIT, RINGBELL_FENCE};
     uint8_t bits[] = {0, MLX5_WQE_CTRL_CQ_UPDATE, MLX5_WQE_CTRL_SOLICITED, MLX5_WQE_CTRL_FENCE};
-    OK(ringbell_sq_set_signalling(rings.sq, RINGBELL_SIGNAL_MANUAL));
+    OK(ringbell_sq_set_signalling(rings.sq, RINGBELL_SIGNALLING_MANUAL));
     for (int i = 0; i < 4; i++) {
         OK(ringbell_send(rings.sq, &rings.word, 1, flags[i]));
         OK(ringbell_write(rings.sq, &rings.word, &rings.to, 1, flags[i] | RINGBELL_IMMEDIATE(~i)));
@@ -63,7 +63,7 @@ CASE(flags_reach_the_control_segment)
 
 CASE(signalling_is_automatic_periodic_or_manual)
 {
-    uint32_t periods[] = {RINGBELL_SIGNAL_KEEP_ALIVE, 4, RINGBELL_SIGNAL_MANUAL};
+    uint32_t periods[] = {RINGBELL_SIGNALLING_KEEP_ALIVE, 4, RINGBELL_SIGNALLING_MANUAL};
     int signals[] = {2, 4, 0}, reports[] = {0, 4, 0};
     for (size_t mode = 0; mode < COUNT(periods); mode++) {
         attach_rings(RINGBELL_RC);

@@ -12,7 +12,7 @@ const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libringbell_sim
 
 /// Run a program on a software ConnectX, with no NIC, root or kernel module
 ///
-/// CMD and its children see the device mlx5_0 through the stock libibverbs and libmlx5. Processes
+/// COMMAND and its children see the device mlx5_0 through the stock libibverbs and libmlx5. Processes
 /// of one user on the same fabric reach each other, also across separate `ringbell sim` commands.
 #[derive(clap::Args)]
 pub struct Args {
@@ -50,7 +50,7 @@ pub struct Args {
     watch_buffers: bool,
 
     /// The program and its arguments
-    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+    #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
 }
 

@@ -46,7 +46,7 @@ impl<D: Borrow<Doorbell>> DcQp for QueuePair<DC, D> {
 
 impl<D: Borrow<Doorbell>> ConnectedQp for QueuePair<XRC, D> {
     fn connect(&mut self, peer: &Address, path: &Path) -> Result<(), Error> {
-        self.connect_to(peer, path)
+        self.connect_with(peer, path)
     }
 
     fn connect_over(&mut self, _: &mut TcpStream, _: &Path) -> Result<(), Error> {

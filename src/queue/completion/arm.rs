@@ -7,6 +7,7 @@ use crate::mlx5::{ARM_REGISTER, MASK_24, arm_doorbell, arm_record};
 
 /// Which completions raise an event.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Wake {
     /// The next one.
     #[default]

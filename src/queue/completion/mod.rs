@@ -39,6 +39,7 @@ use crate::{
 
 /// Who keeps a completion queue from overrunning, which would kill it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Capacity {
     /// ringbell does. Each queue reserves its whole depth when it is attached, since a failed QP
     /// completes every request, signalled or not.

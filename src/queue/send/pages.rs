@@ -29,6 +29,7 @@ impl PageList<'_> {
 
 /// Which pages of a WRITE carry an immediate. Each that does consumes one of the peer's receives.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum PageImmediate {
     /// None does.
     #[default]

@@ -130,7 +130,7 @@ pub fn xrc(device: &Device) -> Result<()> {
     let (mut receives, number) = domain.receive_queue(&mut cq, &Default::default())?;
     let mut qp = device.queue_pair::<XRC>().create_sender(&mut cq)?;
     let target = domain.accept(&qp.address(), &Path::default())?;
-    qp.connect_to(&target.address(), &Path::default())?;
+    qp.connect_with(&target.address(), &Path::default())?;
     let to = XrcDestination::new(number);
     every_operation(device, (&mut qp, &to), &mut receives, &mut cq)
 }

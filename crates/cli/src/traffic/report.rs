@@ -166,7 +166,7 @@ impl Report<'_> {
                 "Number_of_qps": self.test.qp,
                 "TX_depth": self.test.tx_depth,
                 "BW_unit": if self.output.gbits { "Gb/sec" } else { "MiB/sec" },
-                "software_nic": crate::doctor::is_simulated(self.device.name()),
+                "simulated": crate::doctor::is_simulated(self.device.name()),
                 "verified": self.test.verify,
             },
             // perftest keeps only its last size, under this key.
