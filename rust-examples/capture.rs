@@ -42,6 +42,7 @@ fn capture(path: &str, count: usize, send: bool) -> Result<usize> {
         strides: 512,
         stride_bytes: 128,
         destination: None,
+        ..Default::default()
     };
     let inbox = device.allocate(options.region_len(), Access::LOCAL_WRITE)?;
     let mut frames = device.frame_queue(&inbox, &options)?;

@@ -41,6 +41,7 @@ mod clock;
 pub mod cuda;
 mod error;
 mod mlx5;
+mod more;
 #[allow(unsafe_code)]
 mod queue;
 #[allow(unsafe_code)]

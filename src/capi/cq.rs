@@ -89,6 +89,7 @@ impl ringbell_completion_ring {
             first_index: self.first_index,
             uar: self.uar.cast(),
             cq_number: self.cq_number,
+            ..Default::default()
         })
     }
 }

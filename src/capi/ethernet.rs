@@ -150,6 +150,7 @@ pub unsafe extern "C" fn ringbell_frame_queue_attach(
             record: ring.record,
             strides: ring.strides,
             stride_bytes: ring.stride_bytes,
+            ..Default::default()
         };
         let Attached { handle, queue } = place.write(Attached {
             handle: MaybeUninit::uninit(),

@@ -206,6 +206,7 @@ pub unsafe extern "C" fn ringbell_rq_attach(
             record: ring.record,
             depth: ring.depth,
             first_index: ring.first_index,
+            ..Default::default()
         };
         // SAFETY: the caller vouches for the ring.
         let queue = unsafe { cq.attach_receive(&ring, lines) }?;
@@ -278,6 +279,7 @@ pub unsafe extern "C" fn ringbell_srq_attach(
             depth: ring.depth,
             several_cqs: has(RINGBELL_SRQ_SEVERAL_CQS),
             first_index: ring.first_index,
+            ..Default::default()
         };
         // SAFETY: the caller vouches for the ring.
         let queue = unsafe { SharedReceiveQueue::attach(&ring, lines) }?;

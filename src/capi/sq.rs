@@ -292,6 +292,7 @@ pub unsafe extern "C" fn ringbell_sq_attach(
             results_in_cqe: has(RINGBELL_SQ_RESULTS_IN_CQE),
             windows: has(RINGBELL_SQ_WINDOWS),
             first_index: given.first_index,
+            ..Default::default()
         };
         // SAFETY: the caller vouches for the ring, its transport and the doorbell.
         let mut queue = unsafe {

@@ -32,6 +32,8 @@ pub struct ReceiveRing {
     pub depth: u32,
     /// The index of the next entry that the NIC expects: 0 on a new QP.
     pub first_index: u32,
+    #[doc(hidden)]
+    pub _more: crate::more::More,
 }
 
 impl ReceiveRing {

@@ -43,6 +43,8 @@ pub struct SharedReceiveRing {
     pub several_cqs: bool,
     /// The count in the doorbell record: 0 on a new queue.
     pub first_index: u32,
+    #[doc(hidden)]
+    pub _more: crate::more::More,
 }
 
 impl SharedReceiveRing {

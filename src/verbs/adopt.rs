@@ -25,6 +25,8 @@ pub struct Adoption<'q> {
     pub shared: Option<&'q SharedReceiveQueue>,
     /// It was created with `MLX5DV_QP_CREATE_ALLOW_SCATTER_TO_CQE`, which no query reveals.
     pub results_in_cqe: bool,
+    #[doc(hidden)]
+    pub _more: crate::more::More,
 }
 
 pub(super) type Adopted<T, D> = (QueuePair<T, D>, Option<ReceiveQueue>);
@@ -110,6 +112,7 @@ impl Device {
             mut receive_cq,
             shared,
             results_in_cqe,
+            ..
         } = adoption;
         // SAFETY: the QP is live.
         let made = unsafe { handle.raw().read() };
@@ -147,6 +150,7 @@ impl Device {
             results_in_cqe,
             windows: self.0.limits.max_mw > 0,
             first_index: 0,
+            ..Default::default()
         };
         let receive_ring = ReceiveRing {
             qp_number: made.qp_num,
@@ -156,6 +160,7 @@ impl Device {
             record: rings.dbrec,
             depth: limits.max_recv_wr.min(rings.rq.wqe_cnt),
             first_index: 0,
+            ..Default::default()
         };
         let doorbell = doorbell(rings.bf.reg.cast(), rings.bf.size as usize)?;
         let parts = Arc::new(QpParts {

@@ -28,6 +28,8 @@ pub struct CompletionOptions {
     pub events: bool,
     /// Timestamps, in real time if the device offers that: see [`CompletionQueue::clock`].
     pub timestamps: bool,
+    #[doc(hidden)]
+    pub _more: crate::more::More,
 }
 
 pub(super) fn create_cq(
@@ -72,6 +74,7 @@ pub(super) unsafe fn ring_of(
         first_index: 0,
         uar: exposed.cq_uar.cast(),
         cq_number: exposed.cqn,
+        ..Default::default()
     })
 }
 

@@ -68,6 +68,8 @@ pub struct Path {
     /// The `min_rnr_timer` code for how long the peer waits before such a retry. The default is
     /// 12, which is 0.64 ms.
     pub receiver_delay: u8,
+    #[doc(hidden)]
+    pub _more: crate::more::More,
 }
 
 impl Default for Path {
@@ -80,6 +82,7 @@ impl Default for Path {
             retries: 7,
             receiver_retries: 7,
             receiver_delay: 12,
+            _more: crate::more::More,
         }
     }
 }

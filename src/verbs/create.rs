@@ -369,6 +369,7 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
             receive_cq: self.receive_cq,
             shared,
             results_in_cqe: false,
+            ..Default::default()
         };
         // SAFETY: the QP is new and ours alone, and was created with these limits.
         let (mut qp, receives) =

@@ -25,6 +25,8 @@ pub struct DeviceOptions {
     pub gid_index: Option<u8>,
     /// How many writable host regions may exist at once, 16,384 by default.
     pub max_regions: u32,
+    #[doc(hidden)]
+    pub _more: crate::more::More,
 }
 
 impl Default for DeviceOptions {
@@ -34,6 +36,7 @@ impl Default for DeviceOptions {
             port: 1,
             gid_index: None,
             max_regions: 1 << 14,
+            _more: crate::more::More,
         }
     }
 }

@@ -25,6 +25,8 @@ pub struct FrameOptions {
     /// Take the frames for this address, which the kernel then does not get. The default is a copy
     /// of every frame that the port sends or receives.
     pub destination: Option<[u8; 6]>,
+    #[doc(hidden)]
+    pub _more: crate::more::More,
 }
 
 impl Default for FrameOptions {
@@ -34,6 +36,7 @@ impl Default for FrameOptions {
             strides: 1,
             stride_bytes: 2048,
             destination: None,
+            _more: crate::more::More,
         }
     }
 }
@@ -162,6 +165,7 @@ impl Device {
                 record: exposed.dbrec,
                 strides: options.strides,
                 stride_bytes: options.stride_bytes,
+                ..Default::default()
             };
             let storage = Lines::new(FrameRing::lines(ring.entries));
             let completions = ring_of(self, &cq, Capacity::Reserved)?;

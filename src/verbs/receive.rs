@@ -58,6 +58,8 @@ pub struct SharedOptions {
     pub max_slices: u32,
     /// Its QPs may complete on different completion queues. That costs an atomic add a receive.
     pub several_cqs: bool,
+    #[doc(hidden)]
+    pub _more: crate::more::More,
 }
 
 impl Default for SharedOptions {
@@ -66,6 +68,7 @@ impl Default for SharedOptions {
             depth: 128,
             max_slices: 1,
             several_cqs: false,
+            _more: crate::more::More,
         }
     }
 }
@@ -170,6 +173,7 @@ pub(crate) fn shared_ring(
         depth: depth.min(exposed.tail),
         several_cqs,
         first_index: 0,
+        ..Default::default()
     })
 }
 

@@ -173,6 +173,7 @@ impl Rig {
             uar: pointer(raw.uar),
             cq_number: raw.cqn,
             first_index: shape.first_index,
+            ..Default::default()
         };
         (raw, ring)
     }
@@ -227,6 +228,7 @@ impl Rig {
             results_in_cqe: shape.results_in_cqe,
             windows: shape.windows,
             first_index: shape.first_index,
+            ..Default::default()
         }
     }
 
@@ -239,6 +241,7 @@ impl Rig {
             record: pointer(qp.record),
             depth: shape.receive_depth,
             first_index: shape.first_index,
+            ..Default::default()
         }
     }
 
@@ -296,6 +299,7 @@ impl Rig {
             depth: shape.receive_depth.min(raw.ring.count - 1),
             several_cqs: false,
             first_index: shape.first_index,
+            ..Default::default()
         };
         (raw, ring)
     }

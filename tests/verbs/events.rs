@@ -2,16 +2,19 @@
 
 use std::os::fd::AsRawFd;
 
-use ringbell::verbs::CompletionQueue;
+use ringbell::verbs::{CompletionOptions, CompletionQueue};
 use ringbell::{Inline, RC, Wake};
 use ringbell_sim::Profile;
 
 use crate::{Rig, assert_says, connect};
 
-const EVENTS: ringbell::verbs::CompletionOptions = ringbell::verbs::CompletionOptions {
-    events: true,
-    timestamps: false,
-};
+fn with_events(rig: &Rig) -> CompletionQueue {
+    let options = CompletionOptions {
+        events: true,
+        ..Default::default()
+    };
+    rig.device.completion_queue_with(1024, &options).unwrap()
+}
 
 /// Waits for the descriptor to be readable, for `milliseconds` at most.
 fn readable(cq: &CompletionQueue, milliseconds: i32) -> bool {
@@ -27,7 +30,7 @@ fn readable(cq: &CompletionQueue, milliseconds: i32) -> bool {
 #[test]
 fn the_descriptor_is_readable_from_the_wanted_completion_until_the_next_arm() {
     let rig = Rig::new(Profile::INFINIBAND);
-    let mut cq = rig.device.completion_queue_with(1024, &EVENTS).unwrap();
+    let mut cq = with_events(&rig);
     let (mut a, _) = rig.device.queue_pair::<RC>().create(&mut cq).unwrap();
     let (mut b, mut receives) = rig.device.queue_pair::<RC>().create(&mut cq).unwrap();
     connect(&mut a, &mut b);
@@ -48,7 +51,7 @@ fn the_descriptor_is_readable_from_the_wanted_completion_until_the_next_arm() {
 #[test]
 fn no_wake_up_is_lost_while_the_nic_races_the_sleeper() {
     let rig = Rig::new(Profile::INFINIBAND);
-    let mut cq = rig.device.completion_queue_with(1024, &EVENTS).unwrap();
+    let mut cq = with_events(&rig);
     let (mut qp, _) = rig.device.queue_pair::<RC>().create(&mut cq).unwrap();
     qp.connect(&qp.address()).unwrap();
     let _running = rig.nic.sim().spawn();

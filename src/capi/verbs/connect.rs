@@ -231,7 +231,7 @@ pub(super) unsafe fn read_path(path: *const ringbell_path) -> Result<Path, ringb
     }
     // SAFETY: passed on to the caller.
     match unsafe { read_sized(path) }? {
-        path if path.reserved == 0 => Ok(convert_path!(path => Path {})),
+        path if path.reserved == 0 => Ok(convert_path!(path => Path { ..Default::default() })),
         _ => Err(RINGBELL_BAD_ARGUMENT),
     }
 }

@@ -102,6 +102,7 @@ unsafe fn make(
             gid_index: Some(byte("gid_index", asked.gid_index)?)
                 .filter(|_| has(RINGBELL_DEVICE_GID_INDEX)),
             max_regions: chosen(asked.max_regions).unwrap_or(usual.max_regions),
+            ..Default::default()
         })?;
         device.write(leak(ringbell_device(opened)).as_ptr());
         Ok(())

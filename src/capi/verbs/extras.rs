@@ -229,6 +229,7 @@ pub unsafe extern "C" fn ringbell_frame_queue_create(
             strides: chosen(asked.strides).unwrap_or(usual.strides),
             stride_bytes: chosen(asked.stride_bytes).unwrap_or(usual.stride_bytes),
             destination: asked.destination.cast::<[u8; 6]>().as_ref().copied(),
+            ..Default::default()
         };
         let made = leak(device.frame_queue(&region.view, &options)?);
         let (core, verbs) = (HasCore::core(made), Some(made));

@@ -292,6 +292,7 @@ unsafe fn adopt<T: Erase>(
         receive_cq: queues.receive_cq,
         shared: queues.shared,
         results_in_cqe: asked.flags & RINGBELL_QP_RESULTS_IN_CQE != 0,
+        ..Default::default()
     };
     // SAFETY: the caller vouches for the QP, and says who else rings its register.
     unsafe {

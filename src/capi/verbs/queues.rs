@@ -77,8 +77,14 @@ pub extern "C" fn ringbell_cq_create(
         let (device, cq) = (&given(device)?.0, given(cq)?);
         let has = known_flags(flags, RINGBELL_CQ_EVENTS | RINGBELL_CQ_TIMESTAMPS)?;
         let (events, timestamps) = (has(RINGBELL_CQ_EVENTS), has(RINGBELL_CQ_TIMESTAMPS));
-        let queue =
-            device.completion_queue_with(capacity, &CompletionOptions { events, timestamps });
+        let queue = device.completion_queue_with(
+            capacity,
+            &CompletionOptions {
+                events,
+                timestamps,
+                ..Default::default()
+            },
+        );
         cq.write(ringbell_cq::owning(queue?));
         Ok(())
     })
@@ -176,6 +182,7 @@ pub extern "C" fn ringbell_srq_create(
             depth: chosen(depth).unwrap_or(usual.depth),
             max_slices: chosen(max_slices).unwrap_or(usual.max_slices),
             several_cqs: several_cqs(flags)?,
+            ..Default::default()
         })?;
         srq.write(ringbell_rq::owning(queue));
         Ok(())

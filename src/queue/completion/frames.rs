@@ -30,6 +30,8 @@ pub struct FrameRing {
     pub strides: u32,
     /// The bytes in a stride, or in a buffer that takes one frame.
     pub stride_bytes: u32,
+    #[doc(hidden)]
+    pub _more: crate::more::More,
 }
 
 impl FrameRing {

@@ -72,6 +72,8 @@ pub struct CompletionRing {
     pub uar: *mut u8,
     /// Its number (`cqn`). Only arming needs it.
     pub cq_number: u32,
+    #[doc(hidden)]
+    pub _more: crate::more::More,
 }
 
 impl CompletionRing {

@@ -94,6 +94,8 @@ pub struct SendRing {
     pub windows: bool,
     /// The index of the next block that the NIC expects: 0 on a new QP.
     pub first_index: u32,
+    #[doc(hidden)]
+    pub _more: crate::more::More,
 }
 
 impl SendRing {

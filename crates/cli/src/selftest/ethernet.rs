@@ -16,6 +16,7 @@ pub fn check(device: &Device, strides: u32) -> Result<()> {
         // Room for the jumbo frames of other traffic.
         stride_bytes: if strides == 1 { 16384 } else { 64 },
         destination: None,
+        ..Default::default()
     };
     let inbox = device.allocate(options.region_len(), Access::LOCAL_WRITE)?;
     let mut frames = device.frame_queue(&inbox, &options)?;
