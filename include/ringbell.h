@@ -60,6 +60,9 @@ struct ibv_srq;
 // In `ringbell_registration::flags`: only the NIC may touch the memory, as with a GPU's.
 #define RINGBELL_REGION_DEVICE_MEMORY 1
 
+// The bytes at the start of a received datagram's buffer, which are kept for a routing header.
+#define RINGBELL_DATAGRAM_HEADER 40
+
 // The length of a `ringbell_remote_region` on the wire.
 #define RINGBELL_REMOTE_REGION_BYTES 24
 
@@ -107,10 +110,10 @@ struct ibv_srq;
 
 // The default signalling: about one request in each half ring is signalled so that space comes
 // back, and is not reported unless it fails.
-#define RINGBELL_SIGNAL_KEEP_ALIVE 0
+#define RINGBELL_SIGNALLING_KEEP_ALIVE 0
 
 // Only the caller signals. A ring that is filled without a signal cannot even drain.
-#define RINGBELL_SIGNAL_MANUAL 4294967295
+#define RINGBELL_SIGNALLING_MANUAL 4294967295
 
 // A flag of a shared receive queue: its QPs may complete on different completion queues. That
 // costs an atomic add a receive.
@@ -207,6 +210,9 @@ struct ibv_srq;
 
 // The bytes of a frame's inline header.
 #define RINGBELL_FRAME_HEADER 18
+
+// In a frame's flags: it is TCP or UDP over IP, and the NIC found its checksums right.
+#define RINGBELL_FRAME_CHECKSUMS_OK 1
 
 // A flag of a device: `gid_index` is set.
 #define RINGBELL_DEVICE_GID_INDEX 1
@@ -876,8 +882,10 @@ typedef struct ringbell_frame {
   uint64_t timestamp;
   // Its bytes, or 0 if no frame has arrived.
   uint32_t length;
-  // 1 if it is TCP or UDP over IP, and the NIC found its checksums right.
-  uint32_t checksums_ok;
+  // `RINGBELL_FRAME_CHECKSUMS_OK`, or 0. Later versions add flags.
+  uint32_t flags;
+  // 0. Later fields go here, each with a flag.
+  uint64_t reserved[2];
   // The library's.
   uint64_t opaque[2];
 } ringbell_frame;
@@ -1226,7 +1234,7 @@ RINGBELL_API enum ringbell_result ringbell_sq_set_ready(struct ringbell_sq *sq, 
 // Signals and reports every `period`th request from now on, besides keeping the queue alive. A
 // bulk call signals its own last request instead, and starts the count again.
 //
-// `period` may also be `RINGBELL_SIGNAL_KEEP_ALIVE` or `RINGBELL_SIGNAL_MANUAL`.
+// `period` may also be `RINGBELL_SIGNALLING_KEEP_ALIVE` or `RINGBELL_SIGNALLING_MANUAL`.
 RINGBELL_API
 enum ringbell_result ringbell_sq_set_signalling(struct ringbell_sq *sq,
                                                 uint32_t period);
@@ -1576,8 +1584,8 @@ enum ringbell_result ringbell_destination_init_xrc(uint32_t srq_number,
 // `user_index` is the number in bytes 33 to 35 of its CQEs. A DC target needs `ringbell_srq_join`.
 RINGBELL_API
 enum ringbell_result ringbell_xrc_join(struct ringbell_cq *cq,
-                                       uint32_t user_index,
-                                       const struct ringbell_rq *srq);
+                                       const struct ringbell_rq *srq,
+                                       uint32_t user_index);
 
 // Parts with an XRC receive queue whose senders have stopped. `report` gets its completions that
 // have not been polled.
@@ -1858,10 +1866,6 @@ enum ringbell_result ringbell_qp_connect(struct ringbell_qp *qp,
                                          const struct ringbell_address *peer,
                                          const struct ringbell_path *path);
 
-// Exchanges addresses over a blocking stream socket with a peer that does the same, and connects.
-// On return the peer is connected too, so it is safe to send. The socket stays open. RC and UC.
-RINGBELL_API enum ringbell_result ringbell_qp_connect_over(struct ringbell_qp *qp, int socket);
-
 // Allows requests if the QP has reached RTS by other means, such as rdma_cm, and says whether it
 // has.
 RINGBELL_API enum ringbell_result ringbell_qp_refresh(struct ringbell_qp *qp, bool *ready);
@@ -1886,6 +1890,25 @@ enum ringbell_result ringbell_qp_reply_destination(struct ringbell_qp *qp,
 // The verbs object, for calls that ringbell does not wrap, or null for a null QP. Do not post to
 // it or reset it.
 RINGBELL_API struct ibv_qp *ringbell_qp_verbs(struct ringbell_qp *qp);
+
+// Exchanges addresses over a blocking stream socket with a peer that does the same, and connects on
+// `path`, which may be null. On return the peer is connected too, so it is safe to send. The socket
+// stays open. RC and UC.
+RINGBELL_API
+enum ringbell_result ringbell_qp_connect_over(struct ringbell_qp *qp,
+                                              int socket,
+                                              const struct ringbell_path *path);
+
+// Describes a region to a peer that calls `ringbell_remote_receive_over`, on a blocking stream
+// socket.
+RINGBELL_API
+enum ringbell_result ringbell_remote_send_over(const struct ringbell_remote_region *remote,
+                                               int socket);
+
+// Waits for the description that a peer gives to `ringbell_remote_send_over`.
+RINGBELL_API
+enum ringbell_result ringbell_remote_receive_over(int socket,
+                                                  struct ringbell_remote_region *remote);
 
 // Ends an object. Destroy a window before the region that it is bound to. Null is ignored.
 RINGBELL_API void ringbell_object_destroy(struct ringbell_object *object);
