@@ -289,3 +289,40 @@ CASE(a_queue_leaves_only_its_own_completion_queue)
     OK(ringbell_srq_leave(rings.cq, QP, collect, &seen));
     CHECK(seen.count == 1 && seen.list[0].id == 4 && rq_info(srq).outstanding == 0);
 }
+
+// Its CQEs name the QP that the message came through, which is not attached.
+static void complete_on_xrc(uint32_t user_index, uint16_t counter)
+{
+    complete(MLX5_CQE_RESP_SEND, counter)->srqn_uidx = htobe32(user_index);
+}
+
+CASE(an_xrc_queue_is_found_by_its_user_index)
+{
+    enum { INDEX = 0xabcdef };
+    describe_rings(RINGBELL_RC);
+    ringbell_rq *srq = attach_shared();
+    uint32_t room = ringbell_cq_unreserved(rings.cq);
+    REFUSES(NULL_POINTER, ringbell_xrc_join(NULL, srq, INDEX));
+    REFUSES(NULL_POINTER, ringbell_xrc_join(rings.cq, NULL, INDEX));
+    REFUSES(NULL_POINTER, ringbell_xrc_leave(NULL, INDEX, NULL, NULL));
+    REFUSES(BAD_GEOMETRY, ringbell_xrc_join(rings.cq, srq, 1 << 24));
+    REFUSES(NOT_ATTACHED, ringbell_xrc_leave(rings.cq, INDEX, NULL, NULL));
+    OK(ringbell_xrc_join(rings.cq, srq, INDEX));
+    REFUSES(BAD_GEOMETRY, ringbell_xrc_join(rings.cq, srq, INDEX));
+    EQUAL(ringbell_cq_unreserved(rings.cq), room - rings.shared_ring.depth);
+
+    for (uint64_t id = 10; id < 12; id++)
+        OK(ringbell_receive(srq, &rings.word, 1, id));
+    complete_on_xrc(INDEX, 0);
+    ringbell_completion done = poll_one();
+    CHECK(done.result == RINGBELL_OK && done.id == 10 && done.operation == RINGBELL_OP_RECEIVE);
+    complete_on_xrc(INDEX - 1, 1);
+    GIVES(BAD_ENTRY_UNKNOWN_QP, poll_one().result);
+
+    complete_on_xrc(INDEX, 1);
+    struct reports seen = {0};
+    OK(ringbell_xrc_leave(rings.cq, INDEX, collect, &seen));
+    CHECK(seen.count == 1 && seen.list[0].id == 11 && rq_info(srq).outstanding == 0);
+    EQUAL(ringbell_poll(rings.cq, &done, 1), 0);
+    EQUAL(ringbell_cq_unreserved(rings.cq), room);
+}

@@ -130,6 +130,8 @@ CASE(a_plain_frame_queue_runs_past_its_counter_and_reports_failures)
 {
     ringbell_frame_ring ring;
     ringbell_frame_queue *queue = frame_queue(1, &ring);
+    GIVES(MISMATCH, ringbell_frame_queue_clock(queue, &(ringbell_clock){0}));
+    GIVES(MISMATCH, ringbell_frame_queue_destroy(queue));
     ringbell_frame frame;
     for (uint32_t nth = 0; nth < 70000; nth++) {
         produce(MLX5_CQE_RESP_SEND, 0, nth, 60);

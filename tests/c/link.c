@@ -18,6 +18,13 @@ ringbell_device *device(void)
     return opened;
 }
 
+bool is_ethernet(void)
+{
+    ringbell_device_info info = {.size = sizeof info};
+    OK(ringbell_device_query(device(), &info));
+    return info.ethernet;
+}
+
 struct end open_end(ringbell_qp_options options, uint32_t cq_flags)
 {
     static uint32_t noise = 1;

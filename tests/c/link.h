@@ -19,6 +19,7 @@ struct end {
 
 // Opened once, and closed at exit.
 ringbell_device *device(void);
+bool is_ethernet(void);
 
 // The memory of each end has a pattern of its own.
 struct end open_end(ringbell_qp_options options, uint32_t cq_flags);

@@ -15,13 +15,6 @@ struct loop {
     ringbell_window window;
 };
 
-static bool is_ethernet(ringbell_cq *cq)
-{
-    struct ibv_port_attr port;
-    EQUAL(ibv_query_port(ringbell_cq_verbs(cq)->context, 1, &port), 0);
-    return port.link_layer == IBV_LINK_LAYER_ETHERNET;
-}
-
 static struct loop open_loop(uint32_t transport)
 {
     struct loop it = {.end = open_end((ringbell_qp_options){.transport = transport}, 0)};
@@ -127,7 +120,7 @@ CASE(each_pair_of_the_documented_table_works_or_is_refused)
     ringbell_cq *cq;
     ringbell_qp *qp;
     OK(ringbell_cq_create(device(), 512, 0, &cq));
-    if (!is_ethernet(cq)) {
+    if (!is_ethernet()) {
         ringbell_qp_options options = SIZED(ringbell_qp_options, .transport = RINGBELL_ETHERNET);
         GIVES(UNSUPPORTED, ringbell_qp_create(device(), cq, &options, &qp));
         BECAUSE("InfiniBand port");
@@ -139,7 +132,7 @@ CASE(each_pair_of_the_documented_table_works_or_is_refused)
     while (fgets(line, sizeof line, page) && strncmp(line, "|---", 4)) {}
     for (const struct row *row = rows; row < rows + COUNT(rows); row++) {
         CHECK(fgets(line, sizeof line, page) && !strncmp(strtok(line, "|") + 1, row->name, strlen(row->name)));
-        for (size_t column = 0; column < COUNT(columns) - !is_ethernet(cq); column++)
+        for (size_t column = 0; column < COUNT(columns) - !is_ethernet(); column++)
             try_row(row, columns[column], !strcmp(strtok(NULL, "|"), " yes "));
     }
     CHECK(fgets(line, sizeof line, page) && *line == '\n');
@@ -174,7 +167,7 @@ CASE(dc_sends_to_libmlx5_and_receives_from_it)
     struct ibv_mr *mr = ibv_reg_mr(pd, theirs, 500, IBV_ACCESS_LOCAL_WRITE);
     struct ibv_qp_attr attributes = {
         .port_num = 1, .path_mtu = IBV_MTU_4096, .timeout = 14, .max_rd_atomic = 1,
-        .ah_attr = {.dlid = 1, .port_num = 1, .is_global = is_ethernet(ours.end.cq), .grh.hop_limit = 1}};
+        .ah_attr = {.dlid = 1, .port_num = 1, .is_global = is_ethernet(), .grh.hop_limit = 1}};
     EQUAL(ibv_query_gid(context, 1, 0, &attributes.ah_attr.grh.dgid), 0);
     struct ibv_ah *path = ibv_create_ah(pd, &attributes.ah_attr);
 

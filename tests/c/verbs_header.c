@@ -2,12 +2,16 @@
 
 #include "link.h"
 #include <errno.h>
+#include <poll.h>
 #include <ringbell_verbs.h>
+#include <sched.h>
 
 static struct {
     struct ibv_pd *pd;
+    struct ibv_comp_channel *channel;
     struct ibv_cq *cq;
     struct ibv_mr *mr;
+    struct ibv_ah_attr path;
     struct ibv_ah *self;
     char buffer[4096];
 } v;
@@ -19,9 +23,10 @@ static void open_verbs(void)
     ibv_free_device_list(list);
     struct ibv_port_attr port;
     CHECK(context && !ibv_query_port(context, 1, &port));
-    struct ibv_ah_attr path = {.dlid = port.lid, .port_num = 1, .is_global = 1, .grh.hop_limit = 1};
-    CHECK(!ibv_query_gid(context, 1, 0, &path.grh.dgid) && (v.pd = ibv_alloc_pd(context)));
-    CHECK((v.cq = ibv_create_cq(context, 63, NULL, NULL, 0)) && (v.self = ibv_create_ah(v.pd, &path)));
+    v.path = (struct ibv_ah_attr){.dlid = port.lid, .port_num = 1, .is_global = 1, .grh.hop_limit = 1};
+    CHECK(!ibv_query_gid(context, 1, 0, &v.path.grh.dgid) && (v.pd = ibv_alloc_pd(context)));
+    CHECK(v.channel = ibv_create_comp_channel(context));
+    CHECK((v.cq = ibv_create_cq(context, 63, NULL, v.channel, 0)) && (v.self = ibv_create_ah(v.pd, &v.path)));
     CHECK(v.mr = ibv_reg_mr(v.pd, v.buffer, sizeof v.buffer, IBV_ACCESS_LOCAL_WRITE));
 }
 
@@ -29,7 +34,7 @@ static void close_verbs(void)
 {
     struct ibv_context *context = v.pd->context;
     CHECK(!ringbell_ibv_destroy_cq(v.cq) && !ibv_destroy_ah(v.self) && !ibv_dereg_mr(v.mr));
-    CHECK(!ibv_dealloc_pd(v.pd) && !ibv_close_device(context));
+    CHECK(!ibv_destroy_comp_channel(v.channel) && !ibv_dealloc_pd(v.pd) && !ibv_close_device(context));
 }
 
 static void make_ready(struct ibv_qp *qp)
@@ -140,5 +145,80 @@ CASE(verbs_an_srq_outlasts_its_qps)
     EQUAL(ringbell_ibv_destroy_qp(qp), 0);
     OK(ringbell_ibv_detach_srq(srq));
     EQUAL(ibv_destroy_srq(srq), 0);
+    close_verbs();
+}
+
+static struct ibv_qp *create_with_builder(struct ibv_pd *pd, struct ibv_qp_init_attr *plain)
+{
+    struct ibv_qp_init_attr_ex init = {.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+                                       .pd = pd, .send_ops_flags = IBV_QP_EX_WITH_SEND};
+    memcpy(&init, plain, offsetof(struct ibv_qp_init_attr_ex, comp_mask));
+    return ringbell_ibv_create_qp_ex(pd->context, &init);
+}
+
+CASE(verbs_an_extended_qp_wakes_its_cq_and_survives_a_resize)
+{
+    open_verbs();
+    struct ibv_qp *qp = datagram_qp(create_with_builder, NULL);
+    CHECK(ringbell_ibv_is_attached(qp) && ibv_qp_to_qp_ex(qp));
+
+    struct pollfd event = {v.channel->fd, POLLIN, 0};
+    EQUAL(ringbell_ibv_req_notify_cq(v.cq, 0), 0);
+    EQUAL(poll(&event, 1, 0), 0);
+    loop_back(qp, 1);
+    EQUAL(poll(&event, 1, 120000), 1);
+    struct ibv_cq *woken;
+    CHECK(!ibv_get_cq_event(v.channel, &woken, &(void *){0}) && woken == v.cq);
+    ibv_ack_cq_events(v.cq, 1);
+
+    // The completion that raised the event is still waiting.
+    EQUAL(ringbell_ibv_resize_cq(v.cq, 200), 0);
+    CHECK(v.cq->cqe >= 200);
+    completes(1, 2);
+    for (uint64_t id = 2; id < 150; id++) {
+        loop_back(qp, id);
+        completes(id, 2);
+    }
+    EQUAL(ringbell_ibv_destroy_qp(qp), 0);
+    close_verbs();
+}
+
+// Whether a small message to a new QP comes inside its CQE. Its two CQEs will be at `entries`.
+static bool scatters_to_cqe(volatile struct mlx5_cqe64 *entries)
+{
+    struct ibv_qp_init_attr init = {NULL, v.cq, v.cq, NULL, {8, 8, 1, 1, 0}, IBV_QPT_UC, 0};
+    struct ibv_qp *qp = ringbell_ibv_create_qp(v.pd, &init);
+    CHECK(qp);
+    int masks[] = {IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
+                   IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN, IBV_QP_SQ_PSN};
+    for (int step = 0; step < 3; step++) {
+        struct ibv_qp_attr attr = {.qp_state = IBV_QPS_INIT + step, .port_num = 1, .ah_attr = v.path,
+                                   .path_mtu = IBV_MTU_1024, .dest_qp_num = qp->qp_num};
+        EQUAL(ringbell_ibv_modify_qp(qp, &attr, IBV_QP_STATE | masks[step]), 0);
+    }
+    memset(v.buffer, 0, 128);
+    strcpy(v.buffer, "small");
+    loop_back(qp, 1);
+
+    // Until the poll, only the NIC can have filled the buffer. Its CQEs come after the data.
+    while (entries[1].op_own >> 4 == MLX5_CQE_INVALID)
+        sched_yield();
+    bool scattered = !v.buffer[64];
+    completes(1, 2);
+    CHECK(!strcmp(v.buffer + 64, "small") && !ringbell_ibv_destroy_qp(qp));
+    return scattered;
+}
+
+CASE(verbs_device_memory_turns_scatter_off_until_it_is_detached)
+{
+    open_verbs();
+    struct mlx5dv_cq ring = {0};
+    EQUAL(mlx5dv_init_obj(&(struct mlx5dv_obj){.cq = {v.cq, &ring}}, MLX5DV_OBJ_CQ), 0);
+    struct mlx5_cqe64 *entries = ring.buf;
+    GIVES(NULL_POINTER, ringbell_ibv_detach_mr(NULL));
+    OK(ringbell_ibv_attach_mr(v.mr, (uintptr_t)v.buffer, RINGBELL_IBV_DEVICE_MEMORY));
+    CHECK(!scatters_to_cqe(entries));
+    OK(ringbell_ibv_detach_mr(v.mr));
+    CHECK(scatters_to_cqe(entries + 2));
     close_verbs();
 }
