@@ -1,8 +1,8 @@
 # Tests of the C library, each against an installed copy.
 
-.PHONY: test-prefix test-c test-c-examples test-install test-freestanding test-cargo-packages
+.PHONY: test-prefix test-c test-c-examples test-c-samples test-install test-freestanding test-cargo-packages
 
-TESTS += test-c test-c-examples test-install test-freestanding
+TESTS += test-c test-c-examples test-c-samples test-install test-freestanding
 
 TEST_PREFIX = $(C_DIR)/prefix
 INSTALL_DEBUG = $(MAKE) --silent install COMMAND=$(TARGET_DIR)/debug/ringbell
@@ -19,13 +19,16 @@ test-prefix: library
 test-c: test-prefix
 	$(CC) -std=gnu11 -g -Wall -Wextra -Werror -o $(C_DIR)/cases tests/c/*.c -pthread \
 		$$($(INSTALLED) pkg-config --cflags --libs ringbell libmlx5 libibverbs)
-	$(C_ON_SIM) --profile roce -- $(C_DIR)/cases $(CASE)
+	$(C_ON_SIM) --profile roce,no-real-time -- $(C_DIR)/cases $(CASE)
 	$(C_ON_SIM) -- valgrind --quiet --fair-sched=yes --error-exitcode=1 --leak-check=full \
 		--show-leak-kinds=definite --errors-for-leak-kinds=definite --suppressions=tests/c/valgrind.supp \
 		$(C_DIR)/cases $(CASE)
 
 test-c-examples: test-prefix test-examples
 	$(INSTALLED) tests/packaging/examples.sh $(C_DIR)/examples $(TARGET_DIR)/debug/examples
+
+test-c-samples: test-prefix
+	$(INSTALLED) tests/packaging/samples.sh $(C_DIR)/samples
 
 test-install: test-prefix
 	$(INSTALLED) tests/packaging/install.sh $(C_DIR)/install $(INSTALL_DEBUG)

@@ -2,8 +2,7 @@
 //!
 //! ```no_run
 //! use ringbell::cuda::Gpu;
-//! use ringbell::verbs::Device;
-//! use ringbell::{Access, RC};
+//! use ringbell::verbs::{Access, Device, RC};
 //!
 //! # fn main() -> Result<(), Box<dyn std::error::Error>> {
 //! let device = Device::open()?;

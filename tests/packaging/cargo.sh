@@ -30,3 +30,6 @@ if cargo tree --edges normal,build | grep -E 'bindgen|clang|pkg-config| cc '; th
 fi
 CC=false CLANG_PATH=/nonexistent LIBCLANG_PATH=/nonexistent PKG_CONFIG=false cargo build
 $on_sim target/debug/user | grep 'written straight into your memory'
+
+sed -n '/^```rust/,/^```$/p' ../unpacked/README.md | grep -v '^```' >src/main.rs
+$on_sim cargo run
