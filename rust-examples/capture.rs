@@ -12,8 +12,7 @@ use std::error::Error;
 use std::fs::File;
 use std::io::{BufWriter, Write};
 
-use ringbell::verbs::{Device, FrameOptions};
-use ringbell::{Access, Ethernet, FRAME_HEADER};
+use ringbell::verbs::{Access, Device, Ethernet, FRAME_HEADER, FrameOptions};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -43,6 +42,7 @@ fn capture(path: &str, count: usize, send: bool) -> Result<usize> {
         strides: 512,
         stride_bytes: 128,
         destination: None,
+        ..Default::default()
     };
     let inbox = device.allocate(options.region_len(), Access::LOCAL_WRITE)?;
     let mut frames = device.frame_queue(&inbox, &options)?;

@@ -25,13 +25,11 @@ pub struct Adoption<'q> {
     pub shared: Option<&'q SharedReceiveQueue>,
     /// It was created with `MLX5DV_QP_CREATE_ALLOW_SCATTER_TO_CQE`, which no query reveals.
     pub results_in_cqe: bool,
+    #[doc(hidden)]
+    pub _more: crate::more::More,
 }
 
 pub(super) type Adopted<T, D> = (QueuePair<T, D>, Option<ReceiveQueue>);
-
-pub(super) fn qp_type<T: Transport>() -> sys::ibv_qp_type {
-    T::QP_TYPE
-}
 
 /// DC, XRC and Ethernet QPs have no receive queue.
 pub(crate) fn only_sends<T: Transport>() -> bool {
@@ -78,7 +76,7 @@ impl Device {
         let made = unsafe { qp.read() };
         self.require_own(made.context)?;
         matching(
-            made.qp_type == qp_type::<T>(),
+            made.qp_type == T::QP_TYPE,
             "the QP has another transport: adopt it as the one that it was created as",
         )?;
         let (_, initial) = query(self, &handle)?;
@@ -114,6 +112,7 @@ impl Device {
             mut receive_cq,
             shared,
             results_in_cqe,
+            ..
         } = adoption;
         // SAFETY: the QP is live.
         let made = unsafe { handle.raw().read() };
@@ -149,8 +148,9 @@ impl Device {
             },
             atomics: self.0.atomics(),
             results_in_cqe,
-            windows: self.attributes().max_mw > 0,
+            windows: self.0.limits.max_mw > 0,
             first_index: 0,
+            ..Default::default()
         };
         let receive_ring = ReceiveRing {
             qp_number: made.qp_num,
@@ -160,6 +160,7 @@ impl Device {
             record: rings.dbrec,
             depth: limits.max_recv_wr.min(rings.rq.wqe_cnt),
             first_index: 0,
+            ..Default::default()
         };
         let doorbell = doorbell(rings.bf.reg.cast(), rings.bf.size as usize)?;
         let parts = Arc::new(QpParts {

@@ -28,6 +28,8 @@ pub struct CompletionOptions {
     pub events: bool,
     /// Timestamps, in real time if the device offers that: see [`CompletionQueue::clock`].
     pub timestamps: bool,
+    #[doc(hidden)]
+    pub _more: crate::more::More,
 }
 
 pub(super) fn create_cq(
@@ -72,6 +74,7 @@ pub(super) unsafe fn ring_of(
         first_index: 0,
         uar: exposed.cq_uar.cast(),
         cq_number: exposed.cqn,
+        ..Default::default()
     })
 }
 
@@ -174,6 +177,15 @@ impl CompletionQueue {
     #[inline(always)]
     pub fn poll(&mut self, max: usize, deliver: impl FnMut(Outcome)) -> usize {
         self.core.poll(max, deliver)
+    }
+
+    /// The next outcome, if there is one. It suits code that would leave the closure of
+    /// [`poll`](Self::poll) by `?` or `await`. For many outcomes that call costs less.
+    #[inline]
+    pub fn poll_one(&mut self) -> Option<Outcome> {
+        let mut next = None;
+        self.core.poll(1, |outcome| next = Some(outcome));
+        next
     }
 
     /// Counts WRITEs by their immediates, and refills `receives`: see
