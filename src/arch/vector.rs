@@ -123,12 +123,9 @@ pub(crate) trait Vectors {
 /// The largest of each of two arrays of one length, or 0.
 #[inline(always)]
 pub(crate) fn largest(arrays: [&[u32]; 2]) -> [u32; 2] {
+    let [first, second] = arrays;
     #[cfg(target_arch = "x86_64")]
-    if let [first, second] = arrays
-        && first.len() >= 8
-        && first.len() == second.len()
-        && avx2_probe::get()
-    {
+    if first.len() >= 8 && first.len() == second.len() && avx2_probe::get() {
         // SAFETY: the CPU has AVX2, and both arrays have that many elements, at least 8.
         return unsafe { super::avx2::largest(first.as_ptr(), second.as_ptr(), first.len()) };
     }
@@ -136,5 +133,5 @@ pub(crate) fn largest(arrays: [&[u32]; 2]) -> [u32; 2] {
     fn portable(array: &[u32]) -> u32 {
         array.iter().fold(0, |largest, &next| next.max(largest))
     }
-    arrays.map(portable)
+    [portable(first), portable(second)]
 }

@@ -306,7 +306,8 @@ pub unsafe extern "C" fn ringbell_region_attach(
 }
 
 /// Ends a region however it was made, and undoes what that call did. No poll touches its memory
-/// afterwards, though requests may still name it. Null is ignored.
+/// afterwards. First finish the requests that name it, since a later region may get its key. Null is
+/// ignored.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_region_release(region: *mut ringbell_region) {
     // SAFETY: the caller gives up the handle, whose owner says how it was made.

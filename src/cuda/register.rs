@@ -41,8 +41,24 @@ impl Device {
 
     /// Registers a cudarc slice in place, and keeps it. It first waits for the slice's pending
     /// work. On failure the slice comes back with the error.
+    ///
+    /// The NIC may write any bytes, so each pattern of them must be a valid element:
+    ///
+    /// ```
+    /// # use {cudarc::driver::CudaSlice, ringbell::{Access, verbs::Device}};
+    /// fn register(device: &Device, weights: CudaSlice<f32>) {
+    ///     let _ = device.register_gpu(weights, Access::all());
+    /// }
+    /// ```
+    ///
+    /// ```compile_fail
+    /// # use {cudarc::driver::CudaSlice, ringbell::{Access, verbs::Device}};
+    /// fn register(device: &Device, flags: CudaSlice<bool>) {
+    ///     let _ = device.register_gpu(flags, Access::all());
+    /// }
+    /// ```
     #[allow(clippy::result_large_err)]
-    pub fn register_gpu<T>(
+    pub fn register_gpu<T: bytemuck::AnyBitPattern>(
         &self,
         slice: CudaSlice<T>,
         access: Access,

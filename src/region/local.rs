@@ -38,8 +38,9 @@ pub struct Registration {
 /// The NIC may write a region at any time, so safe code copies bytes in and out and never holds a
 /// reference to them. Only host regions offer that.
 ///
-/// A region may be dropped while requests still name it. They fail, and neither the NIC nor the
-/// poller touches the memory again.
+/// Once a region is dropped, neither the NIC nor the poller touches its memory. But Linux gives its
+/// key to a later region, often at the same address, and a request or a peer that still has the key
+/// then reaches that one. So first drain or drop the QPs whose requests name it.
 #[derive(Debug)]
 pub struct Region<'t, M = HostMemory> {
     registration: Registration,

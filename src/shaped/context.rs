@@ -31,16 +31,16 @@ pub(super) struct Context {
     pub stock: sys::ibv_context_ops,
     pub alloc_parent: crate::verbs::create::AllocParent,
     pub decide: Option<Decide>,
-    pub atomics: bool,
     pub windows: bool,
     trials: OnceLock<Trials>,
 }
 
-/// What only scratch objects can tell. A program that makes no QP is spared them.
+/// What only the kernel and scratch objects can tell. A program that makes no QP is spared them.
 pub(super) struct Trials {
     pub private_index: PrivateIndex,
     /// What the NIC writes under this key goes nowhere.
     pub null_key: Option<u32>,
+    pub atomics: bool,
 }
 
 impl Context {
@@ -58,9 +58,13 @@ pub unsafe fn prepare(context: *mut sys::ibv_context) -> Result<(), Error> {
     unsafe {
         let taken = of(context);
         if taken.trials.get().is_none() {
+            let mut limits = sys::ibv_device_attr::default();
+            let code = api()?.ibv_query_device(context, &mut limits);
+            status("ibv_query_device", code)?;
             let _another_thread_was_first = taken.trials.set(Trials {
                 private_index: PrivateIndex::find(context, &taken.stock)?,
                 null_key: null_key(api()?, context),
+                atomics: limits.atomic_cap != sys::IBV_ATOMIC_NONE,
             });
         }
     }
@@ -110,14 +114,10 @@ pub unsafe fn take(context: *mut sys::ibv_context, decide: Option<Decide>) -> Re
         }
         refuse_signatures("MLX5_QP_SIGNATURE")?;
         refuse_signatures("MLX5_SRQ_SIGNATURE")?;
-        let mut limits = sys::ibv_device_attr::default();
-        let code = api.ibv_query_device(context, &mut limits);
-        status("ibv_query_device", code)?;
         let taken = Context {
             stock: *table,
             alloc_parent: (*extended(context)).alloc_parent_domain,
             decide,
-            atomics: limits.atomic_cap != sys::IBV_ATOMIC_NONE,
             windows: (*table).bind_mw.is_some(),
             trials: OnceLock::new(),
         };

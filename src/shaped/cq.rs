@@ -11,7 +11,7 @@ use std::vec::Vec;
 use super::interpreter::Interpreter;
 use super::lock::Lock;
 use super::srq::Srq;
-use super::{context, expose, locked, memory, poll};
+use super::{context, locked, memory, poll};
 use crate::queue::completion::verbs_rules::{Listing, VerbsRules};
 use crate::verbs::error::matching;
 use crate::verbs::handle::{Lines, api};
@@ -222,22 +222,12 @@ impl Poller {
     }
 }
 
-/// This also stops libmlx5 from removing a QP's entries when that is reset or destroyed.
+/// The ring from `index` on. Only libmlx5 arms it.
 pub(super) unsafe fn ring_of(cq: *mut sys::ibv_cq, index: u32) -> Result<CompletionRing, Error> {
-    let (mut request, mut exposed) = (sys::mlx5dv_obj::default(), sys::mlx5dv_cq::default());
-    (request.cq.in_, request.cq.out) = (cq, &raw mut exposed);
-    // SAFETY: the queue is live, and the output is zeroed.
-    unsafe { expose(request, sys::MLX5DV_OBJ_CQ) }?;
-    Ok(CompletionRing {
-        buffer: exposed.buf.cast(),
-        entries: exposed.cqe_cnt,
-        entry_bytes: exposed.cqe_size,
-        record: exposed.dbrec,
-        capacity: Capacity::Unchecked,
-        first_index: index,
-        cq_number: exposed.cqn,
-        ..Default::default()
-    })
+    // SAFETY: passed on to the caller.
+    let mut ring = unsafe { crate::verbs::completion::ring_of(cq, Capacity::Unchecked) }?;
+    (ring.first_index, ring.uar) = (index, core::ptr::null_mut());
+    Ok(ring)
 }
 
 /// Refuses a CQ of libmlx5 that reports what the extended calls here do not.

@@ -30,20 +30,12 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use register::Register;
 
-use crate::verbs::error::status;
-use crate::verbs::handle::api;
-use crate::verbs::{Error, sys};
+use crate::verbs::Error;
+use crate::verbs::handle::expose;
 
 /// No panic leaves these locks' data half changed.
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Asks libmlx5 for the rings of the objects that `request` points to.
-unsafe fn expose(mut request: sys::mlx5dv_obj, kind: u32) -> Result<(), Error> {
-    // SAFETY: the caller gives a live object and a zeroed output.
-    let code = unsafe { api()?.mlx5dv_init_obj(&mut request, kind.into()) };
-    status("mlx5dv_init_obj", code)
 }
 
 /// The nearest `errno` value, for calls that answer as verbs does.

@@ -150,7 +150,8 @@ unsafe fn sender(
     rings: &mlx5dv_qp,
     settings: Settings,
 ) -> Result<Side<Sender>, Error> {
-    // SAFETY: the QP is live. The ring is as libmlx5 described it, and the storage is kept with it.
+    // SAFETY: the QP is live, and its CQ is attached, so its context is prepared. The ring is as
+    // libmlx5 described it, and the storage is kept with it.
     unsafe {
         let (limits, signal_all) = settings.created.map_or_else(|| query(qp), Ok)?;
         let context = context::of((*qp).context);
@@ -165,7 +166,7 @@ unsafe fn sender(
             ..Default::default()
         };
         let storage = Lines::new(UncheckedQueue::lines(ring.blocks));
-        let rules = Rules::new((*qp).qp_type, &limits, signal_all, context.atomics);
+        let rules = Rules::new((*qp).qp_type, &limits, signal_all, context.trials().atomics);
         let sender = Sender {
             queue: UncheckedQueue::new(&ring, storage.lend())?,
             quick: Quick::table(&rules, settings.register.is_contended),

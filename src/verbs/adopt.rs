@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::create::DomainParts;
 use super::error::matching;
-use super::handle::{Handle, Lines};
+use super::handle::{Handle, Lines, expose};
 use super::member::{Closer, Member};
 use super::queue_pair::{QpParts, query};
 use super::{CompletionQueue, Device, Error, QueuePair, ReceiveQueue, SharedReceiveQueue, sys};
@@ -131,7 +131,7 @@ impl Device {
         let (mut request, mut rings) = (sys::mlx5dv_obj::default(), sys::mlx5dv_qp::default());
         (request.qp.in_, request.qp.out) = (handle.raw(), &raw mut rings);
         // SAFETY: the QP is live, and the output is zeroed.
-        unsafe { self.0.expose(request, sys::MLX5DV_OBJ_QP) }?;
+        unsafe { expose(request, sys::MLX5DV_OBJ_QP) }?;
         let send_ring = SendRing {
             qp_number: made.qp_num,
             buffer: rings.sq.buf.cast(),
@@ -193,10 +193,15 @@ impl Device {
         let receives =
             receives.inspect_err(|_| cq.core.detach_sender(parts.number, &mut |_| {}))?;
         let closer = Closer::default();
-        for cq in core::iter::once(cq).chain(receive_cq) {
+        let (has_receives, has_one_cq) =
+            (shared.is_some() || receives.is_some(), receive_cq.is_none());
+        for (cq, sends) in core::iter::once((cq, true)).chain(receive_cq.zip(Some(false))) {
+            let receives = has_receives && (has_one_cq || !sends);
             cq.attached.push(Member {
                 key: parts.number,
-                shared: shared.is_some(),
+                sends,
+                receives,
+                shared: receives && shared.is_some(),
                 closed: closer.0.clone(),
                 _rings: parts.clone(),
             });

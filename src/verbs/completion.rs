@@ -8,7 +8,7 @@ use std::vec::Vec;
 
 use super::channel::Channel;
 use super::error::in_range;
-use super::handle::{Handle, Lines};
+use super::handle::{Handle, Lines, expose};
 use super::member::Member;
 use super::timestamps::Timestamps;
 use super::{Device, Error, SharedReceiveQueue, sys};
@@ -54,17 +54,18 @@ pub(super) fn create_cq(
     handle.ok_or_else(|| Error::last_pinning("ibv_create_cq"))
 }
 
+/// This also stops libmlx5 from removing a QP's entries when that is reset or destroyed.
+///
 /// # Safety
-/// The queue is a live one of `device`.
-pub(super) unsafe fn ring_of(
-    device: &Device,
-    handle: &Handle<sys::ibv_cq>,
+/// The queue is a live one of libmlx5.
+pub(crate) unsafe fn ring_of(
+    cq: *mut sys::ibv_cq,
     capacity: Capacity,
 ) -> Result<CompletionRing, Error> {
     let (mut request, mut exposed) = (sys::mlx5dv_obj::default(), sys::mlx5dv_cq::default());
-    (request.cq.in_, request.cq.out) = (handle.raw(), &raw mut exposed);
+    (request.cq.in_, request.cq.out) = (cq, &raw mut exposed);
     // SAFETY: the queue is live, and the output is zeroed.
-    unsafe { device.0.expose(request, sys::MLX5DV_OBJ_CQ) }?;
+    unsafe { expose(request, sys::MLX5DV_OBJ_CQ) }?;
     Ok(CompletionRing {
         buffer: exposed.buf.cast(),
         entries: exposed.cqe_cnt,
@@ -149,7 +150,7 @@ impl CompletionQueue {
         capacity: Capacity,
     ) -> Result<Self, Error> {
         // SAFETY: passed on to the caller.
-        let ring = unsafe { ring_of(device, &handle, capacity) }?;
+        let ring = unsafe { ring_of(handle.raw(), capacity) }?;
         let room = 8;
         let storage = Lines::new(CompletionRing::lines(room));
         // SAFETY: libmlx5 described the ring. It, the table and the storage are all kept with the
@@ -264,8 +265,12 @@ impl CompletionQueue {
         while let Some(qp) = self.attached.get(index) {
             if qp.closed.load(Acquire) && wanted(&self.core, qp) {
                 // If `report` panics, the QP is still listed and so still alive.
-                self.core.detach_sender(qp.key, report);
-                self.core.detach_receiver(qp.key, report);
+                if qp.sends {
+                    self.core.detach_sender(qp.key, report);
+                }
+                if qp.receives {
+                    self.core.detach_receiver(qp.key, report);
+                }
                 self.attached.swap_remove(index);
             } else {
                 index += 1;

@@ -3,7 +3,7 @@
 use core::borrow::Borrow;
 
 use super::error::{in_range, matching};
-use super::handle::Handle;
+use super::handle::{Handle, expose};
 use super::queue_pair::query;
 use super::{Address, Device, Error, LinkLayer, QueuePair, sys};
 use crate::{Access, Connected, Destination, Doorbell, Transport, UD};
@@ -228,7 +228,7 @@ impl Device {
             let handle = Handle::own(created, context.api.ibv_destroy_ah)
                 .ok_or_else(|| Error::last("ibv_create_ah"))?;
             (request.ah.in_, request.ah.out) = (handle.raw(), &raw mut exposed);
-            context.expose(request, sys::MLX5DV_OBJ_AH)?;
+            expose(request, sys::MLX5DV_OBJ_AH)?;
             Ok(exposed.av.cast::<[u8; 48]>().read())
         }
     }

@@ -95,6 +95,8 @@ impl Device {
         let closer = Closer::default();
         cq.attached.push(Member {
             key: address.qp_number,
+            sends: false,
+            receives: true,
             shared: true,
             closed: closer.0.clone(),
             _rings: receives.parts.clone(),

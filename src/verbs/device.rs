@@ -73,16 +73,6 @@ impl Context {
         // SAFETY: the table does not move, being in an `Arc`, and the caller keeps it alive.
         unsafe { &*core::ptr::from_ref(&self.regions) }
     }
-
-    /// Asks libmlx5 for the rings of the objects that `request` points to.
-    ///
-    /// # Safety
-    /// For each bit of `kinds`, `request` has a live object of this device and a zeroed output.
-    pub unsafe fn expose(&self, mut request: sys::mlx5dv_obj, kinds: u32) -> Result<(), Error> {
-        // SAFETY: passed on to the caller.
-        let code = unsafe { self.api.mlx5dv_init_obj(&mut request, kinds.into()) };
-        status("mlx5dv_init_obj", code)
-    }
 }
 
 /// # Safety

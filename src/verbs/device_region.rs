@@ -17,7 +17,7 @@ use crate::{Access, DeviceMemory};
 /// Registered device memory. It has the methods of [`ringbell::Region`](crate::Region), less those
 /// that touch its bytes.
 ///
-/// Dropping it deregisters the memory. Requests that still name it fail.
+/// Dropping it deregisters the memory. First finish the requests that name it.
 pub struct DeviceRegion {
     view: crate::Region<'static, DeviceMemory>,
     handle: Handle<sys::ibv_mr>,

@@ -4,7 +4,7 @@ use core::fmt;
 
 use super::completion::{create_cq, ring_of};
 use super::error::{in_range, matching, status};
-use super::handle::{Handle, Lines, extended};
+use super::handle::{Handle, Lines, expose, extended};
 use super::timestamps::Timestamps;
 use super::{Device, Error, LinkLayer, sys};
 use crate::{Capacity, Clock, CompletionError, Frame, FrameRing, PostError, Region};
@@ -153,7 +153,7 @@ impl Device {
             // This clears the record, so it comes before the first post.
             status("ibv_modify_wq", modify(queue.raw(), &mut ready))?;
             (object.rwq.in_, object.rwq.out) = (queue.raw(), &raw mut exposed);
-            self.0.expose(object, sys::MLX5DV_OBJ_RWQ)?;
+            expose(object, sys::MLX5DV_OBJ_RWQ)?;
             matching(
                 exposed.wqe_cnt == options.buffers,
                 "libmlx5 makes no ring so small: ask for 4 buffers or more",
@@ -168,7 +168,7 @@ impl Device {
                 ..Default::default()
             };
             let storage = Lines::new(FrameRing::lines(ring.entries));
-            let completions = ring_of(self, &cq, Capacity::Reserved)?;
+            let completions = ring_of(cq.raw(), Capacity::Reserved)?;
             let core = crate::FrameQueue::attach(&ring, &completions, region, storage.lend())?;
             let (table, qp) = self.front_of(&queue)?;
             Ok(FrameQueue {

@@ -8,6 +8,10 @@ use std::sync::Arc;
 pub(super) struct Member {
     /// What the core knows it by.
     pub key: u32,
+    /// Which of its queues complete here. A DC target frees its number when it is dropped, so the
+    /// other queue under that key may be another member's.
+    pub sends: bool,
+    pub receives: bool,
     /// Its receives come from a shared queue.
     pub shared: bool,
     pub closed: Arc<AtomicBool>,

@@ -30,7 +30,7 @@
 mod address;
 pub(crate) mod adopt;
 mod channel;
-mod completion;
+pub(crate) mod completion;
 mod connect;
 #[cfg(feature = "capi-all")]
 pub(crate) mod cores;

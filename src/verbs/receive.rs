@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::adopt::refuse_signatures;
 use super::error::{in_range, matching, status};
-use super::handle::{Handle, Lines};
+use super::handle::{Handle, Lines, expose};
 use super::member::{Closer, Keep};
 use super::queue_pair::QpParts;
 use super::{Device, Error, sys};
@@ -190,7 +190,7 @@ impl SharedReceiveQueue {
         let (mut request, mut exposed) = (sys::mlx5dv_obj::default(), sys::mlx5dv_srq::default());
         (request.srq.in_, request.srq.out) = (handle.raw(), &raw mut exposed);
         // SAFETY: the queue is live, and the output is zeroed.
-        unsafe { device.0.expose(request, sys::MLX5DV_OBJ_SRQ) }?;
+        unsafe { expose(request, sys::MLX5DV_OBJ_SRQ) }?;
         let ring = shared_ring(&exposed, depth, several_cqs)?;
         let storage = Lines::new(SharedReceiveRing::lines(ring.entries));
         // SAFETY: libmlx5 described the ring. This handle and each QP keep it and the storage.

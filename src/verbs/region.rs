@@ -12,7 +12,8 @@ use crate::{Access, LocalKey, Registration, RemoteKey};
 
 /// Registered host memory. It has the methods of [`ringbell::Region`](crate::Region).
 ///
-/// Dropping it deregisters the memory and then frees it. Requests that still name it fail.
+/// Dropping it deregisters the memory and then frees it. First finish the requests that name it:
+/// see [`ringbell::Region`](crate::Region).
 pub struct Region {
     // Fields drop in order: pollers are shut out first, then the NIC.
     view: crate::Region<'static>,

@@ -128,6 +128,8 @@ impl XrcDomain {
         };
         cq.attached.push(Member {
             key: key_of(index),
+            sends: false,
+            receives: true,
             shared: true,
             closed: queue.xrc.insert(Closer::default()).0.clone(),
             _rings: queue.parts.clone(),

@@ -156,3 +156,40 @@ fn a_panic_in_reap_repeats_no_message() {
     assert!(std::panic::catch_unwind(reap).is_err());
     assert_eq!(rig.settle(&mut cq), []);
 }
+
+#[cfg(feature = "dc")]
+#[test]
+fn a_dropped_dc_target_and_a_sender_with_its_number_are_reaped_apart() {
+    for sender_goes_first in [false, true] {
+        let rig = Rig::new(Profile::INFINIBAND);
+        let (device, sim) = (&rig.device, rig.nic.sim());
+        let mut cq = device.completion_queue(1024).unwrap();
+        let mut shared = device.shared_receive_queue(&Default::default()).unwrap();
+        shared.batch().push(&[], 1).unwrap();
+        let target = device.dc_target(&shared, &mut cq, 7).unwrap();
+        let address = target.address();
+        let mut first = (device.queue_pair::<ringbell::DC>().create_sender(&mut cq)).unwrap();
+        let to = first.destination(&address, 7, &Default::default()).unwrap();
+        first.batch().to(&to).send(Inline(&[])).push().unwrap();
+        sim.run();
+        drop(target);
+
+        sim.reuse_qp_numbers();
+        let mut heir = (device.queue_pair::<ringbell::DC>().create_sender(&mut cq)).unwrap();
+        assert_eq!(heir.address().qp_number, address.qp_number);
+        let heir = if sender_goes_first {
+            drop(heir);
+            // This reaps the heir, and must leave the target's message.
+            let _another = device.queue_pair::<RC>().create_sender(&mut cq).unwrap();
+            None
+        } else {
+            heir.batch().nop().signal(2).push().unwrap();
+            Some(heir)
+        };
+        let mut ids = Vec::new();
+        cq.reap(|outcome| ids.push(outcome.unwrap().id()));
+        assert_eq!(ids, [1]);
+        let later = rig.settle(&mut cq).into_iter().map(|it| it.unwrap().id());
+        assert!(later.eq(heir.is_some().then_some(2)));
+    }
+}

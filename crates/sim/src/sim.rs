@@ -167,6 +167,11 @@ impl Sim {
         Ok(self.lock().engine.qp(qpn)?.setup.user_index)
     }
 
+    /// Gives the next QP the lowest number that is free, as a NIC may.
+    pub fn reuse_qp_numbers(&self) {
+        self.lock().engine.qpns_issued = 0;
+    }
+
     /// The numbers of a QP's send CQ and receive CQ.
     pub fn cqs_of(&self, qpn: u32) -> Result<(u32, u32)> {
         let setup = self.lock().engine.qp(qpn)?.setup;

@@ -123,9 +123,8 @@ impl Entries {
         // libmlx5 leaves owner bits that look ready. With these, that bit alone tells an empty ring.
         for index in entries.lap() {
             let (entry, vacant) = (entries.at(index), Tail::vacant(entries.owner_at(index)));
-            if let old = entry.tail()
-                && old.opcode() == opcode::INVALID
-            {
+            let old = entry.tail();
+            if old.opcode() == opcode::INVALID {
                 // SAFETY: the word is in the ring, and aligned.
                 let word = unsafe { AtomicU64::from_ptr(entry.tail_pointer().cast()) };
                 // If this fails, the NIC has just written the entry.

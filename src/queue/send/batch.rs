@@ -4,8 +4,9 @@ use core::fmt;
 use core::marker::PhantomData;
 use core::mem::ManuallyDrop;
 
+use super::Destination;
 use super::encoder::{Cursor, Encoder, Work, Wrap};
-use super::op::{self, Destination, Operands};
+use super::op::{self, Operands};
 use super::poster::Poster;
 use super::request::Request;
 use crate::arch;

@@ -5,6 +5,7 @@ mod bulk;
 mod credits;
 #[cfg(feature = "dc")]
 pub(crate) mod dc;
+mod destination;
 mod encoder;
 #[cfg(feature = "capi")]
 pub(crate) mod erased;
@@ -35,7 +36,7 @@ use core::marker::PhantomData;
 pub use batch::Batch;
 pub use bulk::Transfer;
 pub use credits::Signalling;
-pub use op::Destination;
+pub use destination::Destination;
 pub use pages::{PageImmediate, PageList, Pages};
 pub(super) use poster::Poster;
 pub use request::Request;

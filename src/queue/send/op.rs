@@ -1,10 +1,8 @@
 //! The operations that a [`Request`](crate::Request) can be. They appear only in its type.
 
-use core::fmt;
-
-use super::AtomicOrder;
+use super::{AtomicOrder, Destination};
 use crate::arch::{self, Segment};
-use crate::mlx5::wqe::{self, ADDRESS_VECTOR_BYTES};
+use crate::mlx5::wqe;
 use crate::queue::payload::{Direction, Estimate, PayloadLimits};
 use crate::{Access, PostError, RemoteAddress};
 
@@ -43,9 +41,17 @@ mod private {
         }
 
         /// A quick test that implies `check`.
-        fn admits(&self, size: Estimate, limits: &Limits) -> bool;
+        #[inline(always)]
+        fn admits(&self, size: Estimate, _: &Limits) -> bool {
+            size.is_usual()
+        }
+
         /// Says why a payload of `bytes`, within the queue's message limit, cannot be posted.
-        fn check(&self, bytes: u32, limits: &Limits) -> Result<(), PostError>;
+        #[inline(always)]
+        fn check(&self, _bytes: u32, _: &Limits) -> Result<(), PostError> {
+            Ok(())
+        }
+
         /// Yields `SEGMENTS` segments.
         fn encode(&self, put: impl FnMut(Segment));
     }
@@ -110,16 +116,6 @@ impl Operands for Send {
     const SEGMENTS: u32 = 0;
 
     #[inline(always)]
-    fn admits(&self, size: Estimate, _: &Limits) -> bool {
-        size.is_usual()
-    }
-
-    #[inline(always)]
-    fn check(&self, _: u32, _: &Limits) -> Result<(), PostError> {
-        Ok(())
-    }
-
-    #[inline(always)]
     fn encode(&self, _: impl FnMut(Segment)) {}
 }
 
@@ -132,11 +128,6 @@ impl Operands for Nop {
     }
 
     #[inline(always)]
-    fn check(&self, _: u32, _: &Limits) -> Result<(), PostError> {
-        Ok(())
-    }
-
-    #[inline(always)]
     fn encode(&self, _: impl FnMut(Segment)) {}
 }
 
@@ -146,11 +137,6 @@ impl Operands for SendTo<'_> {
     #[inline(always)]
     fn admits(&self, size: Estimate, limits: &Limits) -> bool {
         size.at_most(limits.message.into())
-    }
-
-    #[inline(always)]
-    fn check(&self, _: u32, _: &Limits) -> Result<(), PostError> {
-        Ok(())
     }
 
     #[inline(always)]
@@ -231,31 +217,5 @@ impl Operands for Atomic {
     fn encode(&self, mut put: impl FnMut(Segment)) {
         put(self.target.segment);
         put(Segment::new(wqe::atomic(self.swap_or_add, self.compare)));
-    }
-}
-
-/// Where a datagram goes, ready to be copied into requests.
-#[derive(Clone, Copy)]
-pub struct Destination {
-    pub(crate) segments: [Segment; 3],
-}
-
-impl Destination {
-    /// Joins an address handle's vector (`*mlx5dv_ah::av`) with a QP's number and queue key.
-    #[inline]
-    pub fn new(address_vector: [u8; ADDRESS_VECTOR_BYTES], qp_number: u32, queue_key: u32) -> Self {
-        // SAFETY: both types are 48 bytes of which any pattern is valid.
-        let [first, second, third]: [Segment; 3] = unsafe { core::mem::transmute(address_vector) };
-        let first = Segment::new(wqe::address_datagram(first.words(), qp_number, queue_key));
-        Self {
-            segments: [first, second, third],
-        }
-    }
-}
-
-impl fmt::Debug for Destination {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let qp_number = u32::from_be(self.segments[0].words()[1] as u32) & crate::mlx5::MASK_24;
-        write!(f, "Destination(QP {qp_number:#x})")
     }
 }

@@ -4,14 +4,14 @@
 use core::mem::ManuallyDrop;
 
 use super::encoder::Work;
-use super::op::{Limits, Operands};
+use super::op::Operands;
 use super::stepwise::Place;
 use super::{Batch, Poster, SendRing, Signalling};
 use crate::arch::Segment;
 use crate::mlx5::wqe::Data;
 use crate::queue::completion::verbs_rules::Listing;
 use crate::queue::ledger::{Audience, Position};
-use crate::queue::payload::{Direction, Estimate, Payload, PayloadLimits, Size};
+use crate::queue::payload::{Direction, Payload, PayloadLimits, Size};
 use crate::{AttachError, Binding, Doorbell, PostError, RC, RemoteKey, Storage};
 
 /// A request but for its payload: the control segment's opcode, flags and immediate, and the `N`
@@ -25,16 +25,6 @@ impl<const N: usize> Operands for Head<N> {
     #[inline(always)]
     fn control(&self) -> Segment {
         self.0
-    }
-
-    #[inline(always)]
-    fn admits(&self, size: Estimate, _: &Limits) -> bool {
-        size.is_usual()
-    }
-
-    #[inline(always)]
-    fn check(&self, _: u32, _: &Limits) -> Result<(), PostError> {
-        Ok(())
     }
 
     #[inline(always)]

@@ -106,16 +106,6 @@ impl Operands for SendInvalidate {
     const SEGMENTS: u32 = 0;
 
     #[inline(always)]
-    fn admits(&self, size: Estimate, _: &Limits) -> bool {
-        size.is_usual()
-    }
-
-    #[inline(always)]
-    fn check(&self, _: u32, _: &Limits) -> Result<(), PostError> {
-        Ok(())
-    }
-
-    #[inline(always)]
     fn encode(&self, _: impl FnMut(Segment)) {}
 }
 

@@ -63,7 +63,7 @@ pub(crate) struct Engine {
     qps: BTreeMap<u32, Qp>,
     xrc_domains: BTreeMap<Pd, XrcDomain>,
     flows: BTreeMap<u32, Flow>,
-    qpns_issued: u32,
+    pub qpns_issued: u32,
     last_number: u32,
     /// The QP whose turn came last.
     last_served: u32,
