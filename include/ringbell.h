@@ -1096,7 +1096,8 @@ enum ringbell_result ringbell_region_attach(const struct ringbell_region_table *
                                             struct ringbell_region **region);
 
 // Ends a region however it was made, and undoes what that call did. No poll touches its memory
-// afterwards, though requests may still name it. Null is ignored.
+// afterwards. First finish the requests that name it, since a later region may get its key. Null is
+// ignored.
 RINGBELL_API void ringbell_region_release(struct ringbell_region *region);
 
 // The CPU's address of a region's first byte. Null for device memory, or for a null region.

@@ -5,9 +5,12 @@ mod rig;
 
 mod attach;
 mod bulk;
+mod clock;
 mod completions;
 mod credits;
 mod encoding;
+#[cfg(feature = "ethernet")]
+mod frames;
 mod immediates;
 mod memory;
 mod model;

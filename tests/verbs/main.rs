@@ -3,9 +3,14 @@
 mod adoption;
 mod atomics;
 mod closing;
+#[cfg(feature = "ethernet")]
+mod ethernet;
 mod events;
 mod refusals;
+#[cfg(all(feature = "dc", feature = "xrc"))]
+mod routed;
 mod traffic;
+mod windows;
 
 use ringbell::verbs::{CompletionQueue, Device, DeviceOptions, QueuePair, Region};
 use ringbell::{Connected, Doorbell, Outcome};
