@@ -134,6 +134,11 @@ impl Launcher {
         command
             .env("SYSFS_PATH", self.preload.scratch.sysfs())
             .env(SETTINGS_VARIABLE, self.settings.encode());
+        // Without DevX, UCX 1.22 would aim its atomics at an offset into a key that it cannot make.
+        const INDIRECT_ATOMIC: &str = "UCX_IB_INDIRECT_ATOMIC";
+        if std::env::var_os(INDIRECT_ATOMIC).is_none() {
+            command.env(INDIRECT_ATOMIC, "n");
+        }
     }
 }
 

@@ -13,6 +13,8 @@ use rustix::process::geteuid;
 use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 /// The reasons for a rejection, as the InfiniBand connection manager numbers them.
 const NOBODY_LISTENS: u32 = 8;
@@ -117,6 +119,21 @@ impl Handshake {
 /// The fabric's name for a port. Its engines have the numbers below.
 fn slot(port_space: u16, port: u16) -> u32 {
     1 << 31 | u32::from(port_space) << 16 | u32::from(port)
+}
+
+/// Waits a while for a listener. perftest connects as soon as its server is about to listen, and
+/// crashes if it is early, which a fabric's delays and a core for each side make rare.
+fn call(fabric: &str, port: u32) -> rustix::io::Result<Socket> {
+    const PATIENCE: Duration = Duration::from_secs(1);
+    let start = Instant::now();
+    loop {
+        match Socket::connect(fabric, port, geteuid()) {
+            Err(Errno::CONNREFUSED) if start.elapsed() < PATIENCE => {
+                sleep(Duration::from_millis(2))
+            }
+            answer => return answer,
+        }
+    }
 }
 
 impl Manager {
@@ -224,7 +241,7 @@ impl Manager {
             ..id.said[0].with(REQUEST, parameters)?
         };
         let port = slot(id.port_space, id.destination.map_or(0, |it| it.port()));
-        match Socket::connect(&fabric, port, geteuid()) {
+        match call(&fabric, port) {
             Ok(socket) => (id.connection, id.stage) = (Some(socket), Stage::Asking),
             Err(Errno::CONNREFUSED | Errno::ACCESS) => {
                 id.stage = Stage::Ended;
