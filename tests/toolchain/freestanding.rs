@@ -79,6 +79,10 @@ fn posts() {
     keep(any::<&mut SharedReceiveQueue>().refill());
     keep(&queue.batch().write_bulk(region, any(), any(), any()));
     keep(&queue.batch().read_bulk(region, any(), any(), any()));
+    let datagrams: &mut SendQueue<UD> = any();
+    let burst = any::<&[(Slice, &Destination)]>().iter().copied();
+    keep(&datagrams.batch().send_burst(burst, any()));
+    ring_all(any::<&mut [SendQueue]>().iter_mut().map(SendQueue::batch));
     queue.set_signalling(any());
     keep(queue.drain());
     keep(&any::<&mut ReceiveQueue>().rearm(any()));
