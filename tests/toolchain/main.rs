@@ -1,8 +1,10 @@
 //! Promises that the compiler and the linker check: misuse does not compile, the core needs no
-//! allocator, and the datapath cannot panic.
+//! allocator, the datapath cannot panic, and its barriers stand where they must.
 
+mod assembly;
 mod link;
 mod misuse;
+mod order;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
