@@ -6,8 +6,9 @@
 
 use core::ptr::NonNull;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicU32, AtomicU64};
 
+// By way of the parent, so that a test can swap in loom's.
+use super::{AtomicU32, AtomicU64};
 use crate::arch::{self, Segment};
 use crate::mlx5::wqe::{MAX_BLOCKS, SEGMENTS_PER_BLOCK};
 use crate::{AttachError, Storage};

@@ -12,6 +12,8 @@ pub(crate) mod send;
 pub(crate) mod shared;
 pub(crate) mod transport;
 
+use core::sync::atomic::{AtomicU32, AtomicU64};
+
 use crate::error::{AttachError, aligned, geometry};
 use crate::mlx5::{MASK_24, producer_record, wqe};
 
