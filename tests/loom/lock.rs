@@ -1,8 +1,8 @@
-//! The lock of the verbs-shaped calls, under every interleaving that loom can find.
+//! The lock of the verbs-shaped calls.
 
 #[allow(dead_code)]
-#[path = "../src/shaped/lock.rs"]
-mod lock;
+#[path = "../../src/shaped/lock.rs"]
+mod real;
 
 /// What the lock is built from.
 mod spinning {
@@ -12,8 +12,8 @@ mod spinning {
     pub const SPINS: u32 = 1;
 }
 
-use lock::Lock;
 use loom::cell::UnsafeCell;
+use real::Lock;
 use std::sync::Arc;
 
 struct Counter(Lock, UnsafeCell<u32>);
