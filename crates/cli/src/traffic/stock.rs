@@ -9,8 +9,19 @@ use ringbell::verbs::sys::*;
 use ringbell::verbs::{Address, Path};
 use std::ffi::CStr;
 use std::ptr::null_mut;
+use std::sync::OnceLock;
 
 const QUEUE_KEY: u32 = 0x1111_1111;
+
+/// A loaded library is never freed, and a client may ask for this driver again and again.
+fn api() -> Result<&'static Api> {
+    static LOADED: OnceLock<&Library> = OnceLock::new();
+    if let Some(library) = LOADED.get() {
+        return Ok(&library.api);
+    }
+    let library = Library::from_file("libmlx5.so.1".as_ref())?;
+    Ok(&LOADED.get_or_init(|| library).api)
+}
 
 struct Qp {
     qp: *mut ibv_qp,
@@ -89,7 +100,7 @@ impl Stock<'_> {
 
 impl<'s> Driver<'s> for Stock<'s> {
     fn open(setting: Setting<'s>) -> Result<Self> {
-        let api = &Library::from_file("libmlx5.so.1".as_ref())?.api;
+        let api = api()?;
         let mut stock = Self {
             setting,
             api,
@@ -260,5 +271,13 @@ impl Drop for Stock<'_> {
             self.api.ibv_dealloc_pd(self.domain.0);
             call!((*table).dealloc_td, self.domain.1);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn libmlx5_is_loaded_once() {
+        assert!(std::ptr::eq(super::api().unwrap(), super::api().unwrap()));
     }
 }
