@@ -1,7 +1,7 @@
 //! What the two sides of a test tell each other: one line of JSON each time.
 
 use super::options::Test;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use std::io::{BufRead, Read};
 
@@ -65,6 +65,19 @@ impl Message {
         }
         let mut line = Vec::new();
         (stream.take(LONGEST_LINE).read_until(b'\n', &mut line)).context(GONE)?;
-        serde_json::from_slice(&line).context(STRANGE)
+        // The cause quotes the peer, whose control codes must not reach the terminal.
+        serde_json::from_slice(&line)
+            .map_err(|cause| anyhow!("{}", cause.to_string().escape_debug()))
+            .context(STRANGE)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn an_error_escapes_the_control_codes_that_it_quotes() {
+        let error = super::Message::read(&mut &br#"ringbell/1 "\u001b[2J""#[..]).unwrap_err();
+        let text = format!("{error:#}");
+        assert!(text.contains(r"`\u{1b}[2J`"), "{text:?}");
     }
 }
