@@ -28,6 +28,20 @@ fn a_part_of_a_dma_buf_outlives_its_descriptor() {
 }
 
 #[test]
+fn an_offset_above_four_gibibytes_keeps_its_high_bits() {
+    alone(None, || {
+        let (rig, size) = (Rig::on_sim(Profile::ROCE), (4 << 30) + SIZE);
+        let memory = rig.sim().device_memory(size).unwrap();
+        let fd = rig.sim().export_dma_buf(memory.address(), size).unwrap();
+        let (offset, address) = ((4 << 30) + 0x1100, 0x7000_0100);
+        let region = (rig.device).register_dma_buf(fd.as_fd(), offset, 9, address, Access::all());
+        rig.deliver(&region.unwrap(), 2, b"dma-buf");
+        assert_eq!(memory.read(offset as usize, 10), b"\0\0dma-buf\0");
+        assert_eq!(memory.read(0x1100, 10), [0; 10]);
+    });
+}
+
+#[test]
 fn what_cannot_be_registered_is_named() {
     alone(None, || {
         let rig = Rig::on_sim(Profile::default());

@@ -1,6 +1,8 @@
 //! The ends of rings and of counters.
 
-use ringbell::{CompletionError, Defect, Inline, PostError, RC, Signalling, Transfer, UD};
+use ringbell::{
+    CompletionError, Defect, Inline, InlineGather, PostError, RC, Signalling, Transfer, UD,
+};
 
 use crate::rig::{Cqe, GRH, Link, Shape, ids, only, pattern};
 
@@ -30,6 +32,22 @@ fn inline_data_of_any_length_wraps_from_any_slot() {
             index += (32 + 4 + len).div_ceil(64);
             assert_eq!(ids(link.a_cq.run()), [1]);
             assert_eq!(link.remote.read(0, len + 1), [data, vec![0]].concat());
+        }
+    }
+}
+
+#[test]
+fn inline_data_in_any_number_of_pieces_wraps_from_any_slot() {
+    let (mut link, mut index) = (Link::<RC>::new(sixteen_blocks()), 0);
+    for (count, len) in (2..=5).flat_map(|count| (1..=35).map(move |len| (count, len))) {
+        for slot in 0..16 {
+            advance(&mut link, &mut index, slot);
+            let data = pattern(slot..slot + count * len);
+            let (pieces, to) = (Vec::from_iter(data.chunks(len)), link.remote.at(0));
+            (link.a).post(|b| b.write(InlineGather(&pieces), to).signal(1).push());
+            index += (32 + 4 + data.len()).div_ceil(64);
+            assert_eq!(ids(link.a_cq.run()), [1]);
+            assert_eq!(link.remote.read(0, data.len()), data);
         }
     }
 }

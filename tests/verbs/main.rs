@@ -5,6 +5,7 @@ mod atomics;
 mod closing;
 mod events;
 mod refusals;
+mod timestamps;
 mod traffic;
 
 use ringbell::verbs::{CompletionQueue, Device, DeviceOptions, QueuePair, Region};

@@ -129,6 +129,7 @@ cases! {
     unsupported_verbs_fail_like_the_kernel;
     churn_leaks_no_descriptor;
     two_devices_reach_each_other with "--profile two-devices";
+    fields_that_an_opcode_does_not_use_are_not_read;
     blueflame_is_there;
     blueflame_is_absent with "--profile no-blueflame";
     timestamps_are_real_time;
