@@ -1,10 +1,10 @@
 #!/bin/sh
-# Installs what the tests need and the machine lacks, on Debian or Ubuntu.
+# Installs what the tests need and the machine lacks, on Debian or Ubuntu. Arguments name more packages.
 set -eu
 cd "$(dirname "$0")/.."
 
 missing=
-for package in $(sed 's/#.*//' scripts/packages.txt); do
+for package in $(sed 's/#.*//' scripts/packages.txt) "$@"; do
     dpkg-query --show --showformat '${Status}' "$package" 2>/dev/null | grep -q ' installed$' ||
         missing="$missing $package"
 done
