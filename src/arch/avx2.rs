@@ -3,6 +3,7 @@
 //! One register holds a request's remote-address and data segments, and one byte shuffle turns
 //! native fields into them.
 
+use core::arch::asm;
 use core::arch::x86_64::*;
 
 use super::vector::{GROUP, Job, LARGEST_LIMIT, Run, Vectors};
@@ -19,6 +20,18 @@ pub(super) unsafe fn run(job: impl Job) -> u32 {
 #[target_feature(enable = "avx2")]
 fn lanes([a, b, c, d]: [u64; 4]) -> __m256i {
     _mm256_setr_epi64x(a as i64, b as i64, c as i64, d as i64)
+}
+
+/// Hides a value from the optimiser, which would keep a step's multiples until it ran out of
+/// registers, and test a vector lane by lane.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn opaque(mut value: __m256i) -> __m256i {
+    // SAFETY: no instruction is run.
+    unsafe {
+        asm!("/* {} */", inout(ymm_reg) value, options(pure, nomem, nostack, preserves_flags))
+    };
+    value
 }
 
 // Shuffle patterns for eight bytes of a half: its first or second word, byte-swapped, and so on.
@@ -108,6 +121,8 @@ impl Vectors for Avx2 {
         let limits = lanes([remote_limit, remote_limit, local_limit, local_limit]);
 
         let mut writer = Writer::new(&run);
+        (writer.control_step, writer.slot_step) =
+            (opaque(writer.control_step), opaque(writer.slot_step));
         let (mut offset_bits, mut length_bits) = (_mm256_setzero_si256(), _mm256_setzero_si256());
         for _ in 0..run.groups {
             for _ in 0..GROUP / 2 {
@@ -139,8 +154,11 @@ impl Vectors for Avx2 {
         }
 
         // With small fields nothing has wrapped, so a high bit in `spare` is a true overshoot.
-        _mm256_testz_si256(offset_bits, _mm256_set1_epi64x(!LARGEST_LIMIT as i64)) == 1
-            && _mm256_testz_si256(length_bits, _mm256_set1_epi64x(-(max_len as i64))) == 1
+        let faults = opaque(_mm256_or_si256(
+            _mm256_and_si256(offset_bits, _mm256_set1_epi64x(!LARGEST_LIMIT as i64)),
+            _mm256_and_si256(length_bits, _mm256_set1_epi64x(-(max_len as i64))),
+        ));
+        _mm256_testz_si256(faults, faults) == 1
     }
 
     #[inline]

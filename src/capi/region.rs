@@ -31,6 +31,10 @@ const _: () = assert!(
 /// In `ringbell_registration::flags`: only the NIC may touch the memory, as with a GPU's.
 pub const RINGBELL_REGION_DEVICE_MEMORY: u32 = 1;
 
+/// The bytes at the start of a received datagram's buffer, which are kept for a routing header.
+pub const RINGBELL_DATAGRAM_HEADER: usize = 40;
+const _: () = assert!(RINGBELL_DATAGRAM_HEADER == crate::DATAGRAM_HEADER);
+
 /// The length of a `ringbell_remote_region` on the wire.
 pub const RINGBELL_REMOTE_REGION_BYTES: usize = 24;
 
@@ -302,7 +306,8 @@ pub unsafe extern "C" fn ringbell_region_attach(
 }
 
 /// Ends a region however it was made, and undoes what that call did. No poll touches its memory
-/// afterwards, though requests may still name it. Null is ignored.
+/// afterwards. First finish the requests that name it, since a later region may get its key. Null is
+/// ignored.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_region_release(region: *mut ringbell_region) {
     // SAFETY: the caller gives up the handle, whose owner says how it was made.

@@ -80,16 +80,6 @@ impl Doorbell {
             .set(half.map_addr(|address| address ^ self.half_bytes));
         Half(half)
     }
-
-    /// Lets `write` have the next half, between its barriers.
-    #[inline(always)]
-    pub(super) fn ring_with(&self, write: impl FnOnce(Half)) {
-        let half = self.next_half();
-        arch::flush_stores();
-        write(half);
-        // Without this the write can linger in the CPU, or merge with the next one.
-        arch::flush_stores();
-    }
 }
 
 /// One turn at a register. It is used at once, while its [`Doorbell`] is borrowed.
@@ -110,7 +100,7 @@ impl Half {
     #[inline(always)]
     pub unsafe fn copy(self, blocks: u32, block: impl Fn(u32) -> [Segment; 4]) {
         for index in 0..blocks {
-            let first = (index * SEGMENTS_PER_BLOCK) as usize;
+            let first = index as usize * SEGMENTS_PER_BLOCK as usize;
             for (offset, segment) in block(index).into_iter().enumerate() {
                 // SAFETY: the half is mapped, ours alone and, as the caller says, long enough.
                 unsafe { arch::write_register(self.0.add(first + offset), segment) };

@@ -25,6 +25,8 @@ pub struct DeviceOptions {
     pub gid_index: Option<u8>,
     /// How many writable host regions may exist at once, 16,384 by default.
     pub max_regions: u32,
+    #[doc(hidden)]
+    pub _more: crate::more::More,
 }
 
 impl Default for DeviceOptions {
@@ -34,6 +36,7 @@ impl Default for DeviceOptions {
             port: 1,
             gid_index: None,
             max_regions: 1 << 14,
+            _more: crate::more::More,
         }
     }
 }
@@ -69,16 +72,6 @@ impl Context {
     pub unsafe fn regions_unbounded(&self) -> &'static RegionTable<'static> {
         // SAFETY: the table does not move, being in an `Arc`, and the caller keeps it alive.
         unsafe { &*core::ptr::from_ref(&self.regions) }
-    }
-
-    /// Asks libmlx5 for the rings of the objects that `request` points to.
-    ///
-    /// # Safety
-    /// For each bit of `kinds`, `request` has a live object of this device and a zeroed output.
-    pub unsafe fn expose(&self, mut request: sys::mlx5dv_obj, kinds: u32) -> Result<(), Error> {
-        // SAFETY: passed on to the caller.
-        let code = unsafe { self.api.mlx5dv_init_obj(&mut request, kinds.into()) };
-        status("mlx5dv_init_obj", code)
     }
 }
 
@@ -223,11 +216,6 @@ impl Device {
     /// The device's name, such as `mlx5_0`.
     pub fn name(&self) -> &str {
         &self.0.name
-    }
-
-    /// What `ibv_query_device` reported: its identity, firmware and limits.
-    pub fn attributes(&self) -> &sys::ibv_device_attr {
-        &self.0.limits
     }
 
     /// What `mlx5dv_query_device` reports, with the parts that `wanted` names.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::adopt::refuse_signatures;
 use super::error::{in_range, matching, status};
-use super::handle::{Handle, Lines};
+use super::handle::{Handle, Lines, expose};
 use super::member::{Closer, Keep};
 use super::queue_pair::QpParts;
 use super::{Device, Error, sys};
@@ -58,6 +58,8 @@ pub struct SharedOptions {
     pub max_slices: u32,
     /// Its QPs may complete on different completion queues. That costs an atomic add a receive.
     pub several_cqs: bool,
+    #[doc(hidden)]
+    pub _more: crate::more::More,
 }
 
 impl Default for SharedOptions {
@@ -66,6 +68,7 @@ impl Default for SharedOptions {
             depth: 128,
             max_slices: 1,
             several_cqs: false,
+            _more: crate::more::More,
         }
     }
 }
@@ -170,6 +173,7 @@ pub(crate) fn shared_ring(
         depth: depth.min(exposed.tail),
         several_cqs,
         first_index: 0,
+        ..Default::default()
     })
 }
 
@@ -186,7 +190,7 @@ impl SharedReceiveQueue {
         let (mut request, mut exposed) = (sys::mlx5dv_obj::default(), sys::mlx5dv_srq::default());
         (request.srq.in_, request.srq.out) = (handle.raw(), &raw mut exposed);
         // SAFETY: the queue is live, and the output is zeroed.
-        unsafe { device.0.expose(request, sys::MLX5DV_OBJ_SRQ) }?;
+        unsafe { expose(request, sys::MLX5DV_OBJ_SRQ) }?;
         let ring = shared_ring(&exposed, depth, several_cqs)?;
         let storage = Lines::new(SharedReceiveRing::lines(ring.entries));
         // SAFETY: libmlx5 described the ring. This handle and each QP keep it and the storage.

@@ -5,6 +5,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use super::adopt::refuse_signatures;
+use super::connect::Masks;
 use super::error::{OTHER_DEVICE, matching};
 use super::handle::{Handle, extended};
 use super::member::{Closer, Keep, Member};
@@ -45,7 +46,7 @@ impl XrcTarget {
 
 impl Device {
     pub(super) fn require_xrc(&self) -> Result<(), Error> {
-        let has_it = self.attributes().device_cap_flags & sys::IBV_DEVICE_XRC != 0;
+        let has_it = self.0.limits.device_cap_flags & sys::IBV_DEVICE_XRC != 0;
         has_it.then_some(()).ok_or(NO_XRC)
     }
 
@@ -127,6 +128,8 @@ impl XrcDomain {
         };
         cq.attached.push(Member {
             key: key_of(index),
+            sends: false,
+            receives: true,
             shared: true,
             closed: queue.xrc.insert(Closer::default()).0.clone(),
             _rings: queue.parts.clone(),
@@ -156,7 +159,7 @@ impl XrcDomain {
         device.start_target(
             &handle,
             attributes,
-            super::connect::PEER | super::connect::RESPONDER,
+            Masks::of(sys::IBV_QPT_XRC_RECV).to_receive,
         )?;
         Ok(XrcTarget {
             _handle: handle,
@@ -168,7 +171,7 @@ impl XrcDomain {
 
 impl<D: Borrow<Doorbell>> QueuePair<XRC, D> {
     /// Connects to the target that a domain made when it [accepted](XrcDomain::accept) this QP.
-    pub fn connect_to(&mut self, target: &Address, path: &Path) -> Result<(), Error> {
+    pub fn connect_with(&mut self, target: &Address, path: &Path) -> Result<(), Error> {
         self.connect_any(target, path)
     }
 }

@@ -123,9 +123,8 @@ impl Entries {
         // libmlx5 leaves owner bits that look ready. With these, that bit alone tells an empty ring.
         for index in entries.lap() {
             let (entry, vacant) = (entries.at(index), Tail::vacant(entries.owner_at(index)));
-            if let old = entry.tail()
-                && old.opcode() == opcode::INVALID
-            {
+            let old = entry.tail();
+            if old.opcode() == opcode::INVALID {
                 // SAFETY: the word is in the ring, and aligned.
                 let word = unsafe { AtomicU64::from_ptr(entry.tail_pointer().cast()) };
                 // If this fails, the NIC has just written the entry.
@@ -230,18 +229,23 @@ impl Entries {
     /// Tells the NIC that `count` more entries have been read, which are those before `next`.
     #[inline(always)]
     pub fn hand_back(&mut self, next: EntryRef, count: usize) {
-        if self.hand_back_within_run(next, count) == self.stop {
+        let index = self.index.wrapping_add(count as u32);
+        self.move_within_run(next, index);
+        if self.ends_run(index) {
             self.plan_run();
         }
     }
 
-    /// As [`hand_back`](Self::hand_back), for entries that do not end the run. Returns the index.
     #[inline(always)]
-    pub fn hand_back_within_run(&mut self, next: EntryRef, count: usize) -> u32 {
-        let index = self.index.wrapping_add(count as u32);
+    pub fn ends_run(&self, index: u32) -> bool {
+        index == self.stop
+    }
+
+    /// Hands back the entries before `next`, which has this index and does not end the run.
+    #[inline(always)]
+    pub fn move_within_run(&mut self, next: EntryRef, index: u32) {
         (self.next, self.index) = (next, index);
         self.publish(index);
-        index
     }
 
     /// Hands back the next entry.

@@ -30,12 +30,14 @@ pub struct FrameRing {
     pub strides: u32,
     /// The bytes in a stride, or in a buffer that takes one frame.
     pub stride_bytes: u32,
+    #[doc(hidden)]
+    pub _more: crate::more::More,
 }
 
 impl FrameRing {
     /// The lines of [`Storage`] for a ring of this many entries.
     pub const fn lines(entries: u32) -> usize {
-        (entries as usize * size_of::<u32>()).div_ceil(size_of::<Storage>())
+        Storage::lines_for_bytes(entries as usize * size_of::<u32>())
     }
 }
 

@@ -15,6 +15,8 @@ pub(crate) struct VerbsRules {
     /// Puts a payload from a CQE at an address under a key of `device`, and says whether it could.
     pub copy: fn(device: usize, key: u32, address: u64, bytes: &[u8]) -> bool,
     pub device: usize,
+    /// A payload under this key goes nowhere.
+    pub null_key: Option<u32>,
     /// The last poll stopped at a [stranger](CompletionQueue::stranger).
     pub stopped: bool,
 }
@@ -98,6 +100,8 @@ impl<'a> CompletionQueue<'a> {
     pub(crate) unsafe fn move_to(&mut self, ring: &CompletionRing) -> Result<(), AttachError> {
         // SAFETY: passed on to the caller.
         self.entries = unsafe { Entries::new(ring, |_| Ok(())) }?;
+        // A resize took an entry, and arming goes by the record.
+        self.entries.skip(0);
         Ok(())
     }
 

@@ -5,6 +5,7 @@ mod bulk;
 mod credits;
 #[cfg(feature = "dc")]
 pub(crate) mod dc;
+mod destination;
 mod encoder;
 #[cfg(feature = "capi")]
 pub(crate) mod erased;
@@ -19,6 +20,8 @@ mod request;
 #[cfg(any(feature = "dc", feature = "xrc"))]
 pub(crate) mod routed;
 mod series;
+#[cfg(feature = "shaped")]
+pub(crate) mod stepwise;
 mod together;
 #[cfg(feature = "shaped")]
 pub(crate) mod unchecked;
@@ -33,7 +36,7 @@ use core::marker::PhantomData;
 pub use batch::Batch;
 pub use bulk::Transfer;
 pub use credits::Signalling;
-pub use op::Destination;
+pub use destination::Destination;
 pub use pages::{PageImmediate, PageList, Pages};
 pub(super) use poster::Poster;
 pub use request::Request;
@@ -94,6 +97,8 @@ pub struct SendRing {
     pub windows: bool,
     /// The index of the next block that the NIC expects: 0 on a new QP.
     pub first_index: u32,
+    #[doc(hidden)]
+    pub _more: crate::more::More,
 }
 
 impl SendRing {

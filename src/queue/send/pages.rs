@@ -29,6 +29,7 @@ impl PageList<'_> {
 
 /// Which pages of a WRITE carry an immediate. Each that does consumes one of the peer's receives.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum PageImmediate {
     /// None does.
     #[default]
@@ -62,13 +63,15 @@ pub enum PageImmediate {
 /// # }
 /// ```
 #[derive(Clone, Debug)]
+#[repr(C)]
 pub struct Pages<'p> {
     local: &'p Registration,
+    /// Second, where a `Result` keeps its error. Any other field would be copied in two pieces.
+    pushed: usize,
     remote: RemoteRegion,
     lists: [PageList<'p>; 2],
     page_len: u32,
     first_id: u64,
-    pushed: usize,
 }
 
 impl<'p> Pages<'p> {
