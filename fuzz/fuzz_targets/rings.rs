@@ -121,6 +121,7 @@ fn send<T: Transport>(
         results_in_cqe: input.any(),
         windows: input.any(),
         first_index,
+        ..Default::default()
     };
     let half = input.mostly(&[256u16, 0, 64, 128, 1024]).into();
     let register = Heap::new(8.max(2 * half), 2048);
@@ -223,6 +224,7 @@ fn receive(input: &mut Input, poller: Poller, slice: Slice, shared: bool) {
             depth,
             several_cqs,
             first_index,
+            ..Default::default()
         };
         // SAFETY: the description is true of `memory`, which outlives the queue.
         let queue = unsafe { SharedReceiveQueue::attach(&ring, &mut storage) };
@@ -255,6 +257,7 @@ fn receive(input: &mut Input, poller: Poller, slice: Slice, shared: bool) {
             record,
             depth,
             first_index,
+            ..Default::default()
         };
         // SAFETY: the description is true of `memory`, which outlives the queue.
         let queue = unsafe { poller.cq.attach_receive(&ring, &mut storage) };

@@ -277,6 +277,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         record: rings.records[OWN].at(0),
         depth: RECEIVES,
         first_index,
+        ..Default::default()
     };
     let shared_ring = SharedReceiveRing {
         buffer: rings.work[SHARED].at(0),
@@ -286,6 +287,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         depth: RECEIVES - 1,
         several_cqs: input.any(),
         first_index,
+        ..Default::default()
     };
     let mut storage = [
         RegionTable::lines(1),
