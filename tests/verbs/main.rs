@@ -9,6 +9,7 @@ mod events;
 mod refusals;
 #[cfg(all(feature = "dc", feature = "xrc"))]
 mod routed;
+mod timestamps;
 mod traffic;
 mod windows;
 
