@@ -233,10 +233,8 @@ fn receive(input: &mut Input, poller: Poller, slice: Slice, shared: bool) {
             return assert!(memory.is_blank());
         };
         // SAFETY: no QP exists to say otherwise.
-        assert_eq!(
-            unsafe { poller.cq.attach_shared(qp_number, &queue) }.is_ok(),
-            joins
-        );
+        let joined = unsafe { poller.cq.attach_shared(qp_number, &queue) };
+        assert_eq!(joined.is_ok(), joins);
         let (most, mut head) = (queue.max_slices(), 0);
         let follow = || {
             let next = memory.ring.word(usize::from(head) * stride as usize) as u16;
