@@ -288,7 +288,8 @@ unsafe extern "C" fn complete_any(qp: *mut ibv_qp_ex) -> c_int {
         if !(usually(side.get().draft.errno == 0) && usually((*qp).qp_base.state >= IBV_QPS_RTS)) {
             return refuse(qp);
         }
-        side.get().finish(&side.lock, UncheckedQueue::ring_steps);
+        side.get().ring(UncheckedQueue::ring_steps);
+        side.lock.release();
     }
     0
 }

@@ -48,9 +48,11 @@ unsafe fn copy_in_context(driver: &Library, address: u64, bytes: &[u8]) -> Optio
             cuda!(driver.cuDeviceGet(gpu => *mut c_int, ordinal => c_int))?;
             cuda!(driver.cuDevicePrimaryCtxRetain(&mut context => *mut Handle, *gpu => c_int))?;
         }
-        cuda!(driver.cuCtxPushCurrent_v2(context => Handle))?;
-        let copied = copy_on_own_stream(driver, address, bytes);
-        cuda!(driver.cuCtxPopCurrent_v2(&mut context => *mut Handle));
+        let copied = cuda!(driver.cuCtxPushCurrent_v2(context => Handle)).and_then(|()| {
+            let copied = copy_on_own_stream(driver, address, bytes);
+            cuda!(driver.cuCtxPopCurrent_v2(&mut context => *mut Handle));
+            copied
+        });
         if let Some(gpu) = borrowed {
             cuda!(driver.cuDevicePrimaryCtxRelease_v2(gpu => c_int));
         }

@@ -7,6 +7,7 @@ use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::{Acquire, Release};
 use std::boxed::Box;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::builder::{self, Draft};
 use super::context::{self, Undecided};
@@ -326,6 +327,35 @@ unsafe fn has_attached(cq: *mut ibv_cq) -> bool {
     !cq.is_null() && unsafe { cq::is_attached(cq) }
 }
 
+/// Runs `change`, which may move any QP to RTS. libmlx5 then puts its own `wr_complete` back, which
+/// would strand a batch that is being built.
+pub unsafe fn sparing_batch(qp: *mut ibv_qp, change: impl FnOnce() -> c_int) -> c_int {
+    // The batch may be this thread's own, and then the lock never comes free.
+    const PATIENCE: Duration = Duration::from_millis(50);
+    // SAFETY: the caller gives a live QP, and libmlx5 makes every QP an extended one.
+    unsafe {
+        let Some(side) = attached(qp).and_then(|state| state.send.as_ref()) else {
+            return change();
+        };
+        let deadline = Instant::now() + PATIENCE;
+        let is_held = loop {
+            let taken = side.lock.try_take();
+            if taken || Instant::now() > deadline {
+                break taken;
+            }
+            std::thread::yield_now();
+        };
+        let call = &raw mut (*qp.cast::<ibv_qp_ex>()).wr_complete;
+        let before = call.read();
+        let errno = change();
+        call.write(before);
+        if is_held {
+            side.lock.release();
+        }
+        errno
+    }
+}
+
 /// `ibv_modify_qp`, for any QP.
 pub unsafe fn modify(
     qp: *mut ibv_qp,
@@ -335,15 +365,18 @@ pub unsafe fn modify(
     let api = api()?;
     // SAFETY: the caller vouches for both. The queues are restarted under their locks.
     unsafe {
-        if mask as u32 & IBV_QP_STATE == 0 || (*attributes).qp_state != IBV_QPS_RESET {
-            return Ok(api.ibv_modify_qp(qp, attributes, mask));
+        let change = || api.ibv_modify_qp(qp, attributes, mask);
+        match (mask as u32 & IBV_QP_STATE != 0).then(|| (*attributes).qp_state) {
+            Some(IBV_QPS_RESET) => {}
+            Some(IBV_QPS_RTS) => return Ok(sparing_batch(qp, change)),
+            _ => return Ok(change()),
         }
         let state = attached(qp);
         let (send, receive) =
             state.map_or((None, None), |it| (it.send.as_ref(), it.receive.as_ref()));
         let locks = [send.map(|side| &side.lock), receive.map(|side| &side.lock)];
         locks.iter().flatten().for_each(|lock| lock.take());
-        let errno = api.ibv_modify_qp(qp, attributes, mask);
+        let errno = change();
         if errno == 0 {
             // Another thread may hold a CQ's lock, and be waiting to post.
             locks.iter().flatten().for_each(|lock| lock.release());

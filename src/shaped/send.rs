@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use super::builder::Draft;
 use super::context::{self, call};
-use super::lock::Lock;
 use super::qp::Qp;
 use super::quick::{Quick, kind_of};
 use super::register::Register;
@@ -80,9 +79,8 @@ pub(super) struct Sender {
 }
 
 impl Sender {
-    /// Rings, and releases the QP's lock.
     #[inline(always)]
-    pub fn finish(&self, lock: &Lock, ring: impl Fn(&UncheckedQueue, &Doorbell)) {
+    pub fn ring(&self, ring: impl Fn(&UncheckedQueue, &Doorbell)) {
         let register = &*self.register;
         if register.is_contended {
             register
@@ -91,7 +89,6 @@ impl Sender {
         } else {
             ring(&self.queue, register.doorbell());
         }
-        lock.release();
     }
 
     #[inline(never)]
@@ -267,7 +264,8 @@ pub(super) unsafe extern "C" fn post_list(
                 next = request.next;
             }
         }
-        sender.finish(&side.lock, UncheckedQueue::ring);
+        sender.ring(UncheckedQueue::ring);
+        side.lock.release();
         errno
     }
 }

@@ -158,9 +158,13 @@ hooks! {
     };
 
     c"MLX5_1.8" fn mlx5dv_devx_qp_modify(qp: *mut ibv_qp, command: *const [u8; 2], len: usize, out: *mut u8, out_len: usize) -> c_int = |real| {
-        let errno = real();
+        if !context::is_taken((*qp).context) {
+            return real();
+        }
+        // `mlx5dv_modify_qp_udp_sport` and its kin come here too, for a QP that is in use.
+        let errno = qp::sparing_batch(qp, real);
         // libmlx5 notes the new state only privately, and posts here go by the public one.
-        if errno == 0 && context::is_taken((*qp).context) {
+        if errno == 0 {
             (*qp).state = match u16::from_be_bytes(*command) {
                 0x502 => IBV_QPS_INIT,
                 0x503 => IBV_QPS_RTR,

@@ -206,6 +206,7 @@ cases! {
     the_posting_apis_take_turns;
     a_reset_waits_for_a_poll_that_posts;
     a_cq_of_a_thread_domain_keeps_its_lock;
+    a_batch_survives_a_move_from_rts_to_rts;
 
     every_operation_crosses_processes;
     atomics_from_several_processes_add_up;

@@ -65,3 +65,34 @@ void a_cq_of_a_thread_domain_keeps_its_lock(void)
 	pthread_join(other, NULL);
 	CHECK(polled);
 }
+
+static void *retune(void *qp)
+{
+	struct ibv_qp_attr attr = {.min_rnr_timer = 3};
+	EQUAL(move(qp, attr, IBV_QPS_RTS, IBV_QP_STATE | IBV_QP_MIN_RNR_TIMER), 0);
+	return NULL;
+}
+
+void a_batch_survives_a_move_from_rts_to_rts(void)
+{
+	struct end end = open_device("mlx5_0", 255);
+	add_extended_qp(&end, IBV_QPT_RC);
+	connect_with(&end, attributes_for(card_of(&end)));
+	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(end.qp);
+	for (int by_another = 0; by_another < 2; by_another++) {
+		pthread_t other;
+		ibv_wr_start(qp);
+		qp->wr_id = by_another, qp->wr_flags = IBV_SEND_SIGNALED;
+		ibv_wr_rdma_write(qp, end.mr->rkey, (uintptr_t)end.buffer + 64);
+		ibv_wr_set_sge(qp, end.mr->lkey, (uintptr_t)end.buffer, 8);
+		if (by_another)
+			EQUAL(pthread_create(&other, NULL, retune, end.qp), 0), usleep(WHILE / 5);
+		else
+			retune(end.qp);
+		EQUAL(ibv_wr_complete(qp), 0);
+		struct ibv_wc done = next_completion(&end);
+		CHECK(!done.status && done.wr_id == qp->wr_id);
+		if (by_another)
+			pthread_join(other, NULL);
+	}
+}
