@@ -18,7 +18,8 @@
 //! # }
 //! ```
 //!
-//! No call changes the calling thread's current CUDA context.
+//! No call changes the calling thread's current CUDA context, though cudarc may when it drops a
+//! slice.
 
 mod context;
 mod driver;

@@ -130,6 +130,9 @@ impl<O> Region<O> {
     }
 
     /// Copies `bytes` into the region at `offset`, through the driver, and waits for that.
+    ///
+    /// Like `cudaMemcpy` it first waits for the default stream, so launch a kernel that waits for
+    /// the bytes on a non-blocking one.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
         let (from, len) = (bytes.as_ptr().cast(), bytes.len());
         // SAFETY: both ranges are `len` bytes long.

@@ -4,8 +4,9 @@ use std::format;
 use std::os::fd::AsFd;
 use std::string::{String, ToString};
 
-use cudarc::driver::{CudaSlice, DevicePtr};
+use cudarc::driver::{CudaSlice, DevicePtrMut};
 
+use super::context::Context;
 use super::driver::failure;
 use super::memory::{Allocation, Home};
 use super::region::Parts;
@@ -60,14 +61,23 @@ impl Device {
     #[allow(clippy::result_large_err)]
     pub fn register_gpu<T: bytemuck::AnyBitPattern>(
         &self,
-        slice: CudaSlice<T>,
+        mut slice: CudaSlice<T>,
         access: Access,
     ) -> Result<Region<CudaSlice<T>>, (Error, CudaSlice<T>)> {
-        let (pointer, _) = slice.device_ptr(slice.stream());
-        let registered = (slice.stream().synchronize())
-            .map_err(|error| failure("cuStreamSynchronize", error))
-            // SAFETY: the region keeps the slice, which keeps its context.
-            .and_then(|()| unsafe { self.reach_gpu(pointer, slice.num_bytes(), access) });
+        let stream = slice.stream().clone();
+        // SAFETY: the stream keeps its context.
+        let context = unsafe { Context::foreign(stream.context().cu_ctx()) };
+        // cudarc would otherwise leave its context current. It waits for readers only if told
+        // that the slice will be written.
+        let idle = context.enter(|| {
+            let (pointer, _) = slice.device_ptr_mut(&stream);
+            let waited = stream.synchronize();
+            waited.map_err(|error| failure("cuStreamSynchronize", error))?;
+            Ok(pointer)
+        });
+        // SAFETY: the region keeps the slice, which keeps its context.
+        let registered =
+            idle.and_then(|pointer| unsafe { self.reach_gpu(pointer, slice.num_bytes(), access) });
         match registered {
             Ok(registered) => Ok(region(registered, None, slice)),
             Err(error) => Err((error, slice)),
@@ -103,14 +113,28 @@ impl Device {
         self.check_len(len)?;
         // SAFETY: passed on to the caller.
         let home = unsafe { Home::of(pointer, len) }?;
+        // SAFETY: likewise.
+        let (registered, route) = unsafe { self.find_route(&home, pointer, len, access) }?;
+        // Last, since it cannot be undone.
         home.synchronise_copies(pointer)?;
+        Ok((registered, route, home))
+    }
 
+    /// # Safety
+    /// The range is GPU memory of `home`, and outlives the result.
+    unsafe fn find_route(
+        &self,
+        home: &Home,
+        pointer: u64,
+        len: usize,
+        access: Access,
+    ) -> Result<(DeviceRegion, Route), Error> {
         let dma_buf = if home.gpu.supports_dma_buf() {
             let by_dma_buf = home.export(pointer, len).and_then(|(fd, offset)| {
                 Ok(self.register_dma_buf(fd.as_fd(), offset, len, pointer, access)?)
             });
             match by_dma_buf {
-                Ok(registered) => return Ok((registered, Route::DmaBuf, home)),
+                Ok(registered) => return Ok((registered, Route::DmaBuf)),
                 Err(error @ Error::Verbs(verbs::Error::ScatterToCqe)) => return Err(error),
                 Err(error) => error.to_string(),
             }
@@ -121,7 +145,7 @@ impl Device {
         };
         // SAFETY: it is GPU memory, which the caller keeps.
         match unsafe { self.register_peer_memory(pointer, len, access) } {
-            Ok(registered) => Ok((registered, Route::PeerMemory { dma_buf }, home)),
+            Ok(registered) => Ok((registered, Route::PeerMemory { dma_buf })),
             Err(error @ verbs::Error::ScatterToCqe) => Err(error.into()),
             Err(_) if home.gpu.supports_gpudirect() && !home.rdma_capable => {
                 Err(Error::NotRdmaCapable)

@@ -76,7 +76,11 @@ fn a_cudarc_slice_is_kept_and_given_back(rig: &Rig) {
     assert!(error.to_string().contains("scatter-to-CQE"), "{error}");
     drop(in_the_way);
 
+    // SAFETY: a thread may have no context.
+    unsafe { result::ctx::set_current(std::ptr::null_mut()) }.unwrap();
     let region = rig.device.register_gpu(slice, Access::all()).unwrap();
+    assert_eq!(result::ctx::get_current().unwrap(), None);
+    stream.context().bind_to_thread().unwrap();
     assert_eq!(
         (region.pointer(), region.len(), region.owner().len()),
         (pointer, 400, 100)
@@ -143,15 +147,19 @@ impl Drop for Mapped {
 }
 
 fn mapped_memory_registers_across_its_pieces(rig: &Rig) {
-    const SYNC_MEMOPS: u32 = 0x80;
     let mapped = Mapped::new(2, true);
     let region = mapped.register(rig).unwrap();
     eprintln!("{region:?}");
     rig.assert_reaches(&region);
+    assert!(context_synchronises());
+}
+
+fn context_synchronises() -> bool {
+    const SYNC_MEMOPS: u32 = 0x80;
     let mut flags = 0;
     // SAFETY: a context is current, and `flags` is writable.
     unsafe { sys::cuCtxGetFlags(&mut flags) }.result().unwrap();
-    assert_ne!(flags & SYNC_MEMOPS, 0);
+    flags & SYNC_MEMOPS != 0
 }
 
 fn managed_host_and_freed_memory_are_named(rig: &Rig) {
@@ -191,6 +199,7 @@ fn assert_closed_memory_is_named(rig: &Rig) {
         Error::NotRdmaCapable,
         "gpuDirectRDMACapable"
     );
+    assert!(!context_synchronises());
 }
 
 #[test]
