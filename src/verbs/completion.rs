@@ -86,7 +86,7 @@ pub struct CompletionQueue {
     /// How many QPs `storage` has room for.
     room: usize,
     pub(super) attached: Vec<Member>,
-    timestamps: Option<Timestamps>,
+    pub(super) timestamps: Option<Timestamps>,
     pub(super) parts: Arc<CqParts>,
 }
 
@@ -111,11 +111,9 @@ impl Device {
             .transpose()?;
         let handle = create_cq(self, capacity, channel.as_ref(), timestamps)?;
         // SAFETY: the queue is new and ours alone.
-        let queue = unsafe { CompletionQueue::new(self, handle, channel, Capacity::Reserved) }?;
-        Ok(CompletionQueue {
-            timestamps,
-            ..queue
-        })
+        let mut queue = unsafe { CompletionQueue::new(self, handle, channel, Capacity::Reserved) }?;
+        queue.timestamps = timestamps;
+        Ok(queue)
     }
 
     /// Takes over polling a new completion queue that was made elsewhere. It is not destroyed.
@@ -301,6 +299,15 @@ impl CompletionQueue {
     /// The verbs object, for calls that ringbell does not wrap. Do not poll, arm or resize it.
     pub fn as_raw(&self) -> *mut sys::ibv_cq {
         self.parts.handle.raw()
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        // A shared receive queue may live on. It gets its entries back, and may join another CQ.
+        for qp in self.attached.iter().filter(|qp| qp.shared && qp.receives) {
+            self.core.detach_receiver(qp.key, &mut |_| {});
+        }
     }
 }
 

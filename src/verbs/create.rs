@@ -320,6 +320,11 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
         for owner in owners.into_iter().flatten() {
             matching(Arc::ptr_eq(&device.0, &owner.0), OTHER_DEVICE)?;
         }
+        // Only a device with real-time stamps would refuse, but a program should work on all.
+        matching(
+            cq.timestamps == receive_cq.timestamps,
+            "a QP has one clock: ask for timestamps on both of its completion queues, or on neither",
+        )?;
         if self.domain.is_none() && shape.blueflame {
             self.domain = Some(DomainParts::new(device)?);
         }

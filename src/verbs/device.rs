@@ -240,7 +240,8 @@ impl Device {
         &self.0.regions
     }
 
-    /// The protection domain, for verbs calls that ringbell does not wrap.
+    /// The protection domain, for verbs calls that ringbell does not wrap. Do not read asynchronous
+    /// events unless the device was [adopted](Self::adopt): closing a QP waits for one.
     pub fn as_raw(&self) -> *mut sys::ibv_pd {
         self.0.pd.raw()
     }

@@ -109,6 +109,9 @@ impl Device {
     }
 
     /// Starts to receive frames into `region`, host or device. It needs `CAP_NET_RAW`.
+    ///
+    /// Drop the queue before the region: its buffers stay posted, and a later region may get the
+    /// same key.
     pub fn frame_queue<M>(
         &self,
         region: &Region<'_, M>,

@@ -75,6 +75,28 @@ fn closing_qps_with_work_pending_loses_no_shared_receive_and_no_capacity() {
 }
 
 #[test]
+fn a_shared_queue_outlives_its_cq_and_loses_no_entry() {
+    let rig = Rig::new(Profile::INFINIBAND);
+    let options = SharedOptions::default();
+    let mut shared = rig.device.shared_receive_queue(&options).unwrap();
+    for cq_first in [true, false, true] {
+        let mut cq = rig.device.completion_queue(256).unwrap();
+        let builder = rig.device.queue_pair::<RC>();
+        let mut qp = builder.create_on(&shared, &mut cq).unwrap();
+        qp.connect(&qp.address()).unwrap();
+        shared.batch().push(&[], 1).unwrap();
+        qp.batch().send(Inline(&[])).push().unwrap();
+        rig.nic.sim().run();
+        if cq_first {
+            drop((cq, qp));
+        } else {
+            drop((qp, cq));
+        }
+        assert_eq!(shared.outstanding(), 0);
+    }
+}
+
+#[test]
 fn objects_drop_in_any_order_while_the_nic_runs() {
     let mut random = fastrand::Rng::with_seed(2);
     for _ in 0..40 {

@@ -30,6 +30,10 @@ fn a_device_with_or_without_real_time_stamps_tells_the_time_of_day() {
         qp.batch().nop().signal(1).push().unwrap();
         let stamp = rig.settle(&mut cq)[0].unwrap().timestamp();
 
+        let mut plain = rig.device.completion_queue(256).unwrap();
+        let mixed = rig.device.queue_pair::<RC>().receive_cq(&mut cq);
+        crate::assert_says(mixed.create(&mut plain), "timestamps on both");
+
         let clock = cq.clock().unwrap();
         assert_eq!(clock == Clock::RealTime, real_time_timestamps);
         assert!((before..=now()).contains(&clock.nanoseconds(stamp)));

@@ -156,6 +156,14 @@ fn create_from(
             )
         }
     };
+    if !matches!(transport, Transport::XrcTarget | Transport::Ethernet)
+        && command.engine.cq(send_cq)?.setup.real_time
+            != command.engine.cq(receive_cq)?.setup.real_time
+    {
+        return Err(unsupported(format_args!(
+            "QPs with real-time timestamps on only one of their CQs"
+        )));
+    }
     let scatter =
         driver.flags & abi::MLX5_QP_FLAG_SCATTER_CQE != 0 && transport != Transport::XrcTarget;
     let always_signalled =
