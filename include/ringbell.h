@@ -11,7 +11,7 @@
  *   post to a queue while another polls. Calls that post, slice or poll take no lock, allocate
  *   nothing and make no system call.
  * - A struct that starts with `size` may grow. Zero it, and set `size` to its sizeof.
- * - A call that fails has changed nothing, except that a refused post rings for earlier ones.
+ * - A call that fails has changed nothing, unless it says so. A refused post rings for earlier ones.
  */
 
 #ifndef RINGBELL_H
@@ -742,7 +742,8 @@ typedef struct RINGBELL_ALIGNED(16) ringbell_binding {
   uint64_t opaque[8];
 } ringbell_binding;
 
-// Any send request, for `ringbell_post`. Operands that its operation lacks are never read.
+// Any send request, for `ringbell_post`. Operands that its operation lacks are never read, but
+// `piece_count` must be 0 unless it sends inline data.
 typedef struct ringbell_request {
   // `sizeof` this struct.
   size_t size;
@@ -804,7 +805,7 @@ typedef struct ringbell_page_list {
 } ringbell_page_list;
 
 // A checked transfer of pages, and how much of it has been posted.
-typedef struct ringbell_pages {
+typedef struct RINGBELL_ALIGNED(16) ringbell_pages {
   uint64_t opaque[24];
 } ringbell_pages;
 
@@ -1290,7 +1291,7 @@ enum ringbell_result ringbell_srq_attach(const struct ringbell_shared_ring *ring
                                          struct ringbell_rq **srq);
 
 // Says that a QP's receives come from `srq` and complete on `cq`. The first such QP reserves the
-// shared queue's depth there.
+// shared queue's depth there. Both queues are from `_attach` calls.
 RINGBELL_API
 enum ringbell_result ringbell_srq_join(struct ringbell_cq *cq,
                                        const struct ringbell_rq *srq,
@@ -1499,7 +1500,8 @@ RINGBELL_API int ringbell_refill(struct ringbell_rq *srq);
 // `ringbell_result` negated.
 //
 // A WRITE that took a bufferless receive adds one to `counts[immediate]`. Every other completion
-// goes to `other`, as does such a WRITE if its immediate is `tags` or more.
+// goes to `other`, as does such a WRITE if its immediate is `tags` or more. `other` must not
+// touch `counts` or either queue.
 RINGBELL_API
 int ringbell_poll_immediates(struct ringbell_cq *cq,
                              int max,
@@ -1610,7 +1612,7 @@ enum ringbell_result ringbell_send_frame(struct ringbell_sq *sq,
 RINGBELL_API size_t ringbell_frame_queue_storage_size(uint32_t entries);
 
 // Takes over a new Ethernet receive ring and a completion ring that only it uses, and posts every
-// buffer. They lie end to end from the start of `region`.
+// buffer. They lie end to end from the start of `region`, which must outlive the ring.
 RINGBELL_API
 enum ringbell_result ringbell_frame_queue_attach(const struct ringbell_frame_ring *ring,
                                                  const struct ringbell_completion_ring *completions,
@@ -1625,7 +1627,8 @@ RINGBELL_API
 enum ringbell_result ringbell_frame_poll(struct ringbell_frame_queue *queue,
                                          struct ringbell_frame *frame);
 
-// Gives a frame's bytes back, in any order, and empties `frame`. A buffer is posted again once the
+// Gives a frame's bytes back, in any order, and empties `frame`. Never release a copy too.
+// A buffer is posted again once the
 // NIC has filled it and all its frames, and those of earlier buffers, have been released.
 RINGBELL_API
 enum ringbell_result ringbell_frame_release(struct ringbell_frame_queue *queue,
@@ -1633,6 +1636,9 @@ enum ringbell_result ringbell_frame_release(struct ringbell_frame_queue *queue,
 
 // Opens a device through rdma-core, which is loaded now. This and all the calls that follow are
 // absent from a freestanding build.
+//
+// The device's asynchronous events are the library's to read. To read them yourself, open it with
+// verbs and use `ringbell_device_adopt`.
 RINGBELL_API
 enum ringbell_result ringbell_device_open(const struct ringbell_device_options *options,
                                           struct ringbell_device **device);
@@ -1704,6 +1710,9 @@ RINGBELL_API enum ringbell_result ringbell_region_flush(const struct ringbell_re
 
 // Copies host bytes into a GPU region through the driver, and waits for that. This is how a
 // `RINGBELL_UNDELIVERED` payload reaches its buffer.
+//
+// Like `cudaMemcpy` it first waits for the default stream, so launch a kernel that waits for the
+// bytes on a non-blocking one.
 RINGBELL_API
 enum ringbell_result ringbell_region_copy_to_gpu(const struct ringbell_region *region,
                                                  size_t offset,
@@ -1778,7 +1787,8 @@ RINGBELL_API enum ringbell_result ringbell_cq_event_fd(struct ringbell_cq *cq, i
 // Finishes closing the QPs that have been destroyed, which frees them and their reservations.
 // `report` is as for `ringbell_sq_detach`.
 //
-// Creating a QP on the queue does the same but reports nothing, as `ibv_destroy_qp` would.
+// A call that creates or adopts anything on the queue does the same, even if it fails, but reports
+// nothing, as `ibv_destroy_qp` would.
 RINGBELL_API
 enum ringbell_result ringbell_cq_reap(struct ringbell_cq *cq,
                                       ringbell_report_fn report,
@@ -1894,7 +1904,7 @@ RINGBELL_API struct ibv_qp *ringbell_qp_verbs(struct ringbell_qp *qp);
 
 // Exchanges addresses over a blocking stream socket with a peer that does the same, and connects on
 // `path`, which may be null. On return the peer is connected too, so it is safe to send. The socket
-// stays open. RC and UC.
+// stays open. If the peer fails late, the QP may be left connected: destroy it. RC and UC.
 RINGBELL_API
 enum ringbell_result ringbell_qp_connect_over(struct ringbell_qp *qp,
                                               int socket,
@@ -1972,7 +1982,7 @@ enum ringbell_result ringbell_xrc_accept(const struct ringbell_object *domain,
                                          struct ringbell_object **target);
 
 // Starts to receive frames into `region`, which holds `buffers * strides * stride_bytes` bytes. It
-// needs `CAP_NET_RAW`.
+// needs `CAP_NET_RAW`. Destroy the queue before releasing the region.
 RINGBELL_API
 enum ringbell_result ringbell_frame_queue_create(const struct ringbell_device *device,
                                                  const struct ringbell_region *region,

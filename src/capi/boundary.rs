@@ -93,8 +93,8 @@ pub(super) unsafe fn array<'a, T>(
 /// # Safety
 /// It has no padding, and any bytes are a valid value. Zero in a new field means what came before.
 pub(super) unsafe trait Growable: Copy {
-    /// Its size in the first release that had it. State this when adding a field.
-    const FIRST_SIZE: usize = size_of::<Self>();
+    /// Its size in the first release that had it. It never changes.
+    const FIRST_SIZE: usize;
 }
 
 /// # Safety

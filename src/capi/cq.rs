@@ -75,7 +75,9 @@ pub struct ringbell_completion_ring {
 }
 
 // SAFETY: it starts with its size, and is integers and raw pointers with no padding.
-unsafe impl Growable for ringbell_completion_ring {}
+unsafe impl Growable for ringbell_completion_ring {
+    const FIRST_SIZE: usize = 56;
+}
 
 impl ringbell_completion_ring {
     pub(super) fn get(&self) -> Result<CompletionRing, ringbell_result> {

@@ -61,7 +61,9 @@ pub struct ringbell_frame_ring {
 }
 
 // SAFETY: it starts with its size, and is integers and raw pointers with no padding.
-unsafe impl Growable for ringbell_frame_ring {}
+unsafe impl Growable for ringbell_frame_ring {
+    const FIRST_SIZE: usize = 40;
+}
 
 /// In a frame's flags: it is TCP or UDP over IP, and the NIC found its checksums right.
 pub const RINGBELL_FRAME_CHECKSUMS_OK: u32 = 1;
@@ -127,7 +129,7 @@ pub extern "C" fn ringbell_frame_queue_storage_size(entries: u32) -> usize {
 }
 
 /// Takes over a new Ethernet receive ring and a completion ring that only it uses, and posts every
-/// buffer. They lie end to end from the start of `region`.
+/// buffer. They lie end to end from the start of `region`, which must outlive the ring.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_frame_queue_attach(
     ring: *const ringbell_frame_ring,
@@ -192,7 +194,8 @@ pub extern "C" fn ringbell_frame_poll(
     })
 }
 
-/// Gives a frame's bytes back, in any order, and empties `frame`. A buffer is posted again once the
+/// Gives a frame's bytes back, in any order, and empties `frame`. Never release a copy too.
+/// A buffer is posted again once the
 /// NIC has filled it and all its frames, and those of earlier buffers, have been released.
 #[unsafe(no_mangle)]
 pub extern "C" fn ringbell_frame_release(

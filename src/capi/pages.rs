@@ -35,16 +35,18 @@ pub struct ringbell_page_list {
 
 /// A checked transfer of pages, and how much of it has been posted.
 #[derive(Clone, Copy)]
-#[repr(C)]
+#[repr(C, align(16))]
 pub struct ringbell_pages {
     opaque: [u64; 24],
 }
 
 impl ringbell_pages {
     #[inline(always)]
-    fn get(&mut self) -> &mut Pages<'static> {
-        // SAFETY: C has these only from `ringbell_pages_init`.
-        unsafe { &mut *core::ptr::from_mut(self).cast() }
+    fn get(&mut self) -> Result<&mut Pages<'static>, ringbell_result> {
+        require(self.opaque[0] != 0, RINGBELL_BAD_PAGES)?;
+        // SAFETY: C has these only as zeros or from `ringbell_pages_init`, which puts a reference
+        // first.
+        Ok(unsafe { &mut *core::ptr::from_mut(self).cast() })
     }
 }
 
@@ -90,7 +92,7 @@ fn post_pages(
     push: impl FnOnce(&mut ringbell_sq, &mut Pages<'_>) -> Result<u64, ringbell_result>,
 ) -> ringbell_result {
     posting(sq, |sq| {
-        let (pages, remaining) = (given(pages)?.get(), given(remaining)?);
+        let (pages, remaining) = (given(pages)?.get()?, given(remaining)?);
         let pushed = push(sq, pages);
         remaining.write(pages.remaining());
         pushed
@@ -160,7 +162,8 @@ pub extern "C" fn ringbell_refill(srq: Option<&mut ringbell_rq>) -> c_int {
 /// `ringbell_result` negated.
 ///
 /// A WRITE that took a bufferless receive adds one to `counts[immediate]`. Every other completion
-/// goes to `other`, as does such a WRITE if its immediate is `tags` or more.
+/// goes to `other`, as does such a WRITE if its immediate is `tags` or more. `other` must not
+/// touch `counts` or either queue.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_poll_immediates(
     cq: Option<&mut ringbell_cq>,

@@ -115,7 +115,9 @@ pub struct ringbell_registration {
 }
 
 // SAFETY: it starts with its size, and is integers and a raw pointer with no padding.
-unsafe impl Growable for ringbell_registration {}
+unsafe impl Growable for ringbell_registration {
+    const FIRST_SIZE: usize = 48;
+}
 
 /// A region as its owner describes it to a peer. The peer's NIC enforces the true bounds and
 /// rights, by failing the connection. This copy lets a mistake be refused here instead.

@@ -57,7 +57,8 @@ pub struct ringbell_piece {
     pub length: usize,
 }
 
-/// Any send request, for `ringbell_post`. Operands that its operation lacks are never read.
+/// Any send request, for `ringbell_post`. Operands that its operation lacks are never read, but
+/// `piece_count` must be 0 unless it sends inline data.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct ringbell_request {
@@ -93,7 +94,9 @@ pub struct ringbell_request {
 }
 
 // SAFETY: it starts with its size, and is integers and raw pointers with no padding.
-unsafe impl Growable for ringbell_request {}
+unsafe impl Growable for ringbell_request {
+    const FIRST_SIZE: usize = 104;
+}
 
 /// Posts any request, including those with several slices or pieces, which no other call takes.
 #[unsafe(no_mangle)]
@@ -372,8 +375,16 @@ fn single(
 /// Posts a request that was made of a call's own arguments.
 #[inline(never)]
 fn post(sq: Option<&mut ringbell_sq>, request: &ringbell_request) -> ringbell_result {
-    // SAFETY: the pointers are those that the C caller gave, under the header's terms.
-    posting(sq, |sq| unsafe { push(sq, request) })
+    posting(sq, |sq| {
+        // These calls have no place for a destination.
+        #[cfg(feature = "capi-all")]
+        require(
+            !matches!(sq.transport, RINGBELL_DC | RINGBELL_XRC),
+            RINGBELL_WRONG_TRANSPORT,
+        )?;
+        // SAFETY: the pointers are those that the C caller gave, under the header's terms.
+        unsafe { push(sq, request) }
+    })
 }
 
 // These take their callers' arguments in the same registers, and cannot unwind, so that the call

@@ -9,7 +9,7 @@ use super::poll::{reporter, ringbell_report_fn};
 use super::region::{hide, inside, ringbell_destination};
 use super::request::*;
 use super::result::ringbell_result::{self, *};
-use super::rq::{Queue, ringbell_rq};
+use super::rq::ringbell_rq;
 use super::sq::ringbell_sq;
 use crate::mlx5::MASK_24;
 use crate::{DcDestination, RemoteKey, Routed, XrcDestination};
@@ -72,15 +72,9 @@ pub unsafe extern "C" fn ringbell_xrc_join(
     user_index: u32,
 ) -> ringbell_result {
     set_up(|| {
-        let Queue::Shared(queue) = given(srq)?.queue else {
-            return Err(RINGBELL_MISMATCH.into());
-        };
-        // SAFETY: the queue lives as long as its handle. The caller vouches for the rest.
-        Ok(unsafe {
-            given(cq)?
-                .attached()?
-                .attach_xrc(user_index, queue.as_ref())
-        }?)
+        let (cq, queue) = (given(cq)?.attached()?, given(srq)?.attached_shared()?);
+        // SAFETY: the caller vouches for the queue's CQ and number.
+        Ok(unsafe { cq.attach_xrc(user_index, queue) }?)
     })
 }
 

@@ -62,6 +62,18 @@ macro_rules! either {
 }
 
 impl ringbell_rq {
+    /// A queue that the library made could be freed under the CQ that it joins.
+    pub(super) fn attached_shared(&self) -> Result<&SharedReceiveQueue<'static>, Refusal> {
+        match (self.queue, self.made_by) {
+            // SAFETY: as `Queue` says.
+            (Queue::Shared(queue), Maker::Caller) => Ok(unsafe { queue.as_ref() }),
+            _ => Err(Refusal::new(
+                RINGBELL_MISMATCH,
+                &"this call needs a queue from ringbell_srq_attach",
+            )),
+        }
+    }
+
     fn attached_own(&self) -> Result<NonNull<ReceiveQueue<'static>>, Refusal> {
         match (self.queue, self.made_by) {
             (Queue::Own(queue), Maker::Caller) => Ok(queue),
@@ -117,7 +129,9 @@ pub struct ringbell_receive_ring {
 }
 
 // SAFETY: it starts with its size, and is integers and raw pointers with no padding.
-unsafe impl Growable for ringbell_receive_ring {}
+unsafe impl Growable for ringbell_receive_ring {
+    const FIRST_SIZE: usize = 48;
+}
 
 /// A shared receive ring of the linked-list kind, in plain addresses and sizes.
 #[derive(Clone, Copy)]
@@ -145,7 +159,9 @@ pub struct ringbell_shared_ring {
 }
 
 // SAFETY: it starts with its size, and is integers and raw pointers with no padding.
-unsafe impl Growable for ringbell_shared_ring {}
+unsafe impl Growable for ringbell_shared_ring {
+    const FIRST_SIZE: usize = 48;
+}
 
 /// A receive queue's limits and state.
 #[derive(Clone, Copy)]
@@ -164,7 +180,9 @@ pub struct ringbell_rq_info {
 }
 
 // SAFETY: it starts with its size, and is integers with no padding.
-unsafe impl Growable for ringbell_rq_info {}
+unsafe impl Growable for ringbell_rq_info {
+    const FIRST_SIZE: usize = 24;
+}
 
 /// One element of `ringbell_receive_bulk`.
 #[derive(Clone, Copy)]
@@ -289,7 +307,7 @@ pub unsafe extern "C" fn ringbell_srq_attach(
 }
 
 /// Says that a QP's receives come from `srq` and complete on `cq`. The first such QP reserves the
-/// shared queue's depth there.
+/// shared queue's depth there. Both queues are from `_attach` calls.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_srq_join(
     cq: Option<&mut ringbell_cq>,
@@ -298,12 +316,9 @@ pub unsafe extern "C" fn ringbell_srq_join(
 ) -> ringbell_result {
     set_up(|| {
         let cq = given(cq)?.attached()?;
-        let Queue::Shared(queue) = given(srq)?.queue else {
-            let text = "this call needs a shared receive queue, not a QP's own";
-            return Err(Refusal::new(RINGBELL_MISMATCH, &text));
-        };
-        // SAFETY: the queue lives as long as its handle, and the caller vouches for the QP.
-        Ok(unsafe { cq.attach_shared(qp_number, queue.as_ref()) }?)
+        let queue = given(srq)?.attached_shared()?;
+        // SAFETY: the caller vouches for the QP.
+        Ok(unsafe { cq.attach_shared(qp_number, queue) }?)
     })
 }
 

@@ -180,7 +180,9 @@ pub struct ringbell_send_ring {
 }
 
 // SAFETY: it starts with its size, and is integers and raw pointers with no padding.
-unsafe impl Growable for ringbell_send_ring {}
+unsafe impl Growable for ringbell_send_ring {
+    const FIRST_SIZE: usize = 64;
+}
 
 /// A send queue's limits and state.
 #[derive(Clone, Copy)]
@@ -211,7 +213,9 @@ pub struct ringbell_sq_info {
 }
 
 // SAFETY: it starts with its size, and is integers with no padding.
-unsafe impl Growable for ringbell_sq_info {}
+unsafe impl Growable for ringbell_sq_info {
+    const FIRST_SIZE: usize = 48;
+}
 
 /// The storage for one doorbell.
 #[unsafe(no_mangle)]

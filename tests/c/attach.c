@@ -1,6 +1,6 @@
 // Attaching plain rings: what is refused, and that a refusal changes nothing.
 
-#include "rings.h"
+#include "link.h"
 
 // Each call's arguments around its storage, so that one macro can vary that.
 #define TABLE(...) ringbell_region_table_init(__VA_ARGS__, &nic.out.table)
@@ -273,6 +273,11 @@ CASE(a_queue_leaves_only_its_own_completion_queue)
 
     ringbell_rq *srq = attach_shared();
     REFUSES(MISMATCH, ringbell_srq_join(other, rings.rq, 1));
+    ringbell_rq *made;
+    OK(ringbell_srq_create(device(), 4, 0, 0, &made));
+    REFUSES(MISMATCH, ringbell_srq_join(other, made, 1));
+    REFUSES(MISMATCH, ringbell_xrc_join(other, made, 1));
+    OK(ringbell_srq_destroy(made));
     REFUSES(MISMATCH, ringbell_rq_detach(rings.cq, srq, NULL, NULL));
     REFUSES(DUPLICATE_QUEUE, ringbell_srq_join(rings.cq, srq, QP));
     OK(ringbell_srq_join(other, srq, 1));

@@ -64,6 +64,7 @@ CASE(pages_are_read_and_a_bad_index_is_refused)
     uint32_t ours[PAGES], theirs[PAGES];
     ringbell_pages pages = shuffled(&near, &far, ours, theirs);
     size_t remaining;
+    GIVES(BAD_PAGES, ringbell_read_pages(near.sq, &(ringbell_pages){0}, 0, &remaining));
     OK(ringbell_read_pages(near.sq, &pages, 0, &remaining));
     EQUAL(remaining, 0);
     succeeds(near.cq, 1000 + PAGES - 1, RINGBELL_OP_READ);

@@ -92,6 +92,8 @@ static void try_row(const struct row *row, uint32_t transport, bool works)
         OK(ringbell_receive(end->rq, &inbox, 1, RECEIVED));
 
     request.operation = operation, request.id = 7, request.flags = RINGBELL_SIGNAL;
+    if (transport == RINGBELL_DC || transport == RINGBELL_XRC)
+        GIVES(WRONG_TRANSPORT, ringbell_write(end->sq, &word, &remote, 1, 0));
     ringbell_transfer transfer = {0, 64, 8};
     size_t taken;
     int result = operation == RINGBELL_OP_OTHER ? ringbell_send_frame(end->sq, NULL, &frame, 7, RINGBELL_SIGNAL)

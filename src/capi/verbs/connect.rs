@@ -204,7 +204,9 @@ pub struct ringbell_path {
 }
 
 // SAFETY: it starts with its size, and is integers with no padding.
-unsafe impl Growable for ringbell_path {}
+unsafe impl Growable for ringbell_path {
+    const FIRST_SIZE: usize = 16;
+}
 
 /// The two structs have the same fields.
 macro_rules! convert_path {

@@ -38,7 +38,9 @@ pub struct ringbell_device_options {
 }
 
 // SAFETY: it starts with its size, and is integers and a raw pointer with no padding.
-unsafe impl Growable for ringbell_device_options {}
+unsafe impl Growable for ringbell_device_options {
+    const FIRST_SIZE: usize = 32;
+}
 
 /// A device, and its port as it was when opened.
 #[derive(Clone, Copy)]
@@ -67,7 +69,9 @@ pub struct ringbell_device_info {
 }
 
 // SAFETY: it starts with its size, and is integers and a raw pointer with no padding.
-unsafe impl Growable for ringbell_device_info {}
+unsafe impl Growable for ringbell_device_info {
+    const FIRST_SIZE: usize = 120;
+}
 
 fn byte(what: &'static str, asked: u32) -> Result<u8, Error> {
     u8::try_from(asked).map_err(|_| Error::OutOfRange {
@@ -111,6 +115,9 @@ unsafe fn make(
 
 /// Opens a device through rdma-core, which is loaded now. This and all the calls that follow are
 /// absent from a freestanding build.
+///
+/// The device's asynchronous events are the library's to read. To read them yourself, open it with
+/// verbs and use `ringbell_device_adopt`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_device_open(
     options: *const ringbell_device_options,

@@ -208,10 +208,12 @@ pub struct ringbell_frame_options {
 }
 
 // SAFETY: it starts with its size, and is integers and a raw pointer with no padding.
-unsafe impl Growable for ringbell_frame_options {}
+unsafe impl Growable for ringbell_frame_options {
+    const FIRST_SIZE: usize = 32;
+}
 
 /// Starts to receive frames into `region`, which holds `buffers * strides * stride_bytes` bytes. It
-/// needs `CAP_NET_RAW`.
+/// needs `CAP_NET_RAW`. Destroy the queue before releasing the region.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_frame_queue_create(
     device: Option<&ringbell_device>,

@@ -43,7 +43,9 @@ pub struct ringbell_gpu_info {
 }
 
 // SAFETY: it starts with its size, and is integers with no padding.
-unsafe impl Growable for ringbell_gpu_info {}
+unsafe impl Growable for ringbell_gpu_info {
+    const FIRST_SIZE: usize = 176;
+}
 
 /// Where a GPU region is, and how the NIC reaches it.
 #[derive(Clone, Copy)]
@@ -61,7 +63,9 @@ pub struct ringbell_gpu_region_info {
 }
 
 // SAFETY: it starts with its size, and is integers and a raw pointer with no padding.
-unsafe impl Growable for ringbell_gpu_region_info {}
+unsafe impl Growable for ringbell_gpu_region_info {
+    const FIRST_SIZE: usize = 24;
+}
 
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
@@ -250,6 +254,9 @@ pub extern "C" fn ringbell_region_flush(region: Option<&ringbell_region>) -> rin
 
 /// Copies host bytes into a GPU region through the driver, and waits for that. This is how a
 /// `RINGBELL_UNDELIVERED` payload reaches its buffer.
+///
+/// Like `cudaMemcpy` it first waits for the default stream, so launch a kernel that waits for the
+/// bytes on a non-blocking one.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_region_copy_to_gpu(
     region: Option<&ringbell_region>,

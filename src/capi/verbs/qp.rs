@@ -103,7 +103,9 @@ pub struct ringbell_qp_options {
 }
 
 // SAFETY: it starts with its size, and is integers and raw pointers with no padding.
-unsafe impl Growable for ringbell_qp_options {}
+unsafe impl Growable for ringbell_qp_options {
+    const FIRST_SIZE: usize = 64;
+}
 
 /// What an adopted QP was created with, and who else rings its register. Null is all zeros.
 ///
@@ -127,7 +129,9 @@ pub struct ringbell_adoption {
 }
 
 // SAFETY: it starts with its size, and is integers and raw pointers with no padding.
-unsafe impl Growable for ringbell_adoption {}
+unsafe impl Growable for ringbell_adoption {
+    const FIRST_SIZE: usize = 40;
+}
 
 /// The queues that a QP uses.
 struct Queues<'q> {

@@ -145,7 +145,8 @@ pub extern "C" fn ringbell_cq_event_fd(
 /// Finishes closing the QPs that have been destroyed, which frees them and their reservations.
 /// `report` is as for `ringbell_sq_detach`.
 ///
-/// Creating a QP on the queue does the same but reports nothing, as `ibv_destroy_qp` would.
+/// A call that creates or adopts anything on the queue does the same, even if it fails, but reports
+/// nothing, as `ibv_destroy_qp` would.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_cq_reap(
     cq: Option<&mut ringbell_cq>,

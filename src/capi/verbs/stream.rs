@@ -27,7 +27,7 @@ unsafe fn borrow(socket: c_int) -> Result<ManuallyDrop<TcpStream>, Refusal> {
 
 /// Exchanges addresses over a blocking stream socket with a peer that does the same, and connects on
 /// `path`, which may be null. On return the peer is connected too, so it is safe to send. The socket
-/// stays open. RC and UC.
+/// stays open. If the peer fails late, the QP may be left connected: destroy it. RC and UC.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_qp_connect_over(
     qp: Option<&mut ringbell_qp>,
