@@ -13,9 +13,14 @@ use crate::{LinkLayer, QpState, Rule, Transport};
 
 /// UCX orders its writes by reading a key that it makes through DevX. The sim has no DevX, so UCX
 /// sends its placeholder for that key, and the sim answers as the real key would.
-fn is_ucx_flush(request: &Request) -> bool {
+fn is_ucx_flush(request: &Request, transport: Transport) -> bool {
     let target = request.target;
-    request.opcode == Opcode::Read && (target.key, target.address, request.length) == (0xff, 0, 8)
+    let is_placeholder = match transport {
+        // Its DC address carries only the second byte, which it takes from the process id.
+        Transport::DcTarget => target.key & !0xff00 == 0,
+        _ => target.key == 0xff,
+    };
+    is_placeholder && (request.opcode, target.address, request.length) == (Opcode::Read, 0, 8)
 }
 
 /// Why a packet was not served.
@@ -236,7 +241,7 @@ impl Qp {
             }
             return Ok(());
         }
-        if is_ucx_flush(request) {
+        if is_ucx_flush(request, self.setup.transport) {
             fetched.extend([0; 8]);
             return Ok(());
         }
