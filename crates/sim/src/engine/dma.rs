@@ -9,15 +9,23 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering, fence};
 pub(crate) struct Dma {
     address: usize,
     len: usize,
-    /// A real GPU holds it, so only its driver can copy the bytes.
-    on_real_gpu: bool,
+    backing: Backing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Backing {
+    Host,
+    /// Only its driver can copy the bytes.
+    RealGpu,
+    /// Reads give zeros, and writes are dropped.
+    Nothing,
 }
 
 impl Dma {
     pub const EMPTY: Self = Self {
         address: 64,
         len: 0,
-        on_real_gpu: false,
+        backing: Backing::Host,
     };
 
     /// # Safety
@@ -27,7 +35,7 @@ impl Dma {
         Self {
             address,
             len,
-            on_real_gpu: false,
+            backing: Backing::Host,
         }
     }
 
@@ -36,12 +44,21 @@ impl Dma {
         real_gpu::holds(address, len).then_some(Self {
             address,
             len,
-            on_real_gpu: true,
+            backing: Backing::RealGpu,
         })
     }
 
+    /// What the null key names. Its address is one that no memory has.
+    pub fn nothing(len: usize) -> Self {
+        Self {
+            address: isize::MAX as usize,
+            len,
+            backing: Backing::Nothing,
+        }
+    }
+
     pub fn is_on_real_gpu(self) -> bool {
-        self.on_real_gpu
+        self.backing == Backing::RealGpu
     }
 
     pub fn address(self) -> usize {
@@ -70,11 +87,11 @@ impl Dma {
     }
 
     /// # Safety
-    /// One pointer is from `at`, and the other is valid for `len` bytes.
+    /// The range has memory. One pointer is from `at`, and the other is valid for `len` bytes.
     unsafe fn copy(self, from: *const u8, to: *mut u8, len: usize) {
         // SAFETY: passed on to the caller, and `new`'s caller vouched for the range.
         unsafe {
-            if self.on_real_gpu {
+            if self.is_on_real_gpu() {
                 let (to, from) = (to.expose_provenance(), from.expose_provenance());
                 real_gpu::copy(self.address, to, from, len);
             } else {
@@ -88,12 +105,15 @@ impl Dma {
     }
 
     pub fn read(self, offset: usize, into: &mut [u8]) {
+        if self.backing == Backing::Nothing {
+            return into.fill(0);
+        }
         // SAFETY: `at` checked the bounds, and `new`'s caller vouched for the range.
         unsafe { self.copy(self.at(offset, into.len()), into.as_mut_ptr(), into.len()) }
     }
 
     pub fn append_to(self, bytes: &mut Vec<u8>) {
-        if self.on_real_gpu {
+        if self.backing != Backing::Host {
             // A copy that fails initialises nothing.
             let start = bytes.len();
             bytes.resize(start + self.len, 0);
@@ -118,6 +138,9 @@ impl Dma {
     }
 
     pub fn write(self, offset: usize, bytes: &[u8]) {
+        if self.backing == Backing::Nothing {
+            return;
+        }
         // SAFETY: as in `read`.
         unsafe { self.copy(bytes.as_ptr(), self.at(offset, bytes.len()), bytes.len()) }
     }
@@ -130,7 +153,7 @@ impl Dma {
         let offset = offset + body.len();
         match <[u8; 8]>::try_from(tail) {
             // SAFETY: as in `read`. One store, so that a polled word never tears.
-            Ok(word) if !self.on_real_gpu => unsafe {
+            Ok(word) if self.backing == Backing::Host => unsafe {
                 self.at::<u64>(offset, 8)
                     .write_unaligned(u64::from_ne_bytes(word))
             },
@@ -163,7 +186,7 @@ impl Dma {
     /// Replaces the first 8 bytes, a host-order word, and returns the old value.
     pub fn update(self, change: impl Fn(u64) -> u64) -> u64 {
         let word = self.at::<u64>(0, 8);
-        if word.is_aligned() && !self.on_real_gpu {
+        if word.is_aligned() && self.backing == Backing::Host {
             // SAFETY: as in `read`, and the word is aligned.
             let word = unsafe { AtomicU64::from_ptr(word) };
             let (Ok(old) | Err(old)) =

@@ -36,7 +36,7 @@ pub(crate) use ethernet::{Flow, Striding};
 pub(crate) use packet::{Route, Wire};
 pub(crate) use qp::{Attributes, QpSetup};
 pub(crate) use receive_queue::ReceiveSetup;
-pub(crate) use regions::{Keys, Region};
+pub(crate) use regions::{Keys, NULL_KEY, Region};
 pub(crate) use xrc::XrcSetup;
 
 use crate::Config;

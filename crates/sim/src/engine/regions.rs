@@ -67,6 +67,8 @@ pub(crate) struct Snapshot {
 /// How much of each end of a gather buffer is watched.
 const SAMPLE: usize = 2048;
 const REMEMBERED_WRITES: usize = 4096;
+/// The local key of `ibv_alloc_null_mr`, in every protection domain.
+pub(crate) const NULL_KEY: u32 = 0x700;
 /// Keeps clear of the reserved keys below it.
 const FIRST_INDEX: u32 = 0x1820;
 
@@ -125,9 +127,8 @@ impl Regions {
     }
 
     pub fn has_lkey(&self, lkey: u32) -> bool {
-        self.table
-            .get(&(lkey >> 8))
-            .is_some_and(|entry| entry.0.local == lkey)
+        let entry = self.table.get(&(lkey >> 8));
+        lkey == NULL_KEY || entry.is_some_and(|entry| entry.0.local == lkey)
     }
 
     pub fn cover_any_of(&self, memory: Dma) -> bool {
@@ -153,6 +154,9 @@ impl Regions {
             address,
         } = pointer;
         let remote = !Access::LOCAL_WRITE.contains(need);
+        if key == NULL_KEY && !remote {
+            return Ok(Dma::nothing(length as usize));
+        }
         let name = if remote { "rkey" } else { "lkey" };
         let entry = self.table.get(&(key >> 8));
         let Some((_, region)) =

@@ -292,6 +292,33 @@ void events_follow_polls_and_resizes(void)
 	CHECK(!is_readable(end.channel->fd, 100));
 }
 
+void a_null_region_gives_zeros_and_takes_nothing(void)
+{
+	struct end end = open_device("mlx5_0", 255);
+	struct ibv_qp_init_attr init = {.send_cq = end.cq, .recv_cq = end.cq, .cap = {4, 4, 2, 2, 0}, .qp_type = IBV_QPT_RC};
+	CHECK(end.qp = ibv_create_qp(end.pd, &init));
+	connect_with(&end, attributes_for(card_of(&end)));
+	struct ibv_mr *null = ibv_alloc_null_mr(end.pd);
+	CHECK(null);
+	/* The first comes inside its CQE. */
+	for (uint32_t length = 12; length < 200; length += 100) {
+		char *inbox = memset(end.buffer + 4096, '-', 256), *dropped = memset(end.buffer + 8192, '-', 256);
+		struct ibv_sge from[] = {entry(&end, 0, length - 2), {(uintptr_t)dropped, 2, null->lkey}};
+		struct ibv_sge to[] = {{(uintptr_t)dropped, 4, null->lkey}, entry(&end, 4096, 256)};
+		struct ibv_recv_wr *bad_receive, receive = {1, NULL, to, 2};
+		struct ibv_send_wr *bad_send, send = {.sg_list = from, .num_sge = 2, .opcode = IBV_WR_SEND};
+		memcpy(memset(end.buffer, 'x', length), "headbody", 8);
+		EQUAL(ibv_post_recv(end.qp, &receive, &bad_receive), 0);
+		EQUAL(ibv_post_send(end.qp, &send, &bad_send), 0);
+		struct ibv_wc done = next_completion(&end);
+		EQUAL(done.status, IBV_WC_SUCCESS);
+		EQUAL(done.byte_len, length);
+		CHECK(!memcmp(inbox, "body", 4) && !memcmp(inbox + length - 7, "x\0\0-", 4));
+		CHECK(!memcmp(dropped, "----", 4));
+	}
+	EQUAL(ibv_dereg_mr(null), 0);
+}
+
 /* libmlx5 copies these bytes to the iova, and crashes. */
 void a_small_message_reaches_a_region_with_an_iova(void)
 {

@@ -1,8 +1,8 @@
 //! Opening and querying the device, and its doorbell pages.
 
 use super::{Command, Object, unsupported};
-use crate::engine::MAX_MESSAGE;
 use crate::engine::report::Subject;
+use crate::engine::{MAX_MESSAGE, NULL_KEY};
 use crate::error::{Error, Result, require};
 use crate::mapping::{memory_file, page_size};
 use crate::verbs::abi;
@@ -79,6 +79,10 @@ pub(crate) fn open(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
         ..Default::default()
     });
     let profile = command.engine.shared.config.profile;
+    let real_time = match profile.real_time_timestamps {
+        true => abi::MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_REAL_TIME_TS,
+        false => 0,
+    };
     let reply = abi::mlx5_ib_alloc_ucontext_resp {
         qp_tab_size: 1 << 24,
         bf_reg_size: if profile.blueflame { 512 } else { 0 },
@@ -91,11 +95,8 @@ pub(crate) fn open(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
         max_recv_wr: MAX_WQES,
         max_srq_recv_wr: MAX_WQES,
         num_ports: 1,
-        comp_mask: if profile.real_time_timestamps {
-            abi::MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_REAL_TIME_TS
-        } else {
-            0
-        },
+        comp_mask: abi::MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_DUMP_FILL_MKEY | real_time,
+        dump_fill_mkey: NULL_KEY,
         response_length: call
             .reply_length::<abi::mlx5_ib_alloc_ucontext_resp>(abi::UVERBS_ATTR_UHW_OUT),
         cqe_version: 1,
