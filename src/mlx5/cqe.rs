@@ -325,7 +325,16 @@ mod tests {
             assert_eq!(pattern.is_plain_requester(), plain && tail.opcode() == 0);
             let responder = (1..=4).contains(&tail.opcode());
             assert_eq!(pattern.is_plain_responder(), plain && responder);
+            assert_eq!(pattern.is_plain(), plain);
             assert_eq!(pattern.qp_number(), tail.qp_number());
+        }
+    }
+
+    #[test]
+    fn a_vacant_entry_is_invalid_and_of_the_other_lap() {
+        for owner in [0, Tail::OWNER] {
+            let vacant = Tail::vacant(owner);
+            assert!(vacant.opcode() == opcode::INVALID && !vacant.has_owner(owner));
         }
     }
 }

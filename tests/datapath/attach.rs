@@ -281,3 +281,22 @@ fn a_shared_queue_for_one_cq_moves_to_another_only_when_the_first_lets_go() {
     attach(&mut link.b_cq.queue, second).unwrap();
     assert_eq!(link.b_cq.queue.unreserved(), free - 63);
 }
+
+#[test]
+fn a_send_queue_reports_the_limits_that_it_was_given() {
+    for windows in [false, true] {
+        let link = crate::rig::Link::<RC>::new(Shape::with(|s| {
+            (s.depth, s.max_slices, s.max_inline, s.windows) = (9, 5, 60, windows)
+        }));
+        let sq = &link.a.sq;
+        assert_eq!(
+            (
+                sq.depth(),
+                sq.max_slices(),
+                sq.max_inline(),
+                sq.binds_windows()
+            ),
+            (9, 5, 60, windows)
+        );
+    }
+}

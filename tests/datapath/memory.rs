@@ -282,3 +282,18 @@ fn a_remote_region_survives_the_trip_through_bytes() {
     assert_eq!(bytes[8..16], 100_u64.to_be_bytes());
     assert_eq!(RemoteRegion::from_bytes(&bytes), remote);
 }
+
+#[test]
+fn a_small_message_goes_by_its_key_where_regions_have_the_same_addresses() {
+    let mut link = link();
+    let memory = link.rig.sim.host_memory(12 * 64).unwrap();
+    let part = |nth: usize| (link.rig).register_part(&memory, nth * 64..(nth + 1) * 64, 0x7000);
+    let regions = Vec::from_iter((0..12).map(part));
+    for (nth, region) in regions.iter().enumerate().rev() {
+        assert_eq!(region.as_ptr(), memory.as_ptr().wrapping_add(nth * 64));
+        link.b.receive(region.slice(..).unwrap(), 0);
+        link.a.post(|b| b.send(Inline(&[nth as u8 + 1; 8])).push());
+        assert!(only(link.b_cq.run()).unwrap().is_receive());
+        assert_eq!(memory.read(nth * 64, 8), [nth as u8 + 1; 8]);
+    }
+}

@@ -5,7 +5,7 @@ use ringbell::{
     RemoteKey, RemoteRegion, Signalling, Status,
 };
 
-use crate::rig::{Link, Shape, failure, ids, link, pattern, seeded, simd_levels, snapshot};
+use crate::rig::{Link, Qp, Shape, failure, ids, link, pattern, seeded, simd_levels, snapshot};
 
 fn list(offset: u64, stride: u32, indices: &[u32]) -> PageList<'_> {
     PageList {
@@ -251,4 +251,19 @@ fn each_simd_level_writes_the_bytes_of_single_requests() {
         });
         assert_eq!(paged, singly, "{simd:?}");
     }
+}
+
+#[test]
+fn half_the_ring_comes_back_while_the_nic_works_on_the_rest() {
+    let mut link = link();
+    let indices = Vec::from_iter(0..200);
+    let (all, remote) = (list(0, 10, &indices), link.remote.region.remote());
+    let mut pages = Pages::new(&link.local.region, all, &remote, all, 10, 0).unwrap();
+    let mut push = |qp: &mut Qp| qp.try_post(|b| b.write_pages(&mut pages, PageImmediate::None));
+    assert_eq!(push(&mut link.a), Ok(64));
+    while link.a.sq.outstanding() == 64 {
+        assert!(link.rig.sim.step());
+        assert_eq!(link.a_cq.take(), []);
+    }
+    assert_eq!(push(&mut link.a), Ok(33));
 }

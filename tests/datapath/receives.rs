@@ -86,7 +86,10 @@ fn rearming_posts_the_oldest_completed_receives_again() {
             (0..count).for_each(|nth| assert_holds(&link.remote, circle[nth], round + nth));
             assert_eq!(link.a_cq.take(), []);
 
-            assert_eq!(link.b.rq.rearm(count as u32 + 1), Err(PostError::Full));
+            // A refusal looks for room, so at times the next call must find it by itself.
+            if random.bool() {
+                assert_eq!(link.b.rq.rearm(count as u32 + 1), Err(PostError::Full));
+            }
             let replaced = random.bool();
             if replaced {
                 circle[0] ^= 16;
@@ -208,4 +211,25 @@ fn a_forgotten_batch_of_shared_receives_goes_with_the_next() {
     assert_eq!(cq.run(), []);
     srq.queue.batch().ring();
     assert_eq!(ids(cq.run()), [1]);
+}
+
+#[test]
+fn an_entry_of_the_last_lap_does_not_complete_a_shared_receive_that_was_posted_again() {
+    let shape = Shape::with(|s| (s.receive_entries, s.receive_depth, s.cq_entries) = (4, 3, 8));
+    let rig = Rig::new();
+    let (mut cq, mut srq) = (rig.cq(&shape), rig.srq(&shape, false));
+    let sender = rig.qp(&mut rig.cq(&Shape::DEFAULT), &Shape::DEFAULT);
+    let server = rig.serve(&srq, &mut cq, &sender);
+    (0..3).for_each(|id| srq.queue.batch().push(&[], id).unwrap());
+    for nth in 0..40 {
+        let address = cq.raw.ring.address + usize::from(nth) % 8 * 64;
+        // Written in place, since the sim overwrites an entry that has been read. A NIC does not.
+        let mut cqe = Cqe::new(Cqe::RECEIVED, server, nth % 4);
+        cqe.0[63] |= (nth / 8 % 2) as u8;
+        // SAFETY: the entry is within the ring, and the sim is not running.
+        unsafe { std::ptr::with_exposed_provenance_mut::<[u8; 64]>(address).write(cqe.0) };
+        assert_eq!(ids(cq.take()), [nth.into()]);
+        srq.queue.batch().push(&[], u64::from(nth) + 3).unwrap();
+        assert_eq!(cq.take(), []);
+    }
 }

@@ -8,6 +8,8 @@
 mod rig;
 
 mod completions;
+#[cfg(feature = "shaped")]
+mod page_faults;
 mod receives;
 mod sends;
 mod stock;

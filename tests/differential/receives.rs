@@ -23,7 +23,7 @@ pub struct Receives {
 }
 
 /// An entry up to its terminator. What follows that is stale on both sides.
-fn entry(ring: Ring, counter: u16) -> Vec<u8> {
+pub fn entry(ring: Ring, counter: u16) -> Vec<u8> {
     const TERMINATOR: [u8; 16] = (0x100_u128 << 64).to_be_bytes();
     let offset = u32::from(counter) % ring.count * ring.stride;
     let mut bytes = bytes_at(ring.address + offset as usize, ring.stride as usize);

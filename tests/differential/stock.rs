@@ -256,6 +256,17 @@ impl Stock {
         }
     }
 
+    /// Has the verbs-shaped calls serve the CQ and the SRQ from here on.
+    #[cfg(feature = "shaped")]
+    pub fn shape_receives(&self) {
+        let (_, cq, srq) = self.objects();
+        // SAFETY: both are live and unused, and this QP alone joins them.
+        unsafe {
+            ringbell::shaped::cq::attach(cq, false).unwrap();
+            ringbell::shaped::srq::attach(srq, false, &[(cq, self.qp.qpn)]).unwrap();
+        }
+    }
+
     pub fn post_send(&self, requests: &mut [ibv_send_wr]) -> usize {
         post_list!(requests, self.objects().0.post_send, self.handle)
     }

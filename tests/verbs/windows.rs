@@ -226,3 +226,27 @@ fn a_binding_cannot_exceed_its_region() {
         [None, Some(PostError::WindowTooLong)]
     );
 }
+
+#[test]
+fn a_failure_tells_a_bind_from_an_invalidation() {
+    let mut house = House::new(WindowType::Two);
+    let (sim, status) = (house.rig.nic.sim(), ringbell_sim::Status::RETRY_EXC_ERR);
+    sim.fail_request(house.owner.qp_number(), 1, status)
+        .unwrap();
+    let binding = (house
+        .window
+        .binding(&house.region, ..8, Access::REMOTE_READ))
+    .unwrap();
+    let (key, mut batch) = (binding.remote().key, house.owner.batch());
+    batch.bind(binding).push().unwrap();
+    batch.invalidate(key).push().unwrap();
+    batch.ring();
+    let failed = |outcome| match outcome {
+        Err(ringbell::CompletionError::Failed(failure)) => failure.operation,
+        other => panic!("not a failure: {other:?}"),
+    };
+    assert_eq!(
+        Vec::from_iter(house.rig.settle(&mut house.cq).into_iter().map(failed)),
+        [Operation::Bind, Operation::Invalidate]
+    );
+}
