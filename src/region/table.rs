@@ -176,19 +176,41 @@ mod tests {
     use super::*;
     use crate::{Access, LocalKey, RemoteKey};
 
+    fn one_byte(key: u32) -> Registration {
+        Registration {
+            address: 0,
+            len: 1,
+            local_key: LocalKey(key),
+            remote_key: RemoteKey(!key),
+            access: Access::all(),
+        }
+    }
+
+    #[test]
+    fn keys_with_one_home_stay_apart() {
+        // Among three keys in a table of two entries, some pair shares a home.
+        for keys in [[1, 2], [1, 3], [2, 3]] {
+            let (mut storage, mut bytes) = ([Storage::EMPTY], [0; 2]);
+            let (table, first) = (RegionTable::new(&mut storage), bytes.as_mut_ptr());
+            // SAFETY: the bytes outlive the listings.
+            let listings =
+                [0, 1].map(|nth| unsafe { table.list(&one_byte(keys[nth]), first.add(nth)) });
+            assert!(
+                keys.iter()
+                    .all(|&key| table.copy_in(0, key, 0, &[key as u8]))
+            );
+            assert!(!table.copy_in(0, 4, 0, &[4]));
+            drop(listings);
+            assert_eq!(bytes.map(u32::from), keys);
+        }
+    }
+
     #[test]
     fn a_release_stops_new_copies_and_waits_for_one_that_has_begun() {
         let (mut storage, mut byte) = ([Storage::EMPTY], 0);
         let table = RegionTable::new(&mut storage);
-        let registration = Registration {
-            address: 0,
-            len: 1,
-            local_key: LocalKey(7),
-            remote_key: RemoteKey(8),
-            access: Access::all(),
-        };
         // SAFETY: the byte outlives the listing.
-        let listing = unsafe { table.list(&registration, &raw mut byte) }.unwrap();
+        let listing = unsafe { table.list(&one_byte(7), &raw mut byte) }.unwrap();
         assert!(table.copy_in(0, 7, 0, &[1]));
 
         let (entry, Lane(begun)) = (listing.entry, &table.lanes[LANES - 1]);
