@@ -675,7 +675,7 @@ typedef struct ringbell_receive_ring {
   // Its size in entries (`rq.wqe_cnt`): a power of two, at most 32768.
   uint32_t entries;
   // The bytes in an entry (`rq.stride`): a power of two from 16 to 512, at 16 for each slice.
-  uint32_t stride;
+  uint32_t entry_bytes;
   // The most receives outstanding at once (`max_recv_wr`), from 1 to `entries`.
   uint32_t depth;
   // The index of the next entry that the NIC expects: 0 on a new QP.
@@ -696,7 +696,7 @@ typedef struct ringbell_shared_ring {
   uint32_t entries;
   // The bytes in an entry (`stride`): a power of two from 32 to 512, at 16 for the link and 16
   // for each slice.
-  uint32_t stride;
+  uint32_t entry_bytes;
   // The most receives outstanding at once: fewer than `entries`.
   uint32_t depth;
   // The count in the doorbell record: 0 on a new queue.

@@ -46,9 +46,9 @@ impl Memory {
     }
 
     /// A work ring. One too large to be valid gets no memory, since none may be touched.
-    fn work(input: &mut Input, entries: u32, stride: u32, first_index: u32) -> Self {
-        let len = if entries <= 1 << 15 && stride <= 512 {
-            entries * stride
+    fn work(input: &mut Input, entries: u32, entry_bytes: u32, first_index: u32) -> Self {
+        let len = if entries <= 1 << 15 && entry_bytes <= 512 {
+            entries * entry_bytes
         } else {
             0
         };
@@ -202,14 +202,14 @@ fn turn_over(
 }
 
 fn receive(input: &mut Input, poller: Poller, slice: Slice, shared: bool) {
-    let (entries, stride) = (input.mostly(&SIZES), input.mostly(&STRIDES));
+    let (entries, entry_bytes) = (input.mostly(&SIZES), input.mostly(&STRIDES));
     let (depth, first_index) = (depth(input, entries), input.first_index());
-    let memory = Memory::work(input, entries, stride, first_index);
+    let memory = Memory::work(input, entries, entry_bytes, first_index);
     let (qp_number, buffer, record) = (input.mostly(&NUMBERS), memory.buffer_at, memory.record_at);
     let lines = [ReceiveRing::lines, SharedReceiveRing::lines][usize::from(shared)];
     let (mut storage, enough) = storage(input, lines(entries.min(1 << 15)));
     let valid = (memory.sound && enough && fits(entries, depth))
-        && (stride.is_power_of_two() && (16..=512).contains(&stride));
+        && (entry_bytes.is_power_of_two() && (16..=512).contains(&entry_bytes));
     let mut poller = poller;
     let joins = qp_number < 1 << 24 && poller.has_room(depth);
     // The longest list, in the few entries that a run reaches on both laps or at the ring's end.
@@ -219,7 +219,7 @@ fn receive(input: &mut Input, poller: Poller, slice: Slice, shared: bool) {
         let ring = SharedReceiveRing {
             buffer,
             entries,
-            stride,
+            entry_bytes,
             record,
             depth,
             several_cqs,
@@ -228,7 +228,7 @@ fn receive(input: &mut Input, poller: Poller, slice: Slice, shared: bool) {
         };
         // SAFETY: the description is true of `memory`, which outlives the queue.
         let queue = unsafe { SharedReceiveQueue::attach(&ring, &mut storage) };
-        assert_eq!(queue.is_ok(), valid && stride >= 32 && depth < entries);
+        assert_eq!(queue.is_ok(), valid && entry_bytes >= 32 && depth < entries);
         let Ok(mut queue) = queue else {
             return assert!(memory.is_blank());
         };
@@ -237,7 +237,7 @@ fn receive(input: &mut Input, poller: Poller, slice: Slice, shared: bool) {
         assert_eq!(joined.is_ok(), joins);
         let (most, mut head) = (queue.max_slices(), 0);
         let follow = || {
-            let next = memory.ring.word(usize::from(head) * stride as usize) as u16;
+            let next = memory.ring.word(usize::from(head) * entry_bytes as usize) as u16;
             poller.complete(2, qp_number, std::mem::replace(&mut head, next))
         };
         if joins {
@@ -251,7 +251,7 @@ fn receive(input: &mut Input, poller: Poller, slice: Slice, shared: bool) {
             qp_number,
             buffer,
             entries,
-            stride,
+            entry_bytes,
             record,
             depth,
             first_index,

@@ -119,7 +119,7 @@ pub struct ringbell_receive_ring {
     /// Its size in entries (`rq.wqe_cnt`): a power of two, at most 32768.
     pub entries: u32,
     /// The bytes in an entry (`rq.stride`): a power of two from 16 to 512, at 16 for each slice.
-    pub stride: u32,
+    pub entry_bytes: u32,
     /// The most receives outstanding at once (`max_recv_wr`), from 1 to `entries`.
     pub depth: u32,
     /// The index of the next entry that the NIC expects: 0 on a new QP.
@@ -147,7 +147,7 @@ pub struct ringbell_shared_ring {
     pub entries: u32,
     /// The bytes in an entry (`stride`): a power of two from 32 to 512, at 16 for the link and 16
     /// for each slice.
-    pub stride: u32,
+    pub entry_bytes: u32,
     /// The most receives outstanding at once: fewer than `entries`.
     pub depth: u32,
     /// The count in the doorbell record: 0 on a new queue.
@@ -220,7 +220,7 @@ pub unsafe extern "C" fn ringbell_rq_attach(
             qp_number: ring.qp_number,
             buffer: ring.buffer.cast(),
             entries: ring.entries,
-            stride: ring.stride,
+            entry_bytes: ring.entry_bytes,
             record: ring.record,
             depth: ring.depth,
             first_index: ring.first_index,
@@ -292,7 +292,7 @@ pub unsafe extern "C" fn ringbell_srq_attach(
         let ring = SharedReceiveRing {
             buffer: ring.buffer.cast(),
             entries: ring.entries,
-            stride: ring.stride,
+            entry_bytes: ring.entry_bytes,
             record: ring.record,
             depth: ring.depth,
             several_cqs: has(RINGBELL_SRQ_SEVERAL_CQS),

@@ -25,7 +25,7 @@ pub struct ReceiveRing {
     /// Its size in entries (`rq.wqe_cnt`): a power of two, at most 32768.
     pub entries: u32,
     /// The bytes in an entry (`rq.stride`): a power of two from 16 to 512, at 16 for each slice.
-    pub stride: u32,
+    pub entry_bytes: u32,
     /// The receive word of the doorbell record (`&dbrec[0]`).
     pub record: *mut u32,
     /// The most receives outstanding at once (`max_recv_wr`).
@@ -47,20 +47,20 @@ impl ReceiveRing {
 pub(super) fn scatter_ring(
     buffer: *mut u8,
     entries: u32,
-    stride: u32,
+    entry_bytes: u32,
 ) -> Result<Wqes, AttachError> {
     geometry(
         aligned(buffer, SEGMENT_BYTES),
         "a receive ring must be non-null and aligned to 16 bytes",
     )?;
     geometry(
-        stride.is_power_of_two() && (16..=512).contains(&stride),
-        "a receive ring's stride must be a power of two from 16 to 512 bytes",
+        entry_bytes.is_power_of_two() && (16..=512).contains(&entry_bytes),
+        "a receive entry must be a power of two from 16 to 512 bytes",
     )?;
     Ok(Wqes {
         first: buffer.cast(),
         mask: entries - 1,
-        stride: stride / SEGMENT_BYTES as u32,
+        stride: entry_bytes / SEGMENT_BYTES as u32,
     })
 }
 
@@ -135,7 +135,7 @@ impl<'a> ReceiveQueue<'a> {
         check_qp_number(ring.qp_number)?;
         // SAFETY: the caller vouches for the record.
         unsafe { check_ring(ring.entries, ring.depth, ring.record, ring.first_index) }?;
-        let wqes = scatter_ring(ring.buffer, ring.entries, ring.stride)?;
+        let wqes = scatter_ring(ring.buffer, ring.entries, ring.entry_bytes)?;
         let start = Position::first(ring.first_index);
         Ok(Self {
             // SAFETY: this queue and its completion queue both carry the storage's lifetime.
@@ -145,8 +145,8 @@ impl<'a> ReceiveQueue<'a> {
             window: Window::closed(start.0),
             shape: Shape {
                 room: wqes.stride,
-                bytes: ring.stride as usize,
-                after_one: SEGMENT_BYTES % ring.stride as usize,
+                bytes: ring.entry_bytes as usize,
+                after_one: SEGMENT_BYTES % ring.entry_bytes as usize,
             },
             stop: start.0,
             first_index: ring.first_index,

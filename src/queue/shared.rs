@@ -34,7 +34,7 @@ pub struct SharedReceiveRing {
     pub entries: u32,
     /// The bytes in an entry (`stride`): a power of two from 32 to 512, at 16 for the link and 16
     /// for each slice.
-    pub stride: u32,
+    pub entry_bytes: u32,
     /// The doorbell record (`dbrec`).
     pub record: *mut u32,
     /// The most receives outstanding at once: fewer than `entries`.
@@ -110,10 +110,10 @@ impl<'a> SharedReceiveQueue<'a> {
     ) -> Result<Self, AttachError> {
         // SAFETY: the caller vouches for the record.
         unsafe { check_ring(ring.entries, ring.depth, ring.record, ring.first_index) }?;
-        let wqes = scatter_ring(ring.buffer, ring.entries, ring.stride)?;
+        let wqes = scatter_ring(ring.buffer, ring.entries, ring.entry_bytes)?;
         geometry(
             wqes.stride >= 2,
-            "a shared receive ring's stride must be at least 32 bytes",
+            "a shared receive entry must be at least 32 bytes",
         )?;
         geometry(
             ring.depth < ring.entries,

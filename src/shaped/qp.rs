@@ -188,7 +188,7 @@ unsafe fn receiver(
         qp_number,
         buffer: rings.rq.buf.cast(),
         entries: rings.rq.wqe_cnt,
-        stride: rings.rq.stride,
+        entry_bytes: rings.rq.stride,
         record: rings.dbrec,
         depth: rings.rq.wqe_cnt,
         ..Default::default()

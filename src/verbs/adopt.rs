@@ -156,7 +156,7 @@ impl Device {
             qp_number: made.qp_num,
             buffer: rings.rq.buf.cast(),
             entries: rings.rq.wqe_cnt,
-            stride: rings.rq.stride,
+            entry_bytes: rings.rq.stride,
             record: rings.dbrec,
             depth: limits.max_recv_wr.min(rings.rq.wqe_cnt),
             first_index: 0,

@@ -168,7 +168,7 @@ pub(crate) fn shared_ring(
     Ok(SharedReceiveRing {
         buffer: exposed.buf.cast(),
         entries,
-        stride: exposed.stride,
+        entry_bytes: exposed.stride,
         record: exposed.dbrec,
         depth: depth.min(exposed.tail),
         several_cqs,

@@ -96,9 +96,9 @@ CASE(a_bad_receive_ring_is_refused)
     BREAKS(BAD_GEOMETRY, RQ, receive_ring, record, NULL);
     BREAKS(BAD_GEOMETRY, RQ, receive_ring, qp_number, UINT32_MAX);
     BREAKS(BAD_GEOMETRY, RQ, receive_ring, entries, 12);
-    BREAKS(BAD_GEOMETRY, RQ, receive_ring, stride, 0);
-    BREAKS(BAD_GEOMETRY, RQ, receive_ring, stride, 48);
-    BREAKS(BAD_GEOMETRY, RQ, receive_ring, stride, 1024);
+    BREAKS(BAD_GEOMETRY, RQ, receive_ring, entry_bytes, 0);
+    BREAKS(BAD_GEOMETRY, RQ, receive_ring, entry_bytes, 48);
+    BREAKS(BAD_GEOMETRY, RQ, receive_ring, entry_bytes, 1024);
     BREAKS(BAD_GEOMETRY, RQ, receive_ring, depth, RECEIVES + 1);
     BREAKS(BAD_ARGUMENT, RQ, receive_ring, flags, 1u << 31);
     BREAKS(ALREADY_USED, RQ, receive_ring, first_index, 1);
@@ -106,7 +106,7 @@ CASE(a_bad_receive_ring_is_refused)
     BREAKS(BAD_GEOMETRY, SRQ, shared_ring, buffer, NULL);
     BREAKS(BAD_GEOMETRY, SRQ, shared_ring, record, NULL);
     BREAKS(BAD_GEOMETRY, SRQ, shared_ring, entries, 12);
-    BREAKS(BAD_GEOMETRY, SRQ, shared_ring, stride, 16);
+    BREAKS(BAD_GEOMETRY, SRQ, shared_ring, entry_bytes, 16);
     BREAKS(BAD_GEOMETRY, SRQ, shared_ring, depth, RECEIVES);
     BREAKS(BAD_ARGUMENT, SRQ, shared_ring, flags, 1u << 31);
     BREAKS(BAD_ARGUMENT, SRQ, shared_ring, reserved, 1);

@@ -21,10 +21,10 @@ void describe_rings(uint32_t transport)
                            .depth = BLOCKS, .max_slices = MAX_SLICES, .max_inline = MAX_INLINE,
                            .mtu = MTU, .atomics = RINGBELL_ATOMICS_HOST_ORDER),
         .receive_ring = SIZED(ringbell_receive_ring, .buffer = nic.receives, .qp_number = QP,
-                              .record = &nic.receive_record, .entries = RECEIVES, .stride = 32,
+                              .record = &nic.receive_record, .entries = RECEIVES, .entry_bytes = 32,
                               .depth = RECEIVES),
         .shared_ring = SIZED(ringbell_shared_ring, .buffer = nic.shared, .entries = RECEIVES,
-                             .record = &nic.shared_record, .stride = 64, .depth = RECEIVES - 1),
+                             .record = &nic.shared_record, .entry_bytes = 64, .depth = RECEIVES - 1),
         .remote = {0x70000, sizeof nic.memory, REMOTE_KEY, ALL_RIGHTS},
     };
 

@@ -75,9 +75,9 @@ fn a_bad_send_or_receive_ring_is_refused_by_its_rule_and_changes_nothing() {
         (|r| r.buffer = r.buffer.wrapping_add(8), "16 bytes"),
         (|r| r.entries = 0, "power of two"),
         (|r| r.depth = 65, "depth"),
-        (|r| r.stride = 8, "stride"),
-        (|r| r.stride = 48, "stride"),
-        (|r| r.stride = 1024, "stride"),
+        (|r| r.entry_bytes = 8, "receive entry must"),
+        (|r| r.entry_bytes = 48, "receive entry must"),
+        (|r| r.entry_bytes = 1024, "receive entry must"),
         (|r| r.record = null_mut(), "record"),
     ];
     assert_rules(receives, mistakes, |r| rig.attach_receive(&mut cq, r));
@@ -107,7 +107,7 @@ fn a_bad_completion_or_shared_ring_is_refused_by_its_rule_and_changes_nothing() 
     let mistakes: &[Mistake<SharedReceiveRing>] = &[
         (|r| r.buffer = null_mut(), "non-null"),
         (|r| r.entries = 100, "power of two"),
-        (|r| r.stride = 16, "at least 32"),
+        (|r| r.entry_bytes = 16, "at least 32"),
         (|r| r.depth = 64, "less than"),
         (|r| r.record = null_mut(), "record"),
     ];

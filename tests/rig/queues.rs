@@ -237,7 +237,7 @@ impl Rig {
             qp_number: qp.qpn,
             buffer: pointer(qp.rq.address),
             entries: qp.rq.count,
-            stride: qp.rq.stride,
+            entry_bytes: qp.rq.stride,
             record: pointer(qp.record),
             depth: shape.receive_depth,
             first_index: shape.first_index,
@@ -294,7 +294,7 @@ impl Rig {
         let ring = SharedReceiveRing {
             buffer: pointer(raw.ring.address),
             entries: raw.ring.count,
-            stride: raw.ring.stride,
+            entry_bytes: raw.ring.stride,
             record: pointer(raw.record),
             depth: shape.receive_depth.min(raw.ring.count - 1),
             several_cqs: false,

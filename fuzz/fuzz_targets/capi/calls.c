@@ -329,11 +329,11 @@ static void set_up(void)
     attach_sends();
     ringbell_receive_ring own = {
         .size = sizeof own, .buffer = run.rings[OWN], .record = run.records[OWN], .qp_number = QP,
-        .entries = RECEIVES, .stride = 64, .depth = RECEIVES - below(RECEIVES)};
+        .entries = RECEIVES, .entry_bytes = 64, .depth = RECEIVES - below(RECEIVES)};
     OK(ringbell_rq_attach(run.cq, &own, STORAGE(ringbell_rq_storage_size(RECEIVES)), &run.rqs[OWN]));
     ringbell_shared_ring shared = {
         .size = sizeof shared, .buffer = run.rings[SHARED], .record = run.records[SHARED],
-        .entries = RECEIVES, .stride = 64, .depth = RECEIVES - 1, .flags = below(2)};
+        .entries = RECEIVES, .entry_bytes = 64, .depth = RECEIVES - 1, .flags = below(2)};
     OK(ringbell_srq_attach(&shared, STORAGE(ringbell_srq_storage_size(RECEIVES)), &run.rqs[SHARED]));
     OK(ringbell_srq_join(run.cq, run.rqs[SHARED], SHARED_QP));
 }

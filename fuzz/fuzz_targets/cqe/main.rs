@@ -273,7 +273,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         qp_number: QPS[0],
         buffer: rings.work[OWN].at(0),
         entries: RECEIVES,
-        stride: STRIDE,
+        entry_bytes: STRIDE,
         record: rings.records[OWN].at(0),
         depth: RECEIVES,
         first_index,
@@ -282,7 +282,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let shared_ring = SharedReceiveRing {
         buffer: rings.work[SHARED].at(0),
         entries: RECEIVES,
-        stride: STRIDE,
+        entry_bytes: STRIDE,
         record: rings.records[SHARED].at(0),
         depth: RECEIVES - 1,
         several_cqs: input.any(),

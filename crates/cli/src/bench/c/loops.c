@@ -87,7 +87,7 @@ int attach(struct queues *q, const struct plan *plan)
                              .max_inline = plan->max_inline, .atomics = RINGBELL_ATOMICS_HOST_ORDER};
     ringbell_receive_ring rq = {.size = sizeof rq, .buffer = plan->rq.buffer, .record = plan->rq.record,
                                 .qp_number = plan->qp_number, .entries = plan->rq.entries,
-                                .stride = plan->rq.stride, .depth = ROUND};
+                                .entry_bytes = plan->rq.stride, .depth = ROUND};
     TRY(ringbell_doorbell_attach(plan->doorbell, plan->half, STORAGE(ringbell_doorbell_storage_size()), &doorbell));
     TRY(ringbell_sq_attach(q->cqs[0], &sq, doorbell, STORAGE(ringbell_sq_storage_size(sq.blocks)), &q->sq));
     TRY(ringbell_rq_attach(q->cqs[1], &rq, STORAGE(ringbell_rq_storage_size(rq.entries)), &q->rq));

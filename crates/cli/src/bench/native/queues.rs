@@ -190,7 +190,7 @@ impl Queues {
             qp_number: qp.qpn,
             buffer: pointer(qp.rq.address),
             entries: qp.rq.count,
-            stride: qp.rq.stride,
+            entry_bytes: qp.rq.stride,
             record: pointer(qp.record),
             depth: ROUND as u32,
             ..Default::default()
@@ -206,7 +206,7 @@ impl Queues {
         let ring = SharedReceiveRing {
             buffer: pointer(srq.ring.address),
             entries: srq.ring.count,
-            stride: srq.ring.stride,
+            entry_bytes: srq.ring.stride,
             record: pointer(srq.record),
             depth: ROUND as u32,
             ..Default::default()
