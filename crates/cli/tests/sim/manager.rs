@@ -45,10 +45,12 @@ fn both_ways(options: &str, [server, client]: [&str; 2], says: &str) {
             command
         });
         let server = network.serve(server);
-        for side in [
-            network.start(client).finish().clean().says(says),
-            server.finish().clean(),
-        ] {
+        for side in [network.start(client).finish().says(says), server.finish()] {
+            // When it has finished, rping closes its channel under a thread that may yet use it.
+            let side = match side.text.contains("rdma_get_cm_event: Bad file descriptor") {
+                true => side,
+                false => side.clean(),
+            };
             took_our_path(&side, swapped);
         }
     }

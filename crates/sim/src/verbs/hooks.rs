@@ -241,6 +241,11 @@ pub unsafe fn write(next: &Next, fd: c_int, bytes: *const c_void, len: usize) ->
             Err(errno) => Some(errno),
         };
         if let Some(errno) = failure {
+            // In the kernel a wait outlives its descriptor. rping closes one under its own thread.
+            while request.waits() && !host::is_manager(fd) {
+                // SAFETY: it has no preconditions.
+                unsafe { libc::pause() };
+            }
             return fail(errno) as isize;
         }
     }
