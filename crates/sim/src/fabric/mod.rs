@@ -120,8 +120,19 @@ impl Fabric {
             Err(Errno::CONNREFUSED | Errno::ACCESS) => return Ok(Route::Unreachable),
             Err(error) => return Err(Error::os("reach another process", error)),
         };
+        self.open_link(slot, socket)
+    }
+
+    fn open_link(&mut self, slot: u32, socket: Socket) -> Result<Route> {
         watch(&self.epoll, &socket, slot.into())?;
-        self.requesters.insert(slot, Requester::offer(socket)?);
+        let link = match Requester::offer(socket) {
+            // The peer has died since it was reached.
+            Err(error) if matches!(error.errno(), libc::EPIPE | libc::ECONNRESET) => {
+                return Ok(Route::Unreachable);
+            }
+            link => link?,
+        };
+        self.requesters.insert(slot, link);
         Ok(Route::Open)
     }
 
@@ -265,5 +276,21 @@ impl Wire for Fabric {
                 .callers
                 .values_mut()
                 .all(|caller| caller.link.prepare_to_sleep(!caller.blocked))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peer_that_dies_while_it_is_reached_is_only_unreachable() {
+        let name = format!("dying-{}", std::process::id());
+        let [mut survivor, peer] = [(); 2].map(|()| Fabric::join(&name).unwrap());
+        let slot = peer.slot;
+        let socket = Socket::connect(&name, slot, survivor.user).unwrap();
+        drop(peer);
+        let route = survivor.open_link(slot, socket).unwrap();
+        assert!(matches!(route, Route::Unreachable));
     }
 }
