@@ -9,6 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, sync_channel};
 use std::sync::{Arc, LazyLock};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 /// How long a new connection may stay silent.
@@ -38,13 +39,14 @@ pub struct Link {
     stream: TcpStream,
     /// A thread reads, so that a spinning test makes no system call to look.
     incoming: Receiver<Result<Message>>,
+    reading: Option<JoinHandle<()>>,
 }
 
 impl Link {
     fn new(stream: TcpStream) -> Result<Self> {
         let (sender, incoming) = sync_channel(4);
         let mut reader = BufReader::new(stream.try_clone()?);
-        std::thread::spawn(move || {
+        let reading = Some(std::thread::spawn(move || {
             loop {
                 let message = Message::read(&mut reader);
                 let last = message.is_err();
@@ -52,8 +54,12 @@ impl Link {
                     break;
                 }
             }
-        });
-        Ok(Self { stream, incoming })
+        }));
+        Ok(Self {
+            stream,
+            incoming,
+            reading,
+        })
     }
 
     fn over_tcp(stream: TcpStream) -> Result<Self> {
@@ -169,7 +175,29 @@ pub const OUT_OF_TURN: &str = "the peer spoke out of turn";
 
 impl Drop for Link {
     fn drop(&mut self) {
-        // This ends the reading thread too.
+        // The thread waits either for the peer or for room in the channel. End both waits.
         let _ = self.stream.shutdown(Shutdown::Both);
+        self.incoming = sync_channel(0).1;
+        let _ = self.reading.take().map(JoinHandle::join);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::fs::{read_dir, read_link};
+    use std::os::fd::AsRawFd;
+
+    #[test]
+    fn the_reading_thread_ends_with_its_link() {
+        for unread in 0..32 {
+            let [near, far] = Link::pair().unwrap();
+            (0..unread).for_each(|_| far.send(&Message::Ready).unwrap());
+            let socket = read_link(format!("/proc/self/fd/{}", near.stream.as_raw_fd())).unwrap();
+            drop(near);
+            // The thread holds a descriptor of its own.
+            let mut open = read_dir("/proc/self/fd").unwrap().flatten();
+            assert!(!open.any(|fd| read_link(fd.path()).is_ok_and(|it| it == socket)));
+        }
     }
 }
