@@ -58,7 +58,7 @@ fn both_ways(options: &str, [server, client]: [&str; 2], says: &str) {
 
 #[test]
 fn events_and_errors_are_the_kernels() {
-    let program = compile("cc", "manager", &["-lrdmacm", "-libverbs"]);
+    let program = compile("cc", "manager", &["-lrdmacm", "-libverbs", "-pthread"]);
     for options in ["", "--profile roce"] {
         let mut command = sim(options);
         command.arg(&program);

@@ -90,7 +90,8 @@ impl Outcome {
     pub fn says(self, expected: &str) -> Self {
         assert!(
             self.text.contains(expected),
-            "no `{expected}` in:\n{}",
+            "no `{expected}` ({}) in:\n{}",
+            self.status,
             self.text
         );
         self

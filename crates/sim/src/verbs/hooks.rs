@@ -238,6 +238,10 @@ pub unsafe fn write(next: &Next, fd: c_int, bytes: *const c_void, len: usize) ->
         let failure = match host::command_manager(fd, &request) {
             Ok(()) => return len as isize,
             Err(libc::EAGAIN) if request.waits() => cm::wait(fd).err(),
+            Err(libc::EAGAIN) if request.destroys() => {
+                std::thread::sleep(cm::RETRY);
+                None
+            }
             Err(errno) => Some(errno),
         };
         if let Some(errno) = failure {

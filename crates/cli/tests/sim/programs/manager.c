@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
+#include <pthread.h>
 #include <rdma/rdma_cma.h>
 #include <signal.h>
 #include <stdio.h>
@@ -86,6 +87,37 @@ static void peer(int port)
     pause();
 }
 
+// As rping's event thread, it learns that there is an event and reads it later.
+static void *read_slowly(void *barrier)
+{
+    next(RDMA_CM_EVENT_ADDR_RESOLVED);
+    pthread_barrier_wait(barrier);
+    CHECK(is_readable(100000));
+    pthread_barrier_wait(barrier);
+    usleep(10000);
+    struct rdma_cm_event *event;
+    CHECK(!rdma_get_cm_event(channel, &event) && !rdma_ack_cm_event(event));
+    return NULL;
+}
+
+static void destroy_beside_a_reader(void)
+{
+    pthread_t reader;
+    pthread_barrier_t barrier;
+    struct rdma_cm_id *id = new_id();
+    CHECK(!pthread_barrier_init(&barrier, NULL, 2) && !pthread_create(&reader, NULL, read_slowly, &barrier));
+    CHECK(!rdma_resolve_addr(id, NULL, at("127.0.0.1", 1), 1000));
+    pthread_barrier_wait(&barrier);
+    CHECK(!rdma_resolve_route(id, 1000));
+    pthread_barrier_wait(&barrier);
+    CHECK(!rdma_destroy_id(id) && !pthread_join(reader, NULL));
+
+    // With the reader gone, the wait ends and the event is dropped.
+    id = new_id();
+    CHECK(!rdma_resolve_addr(id, NULL, at("127.0.0.1", 1), 1000));
+    CHECK(is_readable(0) && !rdma_destroy_id(id) && !is_readable(0));
+}
+
 int main(int argc, char **argv)
 {
     if (argc > 1)
@@ -139,6 +171,7 @@ int main(int argc, char **argv)
 
     other = call(port, "unheard");
     CHECK(!rdma_destroy_id(listener) && next(RDMA_CM_EVENT_REJECTED) == other);
+    destroy_beside_a_reader();
     puts("all events came");
     return 0;
 }

@@ -30,6 +30,10 @@ impl<'r> Request<'r> {
         self.header().cmd == abi::RDMA_USER_CM_CMD_GET_EVENT
     }
 
+    pub fn destroys(&self) -> bool {
+        self.header().cmd == abi::RDMA_USER_CM_CMD_DESTROY_ID
+    }
+
     fn body<T: Plain>(&self) -> T {
         from_bytes(
             self.0
@@ -65,6 +69,9 @@ impl Manager {
             abi::RDMA_USER_CM_CMD_DESTROY_ID => {
                 let abi::rdma_ucm_destroy_id { response, id, .. } = request.body();
                 let events_read = self.id(id)?.events_read;
+                if self.spares_reader(id) {
+                    return Err(Error::new(libc::EAGAIN, "the id has an unread event"));
+                }
                 // Requests that the program never saw go with their listener.
                 for number in self
                     .withdraw(id)
@@ -156,6 +163,7 @@ impl Manager {
     fn next_event(&mut self, fd: RawFd) -> Result<abi::rdma_ucm_event_resp> {
         self.collect(fd);
         let event = self.channels.get_mut(&fd).and_then(|channel| {
+            channel.reader = Some(std::thread::current().id());
             let event = channel.events.pop_front();
             channel.show_pending();
             event

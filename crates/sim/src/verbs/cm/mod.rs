@@ -18,6 +18,11 @@ use rustix::event::{EventfdFlags, epoll, eventfd};
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::thread::{self, ThreadId};
+use std::time::Duration;
+
+/// The pause before a destruction that waits for a reader is tried again.
+pub(super) const RETRY: Duration = Duration::from_millis(1);
 
 /// `enum rdma_cm_event_type`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -48,6 +53,10 @@ struct Channel {
     /// Readable while `events` has any.
     pending: OwnedFd,
     events: VecDeque<Event>,
+    /// The thread that last asked for an event.
+    reader: Option<ThreadId>,
+    /// How much longer, in all, destroying an id may wait for the reader.
+    patience: Duration,
 }
 
 impl Channel {
@@ -142,6 +151,8 @@ impl Manager {
             epoll: rustix::io::fcntl_dupfd_cloexec(&theirs, 0).map_err(failed)?,
             pending: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(failed)?,
             events: VecDeque::new(),
+            reader: None,
+            patience: Duration::from_secs(1),
         };
         channel.watch(&channel.pending)?;
         let fd = theirs.into_raw_fd();
@@ -202,6 +213,24 @@ impl Manager {
             status,
             parameters,
         });
+    }
+
+    /// Whether to hold back an id's destruction, so that another thread can read its events.
+    /// rping polls, then reads, and hangs if the event goes in between, as it can in the kernel.
+    fn spares_reader(&mut self, number: u32) -> bool {
+        let fd = self.ids[&number].channel;
+        self.collect(fd);
+        self.channels.get_mut(&fd).is_some_and(|channel| {
+            let waits = channel
+                .reader
+                .is_some_and(|it| it != thread::current().id())
+                && channel.events.iter().any(|event| event.owner == number)
+                && !channel.patience.is_zero();
+            if waits {
+                channel.patience = channel.patience.saturating_sub(RETRY);
+            }
+            waits
+        })
     }
 
     /// Takes the events of an id that the program has not read.
