@@ -106,7 +106,10 @@ pub(crate) trait Wire: Send {
     /// Wakes the engines that have been sent something.
     fn notify(&mut self);
 
-    /// Hands `engine` the packets that have arrived, and returns how many.
+    /// Hands `engine` the answers that have arrived, and returns how many.
+    fn deliver_answers(&mut self, engine: &mut Engine) -> usize;
+
+    /// Hands `engine` all the packets that have arrived, and returns how many.
     fn deliver(&mut self, engine: &mut Engine) -> usize;
 
     /// Asks the other engines for a wake-up, and returns whether there is still nothing to do.

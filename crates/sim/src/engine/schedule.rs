@@ -198,10 +198,14 @@ impl Engine {
     }
 
     /// Catches up with a QP, or with all, before a command takes something away. Hardware would
-    /// have started long ago on what was posted before the command.
+    /// have started long ago on what was posted before the command, and taken the answers that came.
     pub fn catch_up(&mut self, only_qpn: Option<u32>) {
         if !self.shared.clock.is_real() {
             return;
+        }
+        if let Some(mut wire) = self.wire.take() {
+            wire.deliver_answers(self);
+            self.wire = Some(wire);
         }
         match only_qpn.and_then(|qpn| self.qps.get_mut(&qpn)) {
             Some(qp) => {

@@ -234,15 +234,7 @@ impl Wire for Fabric {
             .for_each(|caller| caller.link.notify());
     }
 
-    fn deliver(&mut self, engine: &mut Engine) -> usize {
-        let mut space = [MaybeUninit::uninit(); 64];
-        if let Ok((events, _)) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default())) {
-            for event in events {
-                if let Err(error) = self.handle_event({ event.data }.u64()) {
-                    self.complain(error);
-                }
-            }
-        }
+    fn deliver_answers(&mut self, engine: &mut Engine) -> usize {
         let mut packets = 0;
         self.requesters.retain(|&slot, link| {
             while link.incoming.read(|response, data| {
@@ -256,6 +248,19 @@ impl Wire for Fabric {
             }
             link.alive
         });
+        packets
+    }
+
+    fn deliver(&mut self, engine: &mut Engine) -> usize {
+        let mut space = [MaybeUninit::uninit(); 64];
+        if let Ok((events, _)) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default())) {
+            for event in events {
+                if let Err(error) = self.handle_event({ event.data }.u64()) {
+                    self.complain(error);
+                }
+            }
+        }
+        let mut packets = self.deliver_answers(engine);
         self.callers.retain(|_, caller| {
             let limit = if caller.link.alive {
                 PACKETS_PER_TURN
@@ -280,17 +285,4 @@ impl Wire for Fabric {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_peer_that_dies_while_it_is_reached_is_only_unreachable() {
-        let name = format!("dying-{}", std::process::id());
-        let [mut survivor, peer] = [(); 2].map(|()| Fabric::join(&name).unwrap());
-        let slot = peer.slot;
-        let socket = Socket::connect(&name, slot, survivor.user).unwrap();
-        drop(peer);
-        let route = survivor.open_link(slot, socket).unwrap();
-        assert!(matches!(route, Route::Unreachable));
-    }
-}
+mod tests;
