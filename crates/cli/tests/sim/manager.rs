@@ -86,8 +86,11 @@ fn perftest_connects_through_it() {
 
 #[test]
 fn libfabric() {
+    // If rxm is preempted between its poll and its look at events, it may see the peer leave and
+    // destroy the QP with its last CQEs unread. So it looks less often than the exchange lasts.
+    const SELDOM: &str = "FI_OFI_RXM_CM_PROGRESS_INTERVAL=3000000";
     for endpoint in ["-p verbs -e msg", "-p verbs;ofi_rxm -e rdm"] {
-        let server = format!("fi_pingpong {endpoint} -c -I 5");
+        let server = format!("env {SELDOM} fi_pingpong {endpoint} -c -I 5");
         both_ways("", [&server, &format!("{server} {ADDRESS}")], "=5");
     }
 }
