@@ -10,8 +10,9 @@ INSTALLED = PATH="$(TEST_PREFIX)/bin:$$PATH" LD_LIBRARY_PATH=$(TEST_PREFIX)/lib 
 	PKG_CONFIG_PATH=$(TEST_PREFIX)/lib/pkgconfig
 C_ON_SIM = $(INSTALLED) timeout 600 ringbell sim --fabric c-$$$$
 
+# Without the examples the dependencies would get other features, and be built again.
 test-prefix: library
-	cargo build --workspace --features ringbell/verbs --bins
+	cargo build --workspace --features ringbell/verbs --bins --examples
 	$(INSTALL_DEBUG) PREFIX=$(TEST_PREFIX)
 
 # CASE=word runs the cases that have that word in their names. Valgrind sees into the library,

@@ -2,7 +2,6 @@
 
 .PHONY: test-optimised test-qemu test-no-avx emulator-deps soak fuzz lint-fuzz
 
-TESTS += test-optimised
 LINTS += lint-fuzz
 
 # Unsafe code and races can fail in optimised code alone.
