@@ -274,7 +274,7 @@ unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attributes: *mut ibv_poll_cq
     unsafe {
         let state = Cq::of_attached(cq.cast());
         if (*attributes).comp_mask != 0 {
-            return libc::EINVAL;
+            return refuse_attributes();
         }
         if !state.lock.try_take() {
             return start_contended(cq);
@@ -285,6 +285,13 @@ unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attributes: *mut ibv_poll_cq
         }
         advance::<true>(cq)
     }
+}
+
+/// Opaque and out of line, or every poll would jump over this return.
+#[cold]
+#[inline(never)]
+extern "C" fn refuse_attributes() -> c_int {
+    core::hint::black_box(libc::EINVAL)
 }
 
 #[cold]
