@@ -6,6 +6,7 @@ use core::sync::atomic::Ordering::{Relaxed, Release};
 use super::context::{self, Undecided, call};
 use super::cq::{self, Cq, Poller};
 use super::{errno_of, locked};
+use crate::arch::rarely;
 use crate::mlx5::wqe::opcode as wqe;
 use crate::mlx5::{MASK_24, cqe};
 use crate::verbs::sys::*;
@@ -274,7 +275,8 @@ unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attributes: *mut ibv_poll_cq
     unsafe {
         let state = Cq::of_attached(cq.cast());
         if (*attributes).comp_mask != 0 {
-            return refuse_attributes();
+            rarely();
+            return libc::EINVAL;
         }
         if !state.lock.try_take() {
             return start_contended(cq);
@@ -285,13 +287,6 @@ unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attributes: *mut ibv_poll_cq
         }
         advance::<true>(cq)
     }
-}
-
-/// Opaque and out of line, or every poll would jump over this return.
-#[cold]
-#[inline(never)]
-extern "C" fn refuse_attributes() -> c_int {
-    core::hint::black_box(libc::EINVAL)
 }
 
 #[cold]

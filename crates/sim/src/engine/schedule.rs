@@ -181,14 +181,22 @@ impl Engine {
         self.shared.clock.set_real(true);
     }
 
+    /// Lends the engine to its wire, if it has one, and returns how many packets arrived.
+    fn take_from_wire(
+        &mut self,
+        deliver: fn(&mut (dyn Wire + 'static), &mut Self) -> usize,
+    ) -> usize {
+        self.wire.take().map_or(0, |mut wire| {
+            let arrived = deliver(&mut *wire, self);
+            self.wire = Some(wire);
+            arrived
+        })
+    }
+
     /// Takes what has arrived over the wire, and makes a pass. Returns whether anything happened,
     /// and whether the caller may sleep until the wire wakes it.
     pub fn turn(&mut self) -> (bool, bool) {
-        let arrived = self.wire.take().map_or(0, |mut wire| {
-            let arrived = wire.deliver(self);
-            self.wire = Some(wire);
-            arrived
-        });
+        let arrived = self.take_from_wire(Wire::deliver);
         let worked = (arrived + self.pass() > 0) | std::mem::take(&mut self.sent_out);
         let may_sleep = self.wire.as_mut().is_none_or(|wire| {
             wire.notify();
@@ -203,10 +211,7 @@ impl Engine {
         if !self.shared.clock.is_real() {
             return;
         }
-        if let Some(mut wire) = self.wire.take() {
-            wire.deliver_answers(self);
-            self.wire = Some(wire);
-        }
+        self.take_from_wire(Wire::deliver_answers);
         match only_qpn.and_then(|qpn| self.qps.get_mut(&qpn)) {
             Some(qp) => {
                 qp.observe(&mut self.shared);

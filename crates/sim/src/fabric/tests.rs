@@ -47,7 +47,7 @@ fn post_empty_write(qp: &Qp) {
     record.write(4, &1_u32.to_be_bytes());
 }
 
-/// libfabric moves its QP to the error state as soon as the peer disconnects.
+/// `rdma_disconnect` moves a QP to the error state, perhaps before the engine has had its turn.
 #[test]
 fn an_acknowledged_request_is_not_flushed_by_a_later_command() {
     const SUCCEEDED: u8 = 0;
