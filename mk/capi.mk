@@ -20,8 +20,7 @@ all: library
 # libringbell.so.0, libringbell.a and libringbell_run.so, in LIBRARY_DIR.
 library:
 	scripts/build-library.sh hosted $(TARGET_DIR)/preload $(LIBRARY_DIR)
-	cargo build --profile library --package ringbell-preload --target-dir $(TARGET_DIR)/preload
-	install -m 755 $(TARGET_DIR)/preload/library/libringbell_run.so $(LIBRARY_DIR)
+	scripts/build-preload.sh $(TARGET_DIR)/preload $(LIBRARY_DIR)
 
 # A libringbell.a of the datapath alone, which needs no libc.
 freestanding:

@@ -15,38 +15,51 @@ fn run(mut command: Command) {
     assert!(status.success(), "{command:?} failed");
 }
 
-/// Builds `package` as `lib{name}.so`, always optimised, and leaves that in `OUT_DIR`.
-fn build_library(package: &str, name: &str, features: &str) {
-    let (out, target) = (PathBuf::from(variable("OUT_DIR")), variable("TARGET"));
-    // The outer build holds the lock of its own directory. One beside it serves every profile.
+/// The outer build holds the lock of its own directory. One beside it serves every profile.
+fn target_directory() -> PathBuf {
+    let out = PathBuf::from(variable("OUT_DIR"));
     let build = out.ancestors().find(|it| it.ends_with("build"));
     let beside = build.and_then(Path::parent).and_then(Path::parent);
-    let directory = beside.unwrap_or(&out).join("carried");
-    let mut cargo = Command::new(variable("CARGO"));
-    cargo.args(["rustc", "--lib", "--crate-type=cdylib", "--offline"]);
-    cargo.args([
-        "--profile=library",
-        "--config=profile.library.strip='debuginfo'",
-    ]);
-    cargo.args(["--package", package, "--features", features]);
-    cargo
-        .args(["--target", &target, "--target-dir"])
-        .arg(&directory);
-    // The library is loaded into foreign programs, so it takes no lint driver or instrumentation.
+    beside.unwrap_or(&out).join("carried")
+}
+
+/// The library is loaded into foreign programs, so it takes no lint driver or instrumentation.
+fn run_build(mut build: Command) {
+    build.args(["--offline", "--config=profile.library.strip='debuginfo'"]);
     for name in [
         "RUSTC_WORKSPACE_WRAPPER",
         "CARGO_ENCODED_RUSTFLAGS",
         "RUSTFLAGS",
+        "LDFLAGS",
     ] {
-        cargo.env_remove(name);
+        build.env_remove(name);
     }
-    run(cargo);
+    run(build);
+}
+
+/// Builds `package` as `lib{name}.so`, always optimised, and leaves that in `OUT_DIR`.
+fn build_library(package: &str, name: &str, features: &str) {
+    let (out, target) = (PathBuf::from(variable("OUT_DIR")), variable("TARGET"));
+    let directory = target_directory();
+    let mut cargo = Command::new(variable("CARGO"));
+    cargo.args(["rustc", "--lib", "--crate-type=cdylib", "--profile=library"]);
+    cargo.args(["--package", package, "--features", features]);
+    cargo
+        .args(["--target", &target, "--target-dir"])
+        .arg(&directory);
+    run_build(cargo);
     let file = format!("lib{name}.so");
     std::fs::copy(
         directory.join(target).join("library").join(&file),
         out.join(&file),
     )
     .unwrap_or_else(|error| panic!("cannot copy {file}: {error}"));
+}
+
+fn build_run_library() {
+    let mut script = Command::new("../../scripts/build-preload.sh");
+    script.arg(target_directory()).arg(variable("OUT_DIR"));
+    run_build(script);
 }
 
 /// The benchmark's C loops. Their calls are bound to the C library when both are loaded.
@@ -67,7 +80,7 @@ fn build_c_loops() {
 
 fn main() {
     build_library("ringbell-sim-preload", "ringbell_sim_preload", "");
-    build_library("ringbell-preload", "ringbell_run", "");
+    build_run_library();
     build_library("ringbell", "ringbell", "capi-all");
     build_c_loops();
     for source in [
@@ -75,6 +88,7 @@ fn main() {
         "../sim/src",
         "../sim/Cargo.toml",
         "../preload",
+        "../../scripts/build-preload.sh",
         "../../src",
         "../../include",
         "../../Cargo.toml",

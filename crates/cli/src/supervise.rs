@@ -39,11 +39,22 @@ impl Signals {
 
     /// Runs `command`, drops what it `needs`, and ends as it did.
     pub fn stand_in_for(&self, command: &mut Command, needs: impl Sized) -> ExitCode {
-        let status = self.run(command);
-        drop(needs);
-        status.map(end_like).unwrap_or_else(|error| {
-            let program = command.get_program().display();
-            eprintln!("ringbell: cannot run {program}: {error}");
+        self.stand_in_then(command, |_, _| drop(needs))
+    }
+
+    /// Runs `command`, tells `ended` of its process id and status, and ends as it did.
+    pub fn stand_in_then(
+        &self,
+        command: &mut Command,
+        ended: impl FnOnce(u32, ExitStatus),
+    ) -> ExitCode {
+        let end = |(process, status)| {
+            ended(process, status);
+            end_like(status)
+        };
+        self.run(command).map(end).unwrap_or_else(|error| {
+            let program = command.get_program().to_string_lossy();
+            eprintln!("ringbell: cannot run {}: {error}", program.escape_debug());
             // The codes that shells use.
             ExitCode::from(match error.kind() {
                 io::ErrorKind::NotFound => 127,
@@ -53,7 +64,7 @@ impl Signals {
     }
 
     /// Runs `command` to its end. It is killed if this process is.
-    fn run(&self, command: &mut Command) -> io::Result<ExitStatus> {
+    fn run(&self, command: &mut Command) -> io::Result<(u32, ExitStatus)> {
         let (mask, parent) = (self.inherited_mask, std::process::id());
         // SAFETY: the closure makes only system calls.
         unsafe {
@@ -70,7 +81,7 @@ impl Signals {
         let pid = child.id() as libc::pid_t;
         loop {
             if let Some(status) = child.try_wait()? {
-                return Ok(status);
+                return Ok((child.id(), status));
             }
             // SAFETY: the pointers are valid, and the unreaped child still owns its id.
             unsafe {

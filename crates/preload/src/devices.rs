@@ -7,7 +7,7 @@ use std::mem::offset_of;
 
 use crate::forward::{Failure, hooks};
 use crate::watched::watched;
-use crate::{decide, queue_pairs, queues, stats};
+use crate::{decide, queue_pairs, queues, report};
 
 /// Declares the calls that verbs.h reaches through a context, and the hook of each. In a body, the
 /// closure between bars calls the real one.
@@ -93,7 +93,7 @@ unsafe fn watch(context: *mut ibv_context) -> *mut ibv_context {
         if context.is_null() || context::is_taken(context) {
             return context;
         }
-        stats::print_at_exit();
+        report::opened();
         let errno = *libc::__errno_location();
         match context::take(context, Some(decide::decide)) {
             Ok(()) => _ = watched().contexts.insert(context, replace_calls(context)),

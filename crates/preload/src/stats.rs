@@ -4,7 +4,6 @@ use ringbell::shaped::{cq, qp, srq};
 use ringbell::verbs::sys::*;
 use std::collections::BTreeMap;
 use std::fmt::Write;
-use std::sync::OnceLock;
 
 use crate::watched::{Cq, Fate, Qp, WATCHED};
 
@@ -78,16 +77,25 @@ impl Totals {
         let mut lines = vec![format!(
             "through ringbell: {sends} sends, {receives} receives, {completions} completions"
         )];
+        if [sends, receives, completions] == [&0; 3] {
+            lines.push(match self.left.is_empty() {
+                true => "nothing was taken over: the program posted no request".into(),
+                false => "nothing was taken over:".into(),
+            });
+        }
         if *lent != 0 {
             lines.push(format!(
                 "on libmlx5: {lent} completions that shared a CQ with ringbell's"
             ));
         }
         for ((kind, reason), (count, names)) in &self.left {
-            let mut line = format!(
-                "on libmlx5: {count} {kind}{}",
-                if *count == 1 { "" } else { "s" }
-            );
+            // A device that is left need not be libmlx5's.
+            let owner = match *kind {
+                "device" => "on its own provider",
+                _ => "on libmlx5",
+            };
+            let plural = if *count == 1 { "" } else { "s" };
+            let mut line = format!("{owner}: {count} {kind}{plural}");
             if !names.is_empty() {
                 let more = if names.len() < *count { ", ..." } else { "" };
                 let _infallible = write!(line, " ({}{more})", names.join(", "));
@@ -98,34 +106,15 @@ impl Totals {
     }
 }
 
-/// The process that opened a device. A child that it forks has only a copy of its counts.
-static OWNER: OnceLock<u32> = OnceLock::new();
-
-pub fn print_at_exit() {
-    if std::env::var_os("RINGBELL_STATS").is_some_and(|value| value == "1")
-        && OWNER.set(std::process::id()).is_ok()
-    {
-        // SAFETY: the library is never unloaded.
-        unsafe { libc::atexit(print) };
-    }
-}
-
-extern "C" fn print() {
+/// The report on this process. None if the tables stay locked.
+pub fn lines() -> Option<Vec<String>> {
     // The exit may come from a signal handler, in a thread that holds the lock.
-    let patiently = || {
-        (0..100).find_map(|_| {
-            WATCHED
-                .try_lock()
-                .inspect_err(|_| std::thread::sleep(std::time::Duration::from_millis(10)))
-                .ok()
-        })
-    };
-    let Some(watched) = (OWNER.get() == Some(&std::process::id()))
-        .then(patiently)
-        .flatten()
-    else {
-        return;
-    };
+    let watched = (0..100).find_map(|_| {
+        WATCHED
+            .try_lock()
+            .inspect_err(|_| std::thread::sleep(std::time::Duration::from_millis(10)))
+            .ok()
+    })?;
     let mut totals = watched.totals.clone();
     // SAFETY: every listed object is live.
     unsafe {
@@ -133,7 +122,5 @@ extern "C" fn print() {
         (watched.cqs.iter()).for_each(|(&cq, record)| totals.add_cq(cq, record));
         (watched.srqs.iter()).for_each(|(&srq, fate)| totals.add_srq(srq, fate));
     }
-    let label = |line| format!("ringbell run[{}]: {line}\n", std::process::id());
-    let text: String = totals.lines().into_iter().map(label).collect();
-    let _closed = std::io::Write::write_all(&mut std::io::stderr(), text.as_bytes());
+    Some(totals.lines())
 }
