@@ -34,6 +34,8 @@ pub struct Args {
     ///   stall:N[:TIME]     request N and its QP wait, by default for ever
     ///   delay:TIME[:TIME]  each request waits for this time, or a random one in this range
     ///   cut:N[:TIME]       the link goes down at request N, by default for ever
+    ///   move-gid:N         at request N a RoCE port's addresses move to other GID slots
+    ///   reset:N            the device is reset at request N
     #[arg(long, value_name = "FAULT", verbatim_doc_comment)]
     fault: Vec<Fault>,
 
@@ -63,6 +65,14 @@ enum Trait {
     Roce,
     /// Plain doorbells only, as on many virtual functions
     NoBlueflame,
+    /// No BlueFlame pages at all, as on many guests
+    NoWriteCombining,
+    /// Only 8 doorbell pages, in place of 512
+    FewRegisters,
+    /// Several P_Keys, the first of them a limited member's
+    Partitions,
+    /// Two devices, of which mlx5_1 has an MTU of 1024 and takes 4 READs at once
+    UnequalLimits,
     /// Free-running completion timestamps only
     NoRealTime,
     /// No DC transport
@@ -91,6 +101,13 @@ impl Args {
                 LinkLayer::InfiniBand
             },
             blueflame: !has(Trait::NoBlueflame),
+            write_combining: !has(Trait::NoWriteCombining),
+            doorbell_pages: match has(Trait::FewRegisters) {
+                true => Profile::FEW_DOORBELL_PAGES,
+                false => Profile::default().doorbell_pages,
+            },
+            partitions: has(Trait::Partitions),
+            unequal_limits: has(Trait::UnequalLimits),
             real_time_timestamps: !has(Trait::NoRealTime),
             atomic_reply: if has(Trait::BigEndianAtomics) {
                 AtomicReply::BigEndian
@@ -100,7 +117,11 @@ impl Args {
             dc: !has(Trait::NoDc),
             xrc: !has(Trait::NoXrc),
             memory_windows: !has(Trait::NoWindows),
-            devices: if has(Trait::TwoDevices) { 2 } else { 1 },
+            devices: if has(Trait::TwoDevices) || has(Trait::UnequalLimits) {
+                2
+            } else {
+                1
+            },
         };
         let config = Config {
             log: if self.trace { Log::Stderr } else { Log::Off },

@@ -1,6 +1,7 @@
 //! What kind of device the sim is, and how it behaves.
 
 use crate::Fault;
+use crate::error::{Result, require};
 
 /// Settings of one [`Sim`](crate::Sim).
 #[derive(Clone, Debug, PartialEq)]
@@ -35,6 +36,28 @@ impl Default for Config {
     }
 }
 
+impl Config {
+    /// Refuses a setting that would have no effect.
+    pub(crate) fn check(&self) -> Result<()> {
+        let (profile, roce) = (self.profile, self.profile.link_layer == LinkLayer::Roce);
+        require!(profile.devices > 0, "the profile has no devices");
+        require!(
+            !(roce && profile.partitions),
+            "only InfiniBand has partitions"
+        );
+        require!(
+            profile.devices > 1 || !profile.unequal_limits,
+            "unequal limits need two devices"
+        );
+        let moves = |fault: &Fault| matches!(fault, Fault::MoveGid { .. });
+        require!(
+            roce || !self.faults.iter().any(moves),
+            "move-gid needs the profile roce"
+        );
+        Ok(())
+    }
+}
+
 impl From<Profile> for Config {
     fn from(profile: Profile) -> Self {
         Self {
@@ -51,6 +74,12 @@ pub struct Profile {
     pub link_layer: LinkLayer,
     /// Whether doorbell registers take whole WQEs. Without it their BlueFlame size is 0.
     pub blueflame: bool,
+    /// Whether the machine can map registers as write-combining. Without it there is no BlueFlame,
+    /// and the kernel refuses a BlueFlame page.
+    pub write_combining: bool,
+    /// How many doorbell pages each device has. A context takes one, and each further one holds
+    /// two BlueFlame registers.
+    pub doorbell_pages: u32,
     /// Whether a CQ may ask for real-time completion timestamps.
     pub real_time_timestamps: bool,
     /// The byte order of an atomic's fetched value.
@@ -63,6 +92,11 @@ pub struct Profile {
     pub memory_windows: bool,
     /// How many single-port devices there are. They share one link.
     pub devices: u8,
+    /// Whether an InfiniBand port has the P_Keys 0x7fff, 0x8001, 0xffff and 0x0002, in place of
+    /// 0xffff alone.
+    pub partitions: bool,
+    /// Whether each device after the first has an MTU of 1024 and takes 4 READs at once.
+    pub unequal_limits: bool,
 }
 
 impl Profile {
@@ -70,18 +104,64 @@ impl Profile {
     pub const INFINIBAND: Self = Self {
         link_layer: LinkLayer::InfiniBand,
         blueflame: true,
+        write_combining: true,
+        doorbell_pages: 512,
         real_time_timestamps: true,
         atomic_reply: AtomicReply::HostOrder,
         dc: true,
         xrc: true,
         memory_windows: true,
         devices: 1,
+        partitions: false,
+        unequal_limits: false,
     };
     /// The same device on Ethernet.
     pub const ROCE: Self = Self {
         link_layer: LinkLayer::Roce,
         ..Self::INFINIBAND
     };
+    /// The [`doorbell_pages`](Self::doorbell_pages) of the trait `few-registers`.
+    pub const FEW_DOORBELL_PAGES: u32 = 8;
+
+    pub(crate) fn has_blueflame(self) -> bool {
+        self.blueflame && self.write_combining
+    }
+
+    /// The P_Key table. The top bit marks a full member, and 0 an empty slot.
+    pub(crate) fn pkeys(self) -> &'static [u16] {
+        match self.partitions {
+            true => &[0x7fff, 0x8001, 0xffff, 0x0002, 0, 0, 0, 0],
+            false => &[0xffff],
+        }
+    }
+
+    /// The slot of the default partition's full member.
+    pub(crate) fn default_pkey_index(self) -> u16 {
+        let found = self.pkeys().iter().position(|&pkey| pkey == 0xffff);
+        found.unwrap_or(0) as u16
+    }
+
+    pub(crate) fn limits(self, device: u8) -> Limits {
+        let (mtu, fetches) = match self.unequal_limits && device > 0 {
+            true => (1024, 4),
+            false => (4096, 16),
+        };
+        Limits {
+            mtu,
+            fetches,
+            dc_fetches: fetches / 2,
+        }
+    }
+}
+
+/// What one device of a profile can do.
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    /// The port's active MTU.
+    pub mtu: u32,
+    /// The READs and atomics that a QP may have in flight, in each direction.
+    pub fetches: u8,
+    pub dc_fetches: u8,
 }
 
 impl Default for Profile {

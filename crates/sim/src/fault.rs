@@ -44,6 +44,18 @@ pub enum Fault {
         /// For how long; `None` lasts until [`Sim::set_link`](crate::Sim::set_link).
         time: Option<Duration>,
     },
+    /// `move-gid:N`: [`Sim::move_gids`](crate::Sim::move_gids) for a request's device, just before
+    /// the request leaves.
+    MoveGid {
+        /// Which request.
+        nth: u64,
+    },
+    /// `reset:N`: [`Sim::reset_device`](crate::Sim::reset_device) for a request's device. The
+    /// request never leaves.
+    Reset {
+        /// Which request.
+        nth: u64,
+    },
 }
 
 fn count(text: &str) -> Result<u64> {
@@ -99,6 +111,8 @@ impl FromStr for Fault {
                 nth: count(nth)?,
                 time: Some(time(wait)?),
             },
+            ["move-gid", nth] => Self::MoveGid { nth: count(nth)? },
+            ["reset", nth] => Self::Reset { nth: count(nth)? },
             ["delay", wait] => Self::Delay {
                 least: time(wait)?,
                 most: time(wait)?,
@@ -114,7 +128,7 @@ impl FromStr for Fault {
             _ => {
                 return Err(Error::invalid(format!(
                     "`{text}` is none of fail:N:STATUS, flaky:N:STATUS, stall:N[:TIME], \
-                     delay:TIME[:TIME] and cut:N[:TIME]"
+                     delay:TIME[:TIME], cut:N[:TIME], move-gid:N and reset:N"
                 )));
             }
         })
@@ -131,6 +145,8 @@ impl fmt::Display for Fault {
             Self::Flaky { one_in, status } => write!(f, "flaky:{one_in}:{status}"),
             Self::Stall { nth, time } => write!(f, "stall:{nth}{}", suffix(time)),
             Self::Cut { nth, time } => write!(f, "cut:{nth}{}", suffix(time)),
+            Self::MoveGid { nth } => write!(f, "move-gid:{nth}"),
+            Self::Reset { nth } => write!(f, "reset:{nth}"),
             Self::Delay { least, most } => {
                 write!(f, "delay{}{}", suffix(Some(least)), suffix(Some(most)))
             }
@@ -144,6 +160,8 @@ pub(crate) struct Effect {
     pub fail: Option<Status>,
     pub wait: u64,
     pub cut: Option<u64>,
+    pub move_gids: bool,
+    pub reset: bool,
 }
 
 struct Active {
@@ -201,6 +219,8 @@ impl Schedule {
                 Fault::Cut { nth, time } if nth == active.seen => {
                     effect.cut = Some(time.map_or(u64::MAX, ns));
                 }
+                Fault::MoveGid { nth } if nth == active.seen => effect.move_gids = true,
+                Fault::Reset { nth } if nth == active.seen => effect.reset = true,
                 _ => {}
             }
         }

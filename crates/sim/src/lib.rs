@@ -38,7 +38,7 @@ pub use config::{AtomicReply, Config, Doorbells, LinkLayer, Log, Profile};
 pub use direct::{
     Cq, CqConfig, Memory, Mr, Platform, Qp, QpConfig, Register, Ring, Srq, SrqConfig,
 };
-pub use engine::{Access, Event, Pd, QpState, Retries, TraceEvent, Transport};
+pub use engine::{Access, Event, Pd, QpSettings, QpState, Retries, TraceEvent, Transport};
 pub use error::Error;
 pub use fault::Fault;
 pub use sim::{NicThread, Sim};

@@ -3,7 +3,7 @@
 use crate::direct::Arena;
 use crate::engine::Engine;
 use crate::error::{Result, require};
-use crate::{Config, Event, Fault, QpState, Status, TraceEvent, Violation};
+use crate::{Config, Event, Fault, LinkLayer, QpSettings, QpState, Status, TraceEvent, Violation};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -162,6 +162,23 @@ impl Sim {
         Ok(self.lock().engine.qp(qpn)?.state)
     }
 
+    /// The path and the limits that a QP was given.
+    pub fn qp_settings(&self, qpn: u32) -> Result<QpSettings> {
+        Ok(self.lock().engine.qp(qpn)?.attributes.into())
+    }
+
+    /// The `IBV_ACCESS_*` flags that the region of an lkey or an rkey was registered with.
+    pub fn access_flags(&self, key: u32) -> Result<u32> {
+        Ok(self.lock().engine.shared.regions.get(key)?.flags)
+    }
+
+    /// How many of a device's doorbell pages libibverbs holds.
+    pub fn doorbell_pages_used(&self, device: u8) -> Result<u32> {
+        let engine = &mut self.lock().engine;
+        engine.check_device(device)?;
+        Ok(engine.shared.adapter(device).doorbell_pages_used)
+    }
+
     /// What bytes 33 to 35 of this QP's CQEs hold. libmlx5 finds the QP by it.
     pub fn user_index(&self, qpn: u32) -> Result<u32> {
         Ok(self.lock().engine.qp(qpn)?.setup.user_index)
@@ -241,6 +258,41 @@ impl Sim {
             }
             Ok(())
         })
+    }
+
+    /// Moves a RoCE port's addresses to other GID slots, and raises [`Event::GidChange`].
+    ///
+    /// Slots 0 to 3 go to 4, 5, 3 and 6, so the IPv4 address's RoCE v1 entry takes the slot of its
+    /// v2 entry. The next call moves them back, and leaves 4 to 6 empty. A connected QP keeps the
+    /// GID that it has; an address handle sends from whatever its slot now holds.
+    pub fn move_gids(&self, device: u8) -> Result<()> {
+        self.drive(|engine| {
+            engine.check_device(device)?;
+            let link_layer = engine.shared.config.profile.link_layer;
+            require!(
+                link_layer == LinkLayer::Roce,
+                "only the GIDs of a RoCE port move"
+            );
+            engine.shared.move_gids(device);
+            Ok(())
+        })
+    }
+
+    /// Resets a device, and raises [`Event::DeviceFatal`]. Its QPs never complete anything again.
+    ///
+    /// A context that was open can only destroy its objects and move QPs to ERR or RESET, which
+    /// flushes nothing. Other commands fail with `ENOLINK`. A new context works.
+    pub fn reset_device(&self, device: u8) -> Result<()> {
+        self.drive(|engine| {
+            engine.check_device(device)?;
+            engine.reset_device(device);
+            Ok(())
+        })
+    }
+
+    /// Moves a QP to the error state as a fault inside the device would, with [`Event::QpFatal`].
+    pub fn fail_qp(&self, qpn: u32) -> Result<()> {
+        self.drive(|engine| engine.fail_qp(qpn))
     }
 
     /// Makes the next messages for this QP take its receives, or its SRQ's, out of order. With

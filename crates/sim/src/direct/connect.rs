@@ -1,6 +1,6 @@
 //! Takes QPs from state to state.
 
-use crate::engine::{Attributes, Engine, PORT_MTU};
+use crate::engine::{Attributes, Engine, MAX_MTU};
 use crate::error::{Result, require};
 use crate::{Access, QpState, Retries, Sim, Transport};
 
@@ -14,8 +14,11 @@ fn check_idle(engine: &mut Engine, qpn: u32) -> Result<()> {
 }
 
 fn start(engine: &mut Engine, qpn: u32, attributes: Attributes) -> Result<()> {
+    let (profile, device) = (engine.shared.config.profile, engine.qp(qpn)?.port.device);
+    let source = engine.shared.gid(device, attributes.path.source_gid_index);
     engine.qp(qpn)?.attributes = Attributes {
-        mtu: PORT_MTU,
+        pkey_index: profile.default_pkey_index(),
+        source: source.unwrap_or_default(),
         ..attributes
     };
     engine.set_qp_state(qpn, QpState::ReadyToSend)
@@ -37,6 +40,10 @@ impl Sim {
         );
         check_idle(engine, a)?;
         check_idle(engine, b)?;
+        let profile = engine.shared.config.profile;
+        let [ours, theirs] =
+            [engine.qp(a)?.port, engine.qp(b)?.port].map(|port| profile.limits(port.device));
+        let fetches = ours.fetches.min(theirs.fetches);
         for (qpn, peer_qpn) in [(a, b), (b, a)] {
             let path = engine.qp(peer_qpn)?.port.path();
             let attributes = Attributes {
@@ -44,8 +51,9 @@ impl Sim {
                 path,
                 peer_qpn,
                 retries,
-                max_fetches_out: 16,
-                max_fetches_in: 16,
+                mtu: ours.mtu.min(theirs.mtu),
+                max_fetches_out: fetches,
+                max_fetches_in: fetches,
                 ..Attributes::default()
             };
             start(engine, qpn, attributes)?;
@@ -67,6 +75,7 @@ impl Sim {
             qpn,
             Attributes {
                 qkey,
+                mtu: MAX_MTU,
                 ..Attributes::default()
             },
         )

@@ -138,7 +138,7 @@ impl Sim {
                 pd,
                 memory: memory.dma(),
                 iova,
-                access,
+                flags: access.bits(),
             },
             true,
         )?;
@@ -176,7 +176,7 @@ impl Sim {
                 pd,
                 memory,
                 iova,
-                access,
+                flags: access.bits(),
             },
             true,
         )?;

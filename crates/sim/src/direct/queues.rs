@@ -345,7 +345,7 @@ impl Sim {
         power_of_two("the number of receive WQEs", recv_wqes, 0, MAX_WQES)?;
         power_of_two("the receive stride", recv_stride, 16, 512)?;
         let state = &mut *self.lock();
-        let blueflame = state.engine.shared.config.profile.blueflame;
+        let blueflame = state.engine.shared.config.profile.has_blueflame();
         let register = config
             .register
             .map_or_else(|| state.new_register(blueflame), Ok)?;

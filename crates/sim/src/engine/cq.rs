@@ -175,6 +175,11 @@ impl Cq {
         }
     }
 
+    /// Whether it can become armed with no change to its record.
+    pub fn is_armed_by_register(&self) -> bool {
+        matches!(self.setup.arming, Arming::Register(_))
+    }
+
     /// Takes the word of a traced arming doorbell.
     pub fn arm(&mut self, word: u32, report: &mut Report) {
         let (sequence, due) = (word >> 28 & 3, self.events & 3);

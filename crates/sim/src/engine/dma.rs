@@ -179,6 +179,15 @@ impl Dma {
         u32::from_be(self.word(index).load(Ordering::Acquire))
     }
 
+    /// The words of a doorbell record, of which there are two at most, as one value to compare.
+    pub fn load_record(self) -> u64 {
+        match self.len / 4 {
+            0 => 0,
+            1 => self.load_word(0).into(),
+            _ => u64::from(self.load_word(0)) << 32 | u64::from(self.load_word(1)),
+        }
+    }
+
     pub fn store_word(self, index: usize, value: u32) {
         self.word(index).store(value.to_be(), Ordering::Release);
     }

@@ -177,6 +177,7 @@ impl Engine {
             && let Some(qp) = self.qps.get_mut(&qpn)
         {
             qp.publish(value as u16, &mut self.shared);
+            self.watched_qps.awake.insert(qpn);
         }
     }
 

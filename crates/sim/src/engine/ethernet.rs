@@ -86,7 +86,8 @@ impl Qp {
         if let Err((status, detail)) = stored {
             (shared.report).violation(Rule::Protection, format!("{receive}: {detail}"));
             self.fail_receive(&receive, status, shared);
-            return self.enter(QpState::Error, shared);
+            self.enter(QpState::Error, shared);
+            return self.flush_receives(shared);
         }
         let (count, counter) = match shape {
             Some(_) => (needed << 16 | length, first as u16),

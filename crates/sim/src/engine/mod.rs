@@ -1,8 +1,10 @@
 //! The device itself. It knows rings by address alone, so every front looks alike to it.
 
+mod adapter;
 mod clock;
 mod cq;
 mod dc;
+mod delivery;
 mod device_writes;
 mod dma;
 mod doorbell;
@@ -20,11 +22,13 @@ mod schedule;
 mod send_queue;
 mod shared;
 mod transport;
+mod users;
+mod watchlist;
 mod windows;
 mod xrc;
 
 pub use doorbell::TraceEvent;
-pub use qp::{QpState, Retries};
+pub use qp::{QpSettings, QpState, Retries};
 pub use regions::{Access, Pd};
 pub use report::Event;
 pub use transport::Transport;
@@ -40,6 +44,7 @@ pub(crate) use regions::{Keys, NULL_KEY, Region};
 pub(crate) use xrc::XrcSetup;
 
 use crate::Config;
+use adapter::Adapter;
 use clock::Clock;
 use cq::Cq;
 use doorbell::Tracer;
@@ -50,10 +55,12 @@ use report::Report;
 use shared::Shared;
 use std::collections::BTreeMap;
 use std::ops::Range;
+use users::Users;
+use watchlist::Watchlist;
 use xrc::XrcDomain;
 
 pub(crate) const MAX_MESSAGE: u32 = 1 << 30;
-pub(crate) const PORT_MTU: u32 = 4096;
+pub(crate) const MAX_MTU: u32 = 4096;
 
 pub(crate) struct Engine {
     pub shared: Shared,
@@ -61,6 +68,11 @@ pub(crate) struct Engine {
     /// The QP numbers that this engine gives out.
     qpns: Range<u32>,
     qps: BTreeMap<u32, Qp>,
+    /// Of PDs, CQs and SRQs, whose numbers all differ. Regions and windows are counted apart.
+    pub users: Users,
+    watched_qps: Watchlist,
+    watched_cqs: Watchlist,
+    watched_srqs: Watchlist,
     xrc_domains: BTreeMap<Pd, XrcDomain>,
     flows: BTreeMap<u32, Flow>,
     pub qpns_issued: u32,
@@ -80,6 +92,10 @@ impl Engine {
             tracer: Tracer::default(),
             qpns: 0xa1_b2c3..0xff_0000,
             qps: BTreeMap::new(),
+            users: Users::default(),
+            watched_qps: Watchlist::default(),
+            watched_cqs: Watchlist::default(),
+            watched_srqs: Watchlist::default(),
             xrc_domains: BTreeMap::new(),
             flows: BTreeMap::new(),
             qpns_issued: 0,

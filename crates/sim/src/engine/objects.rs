@@ -50,12 +50,9 @@ impl Engine {
 
     pub fn dealloc_pd(&mut self, pd: Pd) -> Result<()> {
         self.device_of(pd)?;
-        if self.shared.regions.uses(pd)
-            || self.qps.values().any(|qp| qp.setup.pd == pd)
-            || self.shared.srqs.values().any(|srq| srq.setup.pd == pd)
-        {
+        if self.shared.regions.uses(pd) || self.users.of(pd.0) > 0 {
             return Err(Error::busy(
-                "the protection domain still has regions or queues",
+                "the protection domain still has regions, queues or address handles",
             ));
         }
         self.shared.pds.remove(&pd);
@@ -75,7 +72,10 @@ impl Engine {
             ));
         }
         let cqn = self.fresh_number();
-        self.shared.cqs.insert(cqn, Cq::new(cqn, setup));
+        let cq = Cq::new(cqn, setup);
+        self.watched_cqs.add(cqn, cq.setup.record);
+        self.watched_cqs.awake.insert(cqn);
+        self.shared.cqs.insert(cqn, cq);
         Ok(cqn)
     }
 
@@ -109,6 +109,7 @@ impl Engine {
             last & 2 != 0 || matches!(last >> 4, 13 | 14),
             &mut self.shared.report,
         );
+        self.shared.overrun |= cq.dead;
         Ok(())
     }
 
@@ -121,22 +122,21 @@ impl Engine {
         cq.resize(ring, &mut self.shared.report)
     }
 
+    fn still_used(&self, kind: &str, number: u32) -> Error {
+        let mut qps = self.qps.values();
+        let user = match qps.find(|qp| qp.setup.needs().any(|needed| needed == number)) {
+            Some(qp) => format!("QP {:#x}", qp.qpn),
+            None => "an XRC SRQ".to_owned(),
+        };
+        Error::busy(format!("{user} still uses {kind} {number:#x}"))
+    }
+
     pub fn destroy_cq(&mut self, cqn: u32) -> Result<()> {
         self.cq(cqn)?;
-        if let Some(qp) = self
-            .qps
-            .values()
-            .find(|qp| qp.setup.send_cq == cqn || qp.setup.receive_cq == cqn)
-        {
-            return Err(Error::busy(format!(
-                "QP {:#x} still uses CQ {cqn:#x}",
-                qp.qpn
-            )));
+        if self.users.of(cqn) > 0 {
+            return Err(self.still_used("CQ", cqn));
         }
-        let mut srqs = self.shared.srqs.values().filter_map(|srq| srq.setup.xrc);
-        if srqs.any(|srq| srq.cq == cqn) {
-            return Err(Error::busy(format!("an XRC SRQ still uses CQ {cqn:#x}")));
-        }
+        self.watched_cqs.remove(cqn);
         self.shared.cqs.remove(&cqn);
         Ok(())
     }
@@ -144,6 +144,9 @@ impl Engine {
     pub fn create_srq(&mut self, setup: ReceiveSetup) -> Result<u32> {
         self.device_of(setup.pd)?;
         let srqn = self.fresh_number();
+        setup.needs().for_each(|number| self.users.add(number));
+        self.watched_srqs.add(srqn, setup.record);
+        self.watched_srqs.awake.insert(srqn);
         self.shared
             .srqs
             .insert(srqn, ReceiveQueue::new(Owner::Srq(srqn), setup));
@@ -159,13 +162,15 @@ impl Engine {
 
     pub fn destroy_srq(&mut self, srqn: u32) -> Result<()> {
         self.srq(srqn)?;
-        if let Some(qp) = self.qps.values().find(|qp| qp.setup.srq == Some(srqn)) {
-            return Err(Error::busy(format!(
-                "QP {:#x} still uses SRQ {srqn:#x}",
-                qp.qpn
-            )));
+        if self.users.of(srqn) > 0 {
+            return Err(self.still_used("SRQ", srqn));
         }
-        self.shared.srqs.remove(&srqn);
+        self.watched_srqs.remove(srqn);
+        if let Some(srq) = self.shared.srqs.remove(&srqn) {
+            srq.setup
+                .needs()
+                .for_each(|number| self.users.remove(number));
+        }
         Ok(())
     }
 
@@ -199,12 +204,17 @@ impl Engine {
         let qpn = chosen_qpn.map_or_else(|| self.fresh_qpn(), Ok)?;
         require!(qpn <= MASK_24, "QP number {qpn:#x} does not fit in 24 bits");
         require!(!self.qps.contains_key(&qpn), "QP number {qpn:#x} is in use");
+        setup.needs().for_each(|number| self.users.add(number));
+        self.watched_qps.add(qpn, setup.record);
         self.qps.insert(qpn, Qp::new(qpn, port, setup));
         Ok(qpn)
     }
 
     pub fn qp(&mut self, qpn: u32) -> Result<&mut Qp> {
-        self.qps.get_mut(&qpn).ok_or_else(|| unknown("QP", qpn))
+        let qp = self.qps.get_mut(&qpn).ok_or_else(|| unknown("QP", qpn))?;
+        // The caller may give it something to do.
+        self.watched_qps.awake.insert(qpn);
+        Ok(qp)
     }
 
     pub fn set_qp_state(&mut self, qpn: u32, state: QpState) -> Result<()> {
@@ -214,12 +224,24 @@ impl Engine {
             qp.observe(&mut self.shared);
         }
         qp.enter(state, &mut self.shared);
+        self.watched_qps.awake.insert(qpn);
+        Ok(())
+    }
+
+    pub fn fail_qp(&mut self, qpn: u32) -> Result<()> {
+        let qp = self.qps.get_mut(&qpn).ok_or_else(|| unknown("QP", qpn))?;
+        qp.fail_fatally(&mut self.shared);
+        self.watched_qps.awake.insert(qpn);
         Ok(())
     }
 
     pub fn destroy_qp(&mut self, qpn: u32) -> Result<()> {
         let mut qp = self.qps.remove(&qpn).ok_or_else(|| unknown("QP", qpn))?;
         qp.drop_connections(&mut self.shared);
+        qp.setup
+            .needs()
+            .for_each(|number| self.users.remove(number));
+        self.watched_qps.remove(qpn);
         Ok(())
     }
 }

@@ -3,7 +3,7 @@
 use super::Engine;
 use crate::Transport;
 use crate::wire::Status;
-use crate::wire::address::{Path, Port};
+use crate::wire::address::{GidEntry, Path, Port};
 use crate::wire::wqe::{Opcode, Target};
 
 /// The most payload in one packet. It is far above any MTU, because nothing can observe the split.
@@ -28,6 +28,12 @@ pub(crate) struct Request {
     /// The length of the whole message, and this packet's place in it.
     pub length: u32,
     pub offset: u32,
+    /// The sender's path MTU.
+    pub mtu: u32,
+    pub pkey: u16,
+    /// The sender's READs and atomics that still await their answer.
+    pub fetches_ahead: u8,
+    pub source: GidEntry,
     pub immediate: [u8; 4],
     pub from: Port,
     pub transport: Transport,

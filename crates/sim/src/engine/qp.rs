@@ -7,7 +7,7 @@ use super::xrc::XrcSetup;
 use super::{Access, Dma, Event, Pd, Shared, Transport};
 use crate::Doorbells;
 use crate::wire::Status;
-use crate::wire::address::{Path, Port};
+use crate::wire::address::{GidEntry, Path, Port};
 use crate::wire::cqe::{Cqe, Kind};
 use std::collections::BTreeMap;
 use std::fmt;
@@ -81,7 +81,11 @@ impl Default for Retries {
 pub(crate) struct Attributes {
     pub access: Access,
     pub qkey: u32,
+    pub pkey_index: u16,
     pub path: Path,
+    /// What the path's GID slot held when the path was set.
+    pub source: GidEntry,
+    pub ece: u32,
     pub peer_qpn: u32,
     pub mtu: u32,
     pub send_psn: u32,
@@ -90,6 +94,55 @@ pub(crate) struct Attributes {
     pub max_fetches_out: u8,
     pub max_fetches_in: u8,
     pub announce_drained: bool,
+}
+
+/// What a QP was given, including what `ibv_query_qp` does not show for its type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QpSettings {
+    /// The slot of its P_Key.
+    pub pkey_index: u16,
+    /// The slot of its source GID, when its path was set.
+    pub gid_index: u8,
+    /// Whether that slot then held a RoCE v2 address.
+    pub roce_v2: bool,
+    /// Its path's service level.
+    pub service_level: u8,
+    /// Its path's traffic class.
+    pub traffic_class: u8,
+    /// Its path's hop limit.
+    pub hop_limit: u8,
+    /// Its path's flow label.
+    pub flow_label: u32,
+    /// Its path MTU in bytes.
+    pub mtu: u32,
+    /// How hard it tries.
+    pub retries: Retries,
+    /// The READs and atomics that it may have in flight.
+    pub max_rd_atomic: u8,
+    /// Those that its peer may have in flight.
+    pub max_dest_rd_atomic: u8,
+    /// The options of the last `ibv_set_ece` that the device accepted, or 0.
+    pub ece: u32,
+}
+
+impl From<Attributes> for QpSettings {
+    fn from(set: Attributes) -> Self {
+        Self {
+            pkey_index: set.pkey_index,
+            gid_index: set.path.source_gid_index,
+            roce_v2: set.source.roce_v2,
+            service_level: set.path.service_level,
+            traffic_class: set.path.traffic_class,
+            hop_limit: set.path.hop_limit,
+            flow_label: set.path.flow_label,
+            mtu: set.mtu,
+            retries: set.retries,
+            max_rd_atomic: set.max_fetches_out,
+            max_dest_rd_atomic: set.max_fetches_in,
+            ece: set.ece,
+        }
+    }
 }
 
 /// What is fixed when a QP is created.
@@ -113,6 +166,15 @@ pub(crate) struct QpSetup {
     pub register: Option<usize>,
     /// What a DC target asks of its initiators.
     pub dc_key: u64,
+}
+
+impl QpSetup {
+    /// The numbers of the objects that must outlive the QP.
+    pub fn needs(&self) -> impl Iterator<Item = u32> + use<> {
+        [self.pd.0, self.send_cq, self.receive_cq]
+            .into_iter()
+            .chain(self.srq)
+    }
 }
 
 pub(crate) struct Qp {

@@ -49,6 +49,14 @@ pub(crate) struct ReceiveSetup {
     pub xrc: Option<XrcSetup>,
 }
 
+impl ReceiveSetup {
+    /// The numbers of the objects that must outlive an SRQ.
+    pub fn needs(&self) -> impl Iterator<Item = u32> + use<> {
+        let xrc = self.xrc.into_iter().flat_map(|xrc| [xrc.domain.0, xrc.cq]);
+        xrc.chain([self.pd.0])
+    }
+}
+
 pub(crate) struct ReceiveQueue {
     pub setup: ReceiveSetup,
     /// An SRQ reports once when it holds fewer WQEs than this.

@@ -1,8 +1,8 @@
 //! Protection domains and memory regions: what each key opens.
 
-use super::Dma;
 use super::device_writes::DeviceWrites;
 use super::windows::Window;
+use super::{Dma, Users};
 use crate::error::{Error, Result, require};
 use crate::wire::wqe::Pointer;
 use std::collections::{BTreeMap, VecDeque};
@@ -31,10 +31,15 @@ pub(crate) struct Region {
     pub pd: Pd,
     pub memory: Dma,
     pub iova: u64,
-    pub access: Access,
+    /// Its `IBV_ACCESS_*` flags: its rights, and others.
+    pub flags: u32,
 }
 
 impl Region {
+    fn access(&self) -> Access {
+        Access::from_bits_truncate(self.flags)
+    }
+
     pub fn check(&self) -> Result<()> {
         let (len, iova) = (self.memory.len(), self.iova);
         require!(
@@ -42,9 +47,9 @@ impl Region {
             "{len} bytes at iova {iova:#x} wrap around"
         );
         require!(
-            self.access.contains(Access::LOCAL_WRITE)
+            self.access().contains(Access::LOCAL_WRITE)
                 || !self
-                    .access
+                    .access()
                     .intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC),
             "remote write and atomic rights need the local write right too"
         );
@@ -79,6 +84,13 @@ pub(crate) struct Regions {
     /// Likewise.
     pub(super) windows: BTreeMap<u32, Window>,
     issued: u32,
+    /// Linux keeps a released key on a stack, whole, for the next region.
+    released: Vec<u32>,
+    pub(super) released_windows: Vec<u32>,
+    /// The regions and windows of each PD.
+    pub(super) members: Users,
+    /// The windows that are bound to each lkey.
+    pub(super) bindings: Users,
     /// The device's own latest writes, which may change a gather buffer lawfully.
     recent_writes: VecDeque<Dma>,
     writes: u64,
@@ -87,19 +99,15 @@ pub(crate) struct Regions {
 
 impl Regions {
     pub(super) fn fresh_index(&mut self) -> u32 {
-        loop {
-            self.issued = (self.issued + 1) % 0x80_0000;
-            let index = FIRST_INDEX + self.issued;
-            if !self.table.contains_key(&index) && !self.windows.contains_key(&index) {
-                return index;
-            }
-        }
+        self.issued += 1;
+        FIRST_INDEX + self.issued
     }
 
     /// With `distinct` the local key does not work as the remote one. Hardware has one key for both.
     pub fn insert(&mut self, region: Region, distinct: bool) -> Result<Keys> {
         region.check()?;
-        let index = self.fresh_index();
+        let index = self.released.pop().unwrap_or_else(|| self.fresh_index());
+        self.members.add(region.pd.0);
         // The top byte stays below 0x81, so no key equals its own byte swap.
         let local = index << 8 | 0xa5;
         let keys = Keys {
@@ -110,20 +118,40 @@ impl Regions {
         Ok(keys)
     }
 
-    pub fn get_mut(&mut self, lkey: u32) -> Result<&mut Region> {
-        let entry = self
-            .table
-            .get_mut(&(lkey >> 8))
-            .filter(|entry| entry.0.local == lkey);
+    /// The region of an lkey or an rkey.
+    pub fn get(&self, key: u32) -> Result<Region> {
+        let entry = self.table.get(&(key >> 8));
+        let entry = entry.filter(|(keys, _)| key == keys.local || key == keys.remote);
         entry
-            .map(|entry| &mut entry.1)
-            .ok_or_else(|| Error::invalid(format!("no region has lkey {lkey:#x}")))
+            .map(|entry| entry.1)
+            .ok_or_else(|| Error::invalid(format!("no region has key {key:#x}")))
     }
 
-    pub fn remove(&mut self, lkey: u32) -> Result<Region> {
-        let region = *self.get_mut(lkey)?;
+    /// The region, if it may change or go.
+    fn unbound(&self, lkey: u32) -> Result<Region> {
+        require!(self.has_lkey(lkey), "no region has lkey {lkey:#x}");
+        match self.bindings.of(lkey) {
+            0 => self.get(lkey),
+            _ => Err(Error::busy(format!(
+                "a window is still bound to lkey {lkey:#x}"
+            ))),
+        }
+    }
+
+    pub fn replace(&mut self, lkey: u32, region: Region) -> Result<()> {
+        self.members.remove(self.unbound(lkey)?.pd.0);
+        self.members.add(region.pd.0);
+        self.table
+            .entry(lkey >> 8)
+            .and_modify(|entry| entry.1 = region);
+        Ok(())
+    }
+
+    pub fn remove(&mut self, lkey: u32) -> Result<()> {
+        self.members.remove(self.unbound(lkey)?.pd.0);
         self.table.remove(&(lkey >> 8));
-        Ok(region)
+        self.released.push(lkey >> 8);
+        Ok(())
     }
 
     pub fn has_lkey(&self, lkey: u32) -> bool {
@@ -136,8 +164,7 @@ impl Regions {
     }
 
     pub fn uses(&self, pd: Pd) -> bool {
-        self.table.values().any(|entry| entry.1.pd == pd)
-            || self.windows.values().any(|window| window.pd == pd)
+        self.members.of(pd.0) > 0
     }
 
     /// The memory behind `pointer`, or why a QP of `pd` may not use it. A remote right in `need`
@@ -169,7 +196,7 @@ impl Regions {
                 "{name} {key:#x} belongs to another protection domain"
             ));
         }
-        if let Some((right, _)) = need.difference(region.access).iter_names().next() {
+        if let Some((right, _)) = need.difference(region.access()).iter_names().next() {
             return Err(format!("{name} {key:#x} lacks the {right} right"));
         }
         let size = region.memory.len() as u64;

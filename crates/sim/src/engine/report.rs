@@ -31,6 +31,10 @@ pub enum Event {
     PortDown(u8),
     /// A device's link came up.
     PortUp(u8),
+    /// A device's GID table changed.
+    GidChange(u8),
+    /// A device was reset, and has forgotten its queues.
+    DeviceFatal(u8),
 }
 
 /// What an event is about.
@@ -53,7 +57,10 @@ impl Event {
             | Self::SendQueueDrained(qpn)
             | Self::LastWqeReached(qpn) => Subject::Qp(qpn),
             Self::SrqLimitReached(srqn) => Subject::Srq(srqn),
-            Self::PortDown(device) | Self::PortUp(device) => Subject::Port(device),
+            Self::PortDown(device)
+            | Self::PortUp(device)
+            | Self::GidChange(device)
+            | Self::DeviceFatal(device) => Subject::Port(device),
         }
     }
 }

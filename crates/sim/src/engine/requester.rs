@@ -2,7 +2,7 @@
 
 use super::packet::{Outcome, PACKET_BYTES, Request, Response};
 use super::send_queue::{Stage, Wait};
-use super::{Access, Event, MAX_MESSAGE, PORT_MTU, Qp, Shared};
+use super::{Access, Event, MAX_MESSAGE, MAX_MTU, Qp, Shared};
 use crate::wire::cqe::Kind;
 use crate::wire::wqe::{Piece, Pointer, Rejection, Wqe};
 use crate::wire::{MASK_24, Status, array, checksum};
@@ -36,7 +36,7 @@ impl Qp {
         let (length, limit) = (
             wqe.length(),
             match self.setup.transport {
-                Transport::Ud => PORT_MTU,
+                Transport::Ud => MAX_MTU,
                 Transport::Ethernet => LONGEST_FRAME,
                 _ => MAX_MESSAGE,
             },
@@ -80,9 +80,15 @@ impl Qp {
         if let Err(rejection) = self.check(&self.sq.posted[position].wqe, shared) {
             return self.reject(position, rejection, shared);
         }
-        let effect = shared.faults.next_request(self.qpn);
+        let mut effect = shared.faults.next_request(self.qpn);
         if let Some(time) = effect.cut {
             shared.cut_link(self.port.device, time);
+        }
+        if effect.move_gids {
+            shared.move_gids(self.port.device);
+        }
+        if effect.reset {
+            (shared.resetting, effect.wait) = (Some(self.port.device), u64::MAX);
         }
         if effect.wait > 0 {
             let until = shared.clock.now().saturating_add(effect.wait);
@@ -204,6 +210,17 @@ impl Qp {
             next_psn: self.psn_after(posted.psn, wqe),
             length: wqe.length() as u32,
             offset: sent as u32,
+            mtu: self.attributes.mtu,
+            pkey: self.pkey(shared),
+            fetches_ahead: match wqe.opcode.fetches() {
+                true => self.fetches_in_flight() as u8,
+                false => 0,
+            },
+            // An address vector holds only the slot's number.
+            source: wqe.datagram.map_or(self.attributes.source, |to| {
+                let entry = shared.gid(self.port.device, to.path.source_gid_index);
+                entry.unwrap_or_default()
+            }),
             immediate: wqe.control.immediate,
             from: self.port,
             transport: self.setup.transport,

@@ -180,31 +180,6 @@ impl Qp {
         behind && self.state != QpState::Reset && queue.is_empty(&mut shared.report)
     }
 
-    fn reason_to_ignore(&self, request: &Request, shared: &Shared) -> Option<&'static str> {
-        let transport = self.setup.transport;
-        Some(if !shared.link_is_up(self.port.device) {
-            "the link is down"
-        } else if request.from.link_layer != self.port.link_layer
-            || !self.port.is_end_of(&request.path)
-        {
-            "it is addressed to another LID or GID"
-        } else if matches!(self.state, QpState::Reset | QpState::Init | QpState::Error) {
-            "the QP is not ready to receive"
-        } else if request.transport.responder() != transport {
-            "the QP is of another type"
-        } else if transport == Transport::Ud && request.qkey != self.attributes.qkey {
-            "the Q_Key differs"
-        } else if transport.is_connected() && request.from_qpn != self.attributes.peer_qpn {
-            "the QP is connected to another one"
-        } else if transport.is_reliable() && request.psn != self.attributes.receive_psn {
-            "its sequence number is not the expected one"
-        } else if request.offset != 0 && request.offset != self.expected_offset {
-            "the start of its message was not accepted"
-        } else {
-            return None;
-        })
-    }
-
     fn serve(
         &mut self,
         request: &Request,
@@ -223,6 +198,7 @@ impl Qp {
             shared.report.event(Event::Established(self.qpn));
         }
         self.check_dc_key(request).map_err(Refusal::Request)?;
+        self.check_limits(request).map_err(Refusal::Request)?;
         let Resources { srq, pd } =
             (self.resources_for(request, shared)).map_err(Refusal::Request)?;
         let denied = |detail| Refusal::Request(access_error(detail));
@@ -317,12 +293,6 @@ impl Qp {
                 format!("the QP's access flags do not allow {opcode}"),
             );
         }
-        if opcode.fetches() && self.attributes.max_fetches_in == 0 {
-            return invalid(
-                Rule::Protection,
-                format!("max_dest_rd_atomic is 0, which does not allow {opcode}"),
-            );
-        }
         if opcode.is_atomic() && target.address % 8 != 0 {
             return invalid(
                 Rule::Atomic,
@@ -397,7 +367,10 @@ impl Qp {
             .map_err(|detail| Rejection::new(Rule::Protection, Status::LOC_PROT_ERR, detail))
         };
         if header > 0 && request.path.global {
-            write(0, &request.path.route_header(request.from, request.length))?;
+            write(
+                0,
+                &request.path.route_header(request.source, request.length),
+            )?;
         }
         write(header + request.offset as usize, payload)
     }
@@ -460,9 +433,7 @@ impl Qp {
         let datagram = request.transport == Transport::Ud;
         let level = match from.link_layer {
             LinkLayer::InfiniBand => path.service_level & 0xf,
-            LinkLayer::Roce if from.is_roce_v2(path.source_gid_index) => {
-                1 + u8::from(path.is_ipv4())
-            }
+            LinkLayer::Roce if request.source.roce_v2 => 1 + u8::from(path.is_ipv4()),
             LinkLayer::Roce => 0,
         };
         let source = Source {

@@ -11,30 +11,38 @@ impl Engine {
     /// Reads every doorbell record, and returns the QPs that have requests, next in turn first.
     pub fn observe(&mut self) -> Vec<u32> {
         let shared = &mut self.shared;
-        while let Some((&device, _)) = shared
-            .cut_links
-            .iter()
-            .find(|(_, until)| **until <= shared.clock.now())
-        {
-            shared.mend_link(device);
+        shared.end_outages();
+        for cqn in self.watched_cqs.take_due() {
+            if let Some(cq) = shared.cqs.get_mut(&cqn) {
+                cq.observe(&mut shared.report);
+                self.watched_cqs
+                    .awake
+                    .extend(cq.is_armed_by_register().then_some(cqn));
+            }
         }
-        let mut dead_cqs = Vec::new();
-        for cq in shared.cqs.values_mut() {
-            cq.observe(&mut shared.report);
-            dead_cqs.extend(cq.dead.then_some(cq.cqn));
+        for srqn in self.watched_srqs.take_due() {
+            if let Some(srq) = shared.srqs.get_mut(&srqn) {
+                srq.observe(&mut shared.report);
+            }
         }
-        shared
-            .srqs
-            .values_mut()
-            .for_each(|srq| srq.observe(&mut shared.report));
+        if std::mem::take(&mut shared.overrun) {
+            self.watched_qps.awake.extend(self.qps.keys());
+        }
         let mut busy = Vec::new();
-        for qp in self.qps.values_mut() {
-            if dead_cqs.contains(&qp.setup.send_cq) || dead_cqs.contains(&qp.setup.receive_cq) {
+        for qpn in self.watched_qps.take_due() {
+            let Some(qp) = self.qps.get_mut(&qpn) else {
+                continue;
+            };
+            let is_dead = |cqn| shared.cqs.get(&cqn).is_some_and(|cq| cq.dead);
+            if is_dead(qp.setup.send_cq) || is_dead(qp.setup.receive_cq) {
                 qp.fail_fatally(shared);
             }
             qp.observe(shared);
+            if !qp.sq.posted.is_empty() || qp.attributes.announce_drained {
+                self.watched_qps.awake.insert(qpn);
+            }
             if qp.sq.rung > 0 || qp.attributes.announce_drained {
-                busy.push(qp.qpn);
+                busy.push(qpn);
             }
         }
         let served = busy.partition_point(|&qpn| qpn <= self.last_served);
@@ -86,10 +94,15 @@ impl Engine {
     /// Sends a packet, and returns its answer if that is known at once.
     fn carry(
         &mut self,
-        route: Route,
+        mut route: Route,
         request: &Request,
         payload: &[u8],
     ) -> Option<(Response, Vec<u8>)> {
+        if let Some(why) = request.reason_to_stay(&self.shared) {
+            let qpn = request.from_qpn;
+            (self.shared.report).log(format_args!("a packet from qp {qpn:#x} is lost: {why}"));
+            route = Route::Unreachable;
+        }
         let mut answer = None;
         match (route, &mut self.wire) {
             (Route::Open, Some(wire)) => {
@@ -164,6 +177,9 @@ impl Engine {
             retired += qp.retire(limit - retired, &mut self.shared);
             qp.flush_receives(&mut self.shared);
         }
+        if let Some(device) = self.shared.resetting.take() {
+            self.reset_device(device);
+        }
         retired
     }
 
@@ -216,6 +232,7 @@ impl Engine {
             Some(qp) => {
                 qp.observe(&mut self.shared);
                 let qpn = qp.qpn;
+                self.watched_qps.awake.insert(qpn);
                 self.work(qpn, usize::MAX)
             }
             None => self.pass(),
@@ -225,9 +242,8 @@ impl Engine {
 
     /// Moves virtual time to the next timer that is sure to lead somewhere, if there is one.
     fn skip_to_next_timer(&mut self) -> bool {
-        let waits = self
-            .qps
-            .values()
+        let waits = (self.watched_qps.awake.iter())
+            .filter_map(|qpn| self.qps.get(qpn))
             .filter(|qp| !qp.sq.stalled)
             .filter_map(|qp| qp.sq.wait);
         let now = self.shared.clock.now();

@@ -1,6 +1,6 @@
 //! The state that all QPs of an engine share.
 
-use super::{Clock, Cq, Event, Pd, ReceiveQueue, Regions, Report};
+use super::{Adapter, Clock, Cq, Pd, ReceiveQueue, Regions, Report};
 use crate::Config;
 use crate::fault::Schedule;
 use crate::wire::address::Port;
@@ -21,12 +21,16 @@ pub(crate) struct Shared {
     pub tickets: u64,
     /// Scratch space for the data of a READ.
     pub fetched: Vec<u8>,
-    /// The devices whose link is down, and until when.
-    pub cut_links: BTreeMap<u8, u64>,
+    pub(super) adapters: Vec<Adapter>,
+    /// A fault has asked for this device's reset, in the middle of a QP's turn.
+    pub(super) resetting: Option<u8>,
+    /// A CQ has died since the QPs were last looked at.
+    pub(super) overrun: bool,
 }
 
 impl Shared {
     pub fn new(config: Config) -> Self {
+        let link_layer = config.profile.link_layer;
         Self {
             pds: BTreeMap::new(),
             regions: Regions::default(),
@@ -38,7 +42,11 @@ impl Shared {
             random: fastrand::Rng::with_seed(!config.seed),
             tickets: 0,
             fetched: Vec::new(),
-            cut_links: BTreeMap::new(),
+            adapters: (0..config.profile.devices.max(1))
+                .map(|device| Adapter::new(Port { link_layer, device }))
+                .collect(),
+            resetting: None,
+            overrun: false,
             config,
         }
     }
@@ -47,26 +55,6 @@ impl Shared {
         Port {
             link_layer: self.config.profile.link_layer,
             device,
-        }
-    }
-
-    pub fn link_is_up(&self, device: u8) -> bool {
-        !self.cut_links.contains_key(&device)
-    }
-
-    pub fn cut_link(&mut self, device: u8, nanoseconds: u64) {
-        if self
-            .cut_links
-            .insert(device, self.clock.now().saturating_add(nanoseconds))
-            .is_none()
-        {
-            self.report.event(Event::PortDown(device));
-        }
-    }
-
-    pub fn mend_link(&mut self, device: u8) {
-        if self.cut_links.remove(&device).is_some() {
-            self.report.event(Event::PortUp(device));
         }
     }
 
@@ -84,5 +72,6 @@ impl Shared {
         cqe.encode(entry, self.clock.stamp(cq.setup.real_time));
         self.report.log(format_args!("CQE cq {cqn:#x} {cqe}"));
         cq.push(entry, cqe.is_urgent(), &mut self.report);
+        self.overrun |= cq.dead;
     }
 }

@@ -24,7 +24,10 @@ fn backing_right(access: Access) -> Access {
 impl Regions {
     /// A window that is not bound yet. Returns its key.
     pub fn add_window(&mut self, pd: Pd, peer_may_invalidate: bool) -> u32 {
-        let key = self.fresh_index() << 8 | 0xd7;
+        // Linux counts the low byte up for each key that it makes. The same one is the worst case.
+        let index = self.released_windows.pop();
+        let key = index.unwrap_or_else(|| self.fresh_index()) << 8 | 0xd7;
+        self.members.add(pd.0);
         let window = Window {
             pd,
             key,
@@ -37,7 +40,30 @@ impl Regions {
     }
 
     pub fn remove_window(&mut self, key: u32) {
-        self.windows.remove(&(key >> 8));
+        self.invalidate(key);
+        if let Some(window) = self.windows.remove(&(key >> 8)) {
+            self.members.remove(window.pd.0);
+            self.released_windows.push(key >> 8);
+        }
+    }
+
+    pub fn unbind_windows(&mut self, of_pd: impl Fn(Pd) -> bool) {
+        let chosen = self.windows.values().filter(|window| of_pd(window.pd));
+        for key in chosen.map(|window| window.key).collect::<Vec<_>>() {
+            self.invalidate(key);
+        }
+    }
+
+    /// Every change of an extent goes through here, which keeps the count of each region's windows.
+    fn set_extent(&mut self, key: u32, extent: Option<Extent>) -> Option<&mut Window> {
+        let window = self.windows.get_mut(&(key >> 8))?;
+        if let Some(old) = std::mem::replace(&mut window.extent, extent) {
+            self.bindings.remove(old.memory.key);
+        }
+        if let Some(new) = extent {
+            self.bindings.add(new.memory.key);
+        }
+        Some(window)
     }
 
     /// The window at `key`'s index, whatever its key byte.
@@ -74,11 +100,10 @@ impl Regions {
         if let Some(Extent { memory, access, .. }) = umr.extent {
             self.resolve(pd, memory, backing_right(access))?;
         }
-        self.windows.entry(key >> 8).and_modify(|window| {
+        if let Some(window) = self.set_extent(key, umr.extent) {
             window.key = key & !0xff | u32::from(umr.key_byte);
             window.qpn = umr.qpn.unwrap_or(window.qpn);
-            window.extent = umr.extent;
-        });
+        }
         Ok(())
     }
 
@@ -91,8 +116,9 @@ impl Regions {
     }
 
     pub fn invalidate(&mut self, key: u32) {
-        (self.windows.entry(key >> 8))
-            .and_modify(|window| (window.qpn, window.extent) = (ANY_QP, None));
+        if let Some(window) = self.set_extent(key, None) {
+            window.qpn = ANY_QP;
+        }
     }
 
     /// Follows a peer's access at QP `qpn` through a window, if its key is one's. Returns the range

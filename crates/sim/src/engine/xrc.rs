@@ -75,8 +75,7 @@ impl Engine {
             domain.openings -= 1;
             return Ok(());
         }
-        let mut srqs = self.shared.srqs.values().filter_map(|srq| srq.setup.xrc);
-        if srqs.any(|srq| srq.domain == pd) || self.dealloc_pd(pd).is_err() {
+        if self.dealloc_pd(pd).is_err() {
             return Err(Error::busy("the XRC domain still has QPs or SRQs"));
         }
         self.xrc_domains.remove(&pd);

@@ -11,7 +11,7 @@ const DATA_BYTES: usize = 4 << 20;
 const COUNTER_BYTES: usize = 4096;
 pub(super) const RING_BYTES: usize = COUNTER_BYTES + DATA_BYTES;
 /// A record is its payload's length, a header and, from this offset on, the payload.
-const PAYLOAD_OFFSET: usize = 128;
+const PAYLOAD_OFFSET: usize = 192;
 const HEADER_OFFSET: usize = 8;
 const LARGEST_RECORD: usize = PAYLOAD_OFFSET + PACKET_BYTES;
 /// In place of a length: the next record is at the ring's start.

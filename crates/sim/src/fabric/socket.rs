@@ -13,7 +13,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Once;
 
 /// Changes with the layout of a ring or a packet, so that different builds never meet.
-const PROTOCOL: u32 = 2;
+const PROTOCOL: u32 = 3;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 static SOCKETS: FdSet = FdSet::new();

@@ -1,7 +1,7 @@
 //! Races between two engines, with each step taken by hand.
 
 use super::*;
-use crate::engine::{Attributes, Dma, PORT_MTU};
+use crate::engine::{Attributes, Dma, MAX_MTU};
 use crate::{Access, Cq, CqConfig, Qp, QpConfig, QpState, Sim, Transport};
 
 #[test]
@@ -30,7 +30,7 @@ fn connect(sim: &Sim, qpn: u32, peer_qpn: u32) {
     qp.attributes = Attributes {
         access: Access::all(),
         path: qp.port.path(),
-        mtu: PORT_MTU,
+        mtu: MAX_MTU,
         peer_qpn,
         ..Attributes::default()
     };

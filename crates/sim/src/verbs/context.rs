@@ -19,9 +19,11 @@ pub(super) struct Context {
     /// The file behind the program's mappings of doorbell and clock pages.
     pub pages: Option<OwnedFd>,
     pub events: Option<Arc<EventFile>>,
+    /// How often the device had been reset when this was opened.
+    resets_at_open: u32,
 }
 
-type Handler = fn(&mut Command<'_>, &mut Call) -> Result<()>;
+pub(super) type Handler = fn(&mut Command<'_>, &mut Call) -> Result<()>;
 
 /// The name and the handler of a classic command.
 fn classic(command: u32, driver: Driver) -> Option<(&'static str, Handler)> {
@@ -92,7 +94,9 @@ fn classic(command: u32, driver: Driver) -> Option<(&'static str, Handler)> {
 
 impl Context {
     pub fn new(fd: RawFd, node: Node) -> Self {
+        let resets_at_open = node.sim.lock().engine.shared.adapter(node.device).resets;
         Self {
+            resets_at_open,
             fd,
             node,
             objects: BTreeMap::new(),
@@ -103,7 +107,7 @@ impl Context {
     }
 
     fn find_handler(&self, call: &mut Call) -> Result<(&'static str, Handler)> {
-        use super::commands::{device, memory};
+        use super::commands::{capabilities, doorbells, memory};
         match call.method() {
             (abi::UVERBS_OBJECT_DEVICE, abi::UVERBS_METHOD_INVOKE_WRITE) => {
                 let command = call.word(abi::UVERBS_ATTR_WRITE_CMD)? as u32;
@@ -119,13 +123,16 @@ impl Context {
                 })
             }
             (abi::MLX5_IB_OBJECT_UAR, abi::MLX5_IB_METHOD_UAR_OBJ_ALLOC) => {
-                Ok(("allocating a doorbell page", device::alloc_uar))
+                Ok(("allocating a doorbell page", doorbells::alloc))
             }
             (abi::MLX5_IB_OBJECT_UAR, abi::MLX5_IB_METHOD_UAR_OBJ_DESTROY) => {
-                Ok(("freeing a doorbell page", device::free_uar))
+                Ok(("freeing a doorbell page", doorbells::free))
             }
             (abi::UVERBS_OBJECT_MR, abi::UVERBS_METHOD_REG_DMABUF_MR) => {
                 Ok(("ibv_reg_dmabuf_mr", memory::register_dma_buf))
+            }
+            (abi::MLX5_IB_OBJECT_DEVX, capabilities::METHOD) => {
+                Ok(("a DevX command", capabilities::query))
             }
             // On this answer libibverbs falls back to the classic command, or to sysfs.
             _ => Err(Error::new(libc::EPROTONOSUPPORT, "the method is unknown")),
@@ -136,6 +143,11 @@ impl Context {
         let (name, handler) = self.find_handler(call)?;
         let sim = self.node.sim.clone();
         let state = &mut *sim.lock();
+        let was_reset = state.engine.shared.adapter(self.node.device).resets != self.resets_at_open;
+        let handler = match was_reset {
+            true => super::commands::after_reset::handler(call, handler),
+            false => handler,
+        };
         let result = handler(
             &mut Command {
                 context: self,

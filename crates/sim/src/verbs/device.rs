@@ -50,8 +50,8 @@ impl Device {
             config.doorbells == Doorbells::Records,
             "libmlx5 reports no doorbells; use Doorbells::Records"
         );
-        require!(config.profile.devices > 0, "the profile has no devices");
-        let count = config.profile.devices;
+        config.check()?;
+        let (profile, count) = (config.profile, config.profile.devices);
         let mut this = Self {
             sim: Sim::new(config),
             minors: 0..0,
@@ -63,21 +63,10 @@ impl Device {
             this.minors = host.nodes_made..host.nodes_made + u32::from(count);
             host.nodes_made = this.minors.end;
             for (minor, device) in this.minors.clone().zip(0..count) {
-                host.nodes.insert(
-                    minor,
-                    Node {
-                        sim: this.sim.clone(),
-                        device,
-                        driver,
-                        memlock: this.memlock.clone(),
-                    },
-                );
-                sysfs::add_device(
-                    &root,
-                    minor,
-                    driver,
-                    this.sim.lock().engine.shared.port(device),
-                )?;
+                let files = sysfs::port_directory(&root, driver, minor);
+                let node = Node::new(&this.sim, device, driver, &this.memlock, files);
+                host.nodes.insert(minor, node);
+                sysfs::add_device(&root, minor, driver, profile, device)?;
                 this.names.push(sysfs::device_name(driver, minor));
             }
             Ok(())

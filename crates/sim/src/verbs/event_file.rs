@@ -26,10 +26,12 @@ fn asynchronous_type(event: Event) -> Option<u32> {
         Event::QpAccessError(_) => 3,
         Event::Established(_) => 4,
         Event::SendQueueDrained(_) => 5,
+        Event::DeviceFatal(_) => 8,
         Event::PortUp(_) => 9,
         Event::PortDown(_) => 10,
         Event::SrqLimitReached(_) => 15,
         Event::LastWqeReached(_) => 16,
+        Event::GidChange(_) => 18,
     })
 }
 

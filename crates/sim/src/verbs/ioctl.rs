@@ -26,7 +26,7 @@ plain! {
     ib_uverbs_get_context_resp mlx5_ib_alloc_ucontext_req_v2 mlx5_ib_alloc_ucontext_resp mlx5_ib_clock_info
     ib_uverbs_ex_query_device_resp mlx5_ib_query_device_resp ib_uverbs_query_port ib_uverbs_query_port_resp
     ib_uverbs_reg_mr ib_uverbs_reg_mr_resp ib_uverbs_rereg_mr ib_uverbs_rereg_mr_resp
-    ib_uverbs_alloc_mw ib_uverbs_alloc_mw_resp ib_uverbs_open_xrcd mlx5_ib_modify_qp_resp
+    ib_uverbs_alloc_mw ib_uverbs_alloc_mw_resp ib_uverbs_open_xrcd mlx5_ib_modify_qp mlx5_ib_modify_qp_resp mlx5_ib_create_qp_resp
     ib_uverbs_create_ah mlx5_ib_create_ah_resp
     ib_uverbs_create_cq ib_uverbs_ex_create_cq ib_uverbs_ex_create_cq_resp mlx5_ib_create_cq
     ib_uverbs_ex_modify_cq ib_uverbs_resize_cq mlx5_ib_resize_cq ib_uverbs_destroy_cq ib_uverbs_destroy_cq_resp

@@ -4,9 +4,9 @@ use super::Preload;
 use super::host::{Driver, Node, sysfs};
 use crate::engine::report;
 use crate::error::{Error, Result, require};
-use crate::wire::address::Port;
 use crate::{AtomicReply, Config, LinkLayer, Log, Sim};
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
 
@@ -31,8 +31,7 @@ impl Settings {
             plain && (1..=48).contains(&fabric.len()),
             "the fabric name `{fabric}` must be 1 to 48 letters, digits, `-`, `_` or `.`"
         );
-        require!(config.profile.devices > 0, "the profile has no devices");
-        Ok(())
+        config.check()
     }
 
     fn encode(&self) -> String {
@@ -40,6 +39,9 @@ impl Settings {
         let switches = [
             ("roce", profile.link_layer == LinkLayer::Roce),
             ("no-blueflame", !profile.blueflame),
+            ("no-write-combining", !profile.write_combining),
+            ("partitions", profile.partitions),
+            ("unequal-limits", profile.unequal_limits),
             ("no-real-time", !profile.real_time_timestamps),
             ("no-dc", !profile.dc),
             ("no-xrc", !profile.xrc),
@@ -53,8 +55,8 @@ impl Settings {
             ("ignore-buffers", !self.config.watch_buffers),
         ];
         let mut words = vec![format!(
-            "fabric={} devices={} seed={seed}",
-            self.fabric, profile.devices
+            "fabric={} devices={} doorbell-pages={} seed={seed}",
+            self.fabric, profile.devices, profile.doorbell_pages
         )];
         words.extend(
             switches
@@ -79,10 +81,16 @@ impl Settings {
             match word.split_once('=').unwrap_or((word, "")) {
                 ("fabric", name) => fabric = name.to_owned(),
                 ("devices", count) => config.profile.devices = count.parse().map_err(|_| bad())?,
+                ("doorbell-pages", count) => {
+                    config.profile.doorbell_pages = count.parse().map_err(|_| bad())?
+                }
                 ("seed", seed) => config.seed = seed.parse().map_err(|_| bad())?,
                 ("fault", fault) => config.faults.push(fault.parse()?),
                 ("roce", "") => config.profile.link_layer = LinkLayer::Roce,
                 ("no-blueflame", "") => config.profile.blueflame = false,
+                ("no-write-combining", "") => config.profile.write_combining = false,
+                ("partitions", "") => config.profile.partitions = true,
+                ("unequal-limits", "") => config.profile.unequal_limits = true,
                 ("no-real-time", "") => config.profile.real_time_timestamps = false,
                 ("no-dc", "") => config.profile.dc = false,
                 ("no-xrc", "") => config.profile.xrc = false,
@@ -119,10 +127,8 @@ impl Launcher {
                 &scratch.sysfs(),
                 device.into(),
                 Driver::Mlx5,
-                Port {
-                    link_layer: profile.link_layer,
-                    device,
-                },
+                profile,
+                device,
             )?;
         }
         Ok(Self { preload, settings })
@@ -159,11 +165,10 @@ pub(super) fn inherited_nodes() -> BTreeMap<u32, Node> {
         let (devices, memlock) = (config.profile.devices, Arc::default());
         let sim = Sim::new(config);
         crate::fabric::service::start(&sim, &fabric)?;
-        let node = |device| Node {
-            sim: sim.clone(),
-            device,
-            driver: Driver::Mlx5,
-            memlock: Arc::clone(&memlock),
+        let root = PathBuf::from(std::env::var_os("SYSFS_PATH").unwrap_or_default());
+        let node = |device: u8| {
+            let files = sysfs::port_directory(&root, Driver::Mlx5, device.into());
+            Node::new(&sim, device, Driver::Mlx5, &memlock, files)
         };
         Ok((0..devices)
             .map(|device| (device.into(), node(device)))
@@ -186,6 +191,9 @@ mod tests {
             real_time_timestamps: false,
             atomic_reply: AtomicReply::BigEndian,
             devices: 2,
+            write_combining: false,
+            doorbell_pages: 3,
+            unequal_limits: true,
             ..Profile::ROCE
         };
         let faults = [
@@ -195,6 +203,8 @@ mod tests {
             "stall:2:5ms",
             "delay:1us:2s",
             "cut:4:1ms",
+            "move-gid:5",
+            "reset:6",
         ];
         let faults = faults.map(|fault| fault.parse().unwrap()).to_vec();
         let unusual = Config {
@@ -206,7 +216,11 @@ mod tests {
             seed: 77,
             ..Config::default()
         };
-        for config in [Config::default(), unusual] {
+        let partitions = Profile {
+            partitions: true,
+            ..Profile::INFINIBAND
+        };
+        for config in [Config::default(), unusual, partitions.into()] {
             let settings = Settings {
                 fabric: "lab-1".into(),
                 config,

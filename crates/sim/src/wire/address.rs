@@ -5,6 +5,16 @@ use crate::LinkLayer;
 
 pub(crate) type Gid = [u8; 16];
 
+pub(crate) const GID_SLOTS: u8 = 8;
+pub(crate) type GidTable = [Option<GidEntry>; GID_SLOTS as usize];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub(crate) struct GidEntry {
+    pub gid: Gid,
+    pub roce_v2: bool,
+}
+
 /// The space that every UD receive sets aside for a global route header.
 pub(crate) const GRH_BYTES: usize = 40;
 const LONG_FORM: u32 = 1 << 31;
@@ -30,35 +40,50 @@ impl Port {
         0x0002_c9ff_fe51_0001 + u64::from(self.device)
     }
 
-    /// On RoCE the table is laid out as Linux does: a link-local and an IPv4 address, each first
-    /// as RoCE v1 and then as v2.
-    pub fn gid(self, index: u8) -> Option<Gid> {
-        let link_local = 0xfe80 << 112 | u128::from(self.guid());
-        let ipv4 = 0xffff_c000_0201 + u128::from(self.device);
-        match (self.link_layer, index) {
-            (_, 0) | (LinkLayer::Roce, 1) => Some(link_local.to_be_bytes()),
-            (LinkLayer::Roce, 2 | 3) => Some(ipv4.to_be_bytes()),
-            _ => None,
-        }
+    fn link_local(self) -> Gid {
+        (0xfe80 << 112 | u128::from(self.guid())).to_be_bytes()
     }
 
-    pub fn is_roce_v2(self, gid_index: u8) -> bool {
-        self.link_layer == LinkLayer::Roce && gid_index % 2 == 1
+    pub fn ipv4(self) -> Gid {
+        (0xffff_c000_0201 + u128::from(self.device)).to_be_bytes()
+    }
+
+    /// On RoCE the table is laid out as Linux does: a link-local and an IPv4 address, each first
+    /// as RoCE v1 and then as v2. Once they have `moved`, slot 3 holds the other version of its
+    /// address, and the slots below it are empty.
+    pub fn gids(self, moved: bool) -> GidTable {
+        let mut table = GidTable::default();
+        let slots: &[usize] = match (self.link_layer, moved) {
+            (LinkLayer::InfiniBand, _) => &[0],
+            (LinkLayer::Roce, false) => &[0, 1, 2, 3],
+            (LinkLayer::Roce, true) => &[4, 5, 3, 6],
+        };
+        for (nth, &slot) in slots.iter().enumerate() {
+            table[slot] = Some(GidEntry {
+                gid: [self.link_local(), self.ipv4()][nth / 2],
+                roce_v2: nth % 2 == 1,
+            });
+        }
+        table
     }
 
     /// Whether a packet sent along `path` arrives at this port.
     pub fn is_end_of(self, path: &Path) -> bool {
-        let has_gid = || (0..4).any(|index| self.gid(index) == Some(path.gid));
+        let is_link_local = path.gid == self.link_local();
         match self.link_layer {
-            LinkLayer::InfiniBand => path.lid == self.lid() && (!path.global || has_gid()),
-            LinkLayer::Roce => has_gid(),
+            LinkLayer::InfiniBand => path.lid == self.lid() && (!path.global || is_link_local),
+            LinkLayer::Roce => is_link_local || path.gid == self.ipv4(),
         }
     }
 
     /// The usual path to this port.
     pub fn path(self) -> Path {
         let global = self.link_layer == LinkLayer::Roce;
-        let gid = self.gid(0).filter(|_| global).unwrap_or_default();
+        let gid = if global {
+            self.link_local()
+        } else {
+            Gid::default()
+        };
         Path {
             lid: self.lid(),
             global,
@@ -101,12 +126,11 @@ impl Path {
     }
 
     /// What a UD receiver finds ahead of a payload of `length` bytes.
-    pub fn route_header(&self, source: Port, length: u32) -> [u8; GRH_BYTES] {
+    pub fn route_header(&self, source: GidEntry, length: u32) -> [u8; GRH_BYTES] {
         const TRANSPORT_HEADERS_AND_CRC: u32 = 24;
         const UDP: u8 = 17;
         const IB_TRANSPORT: u8 = 0x1b;
-        let source_gid = source.gid(self.source_gid_index).unwrap_or_default();
-        let over_udp = source.is_roce_v2(self.source_gid_index);
+        let (source_gid, over_udp) = (source.gid, source.roce_v2);
         let length =
             length.next_multiple_of(4) + TRANSPORT_HEADERS_AND_CRC + 8 * u32::from(over_udp);
         let mut header = [0; GRH_BYTES];

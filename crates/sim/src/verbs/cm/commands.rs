@@ -4,9 +4,9 @@ use super::connection::{BY_THE_PROGRAM, Stage};
 use super::{Id, Manager, address};
 use crate::error::{Error, Result, require};
 use crate::verbs::abi;
-use crate::verbs::commands::device::MAX_FETCHES;
 use crate::verbs::commands::modify_qp::Mask;
 use crate::verbs::ioctl::{Plain, bytes_of, from_bytes};
+use crate::wire::address::GID_SLOTS;
 use crate::{Access, LinkLayer, QpState};
 use std::os::fd::RawFd;
 
@@ -113,7 +113,7 @@ impl Manager {
             abi::RDMA_USER_CM_CMD_DISCONNECT => self.disconnect(request.body()),
             abi::RDMA_USER_CM_CMD_CONNECT => {
                 let abi::rdma_ucm_connect { conn_param, id, .. } = request.body();
-                self.connect(id, within_limits(conn_param)?)
+                self.connect(id, self.within_limits(conn_param)?)
             }
             abi::RDMA_USER_CM_CMD_ACCEPT => {
                 let abi::rdma_ucm_accept {
@@ -122,7 +122,7 @@ impl Manager {
                     id,
                     ..
                 } = request.body();
-                self.accept(id, uid, within_limits(conn_param)?)
+                self.accept(id, uid, self.within_limits(conn_param)?)
             }
             abi::RDMA_USER_CM_CMD_REJECT => {
                 let asked: abi::rdma_ucm_reject = request.body();
@@ -200,8 +200,12 @@ impl Manager {
 
     /// Both ends of every path are this port, with the address that a kernel would choose.
     fn gid(&self) -> (u8, [u8; 16]) {
-        let index = 3 * u8::from(self.port.link_layer == LinkLayer::Roce);
-        (index, self.port.gid(index).unwrap_or_default())
+        let roce = self.port.link_layer == LinkLayer::Roce;
+        let engine = &mut self.node.sim.lock().engine;
+        let mut table =
+            (0..GID_SLOTS).filter_map(|index| Some((index, self.node.gid(engine, index)?)));
+        let found = table.find(|(_, it)| !roce || it.roce_v2 && it.gid == self.port.ipv4());
+        found.map(|(index, it)| (index, it.gid)).unwrap_or_default()
     }
 
     fn route(&mut self, number: u32) -> Result<abi::rdma_ucm_query_route_resp> {
@@ -239,6 +243,7 @@ impl Manager {
     fn qp_attributes(&mut self, number: u32, state: u32) -> Result<abi::ib_uverbs_qp_attr> {
         const UDP_KEY: u32 = 0x0123_4567;
         let (port, (sgid_index, dgid)) = (self.port, self.gid());
+        let pkey_index = self.profile.default_pkey_index();
         let id = self.id(number)?;
         require!(id.has_device, "the id has no device yet");
         let [ours, theirs] = id.said.map(|it| it.parameters);
@@ -270,6 +275,7 @@ impl Manager {
             qp_attr_mask: (mask | Mask::STATE).bits(),
             qp_state: state,
             port_num: 1,
+            pkey_index,
             qkey: UDP_KEY,
             qp_access_flags: rights.bits() * u32::from(met),
             path_mtu: MTU_4096,
@@ -290,15 +296,16 @@ impl Manager {
         (path.grh.dgid, path.grh.sgid_index, path.grh.hop_limit) = (dgid, sgid_index, 64);
         Ok(reply)
     }
-}
 
-fn within_limits(parameters: abi::rdma_ucm_conn_param) -> Result<abi::rdma_ucm_conn_param> {
-    let most = parameters
-        .responder_resources
-        .max(parameters.initiator_depth);
-    require!(
-        most <= MAX_FETCHES,
-        "{most} READs at once are more than {MAX_FETCHES}"
-    );
-    Ok(parameters)
+    fn within_limits(
+        &self,
+        parameters: abi::rdma_ucm_conn_param,
+    ) -> Result<abi::rdma_ucm_conn_param> {
+        let most = parameters
+            .responder_resources
+            .max(parameters.initiator_depth);
+        let limit = self.profile.limits(self.port.device).fetches;
+        require!(most <= limit, "{most} READs at once are more than {limit}");
+        Ok(parameters)
+    }
 }

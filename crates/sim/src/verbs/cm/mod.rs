@@ -10,6 +10,8 @@ mod connection;
 pub(super) use commands::Request;
 
 use super::abi;
+use super::host::Node;
+use crate::Profile;
 use crate::error::{Error, Result};
 use crate::fabric::socket::Socket;
 use crate::wire::address::Port;
@@ -126,6 +128,8 @@ impl Id {
 /// A process's event channels and ids. They all use its first device.
 pub(super) struct Manager {
     fabric: String,
+    node: Node,
+    profile: Profile,
     port: Port,
     channels: BTreeMap<RawFd, Channel>,
     ids: BTreeMap<u32, Id>,
@@ -133,9 +137,16 @@ pub(super) struct Manager {
 }
 
 impl Manager {
-    pub fn new(fabric: String, port: Port) -> Self {
+    pub fn new(fabric: String, node: Node) -> Self {
+        let profile = node.sim.lock().engine.shared.config.profile;
+        let port = Port {
+            link_layer: profile.link_layer,
+            device: node.device,
+        };
         Self {
             fabric,
+            node,
+            profile,
             port,
             channels: BTreeMap::new(),
             ids: BTreeMap::new(),

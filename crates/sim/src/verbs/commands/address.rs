@@ -6,25 +6,31 @@ use crate::LinkLayer;
 use crate::error::{Error, Result, require};
 use crate::verbs::abi;
 use crate::verbs::ioctl::Call;
-use crate::wire::address::{Path, Port};
+use crate::wire::address::{GID_SLOTS, GidEntry, Path};
 
-/// The path that a program asks for, from `port`.
-pub(super) fn path(port: Port, to: &abi::ib_uverbs_qp_dest) -> Result<Path> {
-    let path = way_out(port, to)?;
+/// The path that a program asks for, and the GID that it leaves from.
+pub(super) fn path(
+    command: &mut Command<'_>,
+    to: &abi::ib_uverbs_qp_dest,
+) -> Result<(Path, GidEntry)> {
+    let (path, source) = way_out(command, to)?;
     require!(path.global || path.lid != 0, "LID 0 is reserved");
     require!(
-        path.gid != [0; 16] || port.link_layer != LinkLayer::Roce,
+        path.gid != [0; 16] || command.port().link_layer != LinkLayer::Roce,
         "the destination GID is zero"
     );
-    Ok(path)
+    Ok((path, source))
 }
 
 /// As [`path`], for a DC QP, whose path has no fixed end.
-pub(super) fn way_out(port: Port, to: &abi::ib_uverbs_qp_dest) -> Result<Path> {
+pub(super) fn way_out(
+    command: &mut Command<'_>,
+    to: &abi::ib_uverbs_qp_dest,
+) -> Result<(Path, GidEntry)> {
     check_port(to.port_num)?;
     let global = to.is_global != 0;
     require!(
-        global || port.link_layer != LinkLayer::Roce,
+        global || command.port().link_layer != LinkLayer::Roce,
         "RoCE needs a global route: set is_global and the GID"
     );
     let local = Path {
@@ -33,10 +39,10 @@ pub(super) fn way_out(port: Port, to: &abi::ib_uverbs_qp_dest) -> Result<Path> {
         ..Path::default()
     };
     if !global {
-        return Ok(local);
+        return Ok((local, GidEntry::default()));
     }
-    if port.gid(to.sgid_index).is_none() {
-        let errno = if to.sgid_index < crate::verbs::host::sysfs::GID_TABLE {
+    let Some(source) = command.context.node.gid(command.engine, to.sgid_index) else {
+        let errno = if to.sgid_index < GID_SLOTS {
             libc::ENODATA
         } else {
             libc::EINVAL
@@ -45,8 +51,8 @@ pub(super) fn way_out(port: Port, to: &abi::ib_uverbs_qp_dest) -> Result<Path> {
             errno,
             format!("the port has no GID at index {}", to.sgid_index),
         ));
-    }
-    Ok(Path {
+    };
+    let path = Path {
         global,
         gid: to.dgid,
         flow_label: to.flow_label & 0xf_ffff,
@@ -54,7 +60,8 @@ pub(super) fn way_out(port: Port, to: &abi::ib_uverbs_qp_dest) -> Result<Path> {
         traffic_class: to.traffic_class,
         hop_limit: to.hop_limit,
         ..local
-    })
+    };
+    Ok((path, source))
 }
 
 /// libmlx5 asks only on Ethernet, to learn the destination's MAC address.
@@ -71,7 +78,8 @@ pub(crate) fn create(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
         port_num: attr.port_num,
         ..Default::default()
     };
-    let gid = path(command.port(), &to)?.gid;
+    let gid = path(command, &to)?.0.gid;
+    command.engine.users.add(pd.0);
     call.reply(&command.add(Object::Ah(pd)));
     let response_length =
         call.reply_length::<abi::mlx5_ib_create_ah_resp>(abi::UVERBS_ATTR_UHW_OUT);

@@ -1,59 +1,23 @@
-//! Opening and querying the device, and its doorbell pages.
+//! Opening and querying the device.
 
-use super::{Command, Object, unsupported};
+use super::{Command, doorbells, unsupported};
 use crate::engine::report::Subject;
-use crate::engine::{MAX_MESSAGE, NULL_KEY};
-use crate::error::{Error, Result, require};
-use crate::mapping::{memory_file, page_size};
+use crate::engine::{MAX_MESSAGE, MAX_MTU, NULL_KEY};
+use crate::error::{Result, require};
+use crate::mapping::page_size;
 use crate::verbs::abi;
 use crate::verbs::event_file::EventFile;
 use crate::verbs::host::{Driver, sysfs};
-use crate::verbs::ioctl::{Call, bytes_of};
+use crate::verbs::ioctl::Call;
+use crate::wire::address::GID_SLOTS;
 use crate::{AtomicReply, LinkLayer};
-use rustix::fs::{FallocateFlags, fallocate};
-use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 
 const MAX_QP: u32 = crate::fabric::QPS_PER_PROCESS;
 pub(super) const MAX_WQES: u32 = 1 << 15;
 pub(super) const MAX_CQE: u32 = (1 << 22) - 1;
-pub(crate) const MAX_FETCHES: u8 = 16;
 pub(super) const MAX_MODERATION_PERIOD: u16 = 0xfff;
 pub(super) const COMPLETION_VECTORS: u32 = 8;
-/// libmlx5 maps the clock's page at a fixed offset. Doorbell pages lie above all such offsets.
-const CLOCK_INFO_PAGE: u64 = (abi::MLX5_IB_MMAP_CLOCK_INFO as u64) << 8;
-const FIRST_UAR_PAGE: u64 = 1 << 16;
-
-fn uar_offset(handle: u32) -> u64 {
-    (FIRST_UAR_PAGE + u64::from(handle)) * page_size() as u64
-}
-
-/// Puts a memory file in the place of the program's descriptor, which has passed for a character
-/// device by now. Its `mmap` calls then need no hook, which UCX's own hooks would bypass.
-fn install_pages(command: &Command<'_>) -> Result<OwnedFd> {
-    let pages = memory_file("ringbell-sim-doorbells", uar_offset(0))?;
-    let clock = abi::mlx5_ib_clock_info {
-        nsec: command.engine.shared.clock.epoch.as_nanos() as u64,
-        mult: 1,
-        mask: u64::MAX,
-        overflow_period: u64::MAX / 2,
-        ..Default::default()
-    };
-    rustix::io::pwrite(
-        &pages,
-        bytes_of(&clock),
-        CLOCK_INFO_PAGE * page_size() as u64,
-    )
-    .map_err(|error| Error::os("write the clock's page", error))?;
-    // SAFETY: the target is the descriptor that the program opened on this device.
-    if unsafe { libc::dup3(pages.as_raw_fd(), command.context.fd, libc::O_CLOEXEC) } < 0 {
-        return Err(Error::os(
-            "replace the device's descriptor",
-            std::io::Error::last_os_error(),
-        ));
-    }
-    Ok(pages)
-}
 
 pub(crate) fn open(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
     require!(
@@ -64,7 +28,7 @@ pub(crate) fn open(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
     if request.flags & abi::MLX5_IB_ALLOC_UCTX_DEVX != 0 {
         return Err(unsupported("DevX"));
     }
-    command.context.pages = Some(install_pages(command)?);
+    command.context.pages = Some(doorbells::install_pages(command)?);
     let (events, async_fd) = EventFile::for_asynchronous_events()?;
     command.context.events = Some(Arc::new(events));
     let port_number = 1;
@@ -83,9 +47,13 @@ pub(crate) fn open(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
         true => abi::MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_REAL_TIME_TS,
         false => 0,
     };
+    let ece = match profile.link_layer {
+        LinkLayer::Roce => abi::MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_ECE,
+        LinkLayer::InfiniBand => 0,
+    };
     let reply = abi::mlx5_ib_alloc_ucontext_resp {
         qp_tab_size: 1 << 24,
-        bf_reg_size: if profile.blueflame { 512 } else { 0 },
+        bf_reg_size: if profile.has_blueflame() { 512 } else { 0 },
         // With no fixed registers, libmlx5 asks for doorbell pages as it needs them.
         tot_bfregs: 0,
         cache_line_size: 64,
@@ -95,7 +63,7 @@ pub(crate) fn open(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
         max_recv_wr: MAX_WQES,
         max_srq_recv_wr: MAX_WQES,
         num_ports: 1,
-        comp_mask: abi::MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_DUMP_FILL_MKEY | real_time,
+        comp_mask: abi::MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_DUMP_FILL_MKEY | real_time | ece,
         dump_fill_mkey: NULL_KEY,
         response_length: call
             .reply_length::<abi::mlx5_ib_alloc_ucontext_resp>(abi::UVERBS_ATTR_UHW_OUT),
@@ -137,6 +105,7 @@ pub(crate) fn query(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
             windows,
             abi::IB_UVERBS_DEVICE_MEM_WINDOW | abi::IB_UVERBS_DEVICE_MEM_WINDOW_TYPE_2B,
         );
+    let fetches = u32::from(command.limits().fetches);
     let base = abi::ib_uverbs_query_device_resp {
         fw_ver: 20 << 32 | 39 << 16 | 1002,
         node_guid: guid,
@@ -155,15 +124,15 @@ pub(crate) fn query(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
         max_mr: 1 << 22,
         max_mw: u32::from(windows) << 22,
         max_pd: 1 << 22,
-        max_qp_rd_atom: MAX_FETCHES.into(),
-        max_res_rd_atom: MAX_QP * u32::from(MAX_FETCHES),
-        max_qp_init_rd_atom: MAX_FETCHES.into(),
+        max_qp_rd_atom: fetches,
+        max_res_rd_atom: MAX_QP * fetches,
+        max_qp_init_rd_atom: fetches,
         atomic_cap,
         max_ah: i32::MAX as u32,
         max_srq: 1 << 22,
         max_srq_wr: MAX_WQES - 1,
         max_srq_sge: 31,
-        max_pkeys: 1,
+        max_pkeys: profile.pkeys().len() as u16,
         local_ca_ack_delay: 16,
         phys_port_cnt: 1,
         ..Default::default()
@@ -201,6 +170,11 @@ pub(crate) fn query(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
     Ok(())
 }
 
+/// The value of `enum ibv_mtu`, or 0 for none.
+pub(super) fn mtu_code(bytes: u32) -> u8 {
+    bytes.checked_ilog2().map_or(0, |bits| bits as u8 - 7)
+}
+
 pub(super) fn check_port(number: u8) -> Result<()> {
     require!(
         number == 1,
@@ -212,7 +186,6 @@ pub(super) fn check_port(number: u8) -> Result<()> {
 pub(crate) fn query_port(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
     const DOWN_AND_POLLING: (u8, u8) = (1, 2);
     const ACTIVE_AND_UP: (u8, u8) = (4, 5);
-    const MTU_4096: u8 = 5;
     const WIDTH_4X: u8 = 2;
     const SPEED_HDR: u8 = 64;
     const IP_BASED_GIDS: u32 = 1 << 26;
@@ -227,13 +200,13 @@ pub(crate) fn query_port(command: &mut Command<'_>, call: &mut Call) -> Result<(
     call.reply(&abi::ib_uverbs_query_port_resp {
         port_cap_flags: if roce { IP_BASED_GIDS } else { 0 },
         max_msg_sz: MAX_MESSAGE,
-        gid_tbl_len: sysfs::GID_TABLE.into(),
-        pkey_tbl_len: 1,
+        gid_tbl_len: GID_SLOTS.into(),
+        pkey_tbl_len: command.engine.shared.config.profile.pkeys().len() as u16,
         lid: port.lid(),
         sm_lid: u16::from(!roce),
         state,
-        max_mtu: MTU_4096,
-        active_mtu: MTU_4096,
+        max_mtu: mtu_code(MAX_MTU),
+        active_mtu: mtu_code(command.limits().mtu),
         max_vl_num: 3,
         subnet_timeout: 18,
         active_width: WIDTH_4X,
@@ -245,40 +218,4 @@ pub(crate) fn query_port(command: &mut Command<'_>, call: &mut Call) -> Result<(
         ..Default::default()
     });
     Ok(())
-}
-
-pub(crate) fn alloc_uar(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
-    let handle = command.add(Object::Uar);
-    let pages = command
-        .context
-        .pages
-        .as_ref()
-        .ok_or_else(|| Error::invalid("the descriptor has no context yet"))?;
-    rustix::fs::ftruncate(pages, uar_offset(handle) + page_size() as u64)
-        .map_err(|error| Error::os("add a doorbell page", error))?;
-    call.set_word(abi::MLX5_IB_ATTR_UAR_OBJ_ALLOC_HANDLE, handle.into());
-    call.write(
-        abi::MLX5_IB_ATTR_UAR_OBJ_ALLOC_MMAP_OFFSET,
-        &uar_offset(handle),
-    );
-    call.write(
-        abi::MLX5_IB_ATTR_UAR_OBJ_ALLOC_MMAP_LENGTH,
-        &(page_size() as u32),
-    );
-    call.write(abi::MLX5_IB_ATTR_UAR_OBJ_ALLOC_PAGE_ID, &handle);
-    Ok(())
-}
-
-pub(crate) fn free_uar(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
-    let handle = call.word(abi::MLX5_IB_ATTR_UAR_OBJ_DESTROY_HANDLE)? as u32;
-    command.uar(handle)?;
-    if let Some(pages) = &command.context.pages {
-        let _ = fallocate(
-            pages,
-            FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
-            uar_offset(handle),
-            page_size() as u64,
-        );
-    }
-    command.destroy(handle).map(drop)
 }

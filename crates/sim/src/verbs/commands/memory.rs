@@ -75,7 +75,7 @@ impl Registration {
             pd,
             memory: Dma::EMPTY,
             iova,
-            access,
+            flags,
         }
         .check()?;
         self.pinned = pin::pages(start, length)?.1 as u64;
@@ -91,17 +91,23 @@ impl Registration {
             ));
         }
         let (address, len) = (start as usize, length as usize);
-        let on_device = (command.arena.device_backing(address, len)?)
-            .or_else(|| Dma::of_real_gpu(address, len));
-        let memory = match on_device {
-            Some(memory) if command.arena.platform.peer_memory => memory,
-            _ => pin::pin(start, length, access.contains(Access::LOCAL_WRITE))?,
+        let peer_memory = command.arena.platform.peer_memory;
+        let memory = match command.arena.device_backing(address, len)? {
+            Some(memory) if peer_memory => memory,
+            // A real GPU is asked last, as in the kernel. Asking enters the dynamic loader, whose
+            // state a child that is forked meanwhile would inherit half changed.
+            _ => {
+                pin::pin(start, length, access.contains(Access::LOCAL_WRITE)).or_else(|error| {
+                    let on_gpu = peer_memory.then(|| Dma::of_real_gpu(address, len));
+                    on_gpu.flatten().ok_or(error)
+                })?
+            }
         };
         let region = Region {
             pd,
             memory,
             iova,
-            access,
+            flags,
         };
         region.check().map(|()| region)
     }
@@ -147,7 +153,14 @@ pub(crate) fn register_dma_buf(command: &mut Command<'_>, call: &mut Call) -> Re
     let iova: u64 = call.read(abi::UVERBS_ATTR_REG_DMABUF_MR_IOVA);
     let fd: u32 = call.read(abi::UVERBS_ATTR_REG_DMABUF_MR_FD);
     let flags: u32 = call.read(abi::UVERBS_ATTR_REG_DMABUF_MR_ACCESS_FLAGS);
-    let (access, page) = (rights(flags)?, page_size() as u64);
+    let (extra, page) = (
+        flags & !(Access::all().bits() | abi::IB_UVERBS_ACCESS_RELAXED_ORDERING),
+        page_size() as u64,
+    );
+    require!(
+        extra == 0,
+        "a dma-buf takes only local write, the remote rights and relaxed ordering, not {extra:#x}"
+    );
     require!(
         offset % page == iova % page,
         "offset {offset:#x} and iova {iova:#x} differ within a page"
@@ -158,7 +171,7 @@ pub(crate) fn register_dma_buf(command: &mut Command<'_>, call: &mut Call) -> Re
         pd,
         memory,
         iova,
-        access,
+        flags,
     };
     let keys = command.engine.register(region, false)?;
     // The exporter pins a dma-buf, so none of it counts against the memlock limit.
@@ -192,12 +205,12 @@ pub(crate) fn reregister(command: &mut Command<'_>, call: &mut Call) -> Result<(
         new.flags = request.access_flags;
     }
     let pd = match changes & CHANGE_PD {
-        0 => command.engine.shared.regions.get_mut(old.key)?.pd,
+        0 => command.engine.shared.regions.get(old.key)?.pd,
         _ => command.pd(request.pd_handle)?,
     };
     let region = new.pin(pd, old.pinned, command)?;
     command.engine.catch_up(None);
-    *command.engine.shared.regions.get_mut(old.key)? = region;
+    command.engine.shared.regions.replace(old.key, region)?;
     *command.mr(request.mr_handle)? = new;
     command
         .context

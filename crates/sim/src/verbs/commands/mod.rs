@@ -1,8 +1,11 @@
 //! The kernel's commands, one module for each kind of object.
 
 pub(super) mod address;
+pub(super) mod after_reset;
+pub(super) mod capabilities;
 pub(super) mod cq;
 pub(super) mod device;
+pub(super) mod doorbells;
 pub(super) mod ethernet;
 pub(super) mod memory;
 pub(super) mod modify_qp;
@@ -15,6 +18,7 @@ use super::context::Context;
 use super::event_file::EventFile;
 use super::host::Channels;
 use crate::Pd;
+use crate::config::Limits;
 use crate::direct::Arena;
 use crate::engine::Engine;
 use crate::engine::report::Subject;
@@ -61,7 +65,7 @@ impl Object {
     pub fn teardown_order(&self) -> u8 {
         match self {
             Self::Qp(..) => 0,
-            Self::Srq(..) => 1,
+            Self::Srq(..) | Self::Window(_) => 1,
             Self::Pd(_) => 3,
             _ => 2,
         }
@@ -108,6 +112,11 @@ impl Command<'_> {
 
     fn port(&self) -> Port {
         self.engine.shared.port(self.context.node.device)
+    }
+
+    fn limits(&self) -> Limits {
+        let profile = self.engine.shared.config.profile;
+        profile.limits(self.context.node.device)
     }
 
     fn add(&mut self, object: Object) -> u32 {
@@ -164,20 +173,16 @@ impl Command<'_> {
             }
             Some(Object::Window(key)) => engine.shared.regions.remove_window(*key),
             Some(Object::XrcDomain(domain)) => engine.close_xrc_domain(*domain)?,
-            Some(Object::Pd(pd)) => {
-                if context
-                    .objects
-                    .values()
-                    .any(|object| matches!(object, Object::Ah(owner) if owner == pd))
-                {
-                    return Err(Error::busy(
-                        "the protection domain still has address handles",
-                    ));
-                }
-                engine.dealloc_pd(*pd)?;
+            Some(Object::Pd(pd)) => engine.dealloc_pd(*pd)?,
+            Some(Object::Ah(pd)) => engine.users.remove(pd.0),
+            Some(Object::Uar) => {
+                engine
+                    .shared
+                    .adapter(context.node.device)
+                    .doorbell_pages_used -= 1
             }
             Some(Object::Flow(number)) => engine.remove_flow(*number),
-            Some(Object::Ah(_) | Object::Uar | Object::Table(_) | Object::Front(_)) | None => {}
+            Some(Object::Table(_) | Object::Front(_)) | None => {}
         }
         let Some(Object::Qp(_, events) | Object::Srq(_, events) | Object::Cq(_, events)) =
             context.objects.remove(&handle)

@@ -1,13 +1,13 @@
 //! QP state transitions, and the attributes that each needs and allows.
 
-use super::device::{MAX_FETCHES, check_port};
+use super::device::check_port;
+use super::qp::ece_options;
 use super::{Command, address};
-use crate::engine::{Attributes, PORT_MTU};
+use crate::engine::{Attributes, MAX_MTU};
 use crate::error::{Error, Result, require};
 use crate::verbs::abi;
 use crate::verbs::ioctl::Call;
 use crate::wire::MASK_24;
-use crate::wire::address::Port;
 use crate::{Access, QpState, Transport};
 
 bitflags::bitflags! {
@@ -40,7 +40,7 @@ bitflags::bitflags! {
 }
 
 impl Mask {
-    fn names(self) -> String {
+    pub fn names(self) -> String {
         let mut names: Vec<_> = self
             .iter_names()
             .map(|(name, _)| format!("IBV_QP_{name}"))
@@ -160,7 +160,7 @@ fn state(value: u8) -> Result<QpState> {
 
 fn apply(
     request: &abi::ib_uverbs_modify_qp,
-    port: Port,
+    command: &mut Command<'_>,
     transport: Transport,
     to: &mut Attributes,
 ) -> Result<()> {
@@ -171,6 +171,17 @@ fn apply(
         );
         Ok(value)
     };
+    let most_fetches = match transport {
+        Transport::DcInitiator => command.limits().dc_fetches,
+        _ => command.limits().fetches,
+    };
+    // The device keeps a depth as its logarithm, which the kernel rounds up.
+    let depth = |name, value| -> Result<u8> {
+        match at_most(name, value, most_fetches)? {
+            0 => Ok(0),
+            value => Ok(value.next_power_of_two()),
+        }
+    };
     for attribute in Mask::from_bits_truncate(request.attr_mask) - ignored(transport) {
         match attribute {
             Mask::EN_SQD_ASYNC_NOTIFY => to.announce_drained = request.en_sqd_async_notify != 0,
@@ -179,19 +190,23 @@ fn apply(
                     Access::from_bits_truncate(request.qp_access_flags) - Access::LOCAL_WRITE
             }
             Mask::PKEY_INDEX => {
-                require!(
-                    request.pkey_index == 0,
-                    "there is no pkey at index {}",
-                    request.pkey_index
+                let (index, slots) = (
+                    request.pkey_index,
+                    command.engine.shared.config.profile.pkeys().len(),
                 );
+                require!(
+                    usize::from(index) < slots,
+                    "there is no pkey at index {index}; the table has {slots}"
+                );
+                to.pkey_index = index;
             }
             Mask::PORT => check_port(request.port_num)?,
             Mask::QKEY => to.qkey = request.qkey,
             Mask::AV if !transport.is_connected() => {
-                to.path = address::way_out(port, &request.dest)?
+                (to.path, to.source) = address::way_out(command, &request.dest)?
             }
-            Mask::AV => to.path = address::path(port, &request.dest)?,
-            Mask::ALT_PATH => drop(address::path(port, &request.alt_dest)?),
+            Mask::AV => (to.path, to.source) = address::path(command, &request.dest)?,
+            Mask::ALT_PATH => drop(address::path(command, &request.alt_dest)?),
             Mask::PATH_MTU => {
                 require!(
                     (1..=5).contains(&request.path_mtu),
@@ -209,14 +224,10 @@ fn apply(
             Mask::SQ_PSN => to.send_psn = request.sq_psn & MASK_24,
             Mask::DEST_QPN => to.peer_qpn = request.dest_qp_num & MASK_24,
             Mask::MAX_QP_RD_ATOMIC => {
-                to.max_fetches_out = at_most("max_rd_atomic", request.max_rd_atomic, MAX_FETCHES)?
+                to.max_fetches_out = depth("max_rd_atomic", request.max_rd_atomic)?
             }
             Mask::MAX_DEST_RD_ATOMIC => {
-                to.max_fetches_in = at_most(
-                    "max_dest_rd_atomic",
-                    request.max_dest_rd_atomic,
-                    MAX_FETCHES,
-                )?
+                to.max_fetches_in = depth("max_dest_rd_atomic", request.max_dest_rd_atomic)?
             }
             _ => {}
         }
@@ -273,22 +284,27 @@ pub(crate) fn modify(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
     );
     let mut attributes = qp.attributes;
     if transport == Transport::Ud {
-        attributes.mtu = PORT_MTU;
+        attributes.mtu = MAX_MTU;
     }
     if transport == Transport::DcTarget {
-        attributes.max_fetches_in = MAX_FETCHES;
+        attributes.max_fetches_in = command.limits().dc_fetches;
     }
-    apply(&request, qp.port, transport, &mut attributes)?;
-    qp.attributes = attributes;
+    apply(&request, command, transport, &mut attributes)?;
+    let wanted = call.driver_request::<abi::mlx5_ib_modify_qp>().ece_options;
+    if wanted != 0 {
+        attributes.ece = wanted & ece_options(command, transport);
+    }
+    command.engine.qp(qpn)?.attributes = attributes;
     command.engine.set_qp_state(qpn, to)?;
     command.engine.catch_up(Some(qpn));
     remember(&request, mask, &mut command.qp(request.qp_handle)?.reported);
-    let mut reply = abi::mlx5_ib_modify_qp_resp::default();
-    if (transport, to) == (Transport::DcTarget, QpState::ReadyToReceive) {
-        reply.response_length =
-            call.reply_length::<abi::mlx5_ib_modify_qp_resp>(abi::UVERBS_ATTR_UHW_OUT);
-        reply.dctn = qpn;
-    }
+    let creates_target = (transport, to) == (Transport::DcTarget, QpState::ReadyToReceive);
+    let reply = abi::mlx5_ib_modify_qp_resp {
+        response_length: call.reply_length::<abi::mlx5_ib_modify_qp_resp>(abi::UVERBS_ATTR_UHW_OUT),
+        dctn: if creates_target { qpn } else { 0 },
+        ece_options: attributes.ece,
+        reserved: 0,
+    };
     call.driver_reply(&reply);
     Ok(())
 }

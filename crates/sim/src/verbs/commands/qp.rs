@@ -1,6 +1,7 @@
 //! Creating, querying and destroying queue pairs.
 
-use super::device::MAX_WQES;
+use super::device::{MAX_WQES, mtu_code};
+use super::modify_qp::Mask;
 use super::{Command, Object, unsupported};
 use crate::engine::report::Subject;
 use crate::engine::{Dma, QpSetup};
@@ -234,8 +235,24 @@ fn create_from(
         comp_mask: 0,
         response_length,
     });
-    call.driver_reply(&0u32);
+    call.driver_reply(&abi::mlx5_ib_create_qp_resp {
+        // A DC target does not exist in the device before RTR.
+        ece_options: match transport {
+            Transport::DcTarget => 0,
+            _ => ece_options(command, transport),
+        },
+        ..Default::default()
+    });
     Ok(())
+}
+
+/// What the device offers for enhanced connection establishment. Only firmware knows what the bits
+/// mean, and here they change nothing.
+pub(super) fn ece_options(command: &Command<'_>, transport: Transport) -> u32 {
+    match command.port().link_layer {
+        LinkLayer::Roce if transport.is_reliable() => 0x3000_0002,
+        _ => 0,
+    }
 }
 
 /// Gives a new QP its handle and its events.
@@ -250,11 +267,38 @@ pub(super) fn list(
 }
 
 pub(crate) fn query(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
-    let handle = call.request::<abi::ib_uverbs_query_qp>().qp_handle;
+    let abi::ib_uverbs_query_qp {
+        qp_handle: handle,
+        attr_mask,
+        ..
+    } = call.request();
     let qpn = command.qp(handle)?.qpn;
     let qp = command.engine.qp(qpn)?;
     let (state, attributes, drained) = (qp.state, qp.attributes, qp.is_drained());
+    let transport = qp.setup.transport;
+    if transport == Transport::DcTarget {
+        let known = Mask::STATE
+            | Mask::ACCESS_FLAGS
+            | Mask::PORT
+            | Mask::MIN_RNR_TIMER
+            | Mask::AV
+            | Mask::PATH_MTU
+            | Mask::PKEY_INDEX;
+        let unknown = Mask::from_bits_retain(attr_mask).difference(known);
+        require!(unknown.is_empty(), "a DC target has no {}", unknown.names());
+        require!(
+            state == QpState::ReadyToReceive,
+            "a DC target can be queried only in RTR"
+        );
+    }
+    let reported = &command.qp(handle)?.reported;
+    let dest = match transport {
+        Transport::DcInitiator => Default::default(),
+        _ => reported.dest,
+    };
     call.reply(&abi::ib_uverbs_query_qp_resp {
+        dest,
+        pkey_index: attributes.pkey_index,
         qkey: attributes.qkey,
         rq_psn: attributes.receive_psn,
         sq_psn: attributes.send_psn,
@@ -262,10 +306,7 @@ pub(crate) fn query(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
         qp_access_flags: attributes.access.bits(),
         qp_state: state as u8,
         cur_qp_state: state as u8,
-        path_mtu: attributes
-            .mtu
-            .checked_ilog2()
-            .map_or(0, |bits| bits as u8 - 7),
+        path_mtu: mtu_code(attributes.mtu),
         sq_draining: u8::from(state == QpState::Draining && !drained),
         max_rd_atomic: attributes.max_fetches_out,
         max_dest_rd_atomic: attributes.max_fetches_in,
@@ -274,7 +315,7 @@ pub(crate) fn query(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
         retry_cnt: attributes.retries.retry_count,
         rnr_retry: attributes.retries.rnr_retry,
         driver_data: Default::default(),
-        ..command.qp(handle)?.reported
+        ..*reported
     });
     Ok(())
 }

@@ -10,12 +10,15 @@ use super::context::Context;
 use super::event_file::EventFile;
 use super::ioctl::Call;
 use super::launcher;
-use crate::Sim;
-use crate::error::Result;
+use crate::engine::{Engine, report};
+use crate::error::{Error, Result};
 use crate::fd_set::FdSet;
+use crate::wire::address::GidEntry;
+use crate::{LinkLayer, Sim};
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::os::fd::RawFd;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -48,6 +51,45 @@ pub(super) struct Node {
     pub device: u8,
     pub driver: Driver,
     pub memlock: Arc<Memlock>,
+    /// Its port's directory in sysfs.
+    port_files: PathBuf,
+}
+
+impl Node {
+    pub fn new(
+        sim: &Sim,
+        device: u8,
+        driver: Driver,
+        memlock: &Arc<Memlock>,
+        port_files: PathBuf,
+    ) -> Self {
+        let directory = port_files.clone();
+        sim.lock().engine.shared.adapter(device).publish_gids = Some(Box::new(move |table| {
+            if let Err(error) = sysfs::write_gids(&directory, LinkLayer::Roce, table) {
+                report::print(Error::os("publish the GID table", error));
+            }
+        }));
+        Self {
+            sim: sim.clone(),
+            device,
+            driver,
+            memlock: memlock.clone(),
+            port_files,
+        }
+    }
+
+    /// A slot of the GID table. Sysfs has the last word, since that is where programs look, and
+    /// the processes of one launcher share it.
+    pub fn gid(&self, engine: &mut Engine, index: u8) -> Option<GidEntry> {
+        let shared = &mut engine.shared;
+        if shared.config.profile.link_layer == LinkLayer::Roce
+            && let Some(slot) = shared.adapter(self.device).gids.get_mut(usize::from(index))
+            && let Ok(entry) = sysfs::read_gid(&self.port_files, index)
+        {
+            *slot = entry;
+        }
+        shared.gid(self.device, index)
+    }
 }
 
 /// Completion channels by the program's descriptor.
@@ -165,7 +207,7 @@ pub(super) fn open_manager(preloaded: bool) -> Option<Result<RawFd>> {
             // Devices that a process attaches itself reach no other process.
             let fabric = launcher::inherited_fabric().filter(|_| preloaded);
             let fabric = fabric.unwrap_or_else(|| format!("#{}", std::process::id()));
-            cm::Manager::new(fabric, node.sim.lock().engine.shared.port(node.device))
+            cm::Manager::new(fabric, node.clone())
         });
         Some(manager.open().inspect(|fd| watch(*fd)))
     })?

@@ -1,15 +1,16 @@
 //! The files by which libibverbs and UCX discover a device.
 
 use super::Driver;
-use crate::LinkLayer;
 use crate::error::{Error, Result};
-use crate::wire::address::Port;
+use crate::wire::address::{GidEntry, GidTable, Port};
+use crate::{LinkLayer, Profile};
+use std::net::Ipv6Addr;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-pub(crate) const GID_TABLE: u8 = 8;
 pub(crate) const PART_ID: u32 = 0x101b;
+const ROCE_V2: &str = "RoCE v2";
 
 pub(crate) fn device_name(driver: Driver, minor: u32) -> String {
     match driver {
@@ -21,7 +22,10 @@ pub(crate) fn device_name(driver: Driver, minor: u32) -> String {
 fn put(directory: &Path, name: &str, text: &str) -> io::Result<()> {
     let path = directory.join(name);
     fs::create_dir_all(path.parent().unwrap_or(directory))?;
-    fs::write(path, format!("{text}\n"))
+    // A program may be reading the file, and must never find it empty.
+    let draft = path.with_file_name(format!(".{}", std::process::id()));
+    fs::write(&draft, format!("{text}\n"))?;
+    fs::rename(draft, path)
 }
 
 fn groups(bytes: &[u8]) -> String {
@@ -36,7 +40,45 @@ fn node_entry(root: &Path, minor: u32) -> PathBuf {
     root.join(format!("class/infiniband_verbs/uverbs{minor}"))
 }
 
-fn describe_port(directory: &Path, port: Port) -> io::Result<()> {
+pub(crate) fn port_directory(root: &Path, driver: Driver, minor: u32) -> PathBuf {
+    let name = device_name(driver, minor);
+    root.join(format!("class/infiniband/{name}/ports/1"))
+}
+
+pub(crate) fn write_gids(
+    directory: &Path,
+    link_layer: LinkLayer,
+    table: &GidTable,
+) -> io::Result<()> {
+    for (index, slot) in table.iter().enumerate() {
+        let entry = slot.unwrap_or_default();
+        if link_layer == LinkLayer::Roce {
+            let kind = if entry.roce_v2 { ROCE_V2 } else { "IB/RoCE v1" };
+            put(directory, &format!("gid_attrs/types/{index}"), kind)?;
+            if slot.is_some() {
+                put(directory, &format!("gid_attrs/ndevs/{index}"), "lo")?;
+            }
+        }
+        put(directory, &format!("gids/{index}"), &groups(&entry.gid))?;
+    }
+    Ok(())
+}
+
+/// What `ibv_query_gid_ex` would find in a slot of a RoCE port.
+pub(crate) fn read_gid(directory: &Path, index: u8) -> io::Result<Option<GidEntry>> {
+    let read = |table| fs::read_to_string(directory.join(format!("{table}/{index}")));
+    let gid: Ipv6Addr = read("gids")?.trim().parse().map_err(io::Error::other)?;
+    if gid.is_unspecified() {
+        return Ok(None);
+    }
+    let roce_v2 = read("gid_attrs/types")?.trim() == ROCE_V2;
+    Ok(Some(GidEntry {
+        gid: gid.octets(),
+        roce_v2,
+    }))
+}
+
+fn describe_port(directory: &Path, profile: Profile, port: Port) -> io::Result<()> {
     let roce = port.link_layer == LinkLayer::Roce;
     put(
         directory,
@@ -44,29 +86,23 @@ fn describe_port(directory: &Path, port: Port) -> io::Result<()> {
         if roce { "Ethernet" } else { "InfiniBand" },
     )?;
     put(directory, "lid", &format!("{:#x}", port.lid()))?;
-    put(directory, "pkeys/0", "0xffff")?;
-    for index in 0..GID_TABLE {
+    for (index, pkey) in profile.pkeys().iter().enumerate() {
         put(
             directory,
-            &format!("gids/{index}"),
-            &groups(&port.gid(index).unwrap_or_default()),
+            &format!("pkeys/{index}"),
+            &format!("{pkey:#06x}"),
         )?;
-        if roce {
-            let kind = if port.is_roce_v2(index) {
-                "RoCE v2"
-            } else {
-                "IB/RoCE v1"
-            };
-            put(directory, &format!("gid_attrs/types/{index}"), kind)?;
-        }
-        if roce && port.gid(index).is_some() {
-            put(directory, &format!("gid_attrs/ndevs/{index}"), "lo")?;
-        }
     }
-    Ok(())
+    write_gids(directory, port.link_layer, &port.gids(false))
 }
 
-fn write_device(root: &Path, minor: u32, driver: Driver, port: Port) -> io::Result<()> {
+fn write_device(
+    root: &Path,
+    minor: u32,
+    driver: Driver,
+    profile: Profile,
+    port: Port,
+) -> io::Result<()> {
     let name = device_name(driver, minor);
     // UCX resolves the class link, and reads the PCI identity two levels above its target.
     let pci = format!("devices/pci0000:00/0000:{:02x}:00.0", minor + 0x51);
@@ -75,7 +111,7 @@ fn write_device(root: &Path, minor: u32, driver: Driver, port: Port) -> io::Resu
     put(&device, "node_desc", "ringbell software ConnectX")?;
     put(&device, "node_guid", &groups(&port.guid().to_be_bytes()))?;
     put(&device, "board_id", "RINGBELL_SIM")?;
-    describe_port(&device.join("ports/1"), port)?;
+    describe_port(&device.join("ports/1"), profile, port)?;
     symlink("../..", device.join("device"))?;
     if driver == Driver::Mlx5 {
         let pci = root.join(&pci);
@@ -117,8 +153,18 @@ pub(crate) fn create(root: &Path) -> Result<()> {
         .map_err(|error| Error::os(format_args!("write under {}", root.display()), error))
 }
 
-pub(crate) fn add_device(root: &Path, minor: u32, driver: Driver, port: Port) -> Result<()> {
-    write_device(root, minor, driver, port)
+pub(crate) fn add_device(
+    root: &Path,
+    minor: u32,
+    driver: Driver,
+    profile: Profile,
+    device: u8,
+) -> Result<()> {
+    let port = Port {
+        link_layer: profile.link_layer,
+        device,
+    };
+    write_device(root, minor, driver, profile, port)
         .map_err(|error| Error::os(format_args!("write under {}", root.display()), error))
 }
 
