@@ -131,7 +131,7 @@ int main(int argc, char **argv)
     CHECK(rdma_bind_addr(other, at("198.51.100.1", 0)) && errno == EADDRNOTAVAIL);
     CHECK(!rdma_bind_addr(listener, at("0.0.0.0", 0)) && !listener->verbs);
     int port = ntohs(rdma_get_src_port(listener));
-    CHECK(port && rdma_bind_addr(other, at("0.0.0.0", port)) && errno == EADDRINUSE);
+    CHECK(port && rdma_bind_addr(other, at("0.0.0.0", port)) && errno == EADDRNOTAVAIL);
     CHECK(!rdma_resolve_addr(other, NULL, at("198.51.100.1", port), 1000));
     CHECK(next(RDMA_CM_EVENT_ADDR_ERROR) == other && !rdma_destroy_id(other));
 

@@ -1,7 +1,7 @@
 //! The commands that librdmacm writes to an event channel.
 
 use super::connection::{BY_THE_PROGRAM, Stage};
-use super::{Id, Manager, address};
+use super::{Happening, Id, Manager, address};
 use crate::error::{Error, Result, require};
 use crate::verbs::abi;
 use crate::verbs::commands::modify_qp::Mask;
@@ -11,6 +11,7 @@ use crate::{Access, LinkLayer, QpState};
 use std::os::fd::RawFd;
 
 const MTU_4096: u32 = 5;
+const UDP_KEY: u32 = 0x0123_4567;
 
 /// A header, and the command after it.
 pub(crate) struct Request<'r>(&'r [u8]);
@@ -178,24 +179,75 @@ impl Manager {
             status: event.status as u32,
             ..Default::default()
         };
-        reply.param.conn = event.parameters;
+        let (said, class) = (event.parameters, owner.said[0].type_of_service);
+        if !owner.is_datagram() {
+            reply.param.conn = said;
+            return Ok(reply);
+        }
+        let mut service = abi::rdma_ucm_ud_param {
+            private_data: said.private_data,
+            private_data_len: said.private_data_len,
+            ..Default::default()
+        };
+        if event.what == Happening::Established {
+            (service.qp_num, service.ah_attr) = (said.qp_num, self.path(class));
+            service.qkey = if said.qkey == 0 { UDP_KEY } else { said.qkey };
+        }
+        reply.param.ud = service;
         Ok(reply)
     }
 
     fn set_option(&mut self, option: abi::rdma_ucm_set_option) -> Result<()> {
         const OF_THE_ID: u32 = 0;
+        const TYPE_OF_SERVICE: u32 = 0;
+        const REUSE_ADDRESS: u32 = 1;
+        const ONE_FAMILY: u32 = 2;
         const ACK_TIMEOUT: u32 = 3;
         let id = self.id(option.id)?;
-        match (option.level, option.optname, option.optlen) {
-            (OF_THE_ID, ACK_TIMEOUT, 1) => {
-                // SAFETY: by the request's contract the option has one byte.
-                id.timeout = unsafe { *std::ptr::with_exposed_provenance(option.optval as usize) };
-            }
-            // The type of service, address reuse and IPv6-only mean nothing on a fabric.
-            (OF_THE_ID, ..ACK_TIMEOUT, _) => {}
+        let length = match (option.level, option.optname) {
+            (OF_THE_ID, TYPE_OF_SERVICE | ACK_TIMEOUT) => 1,
+            (OF_THE_ID, REUSE_ADDRESS | ONE_FAMILY) => 4,
             _ => return Err(Error::new(libc::EOPNOTSUPP, "the sim has no such option")),
+        };
+        require!(
+            option.optlen as usize == length,
+            "the option has {length} bytes, not {}",
+            option.optlen
+        );
+        let address = std::ptr::with_exposed_provenance::<u8>(option.optval as usize);
+        // SAFETY: by the request's contract the option has that many bytes.
+        let value = unsafe { std::slice::from_raw_parts(address, length) };
+        match option.optname {
+            TYPE_OF_SERVICE => id.said[0].type_of_service = value[0].into(),
+            ACK_TIMEOUT => {
+                require!(
+                    !id.is_datagram(),
+                    "a datagram has no acknowledgement to wait for"
+                );
+                id.timeout = value[0];
+            }
+            ONE_FAMILY => self.keep_to_family(option.id, value != [0; 4])?,
+            // A fabric's port is free as soon as its id is gone.
+            _ => {}
         }
         Ok(())
+    }
+
+    fn path(&self, type_of_service: u32) -> abi::ib_uverbs_ah_attr {
+        let (sgid_index, dgid) = self.gid();
+        abi::ib_uverbs_ah_attr {
+            grh: abi::ib_uverbs_global_route {
+                dgid,
+                sgid_index,
+                hop_limit: 64,
+                traffic_class: type_of_service as u8,
+                ..Default::default()
+            },
+            dlid: self.port.lid(),
+            is_global: (self.port.link_layer == LinkLayer::Roce).into(),
+            port_num: 1,
+            ..Default::default()
+        }
     }
 
     /// Both ends of every path are this port, with the address that a kernel would choose.
@@ -241,8 +293,8 @@ impl Manager {
     }
 
     fn qp_attributes(&mut self, number: u32, state: u32) -> Result<abi::ib_uverbs_qp_attr> {
-        const UDP_KEY: u32 = 0x0123_4567;
-        let (port, (sgid_index, dgid)) = (self.port, self.gid());
+        let class = self.id(number)?.said[0].type_of_service;
+        let ah_attr = self.path(class);
         let pkey_index = self.profile.default_pkey_index();
         let id = self.id(number)?;
         require!(id.has_device, "the id has no device yet");
@@ -253,9 +305,9 @@ impl Manager {
             Access::REMOTE_READ | Access::REMOTE_ATOMIC,
             ours.responder_resources != 0,
         );
-        let mask = match (state, u32::from(id.port_space) == abi::RDMA_PS_TCP) {
+        let mask = match (state, !id.is_datagram()) {
             (1, true) => Mask::PKEY_INDEX | Mask::PORT | Mask::ACCESS_FLAGS,
-            (1, false) => Mask::PKEY_INDEX | Mask::PORT | Mask::QKEY,
+            (_, false) => Mask::PKEY_INDEX | Mask::PORT | Mask::QKEY,
             (2, true) if met => {
                 let peer = Mask::AV | Mask::PATH_MTU | Mask::DEST_QPN | Mask::RQ_PSN;
                 peer | Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER
@@ -271,7 +323,8 @@ impl Manager {
             }
         };
         const _: () = assert!(QpState::Init as u32 == 1 && QpState::ReadyToSend as u32 == 3);
-        let mut reply = abi::ib_uverbs_qp_attr {
+        Ok(abi::ib_uverbs_qp_attr {
+            ah_attr,
             qp_attr_mask: (mask | Mask::STATE).bits(),
             qp_state: state,
             port_num: 1,
@@ -289,12 +342,7 @@ impl Manager {
             // Each side says how patient the other is to be with it.
             rnr_retry: theirs.rnr_retry_count.min(7),
             ..Default::default()
-        };
-        let path = &mut reply.ah_attr;
-        (path.dlid, path.port_num) = (port.lid(), 1);
-        path.is_global = (port.link_layer == LinkLayer::Roce).into();
-        (path.grh.dgid, path.grh.sgid_index, path.grh.hop_limit) = (dgid, sgid_index, 64);
-        Ok(reply)
+        })
     }
 
     fn within_limits(

@@ -1,5 +1,8 @@
-//! The life of an id: binding, listening, and the handshake of request, reply and ready-to-use.
+//! The life of an id: resolving an address, and the handshake of request, reply and ready-to-use.
+//!
+//! In `RDMA_PS_UDP` the reply names a UD QP and ends the exchange.
 
+use super::ports::slot;
 use super::{Event, Happening, Id, Manager, address};
 use crate::error::{Error, Result, require};
 use crate::fabric::socket::Socket;
@@ -19,6 +22,9 @@ use std::time::{Duration, Instant};
 /// The reasons for a rejection, as the InfiniBand connection manager numbers them.
 const NOBODY_LISTENS: u32 = 8;
 pub(super) const BY_THE_PROGRAM: u32 = 28;
+/// The same for a datagram service, which has numbers of its own.
+const NO_SUCH_SERVICE: u32 = 1;
+const SERVICE_REFUSES: u32 = 2;
 
 const REQUEST: u32 = 1;
 const REPLY: u32 = 2;
@@ -48,6 +54,8 @@ pub(super) enum Stage {
 pub(super) struct Handshake {
     kind: u32,
     reason: u32,
+    port_space: u32,
+    pub type_of_service: u32,
     pub first_psn: u32,
     from: address::Raw,
     to: address::Raw,
@@ -57,13 +65,14 @@ pub(super) struct Handshake {
 // SAFETY: its fields are `Plain`, and their sizes are multiples of their alignment, 4.
 unsafe impl Plain for Handshake {}
 
-fn random() -> u64 {
+pub(super) fn random() -> u64 {
     RandomState::new().hash_one(std::process::id())
 }
 
 impl Handshake {
-    pub fn new() -> Self {
+    pub fn new(port_space: u16) -> Self {
         Self {
+            port_space: port_space.into(),
             first_psn: random() as u32 & MASK_24,
             ..Self::default()
         }
@@ -71,7 +80,10 @@ impl Handshake {
 
     /// The private data that a message has room for. All of that arrives, padded with zeros.
     fn room(&self) -> u8 {
+        let datagram = self.port_space == abi::RDMA_PS_UDP;
         match self.kind {
+            REQUEST if datagram => 180,
+            REPLY | REJECTION if datagram => 136,
             REQUEST => 56,
             REPLY => 196,
             REJECTION => 148,
@@ -116,11 +128,6 @@ impl Handshake {
     }
 }
 
-/// The fabric's name for a port. Its engines have the numbers below.
-fn slot(port_space: u16, port: u16) -> u32 {
-    1 << 31 | u32::from(port_space) << 16 | u32::from(port)
-}
-
 /// Waits a while for a listener. perftest connects as soon as its server is about to listen, and
 /// crashes if it is early, which a fabric's delays and a core for each side make rare.
 fn call(fabric: &str, port: u32) -> rustix::io::Result<Socket> {
@@ -136,8 +143,19 @@ fn call(fabric: &str, port: u32) -> rustix::io::Result<Socket> {
     }
 }
 
+impl Id {
+    /// The event and the status with which it learns that it was turned away.
+    fn refusal(&self, reason: u32) -> (Happening, u32) {
+        match (self.is_datagram(), reason) {
+            (false, _) => (Happening::Rejected, reason),
+            (true, NOBODY_LISTENS) => (Happening::Unreachable, NO_SUCH_SERVICE),
+            (true, _) => (Happening::Unreachable, SERVICE_REFUSES),
+        }
+    }
+}
+
 impl Manager {
-    fn at(&mut self, number: u32, stages: &[Stage]) -> Result<&mut Id> {
+    pub(super) fn at(&mut self, number: u32, stages: &[Stage]) -> Result<&mut Id> {
         let id = self.id(number)?;
         require!(
             stages.contains(&id.stage),
@@ -145,44 +163,6 @@ impl Manager {
             id.stage
         );
         Ok(id)
-    }
-
-    pub(super) fn bind(&mut self, number: u32, mut wanted: SocketAddr) -> Result<()> {
-        const EPHEMERAL: std::ops::Range<u16> = 32768..61000;
-        let fabric = self.fabric.clone();
-        let id = self.at(number, &[Stage::Idle])?;
-        if !address::is_local(wanted.ip()) {
-            return Err(Error::new(
-                libc::EADDRNOTAVAIL,
-                format!("{wanted} is not of this machine"),
-            ));
-        }
-        let any = EPHEMERAL.cycle().skip(random() as usize % EPHEMERAL.len());
-        let mut ports: Box<dyn Iterator<Item = u16>> = match wanted.port() {
-            0 => Box::new(any.take(EPHEMERAL.len())),
-            chosen => Box::new(std::iter::once(chosen)),
-        };
-        let claim = |port| match Socket::bind(&fabric, slot(id.port_space, port)) {
-            Err(Errno::ADDRINUSE) => None,
-            socket => Some((port, socket)),
-        };
-        let (port, socket) = ports.find_map(claim).unwrap_or((0, Err(Errno::ADDRINUSE)));
-        id.port = Some(socket.map_err(|error| Error::os(format_args!("bind {wanted}"), error))?);
-        wanted.set_port(port);
-        (id.source, id.has_device, id.stage) =
-            (Some(wanted), !address::is_any(wanted.ip()), Stage::Bound);
-        Ok(())
-    }
-
-    pub(super) fn listen(&mut self, number: u32) -> Result<()> {
-        if self.id(number)?.stage == Stage::Idle {
-            self.bind(number, ([0; 4], 0).into())?;
-        }
-        let id = self.at(number, &[Stage::Bound])?;
-        (id.port.iter().try_for_each(Socket::take_callers))
-            .map_err(|error| Error::os("listen", error))?;
-        id.stage = Stage::Listening;
-        self.watch(number, true)
     }
 
     pub(super) fn resolve_address(
@@ -229,10 +209,10 @@ impl Manager {
     ) -> Result<()> {
         let fabric = self.fabric.clone();
         let id = self.at(number, &[Stage::RouteKnown])?;
-        if u32::from(id.port_space) != abi::RDMA_PS_TCP {
+        if !matches!(id.port_space.into(), abi::RDMA_PS_TCP | abi::RDMA_PS_UDP) {
             return Err(Error::new(
                 libc::EOPNOTSUPP,
-                "the sim connects only in RDMA_PS_TCP",
+                "the sim connects only in RDMA_PS_TCP and RDMA_PS_UDP",
             ));
         }
         id.said[0] = Handshake {
@@ -240,17 +220,13 @@ impl Manager {
             to: address::encode(id.destination),
             ..id.said[0].with(REQUEST, parameters)?
         };
-        let port = slot(id.port_space, id.destination.map_or(0, |it| it.port()));
+        let port = (id.destination).map_or(0, |to| slot(id.port_space, to.is_ipv6(), to.port()));
         match call(&fabric, port) {
             Ok(socket) => (id.connection, id.stage) = (Some(socket), Stage::Asking),
             Err(Errno::CONNREFUSED | Errno::ACCESS) => {
                 id.stage = Stage::Ended;
-                self.tell(
-                    number,
-                    Happening::Rejected,
-                    NOBODY_LISTENS as i32,
-                    Default::default(),
-                );
+                let (what, status) = id.refusal(NOBODY_LISTENS);
+                self.tell(number, what, status as i32, Default::default());
                 return Ok(());
             }
             Err(error) => return Err(Error::os("call the listener", error)),
@@ -280,6 +256,9 @@ impl Manager {
         id.said[0] = id.said[0].with(REPLY, parameters)?;
         id.said[0].send(id.connection.as_ref());
         (id.user_handle, id.stage) = (user_handle, Stage::Accepting);
+        if id.is_datagram() {
+            (id.connection, id.stage) = (None, Stage::Ended);
+        }
         self.watch(number, true)
     }
 
@@ -323,7 +302,10 @@ impl Manager {
 
     fn take_caller(&mut self, listener: u32) -> Option<()> {
         let id = &self.ids[&listener];
-        let socket = id.port.as_ref()?.accept(geteuid()).ok()?;
+        let socket = id
+            .ports
+            .iter()
+            .find_map(|port| port.accept(geteuid()).ok())?;
         // The request follows the call at once.
         let patience = Timespec {
             tv_sec: 5,
@@ -344,7 +326,8 @@ impl Manager {
             .send(Some(&socket));
             return None;
         }
-        let mut said = [Handshake::new(), request];
+        let mut said = [Handshake::new(id.port_space), request];
+        said[0].type_of_service = request.type_of_service;
         said[0].parameters = request.as_received();
         let subject = self.add(Id {
             stage: Stage::Asked,
@@ -367,8 +350,9 @@ impl Manager {
 
     fn hear(&mut self, number: u32) -> Option<()> {
         let id = self.ids.get_mut(&number)?;
-        let message = Handshake::receive(id.watched()?)?;
+        let message = Handshake::receive(id.watched().first()?)?;
         let (stage, what, status) = match (id.stage, message.kind) {
+            (Stage::Asking, REPLY) if id.is_datagram() => (Stage::Ended, Happening::Established, 0),
             (Stage::Asking, REPLY) => {
                 id.said[1] = message;
                 let (ours, agreed) = (&mut id.said[0].parameters, message.as_received());
@@ -378,8 +362,14 @@ impl Manager {
             }
             (Stage::Accepting, READY_TO_USE) => (Stage::Established, Happening::Established, 0),
             (Stage::Established, _) => (Stage::Ended, Happening::Disconnected, 0),
-            (_, REJECTION) => (Stage::Ended, Happening::Rejected, message.reason),
-            _ => (Stage::Ended, Happening::Rejected, BY_THE_PROGRAM),
+            (_, kind) => {
+                let (what, status) = id.refusal(if kind == REJECTION {
+                    message.reason
+                } else {
+                    BY_THE_PROGRAM
+                });
+                (Stage::Ended, what, status)
+            }
         };
         id.stage = stage;
         id.connection.take_if(|_| stage == Stage::Ended);

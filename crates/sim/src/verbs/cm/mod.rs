@@ -6,6 +6,7 @@
 mod address;
 mod commands;
 mod connection;
+mod ports;
 
 pub(super) use commands::Request;
 
@@ -34,6 +35,7 @@ enum Happening {
     RouteResolved = 2,
     ConnectRequest = 4,
     ConnectResponse = 5,
+    Unreachable = 7,
     Rejected = 8,
     Established = 9,
     Disconnected = 10,
@@ -87,8 +89,10 @@ struct Id {
     has_device: bool,
     source: Option<SocketAddr>,
     destination: Option<SocketAddr>,
-    /// Keeps its port, and takes its callers.
-    port: Option<Socket>,
+    /// `RDMA_OPTION_ID_AFONLY`, if the program has set it.
+    one_family: Option<bool>,
+    /// These keep its port, and take its callers.
+    ports: Vec<Socket>,
     connection: Option<Socket>,
     /// What each side has said, ours first.
     said: [Handshake; 2],
@@ -106,21 +110,29 @@ impl Id {
             has_device: false,
             source: None,
             destination: None,
-            port: None,
+            one_family: None,
+            ports: Vec::new(),
             connection: None,
-            said: [Handshake::new(), Handshake::default()],
+            said: [Handshake::new(port_space), Handshake::default()],
             timeout: 19,
             events_read: 0,
         }
     }
 
-    /// The socket on which it expects to hear something.
-    fn watched(&self) -> Option<&Socket> {
+    fn is_datagram(&self) -> bool {
+        matches!(
+            self.port_space.into(),
+            abi::RDMA_PS_UDP | abi::RDMA_PS_IPOIB
+        )
+    }
+
+    /// The sockets on which it expects to hear something.
+    fn watched(&self) -> &[Socket] {
         match self.stage {
-            Stage::Listening => self.port.as_ref(),
+            Stage::Listening => &self.ports,
             // Until the program accepts, it has no handle to be told by.
-            Stage::Asked => None,
-            _ => self.connection.as_ref(),
+            Stage::Asked => &[],
+            _ => self.connection.as_slice(),
         }
     }
 }
@@ -192,15 +204,17 @@ impl Manager {
         self.ids.get_mut(&number).ok_or_else(missing)
     }
 
-    /// Starts or stops watching the socket of an id.
+    /// Starts or stops watching the sockets of an id.
     fn watch(&self, number: u32, wanted: bool) -> Result<()> {
         let id = &self.ids[&number];
-        match (self.channels.get(&id.channel), id.watched()) {
-            (Some(channel), Some(socket)) if wanted => channel.watch(socket),
-            (Some(channel), Some(socket)) => epoll::delete(&channel.epoll, socket)
+        let Some(channel) = self.channels.get(&id.channel) else {
+            return Ok(());
+        };
+        id.watched().iter().try_for_each(|socket| match wanted {
+            true => channel.watch(socket),
+            false => epoll::delete(&channel.epoll, socket)
                 .map_err(|error| Error::os("drop a socket", error)),
-            _ => Ok(()),
-        }
+        })
     }
 
     fn post(&mut self, event: Event) {
