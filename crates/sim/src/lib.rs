@@ -28,6 +28,7 @@ mod error;
 mod fabric;
 mod fault;
 mod fd_set;
+mod fork;
 mod mapping;
 mod sim;
 pub mod verbs;

@@ -35,6 +35,11 @@ fn driver() -> Option<&'static Driver> {
     if let Some(driver) = DRIVER.get() {
         return driver.as_ref();
     }
+    // A child that is forked during a `dlopen` inherits a broken loader. One that uses a GPU is
+    // lost anyway.
+    if std::fs::read_to_string("/proc/self/maps").is_ok_and(|maps| !maps.contains("libcuda")) {
+        return None;
+    }
     // SAFETY: nothing new is loaded, the handle is never closed, and the types are the driver's.
     unsafe {
         let library = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);

@@ -3,7 +3,6 @@
 use crate::{Config, Log, Rule, Violation};
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::io::Write;
 
 /// A completion event or an asynchronous event, with the number of its queue or device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,10 +80,11 @@ pub(crate) struct Report {
     print_violations: bool,
 }
 
-/// One write, so that the lines of several processes do not mix.
+/// One write, so that the lines of several processes do not mix. It goes past std's lock, which a
+/// forked child could inherit while it is held.
 pub(crate) fn print(line: impl Display) {
     let line = format!("ringbell sim[{}]: {line}\n", std::process::id());
-    let _ = std::io::stderr().write_all(line.as_bytes());
+    while rustix::io::write(std::io::stderr(), line.as_bytes()) == Err(rustix::io::Errno::INTR) {}
 }
 
 impl Report {

@@ -2,6 +2,7 @@
 //! so they vanish with their process.
 
 use crate::fd_set::FdSet;
+use crate::fork::InChild;
 use rustix::io::{Errno, IoSlice, IoSliceMut, Result};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -10,7 +11,6 @@ use rustix::net::{
 use rustix::process::Uid;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::Once;
 
 /// Changes with the layout of a ring or a packet, so that different builds never meet.
 const PROTOCOL: u32 = 3;
@@ -32,9 +32,9 @@ fn address(fabric: &str, slot: u32) -> Result<SocketAddrUnix> {
 
 impl Socket {
     fn adopt(fd: OwnedFd) -> Self {
-        static AT_FORK: Once = Once::new();
         // SAFETY: the handler makes only system calls.
-        AT_FORK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(close_in_child)) });
+        static AT_FORK: InChild = unsafe { InChild::new(close_in_child) };
+        AT_FORK.register();
         SOCKETS.insert(fd.as_raw_fd());
         Self(fd)
     }

@@ -16,6 +16,16 @@ pub struct Preload {
     library: PathBuf,
 }
 
+/// The value that `command` would get for a variable.
+fn inherited(command: &Command, variable: &str) -> OsString {
+    let chosen = command.get_envs().find(|(name, _)| *name == variable);
+    let value = chosen.map_or_else(
+        || std::env::var_os(variable),
+        |(_, value)| value.map(OsString::from),
+    );
+    value.unwrap_or_default()
+}
+
 impl Preload {
     /// Writes `contents` to a file of this name.
     pub fn new(name: &str, contents: &[u8]) -> Result<Self> {
@@ -40,19 +50,18 @@ impl Preload {
 
     /// Makes `command` and its descendants load the library. Spawn it while `self` lives.
     pub fn configure(&self, command: &mut Command) {
-        let chosen = command
-            .get_envs()
-            .find(|(name, _)| *name == "LD_PRELOAD")
-            .map(|(_, value)| value.map(OsString::from));
-        // Ours goes last: sanitizers insist on being first.
-        let mut preload = chosen
-            .unwrap_or_else(|| std::env::var_os("LD_PRELOAD"))
-            .unwrap_or_default();
+        let mut preload = inherited(command, "LD_PRELOAD");
+        // Ours goes last, after whatever the user wants first.
         if !preload.is_empty() {
             preload.push(":");
         }
         preload.push(&self.library);
         command.env("LD_PRELOAD", preload);
+        // AddressSanitizer stops unless it is the first library, lest another one hide its
+        // allocator. Ours define none. Of two values for an option the later counts.
+        let mut options = OsString::from("verify_asan_link_order=0:");
+        options.push(inherited(command, "ASAN_OPTIONS"));
+        command.env("ASAN_OPTIONS", options);
         if let Some(lifeline) = self.scratch.lifeline().map(|fd| fd.as_raw_fd()) {
             // A copy survives the exec. It sits above the numbers that shell scripts redirect.
             let inherit = move || {

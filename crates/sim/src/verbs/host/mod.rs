@@ -13,6 +13,7 @@ use super::launcher;
 use crate::engine::{Engine, report};
 use crate::error::{Error, Result};
 use crate::fd_set::FdSet;
+use crate::fork::InChild;
 use crate::wire::address::GidEntry;
 use crate::{LinkLayer, Sim};
 use std::cell::Cell;
@@ -167,6 +168,13 @@ pub(super) fn has_node(minor: u32, preloaded: bool) -> bool {
 }
 
 pub(super) fn watch(fd: RawFd) {
+    /// The numbers may come to name the child's own sockets, which close under the engine's lock.
+    extern "C" fn forget_all() {
+        WATCHED.drain(drop);
+    }
+    // SAFETY: the handler touches only atomics.
+    static AT_FORK: InChild = unsafe { InChild::new(forget_all) };
+    AT_FORK.register();
     WATCHED.insert(fd);
 }
 
