@@ -71,7 +71,7 @@ enum Trait {
     FewRegisters,
     /// Several P_Keys, the first of them a limited member's
     Partitions,
-    /// Two devices, of which mlx5_1 has an MTU of 1024 and takes 4 READs at once
+    /// Two devices, of which mlx5_1 has an MTU of 1024 and takes 4 READs at once; DC takes half as many
     UnequalLimits,
     /// Free-running completion timestamps only
     NoRealTime,

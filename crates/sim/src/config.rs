@@ -95,7 +95,8 @@ pub struct Profile {
     /// Whether an InfiniBand port has the P_Keys 0x7fff, 0x8001, 0xffff and 0x0002, in place of
     /// 0xffff alone.
     pub partitions: bool,
-    /// Whether each device after the first has an MTU of 1024 and takes 4 READs at once.
+    /// Whether each device after the first has an MTU of 1024 and takes 4 READs at once, and DC on
+    /// every device takes half as many as RC.
     pub unequal_limits: bool,
 }
 
@@ -149,7 +150,11 @@ impl Profile {
         Limits {
             mtu,
             fetches,
-            dc_fetches: fetches / 2,
+            dc_fetches: if self.unequal_limits {
+                fetches / 2
+            } else {
+                fetches
+            },
         }
     }
 }

@@ -19,6 +19,8 @@ pub(super) struct Context {
     /// The file behind the program's mappings of doorbell and clock pages.
     pub pages: Option<OwnedFd>,
     pub events: Option<Arc<EventFile>>,
+    /// The program's end of `events`, until it asks for that.
+    pub events_end: Option<OwnedFd>,
     /// How often the device had been reset when this was opened.
     resets_at_open: u32,
 }
@@ -31,7 +33,9 @@ fn classic(command: u32, driver: Driver) -> Option<(&'static str, Handler)> {
     let extended = command & abi::IB_USER_VERBS_CMD_FLAG_EXTENDED != 0;
     Some(
         match (command & !abi::IB_USER_VERBS_CMD_FLAG_EXTENDED, extended) {
-            (abi::IB_USER_VERBS_CMD_GET_CONTEXT, false) => ("ibv_open_device", device::open),
+            (abi::IB_USER_VERBS_CMD_GET_CONTEXT, false) => {
+                ("ibv_open_device", device::open_classic)
+            }
             (abi::IB_USER_VERBS_CMD_QUERY_DEVICE, _) => ("ibv_query_device", device::query),
             (abi::IB_USER_VERBS_CMD_QUERY_PORT, false) => ("ibv_query_port", device::query_port),
             (abi::IB_USER_VERBS_CMD_ALLOC_PD, false) => ("ibv_alloc_pd", memory::alloc_pd),
@@ -103,11 +107,12 @@ impl Context {
             last_handle: 0,
             pages: None,
             events: None,
+            events_end: None,
         }
     }
 
     fn find_handler(&self, call: &mut Call) -> Result<(&'static str, Handler)> {
-        use super::commands::{capabilities, doorbells, memory};
+        use super::commands::{capabilities, device, doorbells, memory};
         match call.method() {
             (abi::UVERBS_OBJECT_DEVICE, abi::UVERBS_METHOD_INVOKE_WRITE) => {
                 let command = call.word(abi::UVERBS_ATTR_WRITE_CMD)? as u32;
@@ -122,6 +127,10 @@ impl Context {
                     )
                 })
             }
+            (abi::UVERBS_OBJECT_DEVICE, abi::UVERBS_METHOD_GET_CONTEXT) => {
+                Ok(("ibv_open_device", device::open))
+            }
+            (abi::UVERBS_OBJECT_ASYNC_EVENT, 0) => Ok(("ibv_open_device", device::hand_out_events)),
             (abi::MLX5_IB_OBJECT_UAR, abi::MLX5_IB_METHOD_UAR_OBJ_ALLOC) => {
                 Ok(("allocating a doorbell page", doorbells::alloc))
             }

@@ -5,7 +5,7 @@ use crate::error::{Error, Result};
 use rustix::fs::{Mode, OFlags, open};
 use rustix::pipe::{PipeFlags, fcntl_getpipe_size, fcntl_setpipe_size, pipe_with};
 use std::collections::BTreeMap;
-use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Mutex, PoisonError};
 
 /// A pipe of fixed-size records, each starting with the handle by which the program knows an object.
@@ -37,15 +37,15 @@ fn asynchronous_type(event: Event) -> Option<u32> {
 
 impl EventFile {
     /// A completion channel, and the program's descriptor for it.
-    pub fn for_completions() -> Result<(Self, RawFd)> {
+    pub fn for_completions() -> Result<(Self, OwnedFd)> {
         Self::new(8)
     }
 
-    pub fn for_asynchronous_events() -> Result<(Self, RawFd)> {
+    pub fn for_asynchronous_events() -> Result<(Self, OwnedFd)> {
         Self::new(16)
     }
 
-    fn new(record_bytes: usize) -> Result<(Self, RawFd)> {
+    fn new(record_bytes: usize) -> Result<(Self, OwnedFd)> {
         let (theirs, _writer) = pipe_with(PipeFlags::CLOEXEC)
             .map_err(|error| Error::os("create an event pipe", error))?;
         let path = format!("/proc/self/fd/{}", theirs.as_raw_fd());
@@ -61,7 +61,7 @@ impl EventFile {
                 record_bytes,
                 written: Mutex::default(),
             },
-            theirs.into_raw_fd(),
+            theirs,
         ))
     }
 

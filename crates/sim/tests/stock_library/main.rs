@@ -1,92 +1,18 @@
 //! The stock libibverbs and libmlx5, loaded into this process, on a sim that the test steps.
 
-use libloading::Library;
+mod events;
+mod memory;
+mod paths;
+mod resources;
+mod user;
+
+use ringbell_sim::Profile;
 use ringbell_sim::verbs::Device;
-use ringbell_sim::{Memory, Profile};
-use std::ffi::{CString, c_void};
-use std::process::Command;
-use std::sync::LazyLock;
+use user::{REM_ACCESS_ERR, SUCCESS, User};
 
 ringbell_sim::libc_hooks!();
 
 const NO_COMPLETION: i32 = -1;
-const SUCCESS: i32 = 0;
-const REM_ACCESS_ERR: i32 = 10;
-
-static USER: LazyLock<Library> = LazyLock::new(|| {
-    let library = format!(
-        "{}/user-{}.so",
-        env!("CARGO_TARGET_TMPDIR"),
-        std::process::id()
-    );
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stock_library/user.c");
-    let built = Command::new("cc")
-        .args([
-            "-shared",
-            "-fPIC",
-            "-Wall",
-            "-o",
-            &library,
-            source,
-            "-libverbs",
-            "-lmlx5",
-        ])
-        .status();
-    assert!(
-        built.expect("cannot run cc").success(),
-        "install libibverbs-dev and ibverbs-providers"
-    );
-    // SAFETY: the library's initialisers are those of rdma-core.
-    let loaded = unsafe { Library::new(&library) }.unwrap();
-    std::fs::remove_file(library).unwrap();
-    loaded
-});
-
-macro_rules! call {
-    ($name:ident($($argument:expr => $type:ty),*) -> $result:ty) => {{
-        let name = stringify!($name).as_bytes();
-        // SAFETY: the types are those in user.c, and the arguments are live.
-        unsafe { USER.get::<unsafe extern "C" fn($($type),*) -> $result>(name).unwrap()($($argument),*) }
-    }};
-}
-
-struct User(*mut c_void);
-
-impl User {
-    fn open(name: &str) -> Option<Self> {
-        let name = CString::new(name).unwrap();
-        let user = call!(user_open(name.as_ptr().cast() => *const u8) -> *mut c_void);
-        (!user.is_null()).then(|| Self(user))
-    }
-
-    fn is_mlx5(&self) -> bool {
-        call!(user_is_mlx5(self.0 => *mut c_void) -> i32) != 0
-    }
-
-    fn register(&self, memory: &Memory) -> Result<u32, i32> {
-        let key = call!(user_register(self.0 => *mut c_void, memory.address() => usize, memory.size() => usize) -> i64);
-        u32::try_from(key).map_err(|_| -key as i32)
-    }
-
-    fn connect(&self) -> u32 {
-        call!(user_connect(self.0 => *mut c_void) -> u32)
-    }
-
-    fn write(&self, from: &Memory, to: &Memory, length: u32) {
-        let (lkey, rkey) = (self.register(from).unwrap(), self.register(to).unwrap());
-        call!(user_write(self.0 => *mut c_void, from.address() => usize, lkey => u32, to.address() => usize, rkey => u32, length => u32) -> ());
-    }
-
-    fn poll(&self) -> i32 {
-        call!(user_poll(self.0 => *mut c_void) -> i32)
-    }
-}
-
-impl Drop for User {
-    fn drop(&mut self) {
-        call!(user_close(self.0 => *mut c_void) -> ());
-    }
-}
 
 #[test]
 fn a_write_runs_only_when_the_caller_steps() {

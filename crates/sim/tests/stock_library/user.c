@@ -1,20 +1,5 @@
-/* A user of the stock libibverbs and libmlx5, which the test loads into its own process. */
-#include <errno.h>
-#include <infiniband/mlx5dv.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-
-#define NEED(condition) \
-	if (!(condition)) \
-		fprintf(stderr, "user.c:%d: %s: %s\n", __LINE__, #condition, strerror(errno)), abort()
-
-struct user {
-	struct ibv_context *context;
-	struct ibv_pd *pd;
-	struct ibv_cq *cq;
-	struct ibv_qp *qp;
-};
+/* Opens a device, and writes to itself. */
+#include "user.h"
 
 struct user *user_open(const char *name)
 {

@@ -8,10 +8,12 @@ use crate::error::{Error, Result, require};
 use crate::verbs::event_file::EventFile;
 use crate::verbs::ioctl::Call;
 use crate::verbs::{abi, host, pin};
+use std::os::fd::IntoRawFd;
 use std::sync::Arc;
 
 pub(crate) fn create_channel(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
     let (channel, fd) = EventFile::for_completions()?;
+    let fd = fd.into_raw_fd();
     command.channels.insert(fd, Arc::new(channel));
     host::watch(fd);
     call.reply(&(fd as u32));

@@ -3,7 +3,7 @@
 use super::{Command, doorbells, unsupported};
 use crate::engine::report::Subject;
 use crate::engine::{MAX_MESSAGE, MAX_MTU, NULL_KEY};
-use crate::error::{Result, require};
+use crate::error::{Error, Result, require};
 use crate::mapping::page_size;
 use crate::verbs::abi;
 use crate::verbs::event_file::EventFile;
@@ -11,6 +11,7 @@ use crate::verbs::host::{Driver, sysfs};
 use crate::verbs::ioctl::Call;
 use crate::wire::address::GID_SLOTS;
 use crate::{AtomicReply, LinkLayer};
+use std::os::fd::{IntoRawFd, RawFd};
 use std::sync::Arc;
 
 const MAX_QP: u32 = crate::fabric::QPS_PER_PROCESS;
@@ -19,7 +20,44 @@ pub(super) const MAX_CQE: u32 = (1 << 22) - 1;
 pub(super) const MAX_MODERATION_PERIOD: u16 = 0xfff;
 pub(super) const COMPLETION_VECTORS: u32 = 8;
 
+/// Only this way of opening tells libibverbs that it may pass on optional access flags, such as
+/// relaxed ordering. It drops them in silence otherwise.
 pub(crate) fn open(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
+    const NUM_COMP_VECTORS: u32 = 0;
+    const CORE_SUPPORT: u32 = 1;
+    const OPTIONAL_MR_ACCESS: u64 = 1;
+    start(command, call)?;
+    call.write(NUM_COMP_VECTORS, &COMPLETION_VECTORS);
+    call.write(CORE_SUPPORT, &OPTIONAL_MR_ACCESS);
+    Ok(())
+}
+
+fn events_end(command: &mut Command<'_>) -> Result<RawFd> {
+    let end = command
+        .context
+        .events_end
+        .take()
+        .map(IntoRawFd::into_raw_fd);
+    end.ok_or_else(|| Error::invalid("a context has one descriptor for its events"))
+}
+
+pub(crate) fn hand_out_events(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
+    const FD_HANDLE: u32 = 0;
+    call.set_word(FD_HANDLE, events_end(command)? as u64);
+    Ok(())
+}
+
+pub(crate) fn open_classic(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
+    start(command, call)?;
+    call.reply(&abi::ib_uverbs_get_context_resp {
+        async_fd: events_end(command)? as u32,
+        num_comp_vectors: COMPLETION_VECTORS,
+        ..Default::default()
+    });
+    Ok(())
+}
+
+fn start(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
     require!(
         command.context.events.is_none(),
         "the descriptor already has a context"
@@ -29,19 +67,15 @@ pub(crate) fn open(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
         return Err(unsupported("DevX"));
     }
     command.context.pages = Some(doorbells::install_pages(command)?);
-    let (events, async_fd) = EventFile::for_asynchronous_events()?;
+    let (events, end) = EventFile::for_asynchronous_events()?;
     command.context.events = Some(Arc::new(events));
+    command.context.events_end = Some(end);
     let port_number = 1;
     command.subscribe(
         Subject::Port(command.context.node.device),
         port_number,
         None,
     );
-    call.reply(&abi::ib_uverbs_get_context_resp {
-        async_fd: async_fd as u32,
-        num_comp_vectors: COMPLETION_VECTORS,
-        ..Default::default()
-    });
     let profile = command.engine.shared.config.profile;
     let real_time = match profile.real_time_timestamps {
         true => abi::MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_REAL_TIME_TS,

@@ -94,8 +94,7 @@ impl Registration {
         let peer_memory = command.arena.platform.peer_memory;
         let memory = match command.arena.device_backing(address, len)? {
             Some(memory) if peer_memory => memory,
-            // A real GPU is asked last, as in the kernel. Asking enters the dynamic loader, whose
-            // state a child that is forked meanwhile would inherit half changed.
+            // A real GPU is asked last, since that is slow.
             _ => {
                 pin::pin(start, length, access.contains(Access::LOCAL_WRITE)).or_else(|error| {
                     let on_gpu = peer_memory.then(|| Dma::of_real_gpu(address, len));
