@@ -1,9 +1,10 @@
 //! Finds the functions behind the hooks. It loads nothing: the program chooses its rdma-core.
 
-use std::ffi::{CStr, CString, c_int, c_void};
-use std::ptr::null_mut;
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::ptr::{NonNull, null_mut};
 
 use crate::forward::Hook;
+use crate::link_map::{self, Library};
 
 pub type Address = *mut c_void;
 
@@ -22,25 +23,16 @@ pub fn unnoticed<R>(search: impl FnOnce() -> R) -> R {
     }
 }
 
-/// The names of the loaded objects whose file names begin like `soname` before its dot.
+fn file_name(path: &CStr) -> &[u8] {
+    let mut parts = path.to_bytes().rsplit(|&byte| byte == b'/');
+    parts.next().unwrap_or_default()
+}
+
+/// The loaded libraries whose file names begin like `soname` before its dot.
 pub fn files_like(soname: &CStr) -> Vec<CString> {
-    /// # Safety
-    /// `names` points to a `Vec<CString>`.
-    unsafe extern "C" fn add(object: *mut libc::dl_phdr_info, _: usize, names: Address) -> c_int {
-        // SAFETY: glibc describes each object, with a C string for its name.
-        unsafe { (*names.cast::<Vec<CString>>()).push(CStr::from_ptr((*object).dlpi_name).into()) };
-        0
-    }
-    let mut names = Vec::<CString>::new();
-    // SAFETY: that is the vector which `add` expects.
-    unsafe { libc::dl_iterate_phdr(Some(add), (&raw mut names).cast()) };
     let stem = soname.to_bytes().split(|&byte| byte == b'.').next();
-    names.retain(|name| {
-        let file = name.to_bytes().rsplit(|&byte| byte == b'/').next();
-        file.zip(stem)
-            .is_some_and(|(file, stem)| file.starts_with(stem))
-    });
-    names
+    let paths = link_map::libraries().into_iter().map(|it| it.path);
+    (paths.filter(|path| stem.is_some_and(|stem| file_name(path).starts_with(stem)))).collect()
 }
 
 fn soname(hook: &Hook) -> &'static CStr {
@@ -78,7 +70,8 @@ pub fn next(hook: &Hook) -> Address {
     };
     // A caller that was loaded privately brought its library along, in a Python wheel under
     // another name.
-    let renamed = (files_like(soname(hook)).into_iter()).map(|file| in_library(&file, hook));
+    let renamed = std::iter::once_with(|| files_like(soname(hook))).flatten();
+    let renamed = renamed.map(|file| in_library(&file, hook));
     let mut candidates = [exact, stock(hook)].into_iter().chain(renamed);
     let exact = candidates.find(|it| !it.is_null()).unwrap_or(null_mut());
     // A linked call also binds to a wrapper that has no versions, which `dlvsym` passes over.
@@ -88,17 +81,37 @@ pub fn next(hook: &Hook) -> Address {
     }
 }
 
-fn object_of(address: Address) -> Option<Address> {
+/// The file that holds an address, by the dynamic linker's own copy of its name.
+fn object_of(address: Address) -> Option<*const c_char> {
     // SAFETY: all zeroes is a valid `Dl_info`, and `dladdr` only compares the address.
     unsafe {
         let mut info: libc::Dl_info = std::mem::zeroed();
-        (libc::dladdr(address, &mut info) != 0).then_some(info.dli_fbase)
+        (libc::dladdr(address, &mut info) != 0).then_some(info.dli_fname)
     }
 }
 
-/// Whether an address lies in the executable.
-pub fn is_in_program(address: Address) -> bool {
-    // SAFETY: the call only reads the auxiliary vector.
-    let entry = unsafe { libc::getauxval(libc::AT_ENTRY) };
-    object_of(address) == object_of(std::ptr::without_provenance_mut(entry as usize))
+/// Searches what `caller` sees besides the global scope: the dependencies of its library, and those
+/// of each library that depends on it. `look_in` is given handles.
+pub fn search_near(caller: Address, look_in: impl Fn(*mut c_void) -> Address) -> Option<Address> {
+    // SAFETY: the caller is running, so its object and that name stay.
+    let own = unsafe { CStr::from_ptr(object_of(caller)?) };
+    let (mut near, mut far): (Vec<_>, Vec<_>) =
+        (link_map::libraries().into_iter()).partition(|library| *library.path == *own);
+    while let Some(Library { path, .. }) = near.pop() {
+        // SAFETY: the path is a C string, and the handle is closed after its only use.
+        let found = unsafe {
+            let handle = libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+            NonNull::new(handle).and_then(|_| {
+                let found = look_in(handle);
+                libc::dlclose(handle);
+                NonNull::new(found)
+            })
+        };
+        if let Some(found) = found {
+            return Some(found.as_ptr());
+        }
+        let is_it = |needed: &CString| file_name(needed) == file_name(&path);
+        near.extend(far.extract_if(.., |library| library.needs.iter().any(is_it)));
+    }
+    None
 }

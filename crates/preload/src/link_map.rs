@@ -1,11 +1,13 @@
-//! Finds `dlsym` and `dlvsym` without calling either, in the dynamic linker's list of objects.
+//! Reads the dynamic linker's list of objects.
 //!
-//! A sanitizer calls them before it or the C library is ready, so nothing here allocates or locks.
+//! That is how `dlsym` and `dlvsym` are found without calling either. A sanitizer calls them before
+//! it or the C library is ready, so that search neither allocates nor locks.
 
 use libc::Elf64_Sym;
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::null_mut;
 
+const DT_NEEDED: i64 = 1;
 const DT_STRTAB: i64 = 5;
 const DT_SYMTAB: i64 = 6;
 const DT_GNU_HASH: i64 = 0x6fff_fef5;
@@ -55,11 +57,15 @@ pub unsafe fn is_named(text: *const c_char, name: &CStr) -> bool {
 }
 
 impl Object {
+    fn values(&self, tag: i64) -> impl Iterator<Item = usize> {
+        // SAFETY: it is null or a dynamic section, which ends with a tag of 0.
+        let entries = (0..).map_while(|index| unsafe { self.dynamic.add(index).as_ref() });
+        let entries = entries.take_while(|entry| entry.tag != 0);
+        entries.filter_map(move |entry| (entry.tag == tag).then_some(entry.value))
+    }
+
     fn table<T>(&self, tag: i64) -> Option<*const T> {
-        // SAFETY: a dynamic section ends with a tag of 0, and nothing is read after that.
-        let entries = (0..).map(|index| unsafe { &*self.dynamic.add(index) });
-        let mut entries = entries.take_while(|entry| entry.tag != 0);
-        let value = entries.find(|entry| entry.tag == tag)?.value;
+        let value = self.values(tag).next()?;
         // The dynamic linker adds the bias only where it can write, and so not in the vDSO.
         let bias = if value < self.bias { self.bias } else { 0 };
         Some(std::ptr::with_exposed_provenance(value + bias))
@@ -121,4 +127,36 @@ pub fn definitions(name: &CStr) -> [*mut c_void; 2] {
         link = object.next;
     }
     [next.unwrap_or(null_mut()); 2]
+}
+
+/// A loaded library, and the names of those that it was linked with.
+pub struct Library {
+    pub path: CString,
+    pub needs: Vec<CString>,
+}
+
+/// Every object but the executable.
+pub fn libraries() -> Vec<Library> {
+    /// # Safety
+    /// `all` points to a `Vec<Library>`, and the list is locked.
+    unsafe extern "C" fn copy(_: *mut libc::dl_phdr_info, _: usize, all: *mut c_void) -> c_int {
+        // SAFETY: no object leaves the list meanwhile. Each has a C string for its name, and gives
+        // what it needs as offsets in its string table.
+        unsafe {
+            let next = |object: &&Object| object.next.as_ref();
+            for object in std::iter::successors(_r_debug.first.as_ref(), next).skip(1) {
+                let names = object.table::<c_char>(DT_STRTAB);
+                let name = |at| Some(CStr::from_ptr(names?.add(at)).into());
+                (*all.cast::<Vec<Library>>()).push(Library {
+                    path: CStr::from_ptr(object.name).into(),
+                    needs: object.values(DT_NEEDED).filter_map(name).collect(),
+                });
+            }
+        }
+        1
+    }
+    let mut all = Vec::new();
+    // SAFETY: that is the vector which `copy` expects, and glibc locks the list around the call.
+    unsafe { libc::dl_iterate_phdr(Some(copy), (&raw mut all).cast()) };
+    all
 }

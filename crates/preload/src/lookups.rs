@@ -136,25 +136,31 @@ impl Lookup {
     /// The fields are valid arguments.
     unsafe fn answer(self, hook: &Hook, caller: Address) -> Option<Address> {
         let stock = libraries::unnoticed(|| libraries::stock(hook));
-        // SAFETY: only the handle changes, to one that is always valid.
-        let globally = |handle| unsafe { self.on(handle).ask(Resolver::Glibc) };
-        let nothing_behind = || globally(libc::RTLD_NEXT).is_null();
-        if [libc::RTLD_DEFAULT, libc::RTLD_NEXT].contains(&self.handle) {
+        // SAFETY: only the handle changes, to one that is valid too.
+        let look_in = |handle| unsafe { self.on(handle).ask(Resolver::Glibc) };
+        let nothing_behind = || look_in(libc::RTLD_NEXT).is_null();
+        let found = if [libc::RTLD_DEFAULT, libc::RTLD_NEXT].contains(&self.handle) {
+            (is_ours(look_in(libc::RTLD_DEFAULT)) && nothing_behind()).then_some(())?;
             // A library that was loaded privately may have rdma-core in a scope of its own.
-            let may_see_it = !stock.is_null() && !libraries::is_in_program(caller);
-            let fails = !may_see_it && is_ours(globally(libc::RTLD_DEFAULT)) && nothing_behind();
-            return fails.then(null_mut);
-        }
-        // SAFETY: the arguments are valid, and what a real handle finds does not depend on who asks.
-        Some(match unsafe { self.ask(Resolver::Next) } {
-            found if found.is_null() => found,
-            found if found == stock => {
+            match libraries::unnoticed(|| libraries::search_near(caller, look_in)) {
+                None => look_in(libc::RTLD_NEXT),
+                Some(_) if self.handle == libc::RTLD_NEXT => return None,
+                Some(found) => found,
+            }
+        } else {
+            // SAFETY: the arguments are valid, and what a real handle finds does not depend on who
+            // asks.
+            unsafe { self.ask(Resolver::Next) }
+        };
+        Some(match found {
+            _ if found.is_null() => found,
+            _ if found == stock => {
                 crate::report::found_verbs();
                 hook.direct
             }
             // The program's own handle searches the preloaded libraries too.
-            found if is_ours(found) && nothing_behind() => null_mut(),
-            found => found,
+            _ if is_ours(found) && nothing_behind() => null_mut(),
+            _ => found,
         })
     }
 }

@@ -13,8 +13,10 @@ use crate::libraries::{VERBS, files_like, unnoticed};
 
 struct Settings {
     marks: Option<PathBuf>,
-    /// The process that loaded the library, if its parent had not.
-    first: Option<u32>,
+    /// The process that loaded the library. Any other is a fork of it.
+    loader: u32,
+    /// Neither the command nor a parent process will explain a silence.
+    is_first: bool,
 }
 
 /// Null unless a report is wanted.
@@ -47,8 +49,11 @@ extern "C" fn start() {
     }
     unnoticed(|| {
         let marks = std::env::var_os("RINGBELL_STATS_DIR").map(PathBuf::from);
-        let first = (marks.is_none() && !parent_reports()).then(std::process::id);
-        let settings = Box::new(Settings { marks, first });
+        let settings = Box::new(Settings {
+            is_first: marks.is_none() && !parent_reports(),
+            loader: std::process::id(),
+            marks,
+        });
         SETTINGS.store(Box::into_raw(settings), Release);
         mark("loaded", "");
         if !files_like(VERBS).is_empty() {
@@ -109,11 +114,15 @@ extern "C" fn end() {
         }
         return;
     }
+    // A fork may have copied the lock of glibc's list of libraries.
+    if settings.loader != process {
+        return;
+    }
     let has_verbs = !files_like(VERBS).is_empty();
     if has_verbs {
         mark("verbs", "");
     }
-    if settings.first == Some(process) {
+    if settings.is_first {
         let cause = match has_verbs {
             true => "loaded libibverbs, but opened no device through ringbell",
             false => "did not load libibverbs",

@@ -19,16 +19,21 @@ impl Library {
         Ok(Box::leak(Box::new(Self { api })))
     }
 
+    /// Found by a function that `ringbell run` does not stand in for.
+    fn file(&self) -> Option<PathBuf> {
+        real_file(self.api.mlx5dv_is_supported as _)
+    }
+
     /// Another table of the same functions.
     pub fn reload(&self) -> Result<Api> {
-        let file = real_file(self.api.mlx5dv_init_obj as _).context("libmlx5's file is gone")?;
+        let file = self.file().context("libmlx5's file is gone")?;
         // SAFETY: it is the library that has been loaded already.
         Ok(unsafe { Api::new(file) }?)
     }
 
     /// The name of the real file, which ends in rdma-core's release.
     pub fn version(&self) -> String {
-        let file = real_file(self.api.mlx5dv_init_obj as _);
+        let file = self.file();
         let name = file.as_deref().and_then(std::path::Path::file_name);
         name.map_or("unknown version".into(), |name| name.display().to_string())
     }
