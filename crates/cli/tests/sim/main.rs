@@ -5,6 +5,7 @@
 mod conformance;
 mod faults;
 mod launch;
+mod loading;
 mod manager;
 mod rig;
 mod stock;

@@ -1,0 +1,4 @@
+/* A program that can be linked statically. */
+int main(void)
+{
+}
