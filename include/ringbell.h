@@ -57,6 +57,16 @@ struct ibv_srq;
 // Peers may aim atomics at the region.
 #define RINGBELL_ACCESS_REMOTE_ATOMIC 8
 
+// An option of a new region: `IBV_ACCESS_RELAXED_ORDERING`, which some hosts need for line rate. A
+// completion still follows its data. But a flag that a peer WRITEs may land before the data that it
+// stands for, so do not poll such memory.
+#define RINGBELL_ACCESS_RELAXED_ORDERING 1048576
+
+// An option of a new region: the NIC knows it by its pointer, as after `ibv_reg_mr`, and not by an
+// address that is never used again. An old handle can then reach a later region. Among the rights
+// of a binding: peers use the region's own addresses, with the same risk.
+#define RINGBELL_ACCESS_VIRTUAL_ADDRESS 1073741824
+
 // In `ringbell_registration::flags`: only the NIC may touch the memory, as with a GPU's.
 #define RINGBELL_REGION_DEVICE_MEMORY 1
 
@@ -202,7 +212,8 @@ struct ibv_srq;
 // A right of a region: memory windows may be bound to it.
 #define RINGBELL_ACCESS_WINDOWS 16
 
-// Among the rights of a binding: peers name its first byte as 0, and so learn no address.
+// Among the rights of a binding: peers name its first byte as 0, and an old handle can reach the
+// binding that has its key, 256 later.
 #define RINGBELL_ACCESS_ZERO_BASED 32
 
 // A flag of `ringbell_send_frame`: the NIC fills in the IPv4 checksum, and that of TCP or UDP.
@@ -254,6 +265,94 @@ struct ibv_srq;
 // A flag of an adopted QP: it was created with `MLX5DV_QP_CREATE_ALLOW_SCATTER_TO_CQE`.
 #define RINGBELL_QP_RESULTS_IN_CQE 16
 
+// The QP does nothing. The states have the values of `ibv_qp_state`.
+#define RINGBELL_QP_STATE_RESET 0
+
+// It takes receives, and is not connected.
+#define RINGBELL_QP_STATE_INIT 1
+
+// It receives, and cannot send yet.
+#define RINGBELL_QP_STATE_RTR 2
+
+// It sends and receives.
+#define RINGBELL_QP_STATE_RTS 3
+
+// It takes requests, and holds them back.
+#define RINGBELL_QP_STATE_SQD 4
+
+// An unreliable QP's send has failed. It flushes its sends, and still receives.
+#define RINGBELL_QP_STATE_SQE 5
+
+// It has failed, and flushes every request.
+#define RINGBELL_QP_STATE_ERROR 6
+
+// Lone requests go by BlueFlame. The other kinds of doorbell write 8 bytes, and say why.
+#define RINGBELL_DOORBELL_BLUEFLAME 0
+
+// The QP was created or adopted without BlueFlame.
+#define RINGBELL_DOORBELL_NOT_ASKED 1
+
+// The machine has no write combining, as on many guests, or the device has no BlueFlame.
+#define RINGBELL_DOORBELL_NO_WRITE_COMBINING 2
+
+// `MLX5_SHUT_UP_BF` or `MLX5_POST_SEND_PREFER_BF=0` has turned BlueFlame off.
+#define RINGBELL_DOORBELL_TURNED_OFF 3
+
+// Other QPs have the device's `max_registers`.
+#define RINGBELL_DOORBELL_REGISTER_LIMIT 4
+
+// The NIC has no more registers, for any process.
+#define RINGBELL_DOORBELL_REGISTERS_USED_UP 5
+
+// No event is waiting.
+#define RINGBELL_EVENT_NONE 0
+
+// The link of the port `subject` is up.
+#define RINGBELL_EVENT_PORT_ACTIVE 1
+
+// Its link is down. Requests fail if that outlasts their retries.
+#define RINGBELL_EVENT_PORT_DOWN 2
+
+// Its GID table has changed. New connections follow the address; make destinations again.
+#define RINGBELL_EVENT_GID_CHANGED 3
+
+// It has another LID, which new QPs' addresses have.
+#define RINGBELL_EVENT_LID_CHANGED 4
+
+// Its P_Key table has changed.
+#define RINGBELL_EVENT_PKEY_CHANGED 5
+
+// The device was reset or has failed, and no more completions will come. Destroy the QPs and reap
+// them for their outcomes, and open it again.
+#define RINGBELL_EVENT_DEVICE_FATAL 6
+
+// The completion queue whose `ringbell_cq_id` is `subject` has overrun, and is dead.
+#define RINGBELL_EVENT_CQ_OVERRUN 7
+
+// The QP whose number is `subject` has failed.
+#define RINGBELL_EVENT_QP_FATAL 8
+
+// It has failed on a peer's invalid request.
+#define RINGBELL_EVENT_QP_INVALID_REQUEST 9
+
+// It has failed on a peer's bad key, range or right.
+#define RINGBELL_EVENT_QP_ACCESS_ERROR 10
+
+// It has failed, and takes no more receives from its shared queue.
+#define RINGBELL_EVENT_QP_LAST_WQE_REACHED 11
+
+// The queue whose `ringbell_srq_id` is `subject` is below its `ringbell_srq_set_limit`.
+#define RINGBELL_EVENT_SRQ_LIMIT_REACHED 12
+
+// That queue has failed.
+#define RINGBELL_EVENT_SRQ_FATAL 13
+
+// `subject` events came while 65,536 were unread, and are gone.
+#define RINGBELL_EVENT_MISSED 14
+
+// Any other event. `subject` is its `ibv_event_type`.
+#define RINGBELL_EVENT_OTHER 15
+
 // What a call did, or from 400 up what became of a request. Unless its own text says otherwise, a
 // call that fails has changed nothing.
 //
@@ -279,7 +378,7 @@ typedef enum ringbell_result {
   RINGBELL_TOO_MANY_SLICES = 101,
   // The inline data is longer than the queue allows.
   RINGBELL_TOO_MUCH_INLINE = 102,
-  // The message is longer than 1 GiB, or than the MTU on a datagram queue.
+  // The message is longer than 1 GiB, or a datagram than the MTU of either end.
   RINGBELL_MESSAGE_TOO_LONG = 103,
   // The range does not lie within the local region.
   RINGBELL_OUT_OF_BOUNDS = 104,
@@ -315,6 +414,10 @@ typedef enum ringbell_result {
   RINGBELL_FRAME_TOO_SHORT = 123,
   // The frame is another queue's, or has been released already.
   RINGBELL_FRAME_NOT_HELD = 124,
+  // The process has given its windows every address that it may, and never uses one twice.
+  RINGBELL_OUT_OF_ADDRESSES = 125,
+  // The window was closed for good, because a region that it held was released.
+  RINGBELL_WINDOW_CLOSED = 126,
   // A description breaks one of its rules.
   RINGBELL_BAD_GEOMETRY = 200,
   // The queue has been posted to or polled by other code.
@@ -359,6 +462,12 @@ typedef enum ringbell_result {
   RINGBELL_SCATTER_TO_CQE = 312,
   // The device, its kernel driver or the process's rights lack a feature.
   RINGBELL_UNSUPPORTED = 313,
+  // The device or the process has reached a limit, which `ringbell_last_error` names.
+  RINGBELL_EXHAUSTED = 314,
+  // The port is no member of the partition.
+  RINGBELL_NO_PKEY = 315,
+  // The device refused to deregister a region, so the NIC can still reach its memory.
+  RINGBELL_STILL_REGISTERED = 316,
   // libcuda is missing, too old, a stub, or unlike the kernel's module.
   RINGBELL_NO_GPU_DRIVER = 350,
   // There is no GPU, or none of that number.
@@ -470,6 +579,8 @@ typedef struct ringbell_registration {
   // The CPU's address of the first byte. Null for device memory.
   void *host;
   // The address by which the NIC knows the first byte: after `ibv_reg_mr`, the same.
+  // For a region from `ringbell_region_allocate_gpu` or `_register_gpu` it is the device pointer,
+  // and `ringbell_region_remote` gives the NIC's.
   uint64_t address;
   // The length in bytes.
   size_t length;
@@ -477,7 +588,7 @@ typedef struct ringbell_registration {
   uint32_t local_key;
   // `ibv_mr::rkey`.
   uint32_t remote_key;
-  // The `RINGBELL_ACCESS_` rights that it was registered with. Other bits are ignored.
+  // The `RINGBELL_ACCESS_` rights and options that it was registered with. Other bits are ignored.
   uint32_t access;
   // `RINGBELL_REGION_DEVICE_MEMORY`, or 0.
   uint32_t flags;
@@ -906,6 +1017,12 @@ typedef struct ringbell_device_options {
   uint32_t max_regions;
   // `RINGBELL_DEVICE_GID_INDEX`, or 0.
   uint32_t flags;
+  // The InfiniBand partition, such as 0x8001. Without the top bit, limited membership will do. The
+  // default is a full member: of the first entry's partition, of the default one, or of any.
+  uint32_t pkey;
+  // How many QPs at once get a BlueFlame register of their own, 16 by default. Later ones share
+  // registers, without BlueFlame.
+  uint32_t max_registers;
 } ringbell_device_options;
 
 // A device, and its port as it was when opened.
@@ -930,6 +1047,12 @@ typedef struct ringbell_device_info {
   uint32_t ethernet;
   // 1 if every packet carries a routing header.
   uint32_t global;
+  // The P_Key of its QPs.
+  uint16_t pkey;
+  // That P_Key's place in its table.
+  uint16_t pkey_index;
+  // The GID's RoCE version, 1 or 2. It is 0 on InfiniBand.
+  uint32_t roce_version;
 } ringbell_device_info;
 
 // A GPU, and what it can do with a NIC.
@@ -959,6 +1082,33 @@ typedef struct ringbell_gpu_region_info {
   uint32_t route;
 } ringbell_gpu_region_info;
 
+// How packets reach a peer, and how long a reliable connection keeps trying. Start from
+// `ringbell_path_init`, since 0 is a setting of each field.
+//
+// UC and UD never retry, and refuse the last four settings unless they are 0 or the default.
+typedef struct ringbell_path {
+  // `sizeof` this struct, set by the caller.
+  size_t size;
+  // The InfiniBand service level, or the Ethernet priority. 0 by default.
+  uint8_t service_level;
+  // The routing header's traffic class: on RoCE v2, the DSCP and ECN bits. 0 by default. On
+  // InfiniBand, setting this or `hop_limit` puts a routing header on every packet.
+  uint8_t traffic_class;
+  // The routing header's hop limit, 64 by default.
+  uint8_t hop_limit;
+  // An acknowledgement is awaited for 4.096 us times 2 to this power, or for ever if it is 0.
+  // The default is 18, which is 1.07 s.
+  uint8_t timeout;
+  // Retries after a timeout, at most and by default 7.
+  uint8_t retries;
+  // Retries while the peer has no receive posted. 7, the default, means for ever.
+  uint8_t receiver_retries;
+  // The `min_rnr_timer` code for how long the peer waits before such a retry, 12 by default.
+  uint8_t receiver_delay;
+  // 0.
+  uint8_t reserved;
+} ringbell_path;
+
 // The settings of a new QP. Null, or 0 in a field, gives the default.
 typedef struct ringbell_qp_options {
   // `sizeof` this struct.
@@ -985,6 +1135,13 @@ typedef struct ringbell_qp_options {
   uint32_t queue_key;
   // The `RINGBELL_QP_` flags of a new QP.
   uint32_t flags;
+  // For DC, the service level, timeout and retries of all its requests.
+  const struct ringbell_path *path;
+  // The most payload bytes in a packet: a power of two from 256 to the port's MTU, the default.
+  uint32_t mtu;
+  // How many READs and atomics it answers at once, or on DC has in flight: a power of two, and by
+  // default all that the device allows.
+  uint32_t max_reads;
 } ringbell_qp_options;
 
 // What an adopted QP was created with, and who else rings its register. Null is all zeros.
@@ -1006,35 +1163,48 @@ typedef struct ringbell_adoption {
   uint32_t reserved;
 } ringbell_adoption;
 
-// How packets reach a peer, and how long a reliable connection keeps trying. Start from
-// `ringbell_path_init`, since 0 is a setting of each field.
-typedef struct ringbell_path {
-  // `sizeof` this struct, set by the caller.
-  size_t size;
-  // The InfiniBand service level, or the Ethernet priority. 0 by default.
-  uint8_t service_level;
-  // The routing header's traffic class: on RoCE v2, the DSCP and ECN bits. 0 by default.
-  uint8_t traffic_class;
-  // The routing header's hop limit, 64 by default.
-  uint8_t hop_limit;
-  // An acknowledgement is awaited for 4.096 us times 2 to this power, or for ever if it is 0.
-  // The default is 14, which is 67 ms.
-  uint8_t timeout;
-  // Retries after a timeout, at most and by default 7.
-  uint8_t retries;
-  // Retries while the peer has no receive posted. 7, the default, means for ever.
-  uint8_t receiver_retries;
-  // The `min_rnr_timer` code for how long the peer waits before such a retry, 12 by default.
-  uint8_t receiver_delay;
-  // 0.
-  uint8_t reserved;
-} ringbell_path;
-
 // All that a peer needs in order to reach a QP, ready to be sent as it is.
 typedef struct ringbell_address {
   // The same on every CPU, and the same as the Rust crate's.
   uint8_t bytes[40];
 } ringbell_address;
+
+// A QP's state, and the doorbell that it got.
+typedef struct ringbell_qp_info {
+  // `sizeof` this struct, set by the caller.
+  size_t size;
+  // `doorbell` in words. Never freed.
+  const char *doorbell_text;
+  // A `RINGBELL_DOORBELL_` value.
+  uint32_t doorbell;
+  // A `RINGBELL_QP_STATE_` value.
+  uint32_t state;
+} ringbell_qp_info;
+
+// What happens to a port, a device or a queue and brings no completion.
+typedef struct ringbell_event {
+  // `sizeof` this struct, set by the caller.
+  size_t size;
+  // A `RINGBELL_EVENT_` value.
+  uint32_t kind;
+  // What it is about, as its kind says.
+  uint32_t subject;
+  // The same in words, terminated.
+  char text[64];
+} ringbell_event;
+
+// How a DC target answers. Null, or 0 in a field, gives the default.
+typedef struct ringbell_dc_target_options {
+  // `sizeof` this struct.
+  size_t size;
+  // Its `traffic_class`, `hop_limit` and `receiver_delay` are those of the target's answers. The
+  // rest is each initiator's, so the two can be given the same path.
+  const struct ringbell_path *path;
+  // The MTU that its initiators must have, if that is not the port's.
+  uint32_t mtu;
+  // 0.
+  uint32_t reserved;
+} ringbell_dc_target_options;
 
 // The shape of a frame queue, and which frames it gets. Null, or 0 in a field, gives the default.
 typedef struct ringbell_frame_options {
@@ -1097,8 +1267,8 @@ enum ringbell_result ringbell_region_attach(const struct ringbell_region_table *
                                             struct ringbell_region **region);
 
 // Ends a region however it was made, and undoes what that call did. No poll touches its memory
-// afterwards. First finish the requests that name it, since a later region may get its key. Null is
-// ignored.
+// afterwards. If the library registered it, a request or a peer that still names it fails, and a
+// window that keeps the device from letting go is closed. Null is ignored.
 RINGBELL_API void ringbell_region_release(struct ringbell_region *region);
 
 // The CPU's address of a region's first byte. Null for device memory, or for a null region.
@@ -1189,6 +1359,7 @@ RINGBELL_API size_t ringbell_doorbell_storage_size(void);
 // With the size of its BlueFlame halves (`bf.size`), lone requests are copied to it whole, and
 // nothing else may write it: a thread domain's register can be had that way. With 0 it is rung by
 // 8-byte stores, and other doorbells may do the same from any thread, but none may use BlueFlame.
+// Each such store takes a spin lock, since the register may be write-combining.
 RINGBELL_API
 enum ringbell_result ringbell_doorbell_attach(void *address,
                                               size_t blueflame_bytes,
@@ -1554,7 +1725,7 @@ int ringbell_poll_brief(struct ringbell_cq *cq,
 
 // Checks a range of at most 2 GiB, and gives it the window's next key. Post `binding` with
 // `RINGBELL_OP_BIND`. `remote` is for the peer, and may be sent straight after that on the same QP.
-// An empty range closes the window.
+// An empty range closes the window. Each binding has an address that is never used again.
 RINGBELL_API
 enum ringbell_result ringbell_window_binding(struct ringbell_window *window,
                                              const struct ringbell_region *region,
@@ -1637,8 +1808,8 @@ enum ringbell_result ringbell_frame_release(struct ringbell_frame_queue *queue,
 // Opens a device through rdma-core, which is loaded now. This and all the calls that follow are
 // absent from a freestanding build.
 //
-// The device's asynchronous events are the library's to read. To read them yourself, open it with
-// verbs and use `ringbell_device_adopt`.
+// The device's asynchronous events come from `ringbell_device_next_event`. To read them through verbs,
+// open it with verbs and use `ringbell_device_adopt`.
 RINGBELL_API
 enum ringbell_result ringbell_device_open(const struct ringbell_device_options *options,
                                           struct ringbell_device **device);
@@ -1687,8 +1858,9 @@ enum ringbell_result ringbell_region_register_gpu(const struct ringbell_device *
                                                   struct ringbell_region **region);
 
 // Registers `length` bytes of any exporter's dma-buf, from `offset` on, with no use of CUDA.
-// Requests know the first as `address`, which has the same place in a host page as `offset`: pass
-// the device pointer, or `offset`. `fd` stays the caller's, and may be closed at once.
+// `address` stands for the first as a pointer does for host memory, and has the same place in a host
+// page as `offset`: pass the device pointer, or `offset`. `fd` stays the caller's, and may be closed
+// at once. No window can be bound to a dma-buf.
 RINGBELL_API
 enum ringbell_result ringbell_region_register_dma_buf(const struct ringbell_device *device,
                                                       int fd,
@@ -1727,7 +1899,7 @@ enum ringbell_result ringbell_region_copy_from_gpu(const struct ringbell_region 
                                                    size_t length);
 
 // Allocates and registers `length` bytes of zeros, aligned to a page, with `RINGBELL_ACCESS_`
-// rights. A remote right to write or to aim atomics brings the local one with it.
+// rights and options. A remote right to write or to aim atomics brings the local one with it.
 RINGBELL_API
 enum ringbell_result ringbell_region_allocate(const struct ringbell_device *device,
                                               size_t length,
@@ -1741,6 +1913,10 @@ enum ringbell_result ringbell_region_register(const struct ringbell_device *devi
                                               size_t length,
                                               uint32_t access,
                                               struct ringbell_region **region);
+
+// As `ringbell_region_release`, but if the device refuses to let go of the memory, this fails and
+// the region stays. Use it before freeing memory of your own.
+RINGBELL_API enum ringbell_result ringbell_region_deregister(struct ringbell_region *region);
 
 // Wraps host memory from `ibv_reg_mr`, given the access flags of that call. Release the region
 // before deregistering it.
@@ -1787,8 +1963,11 @@ RINGBELL_API enum ringbell_result ringbell_cq_event_fd(struct ringbell_cq *cq, i
 // Finishes closing the QPs that have been destroyed, which frees them and their reservations.
 // `report` is as for `ringbell_sq_detach`.
 //
-// A call that creates or adopts anything on the queue does the same, even if it fails, but reports
-// nothing, as `ibv_destroy_qp` would.
+// Nothing is written to their buffers: a message that came inside its CQE is `RINGBELL_UNDELIVERED`.
+//
+// A call that creates or adopts anything on the queue frees them too, even if the device then refuses
+// it, and keeps their outcomes for this call. Polls still report those of a shared receive queue, and
+// the oldest of the rest once 65,536 are waiting.
 RINGBELL_API
 enum ringbell_result ringbell_cq_reap(struct ringbell_cq *cq,
                                       ringbell_report_fn report,
@@ -1823,8 +2002,8 @@ RINGBELL_API enum ringbell_result ringbell_srq_destroy(struct ringbell_rq *srq);
 // it.
 RINGBELL_API struct ibv_srq *ringbell_srq_verbs(const struct ringbell_rq *srq);
 
-// Reserves a BlueFlame register for several QPs to share. A device has a limited number, and by
-// default each QP takes one.
+// Reserves a BlueFlame register for several QPs to share. A device gives only its first QPs one
+// each. On a machine without BlueFlame the domain's QPs get what others do.
 RINGBELL_API
 enum ringbell_result ringbell_thread_domain_create(const struct ringbell_device *device,
                                                    struct ringbell_thread_domain **domain);
@@ -1877,12 +2056,12 @@ enum ringbell_result ringbell_qp_connect(struct ringbell_qp *qp,
                                          const struct ringbell_address *peer,
                                          const struct ringbell_path *path);
 
-// Allows requests if the QP has reached RTS by other means, such as rdma_cm, and says whether it
-// has.
+// Allows requests if the QP can send, as after rdma_cm has taken it to RTS, and otherwise refuses
+// them. It says which.
 RINGBELL_API enum ringbell_result ringbell_qp_refresh(struct ringbell_qp *qp, bool *ready);
 
 // Prepares to send datagrams to `peer` on `path`, which may be null. The result suits any datagram
-// QP of the device. UD.
+// QP of the device, and refuses a datagram above the peer's MTU. UD.
 RINGBELL_API
 enum ringbell_result ringbell_qp_destination(struct ringbell_qp *qp,
                                              const struct ringbell_address *peer,
@@ -1901,6 +2080,11 @@ enum ringbell_result ringbell_qp_reply_destination(struct ringbell_qp *qp,
 // The verbs object, for calls that ringbell does not wrap, or null for a null QP. Do not post to
 // it or reset it.
 RINGBELL_API struct ibv_qp *ringbell_qp_verbs(struct ringbell_qp *qp);
+
+// Describes a QP. Its state takes a system call and a firmware command. Set `info->size` first.
+RINGBELL_API
+enum ringbell_result ringbell_qp_query(struct ringbell_qp *qp,
+                                       struct ringbell_qp_info *info);
 
 // Exchanges addresses over a blocking stream socket with a peer that does the same, and connects on
 // `path`, which may be null. On return the peer is connected too, so it is safe to send. The socket
@@ -1921,7 +2105,34 @@ RINGBELL_API
 enum ringbell_result ringbell_remote_receive_over(int socket,
                                                   struct ringbell_remote_region *remote);
 
-// Ends an object. Destroy a window before the region that it is bound to. Null is ignored.
+// Takes the next asynchronous event, or gives `RINGBELL_EVENT_NONE`. It never waits, and closing an
+// object loses none of its events. Set `event->size` first.
+//
+// On an adopted device, this call and the next make the library the only reader of the context's
+// events from then on.
+RINGBELL_API
+enum ringbell_result ringbell_device_next_event(const struct ringbell_device *device,
+                                                struct ringbell_event *event);
+
+// A descriptor that is readable while an event is waiting. Wait on it by level or by edge, and
+// never read or close it.
+RINGBELL_API
+enum ringbell_result ringbell_device_event_fd(const struct ringbell_device *device,
+                                              int *fd);
+
+// The number by which events name a queue from `ringbell_cq_create` or `ringbell_cq_adopt`.
+RINGBELL_API enum ringbell_result ringbell_cq_id(struct ringbell_cq *cq, uint32_t *id);
+
+// The number by which events name a shared receive queue that the library created or adopted.
+RINGBELL_API enum ringbell_result ringbell_srq_id(const struct ringbell_rq *srq, uint32_t *id);
+
+// Asks for one `RINGBELL_EVENT_SRQ_LIMIT_REACHED`, when fewer than `receives` are left. 0 withdraws
+// the request.
+RINGBELL_API
+enum ringbell_result ringbell_srq_set_limit(const struct ringbell_rq *srq,
+                                            uint32_t receives);
+
+// Ends an object. Null is ignored.
 RINGBELL_API void ringbell_object_destroy(struct ringbell_object *object);
 
 // Allocates a memory window of `kind` 1 or 2, which lasts as long as `owner`.
@@ -1947,8 +2158,21 @@ enum ringbell_result ringbell_dc_target_create(const struct ringbell_device *dev
                                                struct ringbell_address *address,
                                                struct ringbell_object **target);
 
+// As `ringbell_dc_target_create`, with a path or an MTU.
+RINGBELL_API
+enum ringbell_result ringbell_dc_target_create_with(const struct ringbell_device *device,
+                                                    const struct ringbell_rq *srq,
+                                                    struct ringbell_cq *cq,
+                                                    uint64_t access_key,
+                                                    const struct ringbell_dc_target_options *options,
+                                                    struct ringbell_address *address,
+                                                    struct ringbell_object **target);
+
 // Prepares to send to a DC target on `path`, which may be null. The result suits any DC initiator
-// of the device.
+// of the device that was created like this one.
+//
+// `path` chooses the `traffic_class` and `hop_limit`. Its other settings are those of
+// `ringbell_qp_options::path`, and are refused unless they are the same or the default.
 RINGBELL_API
 enum ringbell_result ringbell_qp_dc_destination(struct ringbell_qp *qp,
                                                 const struct ringbell_address *target,
@@ -1963,7 +2187,7 @@ enum ringbell_result ringbell_xrc_domain_open(const struct ringbell_device *devi
                                               struct ringbell_object **domain);
 
 // As `ringbell_srq_create`, for a queue of an XRC domain that completes on `cq`. Senders give
-// `number` to `ringbell_destination_init_xrc`. Stop them before destroying it.
+// `number` to `ringbell_destination_init_xrc`. Once it is destroyed, their messages fail.
 RINGBELL_API
 enum ringbell_result ringbell_xrc_srq_create(const struct ringbell_object *domain,
                                              struct ringbell_cq *cq,

@@ -16,7 +16,7 @@ pub enum PostError {
     TooManySlices,
     /// The inline data is longer than the queue allows.
     TooMuchInline,
-    /// The message is longer than 1 GiB, or than the MTU on a datagram queue.
+    /// The message is longer than 1 GiB, or a datagram than the MTU of either end.
     MessageTooLong,
     /// The range does not lie within the local region.
     OutOfBounds,
@@ -46,24 +46,33 @@ pub enum PostError {
     FrameTooShort,
     /// The frame is not one that this queue is waiting to get back.
     FrameNotHeld,
+    /// The process has given its windows every address that it may, and never uses one twice.
+    OutOfAddresses,
+    /// The window was closed for good, because a region that it held was dropped.
+    WindowClosed,
 }
 
 impl PostError {
     /// The cause, and the cure where there is one.
     pub const fn message(self) -> &'static str {
         match self {
-            Self::Full => "the queue is full: ring, poll its completion queue and try again",
-            Self::NotReady => "the QP is not ready to send: connect it first",
+            Self::Full => {
+                "the queue is full: ring, poll its completion queue and try again, or raise its \
+                 depth (`send_depth`, `receive_depth`)"
+            }
+            Self::NotReady => {
+                "the QP is not ready to send: it is not connected yet, or it has failed"
+            }
             Self::TooManySlices => {
-                "the list has more slices than the queue allows: split it, or create the queue \
-                 with a higher limit"
+                "the list has more slices than the queue allows: split it, or raise `send_slices`, \
+                 `receive_slices` or an SRQ's `max_slices`"
             }
             Self::TooMuchInline => {
                 "the inline data is longer than the queue allows: send it from a region, or \
-                 create the queue with a higher limit"
+                 raise `max_inline`"
             }
             Self::MessageTooLong => {
-                "the message is longer than 1 GiB, or than the MTU on a datagram queue: split it"
+                "the message is longer than 1 GiB, or a datagram than the MTU of either end: split it"
             }
             Self::OutOfBounds => "the range does not lie within the local region",
             Self::RemoteOutOfBounds => "the range does not lie within the remote region",
@@ -79,11 +88,18 @@ impl PostError {
                  before re-arming"
             }
             Self::WindowsUnsupported => {
-                "the queue cannot bind or invalidate: the device has no memory windows, or the \
-                 send depth is less than 4"
+                "the queue cannot bind or invalidate: the device has no memory windows, or \
+                 `send_depth` is less than 4"
             }
             Self::WindowTooLong => "a memory window covers at most 2 GiB",
-            Self::NotBindable => "the region was registered without the right to bind windows",
+            Self::NotBindable => {
+                "the region was registered without the right to bind windows, or is a dma-buf, \
+                 which cannot have it"
+            }
+            Self::OutOfAddresses => "the process has used every address that a window may have",
+            Self::WindowClosed => {
+                "the window was closed when a region that it held was dropped: allocate another"
+            }
             Self::FrameTooShort => "an Ethernet frame has at least 14 bytes",
             Self::FrameNotHeld => "the frame is another queue's, or has been released already",
             Self::BadPages => {
@@ -150,13 +166,13 @@ impl fmt::Display for AttachError {
             Self::CompletionQueueTooSmall { needed, free } => write!(
                 f,
                 "the queue can produce {needed} completions but its completion queue has room for \
-                 {free} more: create a larger completion queue, or lower the queue's depth"
+                 {free} more: raise the completion queue's `capacity`, or lower the queue's depth"
             ),
             Self::TooManyQueues => f.write_str(
                 "the completion queue holds no more queues: detach one, or give it more storage",
             ),
             Self::TooManyRegions => {
-                f.write_str("the region table is full: release a region, or make a larger table")
+                f.write_str("the region table is full: release a region, or raise `max_regions`")
             }
             Self::DuplicateQueue(qp) => write!(
                 f,

@@ -1,6 +1,7 @@
 //! An RDMA datapath for mlx5 (NVIDIA ConnectX) adapters: it writes work requests, rings doorbells
-//! and reads completions. It takes no lock, allocates nothing, makes no system call and cannot
-//! panic.
+//! and reads completions. It allocates nothing, makes no system call and cannot panic. It never
+//! sleeps, and spins in only two places: to ring a [shared register](Doorbell::plain), and where
+//! more than 16 threads copy [payloads out of CQEs](RegionTable) at once.
 //!
 //! ```
 //! use ringbell::{CompletionQueue, Inline, PostError, RC, Region, RemoteRegion, SendQueue};

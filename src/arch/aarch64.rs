@@ -27,6 +27,12 @@ impl Segment {
         Self(unsafe { vorrq_u64(self.0, other.0) })
     }
 
+    #[inline(always)]
+    pub(crate) fn and(self, other: Self) -> Self {
+        // SAFETY: the target has NEON.
+        Self(unsafe { vandq_u64(self.0, other.0) })
+    }
+
     /// Adds each word to its like.
     #[inline(always)]
     pub(crate) fn add(self, other: Self) -> Self {

@@ -30,6 +30,12 @@ impl Segment {
         Self(unsafe { _mm_or_si128(self.0, other.0) })
     }
 
+    #[inline(always)]
+    pub(crate) fn and(self, other: Self) -> Self {
+        // SAFETY: the target has SSE2.
+        Self(unsafe { _mm_and_si128(self.0, other.0) })
+    }
+
     /// Adds each word to its like.
     #[inline(always)]
     pub(crate) fn add(self, other: Self) -> Self {

@@ -20,12 +20,22 @@ pub const RINGBELL_ACCESS_REMOTE_WRITE: u32 = 2;
 pub const RINGBELL_ACCESS_REMOTE_READ: u32 = 4;
 /// Peers may aim atomics at the region.
 pub const RINGBELL_ACCESS_REMOTE_ATOMIC: u32 = 8;
+/// An option of a new region: `IBV_ACCESS_RELAXED_ORDERING`, which some hosts need for line rate. A
+/// completion still follows its data. But a flag that a peer WRITEs may land before the data that it
+/// stands for, so do not poll such memory.
+pub const RINGBELL_ACCESS_RELAXED_ORDERING: u32 = 0x0010_0000;
+/// An option of a new region: the NIC knows it by its pointer, as after `ibv_reg_mr`, and not by an
+/// address that is never used again. An old handle can then reach a later region. Among the rights
+/// of a binding: peers use the region's own addresses, with the same risk.
+pub const RINGBELL_ACCESS_VIRTUAL_ADDRESS: u32 = 0x4000_0000;
 
 const _: () = assert!(
     RINGBELL_ACCESS_LOCAL_WRITE == Access::LOCAL_WRITE.bits()
         && RINGBELL_ACCESS_REMOTE_WRITE == Access::REMOTE_WRITE.bits()
         && RINGBELL_ACCESS_REMOTE_READ == Access::REMOTE_READ.bits()
         && RINGBELL_ACCESS_REMOTE_ATOMIC == Access::REMOTE_ATOMIC.bits()
+        && RINGBELL_ACCESS_RELAXED_ORDERING == Access::RELAXED_ORDERING.bits()
+        && RINGBELL_ACCESS_VIRTUAL_ADDRESS == Access::VIRTUAL_ADDRESS.bits()
 );
 
 /// In `ringbell_registration::flags`: only the NIC may touch the memory, as with a GPU's.
@@ -58,8 +68,22 @@ enum Owner {
     /// The handle is a box, and holds the registration.
     #[cfg(feature = "capi-all")]
     Library {
-        _registered: std::boxed::Box<dyn core::any::Any>,
+        registered: std::boxed::Box<dyn Registered>,
     },
+}
+
+/// What keeps the memory of a boxed handle registered.
+#[cfg(feature = "capi-all")]
+pub(super) trait Registered: core::any::Any {
+    fn device(&self) -> &crate::verbs::Device;
+
+    /// After it has worked, the handle may only be released.
+    fn deregister(&mut self) -> Result<(), crate::verbs::Error>;
+
+    /// The device pointer, for a GPU's memory.
+    fn gpu_pointer(&self) -> Option<u64> {
+        None
+    }
 }
 
 #[cfg(feature = "capi-all")]
@@ -69,7 +93,7 @@ impl ringbell_region {
     pub(super) fn boxed(
         registration: Registration,
         host: *mut u8,
-        owner: impl core::any::Any,
+        owner: impl Registered,
     ) -> Result<*mut Self, crate::AttachError> {
         use std::boxed::Box;
         Ok(Box::into_raw(Box::new(Self {
@@ -77,17 +101,27 @@ impl ringbell_region {
             view: unsafe { Region::device(registration) }?,
             host: host.cast(),
             owner: Owner::Library {
-                _registered: Box::new(owner),
+                registered: Box::new(owner),
             },
         })))
     }
 
     /// What [`boxed`](Self::boxed) was given, if that was a `T`.
-    #[cfg(feature = "capi-all")]
     pub(super) fn owner<T: core::any::Any>(&self) -> Option<&T> {
+        (self.registered()? as &dyn core::any::Any).downcast_ref()
+    }
+
+    pub(super) fn registered(&self) -> Option<&dyn Registered> {
         match &self.owner {
-            Owner::Library { _registered: owner } => owner.downcast_ref(),
+            Owner::Library { registered } => Some(&**registered),
             Owner::Caller { .. } => None,
+        }
+    }
+
+    pub(super) fn deregister(&mut self) -> Result<(), crate::verbs::Error> {
+        match &mut self.owner {
+            Owner::Library { registered } => registered.deregister(),
+            Owner::Caller { .. } => Ok(()),
         }
     }
 }
@@ -101,6 +135,8 @@ pub struct ringbell_registration {
     /// The CPU's address of the first byte. Null for device memory.
     pub host: *mut c_void,
     /// The address by which the NIC knows the first byte: after `ibv_reg_mr`, the same.
+    /// For a region from `ringbell_region_allocate_gpu` or `_register_gpu` it is the device pointer,
+    /// and `ringbell_region_remote` gives the NIC's.
     pub address: u64,
     /// The length in bytes.
     pub length: usize,
@@ -108,7 +144,7 @@ pub struct ringbell_registration {
     pub local_key: u32,
     /// `ibv_mr::rkey`.
     pub remote_key: u32,
-    /// The `RINGBELL_ACCESS_` rights that it was registered with. Other bits are ignored.
+    /// The `RINGBELL_ACCESS_` rights and options that it was registered with. Other bits are ignored.
     pub access: u32,
     /// `RINGBELL_REGION_DEVICE_MEMORY`, or 0.
     pub flags: u32,
@@ -288,7 +324,7 @@ pub unsafe extern "C" fn ringbell_region_attach(
             len: given.length,
             local_key: LocalKey(given.local_key),
             remote_key: RemoteKey(given.remote_key),
-            access: Access::from_bits_truncate(given.access),
+            access: Access::from_bits_retain(given.access) & Access::KNOWN,
         };
         // SAFETY: the caller vouches for the registration and its memory.
         let (view, listed) = unsafe {
@@ -308,8 +344,8 @@ pub unsafe extern "C" fn ringbell_region_attach(
 }
 
 /// Ends a region however it was made, and undoes what that call did. No poll touches its memory
-/// afterwards. First finish the requests that name it, since a later region may get its key. Null is
-/// ignored.
+/// afterwards. If the library registered it, a request or a peer that still names it fails, and a
+/// window that keeps the device from letting go is closed. Null is ignored.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_region_release(region: *mut ringbell_region) {
     // SAFETY: the caller gives up the handle, whose owner says how it was made.
@@ -338,10 +374,13 @@ pub unsafe extern "C" fn ringbell_region_query(
     call(|| {
         let region = given(region)?;
         let own = region.view.registration();
+        let address = own.address;
+        #[cfg(feature = "capi-all")]
+        let address = (region.registered().and_then(Registered::gpu_pointer)).unwrap_or(address);
         let described = ringbell_registration {
             size: 0,
             host: region.host,
-            address: own.address,
+            address,
             length: own.len,
             local_key: own.local_key.0,
             remote_key: own.remote_key.0,

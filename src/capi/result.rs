@@ -33,7 +33,7 @@ pub enum ringbell_result {
     RINGBELL_TOO_MANY_SLICES = 101,
     /// The inline data is longer than the queue allows.
     RINGBELL_TOO_MUCH_INLINE = 102,
-    /// The message is longer than 1 GiB, or than the MTU on a datagram queue.
+    /// The message is longer than 1 GiB, or a datagram than the MTU of either end.
     RINGBELL_MESSAGE_TOO_LONG = 103,
     /// The range does not lie within the local region.
     RINGBELL_OUT_OF_BOUNDS = 104,
@@ -69,6 +69,10 @@ pub enum ringbell_result {
     RINGBELL_FRAME_TOO_SHORT = 123,
     /// The frame is another queue's, or has been released already.
     RINGBELL_FRAME_NOT_HELD = 124,
+    /// The process has given its windows every address that it may, and never uses one twice.
+    RINGBELL_OUT_OF_ADDRESSES = 125,
+    /// The window was closed for good, because a region that it held was released.
+    RINGBELL_WINDOW_CLOSED = 126,
 
     /// A description breaks one of its rules.
     RINGBELL_BAD_GEOMETRY = 200,
@@ -115,6 +119,12 @@ pub enum ringbell_result {
     RINGBELL_SCATTER_TO_CQE = 312,
     /// The device, its kernel driver or the process's rights lack a feature.
     RINGBELL_UNSUPPORTED = 313,
+    /// The device or the process has reached a limit, which `ringbell_last_error` names.
+    RINGBELL_EXHAUSTED = 314,
+    /// The port is no member of the partition.
+    RINGBELL_NO_PKEY = 315,
+    /// The device refused to deregister a region, so the NIC can still reach its memory.
+    RINGBELL_STILL_REGISTERED = 316,
 
     /// libcuda is missing, too old, a stub, or unlike the kernel's module.
     RINGBELL_NO_GPU_DRIVER = 350,
@@ -256,6 +266,8 @@ texts! {
         RINGBELL_NOT_BINDABLE <- NotBindable,
         RINGBELL_FRAME_TOO_SHORT <- FrameTooShort,
         RINGBELL_FRAME_NOT_HELD <- FrameNotHeld,
+        RINGBELL_OUT_OF_ADDRESSES <- OutOfAddresses,
+        RINGBELL_WINDOW_CLOSED <- WindowClosed,
     }
     Status {
         RINGBELL_FAILED_LOCAL_LENGTH <- LocalLength,
@@ -299,15 +311,15 @@ texts! {
     RINGBELL_NOT_RESERVED: c"no blocks are reserved: commit each reservation once, before any \
         other post to the queue",
     RINGBELL_UNDELIVERED: c"the data came inside the CQE, and its buffers are device memory, \
-        released or too short: take it from the completion's payload",
+        released or too short, or its QP is destroyed: take it from the completion's payload",
     RINGBELL_BAD_GEOMETRY: c"a description breaks a rule that ringbell.h states for its fields",
     RINGBELL_ALREADY_USED: c"the queue has been used already: hand it to ringbell before any \
         post or poll",
-    RINGBELL_CQ_TOO_SMALL: c"the completion queue has no room for this queue's depth: create a \
-        larger one, or lower the depth",
+    RINGBELL_CQ_TOO_SMALL: c"the completion queue has no room for this queue's depth: raise its \
+        capacity, or lower the depth",
     RINGBELL_TOO_MANY_QUEUES: c"the completion queue holds no more queues: detach one, or give \
         it more storage",
-    RINGBELL_TOO_MANY_REGIONS: c"the region table is full: release a region, or make a larger table",
+    RINGBELL_TOO_MANY_REGIONS: c"the region table is full: release a region, or raise max_regions",
     RINGBELL_DUPLICATE_QUEUE: c"this QP number is attached already: detach the old queue first",
     RINGBELL_NOT_ATTACHED: c"the queue is not attached to this completion queue",
     RINGBELL_SHARED_QUEUE_TAKEN: c"the shared receive queue completes on another completion \
@@ -320,7 +332,10 @@ texts! {
     RINGBELL_NO_GID: c"the port has no usable GID: on RoCE, give its interface an address",
     RINGBELL_MEMORY_LOCK: c"memory could not be pinned: raise the memlock limit (ulimit -l)",
     RINGBELL_OUT_OF_RANGE: c"a size or number is outside what the device allows",
-    RINGBELL_NO_REGISTER: c"no doorbell register is left: share a thread domain among QPs",
+    RINGBELL_NO_REGISTER: c"no doorbell register is left: use fewer thread domains",
+    RINGBELL_EXHAUSTED: c"the device or the process has reached a limit",
+    RINGBELL_NO_PKEY: c"the port is no member of the partition: choose another pkey",
+    RINGBELL_STILL_REGISTERED: c"the NIC can still reach the region: close any window on it",
     RINGBELL_MISMATCH: c"the objects or settings do not go together",
     RINGBELL_EXCHANGE_FAILED: c"cannot exchange addresses with the peer",
     RINGBELL_NO_DMA_BUF: c"a dma-buf cannot be registered: that needs Linux 5.12 and rdma-core 34",
@@ -365,11 +380,14 @@ impl From<&crate::verbs::Error> for ringbell_result {
             Error::NoDevice | Error::UnknownDevice { .. } => RINGBELL_NO_DEVICE,
             Error::NotMlx5(_) => RINGBELL_NOT_MLX5,
             Error::PortDown { .. } => RINGBELL_PORT_DOWN,
-            Error::NoGid { .. } => RINGBELL_NO_GID,
+            Error::NoGid { .. } | Error::GidGone { .. } => RINGBELL_NO_GID,
             Error::MemoryLock { .. } => RINGBELL_MEMORY_LOCK,
             Error::OutOfRange { .. } => RINGBELL_OUT_OF_RANGE,
             Error::NoRegister(_) => RINGBELL_NO_REGISTER,
-            Error::Mismatch(_) => RINGBELL_MISMATCH,
+            Error::Mismatch(_) | Error::NoEffect { .. } => RINGBELL_MISMATCH,
+            Error::Exhausted { .. } => RINGBELL_EXHAUSTED,
+            Error::NoPkey { .. } => RINGBELL_NO_PKEY,
+            Error::StillRegistered(_) => RINGBELL_STILL_REGISTERED,
             Error::Exchange(_) => RINGBELL_EXCHANGE_FAILED,
             Error::Unsupported(_) => RINGBELL_UNSUPPORTED,
             Error::NoDmaBuf => RINGBELL_NO_DMA_BUF,

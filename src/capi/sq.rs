@@ -228,6 +228,7 @@ pub extern "C" fn ringbell_doorbell_storage_size() -> usize {
 /// With the size of its BlueFlame halves (`bf.size`), lone requests are copied to it whole, and
 /// nothing else may write it: a thread domain's register can be had that way. With 0 it is rung by
 /// 8-byte stores, and other doorbells may do the same from any thread, but none may use BlueFlame.
+/// Each such store takes a spin lock, since the register may be write-combining.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_doorbell_attach(
     address: *mut c_void,
@@ -243,7 +244,10 @@ pub unsafe extern "C" fn ringbell_doorbell_attach(
             let storage = storage::split(storage, storage_size)?;
             (
                 storage,
-                Doorbell::blueflame(address.cast(), blueflame_bytes)?,
+                match blueflame_bytes {
+                    0 => Doorbell::plain(address.cast())?,
+                    half_bytes => Doorbell::blueflame(address.cast(), half_bytes)?,
+                },
             )
         };
         doorbell.write(place.write(ringbell_doorbell(register)));

@@ -2,14 +2,15 @@
 
 use core::mem::MaybeUninit;
 
-use super::boundary::{call, given};
+use super::boundary::{call, given, known_flags};
 use super::region::{hide, inside, ringbell_region, ringbell_remote_region};
 use super::result::ringbell_result::{self, *};
 use crate::{Access, Binding, RemoteKey, Window, WindowType};
 
 /// A right of a region: memory windows may be bound to it.
 pub const RINGBELL_ACCESS_WINDOWS: u32 = 16;
-/// Among the rights of a binding: peers name its first byte as 0, and so learn no address.
+/// Among the rights of a binding: peers name its first byte as 0, and an old handle can reach the
+/// binding that has its key, 256 later.
 pub const RINGBELL_ACCESS_ZERO_BASED: u32 = 32;
 
 const _: () = assert!(RINGBELL_ACCESS_WINDOWS == Access::WINDOWS.bits());
@@ -51,7 +52,7 @@ impl ringbell_binding {
 
 /// Checks a range of at most 2 GiB, and gives it the window's next key. Post `binding` with
 /// `RINGBELL_OP_BIND`. `remote` is for the peer, and may be sent straight after that on the same QP.
-/// An empty range closes the window.
+/// An empty range closes the window. Each binding has an address that is never used again.
 #[unsafe(no_mangle)]
 pub extern "C" fn ringbell_window_binding(
     window: Option<&mut ringbell_window>,
@@ -69,13 +70,18 @@ pub extern "C" fn ringbell_window_binding(
             given(binding)?,
             given(remote)?,
         );
-        let rights =
-            Access::from_bits(access & !RINGBELL_ACCESS_ZERO_BASED).ok_or(RINGBELL_BAD_ARGUMENT)?;
+        let known = Access::all() | Access::VIRTUAL_ADDRESS;
+        let _ = known_flags(access, known.bits() | RINGBELL_ACCESS_ZERO_BASED)?;
+        let rights = Access::from_bits_retain(access) & known;
         let end = offset.checked_add(length).ok_or(RINGBELL_OUT_OF_BOUNDS)?;
         let mut core = Window::new(
             RemoteKey(window.key),
             ringbell_window::kind_of(window.kind)?,
         );
+        #[cfg(feature = "capi-all")]
+        if let Some(slot) = (region.registered()).and_then(|it| it.device().window_of(core.key())) {
+            slot.bind_to(region.view.registration())?;
+        }
         let mut binding = core.binding(&region.view, offset..end, rights)?;
         if access & RINGBELL_ACCESS_ZERO_BASED != 0 {
             binding = binding.zero_based();

@@ -47,6 +47,7 @@ pub struct Region<O = ()> {
 
 pub(super) struct Parts<O> {
     pub registered: DeviceRegion,
+    pub pointer: u64,
     pub route: Route,
     pub home: Home,
     pub allocation: Option<Allocation>,
@@ -65,8 +66,8 @@ impl<O> Region<O> {
     }
 
     fn release(&mut self) -> Option<O> {
-        let parts = self.parts.take()?;
-        if !parts.registered.close() {
+        let (refused, parts) = (self.try_deregister().is_err(), self.parts.take()?);
+        if refused {
             // The NIC can still write the memory, so it must never be reused.
             core::mem::forget((parts.allocation, parts.owner, parts.home));
             return None;
@@ -74,9 +75,20 @@ impl<O> Region<O> {
         Some(parts.owner)
     }
 
-    /// The device pointer of the first byte, for kernels. Requests know it by the same number.
+    /// The device pointer of the first byte, for kernels. The NIC knows it by another address,
+    /// unless it was registered with [`VIRTUAL_ADDRESS`](crate::Access::VIRTUAL_ADDRESS).
     pub fn pointer(&self) -> u64 {
-        self.registration().address
+        self.parts().pointer
+    }
+
+    #[cfg(feature = "capi-all")]
+    pub(crate) fn device(&self) -> &crate::verbs::Device {
+        self.parts().registered.device()
+    }
+
+    /// After it has worked, the region may only be dropped.
+    pub(crate) fn try_deregister(&mut self) -> Result<(), crate::verbs::Error> {
+        (self.parts.as_mut()).map_or(Ok(()), |parts| parts.registered.try_deregister())
     }
 
     /// The GPU that holds the memory.

@@ -14,12 +14,13 @@ use super::{Error, Gpu, Region, Route};
 use crate::Access;
 use crate::verbs::{self, Device, DeviceRegion};
 
-type Registered = (DeviceRegion, Route, Home);
+type Registered = (DeviceRegion, u64, Route, Home);
 
 fn region<O>(registered: Registered, allocation: Option<Allocation>, owner: O) -> Region<O> {
-    let (registered, route, home) = registered;
+    let (registered, pointer, route, home) = registered;
     Region::new(Parts {
         registered,
+        pointer,
         route,
         home,
         allocation,
@@ -117,7 +118,7 @@ impl Device {
         let (registered, route) = unsafe { self.find_route(&home, pointer, len, access) }?;
         // Last, since it cannot be undone.
         home.synchronise_copies(pointer)?;
-        Ok((registered, route, home))
+        Ok((registered, pointer, route, home))
     }
 
     /// # Safety

@@ -58,6 +58,29 @@ pub(crate) struct Cqe {
 }
 
 impl Cqe {
+    /// An entry that looks ready on the lap whose owner bit is `owner`, and completes nothing.
+    pub fn decoy(owner: u64) -> &'static Self {
+        const fn on_lap(owner: u64) -> Cqe {
+            Cqe {
+                _unused_0: [0; 17],
+                path_bits: 0,
+                _unused_18: [0; 4],
+                source_lid: [0; 2],
+                source: [0; 4],
+                checks: 0,
+                _unused_29: [0; 3],
+                user_index: [0; 4],
+                immediate: [0; 4],
+                _unused_40: [0; 4],
+                byte_count: [0; 4],
+                timestamp: [0; 8],
+                tail: Tail::vacant(0).with_owner(owner),
+            }
+        }
+        static DECOYS: [Cqe; 2] = [on_lap(0), on_lap(Tail::OWNER)];
+        &DECOYS[usize::from(owner != 0)]
+    }
+
     #[cfg(feature = "xrc")]
     #[inline(always)]
     pub fn user_index(&self) -> u32 {

@@ -102,10 +102,12 @@ impl Status {
             }
             Self::RetryExceeded => {
                 "transport retries exceeded: usually the peer is gone or not yet connected, or \
-                 the path (LID, GID index, MTU) is wrong"
+                 the path (LID, GID index, MTU, P_Key) is wrong, or an outage outlasted its \
+                 `timeout` and `retries`"
             }
             Self::ReceiverNotReady => {
-                "receiver-not-ready retries exceeded: the peer has no receive posted"
+                "receiver-not-ready retries exceeded: the peer had no receive posted within \
+                 `receiver_retries`"
             }
             Self::RemoteAborted => {
                 "aborted: the message stopped part way, usually on a page fault (vendor syndrome \

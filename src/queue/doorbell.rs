@@ -1,6 +1,8 @@
 //! The register that tells the NIC about new send work.
 
 use core::cell::Cell;
+use core::sync::atomic::AtomicBool;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::arch::{self, Segment};
 use crate::error::{AttachError, aligned, geometry};
@@ -17,6 +19,36 @@ pub struct Doorbell {
     next_half: Cell<*mut Segment>,
     /// 0 without BlueFlame.
     half_bytes: usize,
+    /// Held for each store, if other threads may ring the register and it may be write-combining.
+    lock: Option<&'static Lock>,
+}
+
+#[derive(Debug)]
+#[repr(align(64))]
+pub(super) struct Lock(AtomicBool);
+
+/// Doorbells of one register do not know of each other, so its address chooses their lock.
+static LOCKS: [Lock; 64] = [const { Lock(AtomicBool::new(false)) }; 64];
+
+/// Frees every lock in a forked child, where the threads that held them are gone.
+#[cfg(feature = "verbs")]
+pub(crate) extern "C" fn unlock_after_fork() {
+    LOCKS.iter().for_each(|lock| lock.0.store(false, Relaxed));
+}
+
+impl Lock {
+    /// `ring` ends by flushing its store, which must leave this CPU before another makes the next
+    /// (`post_send_db` in libmlx5).
+    #[inline(always)]
+    pub fn hold(&self, ring: impl FnOnce()) {
+        while self.0.swap(true, Acquire) {
+            while self.0.load(Relaxed) {
+                core::hint::spin_loop();
+            }
+        }
+        ring();
+        self.0.store(false, Release);
+    }
 }
 
 // SAFETY: the register is tied to no thread, and `Cell` keeps two from ringing it at once.
@@ -25,12 +57,12 @@ unsafe impl Send for Doorbell {}
 impl Doorbell {
     /// Takes sole charge of a register whose halves have `half_bytes` each (`mlx5dv_qp::bf`).
     ///
-    /// A size of 0 means that the device offers no BlueFlame, and gives a [plain](Self::plain)
-    /// doorbell.
+    /// A size of 0 gives single 8-byte stores, with no lock.
     ///
     /// # Safety
     /// The register stays mapped while this exists, and nothing else writes it: neither libmlx5,
     /// for another QP, nor another `Doorbell`. A thread domain's register can be had that way.
+    /// One for which libmlx5 reports a size of 0 does not combine writes, and may be shared.
     pub unsafe fn blueflame(register: *mut u8, half_bytes: usize) -> Result<Self, AttachError> {
         geometry(
             matches!(half_bytes, 0 | 64 | 128 | 256 | 512 | 1024),
@@ -43,17 +75,25 @@ impl Doorbell {
         Ok(Self {
             next_half: Cell::new(register.cast()),
             half_bytes,
+            lock: None,
         })
     }
 
-    /// Rings a register with single 8-byte stores, which any number of threads may do at once.
+    /// Rings a register with single 8-byte stores, which any number of threads may do at once. As
+    /// in libmlx5 and UCX, each store takes a spin lock, since the register may be write-combining.
     ///
     /// # Safety
     /// The register stays mapped while this exists, and no other thread copies a request to it by
     /// BlueFlame meanwhile. libmlx5 does that for each QP that it still drives.
     pub unsafe fn plain(register: *mut u8) -> Result<Self, AttachError> {
         // SAFETY: with no halves, the only writes are the 8-byte ones that the caller allows.
-        unsafe { Self::blueflame(register, 0) }
+        let alone = unsafe { Self::blueflame(register, 0) }?;
+        // Registers are 512 bytes apart, and a page has two.
+        let (page, place) = (register.addr() >> 12, register.addr() >> 9 & 1);
+        Ok(Self {
+            lock: LOCKS.get((2 * page + place) % LOCKS.len()),
+            ..alone
+        })
     }
 
     /// Whether lone requests go by BlueFlame.
@@ -64,6 +104,11 @@ impl Doorbell {
     #[inline(always)]
     pub(super) fn holds(&self, blocks: u32) -> bool {
         blocks as usize * BLOCK_BYTES <= self.half_bytes
+    }
+
+    #[inline(always)]
+    pub(super) fn lock(&self) -> Option<&'static Lock> {
+        self.lock
     }
 
     /// The same for every doorbell that writes this register.

@@ -264,6 +264,11 @@ impl<'a> SharedReceiveQueue<'a> {
         self.posted
     }
 
+    #[cfg(feature = "verbs")]
+    pub(crate) fn pollers(&self) -> Pollers {
+        Pollers(self.ledger)
+    }
+
     /// The most receives outstanding at once.
     #[inline(always)]
     pub fn depth(&self) -> u32 {
@@ -279,6 +284,26 @@ impl<'a> SharedReceiveQueue<'a> {
     #[inline(always)]
     pub fn max_slices(&self) -> u32 {
         self.wqes.stride - 1
+    }
+}
+
+/// Tells the owner of a shared queue's storage whether a completion queue still uses it.
+#[cfg(feature = "verbs")]
+pub(crate) struct Pollers(Ledger);
+
+// SAFETY: it reads only an atomic of the ledger.
+#[cfg(feature = "verbs")]
+unsafe impl Send for Pollers {}
+// SAFETY: as for `Send`.
+#[cfg(feature = "verbs")]
+unsafe impl Sync for Pollers {}
+
+#[cfg(feature = "verbs")]
+impl Pollers {
+    /// # Safety
+    /// The queue's storage has not been freed.
+    pub unsafe fn any(&self) -> bool {
+        self.0.header().pollers.load(Acquire) != 0
     }
 }
 

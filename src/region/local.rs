@@ -29,7 +29,7 @@ pub struct Registration {
     pub local_key: LocalKey,
     /// The key for peers.
     pub remote_key: RemoteKey,
-    /// The rights it was registered with.
+    /// The rights and options that it was registered with.
     pub access: Access,
 }
 
@@ -38,9 +38,9 @@ pub struct Registration {
 /// The NIC may write a region at any time, so safe code copies bytes in and out and never holds a
 /// reference to them. Only host regions offer that.
 ///
-/// Once a region is dropped, neither the NIC nor the poller touches its memory. But Linux gives its
-/// key to a later region, often at the same address, and a request or a peer that still has the key
-/// then reaches that one. So first drain or drop the QPs whose requests name it.
+/// Once a region is dropped, the poller does not touch its memory. Linux gives a released key to the
+/// next region, so whoever registers memory should never use an address twice. The `verbs` feature
+/// sees to that.
 #[derive(Debug)]
 pub struct Region<'t, M = HostMemory> {
     registration: Registration,
@@ -183,7 +183,7 @@ impl<M> Region<'_, M> {
             address: self.registration.address,
             len: self.len() as u64,
             key: self.registration.remote_key,
-            access: self.registration.access,
+            access: self.registration.access & Access::all(),
         }
     }
 

@@ -1,5 +1,6 @@
 //! Registered memory, here and at a peer: keys, rights, bounds and slices.
 
+pub(crate) mod iova;
 mod local;
 mod remote;
 mod table;
@@ -27,6 +28,23 @@ bitflags::bitflags! {
         /// Memory windows may be bound to it.
         const WINDOWS = 16;
     }
+}
+
+/// Options, which go with the rights when memory is registered. [`all`](Self::all) has none of them.
+impl Access {
+    /// The NIC's reads and writes may pass each other on PCIe (`IBV_ACCESS_RELAXED_ORDERING`), which
+    /// some hosts need for line rate. A completion still follows its data. But a flag that a peer
+    /// WRITEs may land before the data that it stands for, so do not poll such memory.
+    pub const RELAXED_ORDERING: Self = Self::from_bits_retain(1 << 20);
+
+    /// The NIC knows the memory by its pointer, as after `ibv_reg_mr`, for a protocol that needs
+    /// that. A handle to it can then reach a later region that gets the same key and pointer.
+    pub const VIRTUAL_ADDRESS: Self = Self::from_bits_retain(1 << 30);
+
+    /// Every right and option.
+    #[cfg(any(feature = "capi", feature = "verbs"))]
+    pub(crate) const KNOWN: Self =
+        (Self::all().union(Self::RELAXED_ORDERING)).union(Self::VIRTUAL_ADDRESS);
 }
 
 /// The key by which this machine's requests name one of its regions.

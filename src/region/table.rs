@@ -106,11 +106,28 @@ impl<'a> RegionTable<'a> {
         self.next_lane.fetch_add(1, Relaxed)
     }
 
-    /// Copies `bytes` to the NIC's `address` under `key`, if that is listed memory.
+    /// Returns once each copy that had begun is over. Any later one sees what the caller has stored
+    /// in `SeqCst` order.
+    pub(crate) fn wait_for_copies(&self) {
+        for Lane(copying) in &self.lanes {
+            while copying.load(SeqCst) {
+                core::hint::spin_loop();
+            }
+        }
+    }
+
+    /// Copies `bytes` to the NIC's `address` under `key`, if that is listed memory and the copy is
+    /// still `wanted`.
     #[inline(always)]
-    pub(crate) fn copy_in(&self, mut lane: usize, key: u32, address: u64, bytes: &[u8]) -> bool {
-        // Both this pair and its mirror in `Listing::drop` are SeqCst, so either the entry is seen
-        // withdrawn here or this copy is seen there.
+    pub(crate) fn copy_in(
+        &self,
+        mut lane: usize,
+        (key, address): (u32, u64),
+        bytes: &[u8],
+        wanted: impl Fn() -> bool,
+    ) -> bool {
+        // The swap, the loads after it, and their mirror in `wait_for_copies` are SeqCst. So either
+        // a withdrawal is seen here, or this copy is seen there.
         while !arch::usually(!self.lanes[lane % LANES].0.swap(true, SeqCst)) {
             lane = lane.wrapping_add(1);
         }
@@ -122,6 +139,9 @@ impl<'a> RegionTable<'a> {
             let is_listed = entry.state.load(SeqCst) == listed(key);
             let offset = address.wrapping_sub(entry.address.load(Relaxed));
             if is_listed && within(offset, bytes.len() as u64, entry.len.load(Relaxed)) {
+                if !arch::usually(wanted()) {
+                    break false;
+                }
                 let to = entry.host.load(Relaxed).wrapping_add(offset as usize);
                 // SAFETY: the range is within a listed region, whose release waits for us.
                 unsafe { arch::copy_shared(bytes.as_ptr(), to, bytes.len()) };
@@ -154,11 +174,7 @@ pub(super) struct Listing<'t> {
 impl Drop for Listing<'_> {
     fn drop(&mut self) {
         self.entry.state.store(CLAIMED, SeqCst);
-        for Lane(copying) in &self.table.lanes {
-            while copying.load(SeqCst) {
-                core::hint::spin_loop();
-            }
-        }
+        self.table.wait_for_copies();
         self.entry.state.store(FREE, Release);
     }
 }
@@ -197,9 +213,9 @@ mod tests {
                 [0, 1].map(|nth| unsafe { table.list(&one_byte(keys[nth]), first.add(nth)) });
             assert!(
                 keys.iter()
-                    .all(|&key| table.copy_in(0, key, 0, &[key as u8]))
+                    .all(|&key| table.copy_in(0, (key, 0), &[key as u8], || true))
             );
-            assert!(!table.copy_in(0, 4, 0, &[4]));
+            assert!(!table.copy_in(0, (4, 0), &[4], || true));
             drop(listings);
             assert_eq!(bytes.map(u32::from), keys);
         }
@@ -211,7 +227,7 @@ mod tests {
         let table = RegionTable::new(&mut storage);
         // SAFETY: the byte outlives the listing.
         let listing = unsafe { table.list(&one_byte(7), &raw mut byte) }.unwrap();
-        assert!(table.copy_in(0, 7, 0, &[1]));
+        assert!(table.copy_in(0, (7, 0), &[1], || true));
 
         let (entry, Lane(begun)) = (listing.entry, &table.lanes[LANES - 1]);
         begun.store(true, SeqCst);
@@ -222,7 +238,7 @@ mod tests {
             }
             (0..10).for_each(|_| yield_now());
             let seen = (
-                table.copy_in(LANES - 1, 7, 0, &[2]),
+                table.copy_in(LANES - 1, (7, 0), &[2], || true),
                 entry.state.load(SeqCst),
             );
             begun.store(false, SeqCst);

@@ -3,7 +3,7 @@
 use core::marker::PhantomData;
 use core::ops::RangeBounds;
 
-use super::{Access, Region, RemoteKey, RemoteRegion};
+use super::{Access, Region, RemoteKey, RemoteRegion, iova};
 use crate::PostError;
 use crate::mlx5::umr::{self, Change, right};
 use crate::mlx5::wqe::Data;
@@ -37,7 +37,9 @@ impl Window {
     }
 
     /// Checks a range of at most 2 GiB, and gives it the window's next key. A key comes round again
-    /// after 256 bindings.
+    /// after 256 bindings, so each binding also gets an address that is never used again. With
+    /// [`Access::VIRTUAL_ADDRESS`] peers use the region's own addresses instead, as after
+    /// `ibv_bind_mw`, and an old handle to the window can reach a later binding.
     ///
     /// Peers get the remote rights in `access`, whatever the region's own. Binding an empty range
     /// closes the window.
@@ -65,12 +67,18 @@ impl Window {
             address: own.address.wrapping_add(offset as u64),
         };
         let old_key = self.key;
-        self.key = RemoteKey(old_key.0 & !0xff | old_key.0.wrapping_add(1) & 0xff);
+        let key = RemoteKey(old_key.0 & !0xff | old_key.0.wrapping_add(1) & 0xff);
+        let start = match access.contains(Access::VIRTUAL_ADDRESS) {
+            true => memory.address,
+            false => iova::for_window(key.0, memory.address, len as u64)
+                .ok_or(PostError::OutOfAddresses)?,
+        };
+        self.key = key;
         Ok(Binding {
             old_key,
-            key: self.key,
+            key,
             kind: self.kind,
-            start: memory.address,
+            start,
             access: access & (writes | Access::REMOTE_READ),
             memory,
             region: PhantomData,
@@ -91,7 +99,8 @@ pub struct Binding<'r> {
 }
 
 impl Binding<'_> {
-    /// Lets peers name the first byte as 0, so that they learn no address.
+    /// Lets peers name the first byte as 0, for a protocol that needs that. An old handle to the
+    /// window can then reach the binding that has its key, 256 later.
     #[must_use]
     pub fn zero_based(self) -> Self {
         Self { start: 0, ..self }

@@ -29,7 +29,7 @@ pub type Decide = unsafe fn(Undecided);
 pub(super) struct Context {
     /// The table as it was.
     pub stock: sys::ibv_context_ops,
-    pub alloc_parent: crate::verbs::create::AllocParent,
+    pub alloc_parent: crate::verbs::domain::AllocParent,
     pub decide: Option<Decide>,
     pub windows: bool,
     trials: OnceLock<Trials>,

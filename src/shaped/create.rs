@@ -8,7 +8,7 @@ use std::vec::Vec;
 
 use super::{Register, context, locked, memory};
 use crate::verbs::Error;
-use crate::verbs::create::{parent_domain, thread_domain};
+use crate::verbs::domain::{parent_domain, thread_domain};
 use crate::verbs::handle::{Handle, api};
 use crate::verbs::sys::*;
 

@@ -30,7 +30,7 @@ impl Interpreter {
         unsafe {
             let cq = api.mlx5dv_create_cq(context, &mut request, &mut mlx5);
             let cq = Handle::own(cq.cast(), api.ibv_destroy_cq)
-                .ok_or_else(|| Error::last_pinning("mlx5dv_create_cq"))?;
+                .ok_or_else(|| Error::last("mlx5dv_create_cq"))?;
             let ring = ring_of(cq.raw(), 0)?;
             Ok(Self { cq, ring })
         }

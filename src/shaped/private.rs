@@ -30,8 +30,8 @@ impl PrivateIndex {
         // SAFETY: the scratch CQ is ours alone. It is a block from `calloc`, and is read within it.
         unsafe {
             let cq = api.ibv_create_cq(context, 1, none, none.cast(), 0);
-            let _scratch = Handle::own(cq, api.ibv_destroy_cq)
-                .ok_or_else(|| Error::last_pinning("ibv_create_cq"))?;
+            let _scratch =
+                Handle::own(cq, api.ibv_destroy_cq).ok_or_else(|| Error::last("ibv_create_cq"))?;
             let ring = ring_of(cq, 0)?;
             let fits = |&at: &usize| {
                 cq.byte_add(at - 4).cast::<[u32; 2]>().read() == [ring.cq_number, 0]

@@ -1,15 +1,23 @@
 //! What two QPs must tell each other.
 
-use core::borrow::Borrow;
 use std::net::Ipv6Addr;
 
-use super::error::matching;
-use super::{Device, Error, LinkLayer, QueuePair};
+use super::error::{in_range, matching};
+use super::{Device, Error, LinkLayer, RoceVersion};
 use crate::mlx5::MASK_24;
-use crate::{Doorbell, Transport};
 
 /// "ringbell address, format 1".
 const MAGIC: [u8; 4] = *b"RBA1";
+
+/// What `lid` holds on Ethernet, which has no LIDs. A peer that leaves it 0 says none of this.
+mod roce {
+    /// A multicast LID, which no port has.
+    pub const MARK: u16 = 0xfe00;
+    pub const V1: u16 = 1;
+    pub const V2: u16 = 2;
+    /// `queue_key`, which a connection does not need, holds the QP's ECE options.
+    pub const ECE: u16 = 4;
+}
 
 /// All that a peer needs in order to connect to a QP, or to send it datagrams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,7 +26,7 @@ pub struct Address {
     pub qp_number: u32,
     /// The sequence number of the first packet that it will send.
     pub first_psn: u32,
-    /// The key that datagrams to it must carry.
+    /// The key that datagrams to it must carry. RC on Ethernet may have its ECE options here.
     pub queue_key: u32,
     /// Its transport, as an `ibv_qp_type`.
     pub transport: u8,
@@ -28,7 +36,8 @@ pub struct Address {
     pub link_layer: LinkLayer,
     /// Whether its port needs a routing header on every packet.
     pub global: bool,
-    /// Its port's LID, on InfiniBand.
+    /// Its port's LID, on InfiniBand. On Ethernet it is 0, or holds the
+    /// [RoCE version](Self::roce_version).
     pub lid: u16,
     /// Its port's MTU in bytes.
     pub mtu: u16,
@@ -88,6 +97,35 @@ impl Address {
         })
     }
 
+    fn says(&self, flag: u16) -> bool {
+        self.link_layer == LinkLayer::Ethernet
+            && self.lid & 0xff00 == roce::MARK
+            && self.lid & flag != 0
+    }
+
+    /// The RoCE version of its GID, if it is on Ethernet and says.
+    pub fn roce_version(&self) -> Option<RoceVersion> {
+        let versions = [(roce::V1, RoceVersion::V1), (roce::V2, RoceVersion::V2)];
+        (versions.into_iter()).find_map(|(flag, version)| self.says(flag).then_some(version))
+    }
+
+    /// The options that it offers for enhanced connection establishment.
+    pub(super) fn ece(&self) -> Option<u32> {
+        self.says(roce::ECE).then_some(self.queue_key)
+    }
+
+    /// For an RC QP on Ethernet.
+    pub(super) fn offer_ece(&mut self, options: u32) {
+        (self.lid, self.queue_key) = (self.lid | roce::ECE, options);
+    }
+
+    pub(super) fn lower_mtu(&mut self, bytes: u32) -> Result<(), Error> {
+        in_range("mtu", bytes, 256, self.mtu.into())?;
+        matching(bytes.is_power_of_two(), "`mtu` must be a power of two")?;
+        self.mtu = bytes as u16;
+        Ok(())
+    }
+
     /// Checks that a QP at `self` can talk to one at `peer`.
     pub(super) fn check_peer(&self, peer: &Self) -> Result<(), Error> {
         matching(
@@ -106,6 +144,11 @@ impl Address {
             self.link_layer == peer.link_layer,
             "one port is InfiniBand and the other Ethernet: open devices on the same network",
         )?;
+        let versions = self.roce_version().zip(peer.roce_version());
+        matching(
+            versions.is_none_or(|(own, peer)| own == peer),
+            "one GID is RoCE v1 and the other RoCE v2: set `gid_index` to one of the same version",
+        )?;
         matching(
             self.gid.to_ipv4_mapped().is_some() == peer.gid.to_ipv4_mapped().is_some(),
             "one GID is IPv4 and the other IPv6: set `gid_index` to an address of the same family",
@@ -117,7 +160,7 @@ impl Device {
     /// The address of a QP of this device that was made with verbs calls, and has the `ibv_qp_type`
     /// `transport`. Its first sequence number and its queue key are 0: set them if the QP's are not.
     pub fn address_of(&self, qp_number: u32, transport: u32) -> Address {
-        let port = self.port();
+        let port = self.0.current_port();
         Address {
             qp_number,
             first_psn: 0,
@@ -126,20 +169,13 @@ impl Device {
             max_reads: self.0.limits.max_qp_rd_atom.clamp(0, 128) as u8,
             link_layer: port.link_layer,
             global: port.global,
-            lid: port.lid,
+            lid: match port.roce_version {
+                None => port.lid,
+                Some(RoceVersion::V1) => roce::MARK | roce::V1,
+                Some(RoceVersion::V2) => roce::MARK | roce::V2,
+            },
             mtu: port.mtu as u16,
             gid: port.gid,
-        }
-    }
-}
-
-impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
-    /// What to tell the peer.
-    pub fn address(&self) -> Address {
-        Address {
-            first_psn: self.first_psn,
-            queue_key: self.queue_key,
-            ..(self.parts.device).address_of(self.parts.number, T::QP_TYPE)
         }
     }
 }

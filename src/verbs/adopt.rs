@@ -6,12 +6,15 @@ use core::num::NonZeroU32;
 use std::hash::RandomState;
 use std::sync::Arc;
 
-use super::create::DomainParts;
 use super::error::matching;
 use super::handle::{Handle, Lines, expose};
-use super::member::{Closer, Member};
 use super::queue_pair::{QpParts, query};
-use super::{CompletionQueue, Device, Error, QueuePair, ReceiveQueue, SharedReceiveQueue, sys};
+use super::registers::Register;
+use super::roster::{Closer, Receives};
+use super::{
+    Address, CompletionQueue, Device, DoorbellKind, Error, Path, QueuePair, ReceiveQueue,
+    SharedReceiveQueue, sys,
+};
 use crate::mlx5::MASK_24;
 use crate::{AttachError, Doorbell, ReceiveRing, SendRing, Signalling, Transport};
 
@@ -27,6 +30,15 @@ pub struct Adoption<'q> {
     pub results_in_cqe: bool,
     #[doc(hidden)]
     pub _more: crate::more::More,
+}
+
+/// What a QP was created with.
+pub(super) struct Blueprint {
+    /// These are within the QP's own.
+    pub limits: sys::ibv_qp_cap,
+    pub register: Option<Register>,
+    /// All but its number and first sequence number.
+    pub address: Address,
 }
 
 pub(super) type Adopted<T, D> = (QueuePair<T, D>, Option<ReceiveQueue>);
@@ -54,7 +66,8 @@ impl Device {
     ///
     /// `doorbell` gets the QP's register and the size of a BlueFlame half, and says who else rings
     /// it: [`Doorbell::blueflame`] if nobody does, [`Doorbell::plain`] if other adopted QPs may,
-    /// or a reference to the `Doorbell` of the QP's thread domain.
+    /// or a reference to the `Doorbell` of the QP's thread domain. The size is 0 if libmlx5's
+    /// variables turn BlueFlame off.
     ///
     /// A QP that has not reached RTS refuses requests until [`connect`](QueuePair::connect) or
     /// [`refresh`](QueuePair::refresh). One made with `sq_sig_all` reports every request.
@@ -70,6 +83,7 @@ impl Device {
         adoption: Adoption<'_>,
         doorbell: impl FnOnce(*mut u8, usize) -> Result<D, AttachError>,
     ) -> Result<(QueuePair<T, D>, Option<ReceiveQueue>), Error> {
+        cq.free_closed();
         refuse_signatures("MLX5_QP_SIGNATURE")?;
         let handle = Handle::foreign(qp)?;
         // SAFETY: the caller vouches for the QP.
@@ -85,9 +99,25 @@ impl Device {
             results_in_cqe: adoption.results_in_cqe || signal_all,
             ..adoption
         };
-        // SAFETY: passed on to the caller.
+        let blueprint = Blueprint {
+            limits: initial.cap,
+            register: None,
+            address: self.address_of(0, T::QP_TYPE),
+        };
+        let allowed = self.0.registers.allow_blueflame();
+        let doorbell = |register, half_bytes| {
+            let doorbell = doorbell(register, if allowed { half_bytes } else { 0 })?;
+            let kind = match half_bytes {
+                _ if doorbell.borrow().has_blueflame() => DoorbellKind::BlueFlame,
+                _ if !allowed => DoorbellKind::TurnedOff,
+                0 => DoorbellKind::NoWriteCombining,
+                _ => DoorbellKind::NotAsked,
+            };
+            Ok((doorbell, kind))
+        };
+        // SAFETY: the caller vouches for the QP, and the limits are those that it reports.
         let (mut qp, receives) =
-            unsafe { self.take_over(handle, initial.cap, None, cq, adoption, doorbell) }?;
+            unsafe { self.take_over(handle, blueprint, cq, adoption, doorbell) }?;
         if signal_all {
             qp.set_signalling(Signalling::Every(NonZeroU32::MIN));
         }
@@ -98,16 +128,23 @@ impl Device {
     /// Attaches a QP of this device and of transport `T`. It refuses requests until made ready.
     ///
     /// # Safety
-    /// As for [`adopt_queue_pair`](Self::adopt_queue_pair), and `limits` are within the QP's.
+    /// As for [`adopt_queue_pair`](Self::adopt_queue_pair), and `blueprint` is true.
     pub(super) unsafe fn take_over<T: Transport, D: Borrow<Doorbell>>(
         &self,
         handle: Handle<sys::ibv_qp>,
-        limits: sys::ibv_qp_cap,
-        domain: Option<Arc<DomainParts>>,
+        blueprint: Blueprint,
         cq: &mut CompletionQueue,
         adoption: Adoption<'_>,
-        doorbell: impl FnOnce(*mut u8, usize) -> Result<D, AttachError>,
+        doorbell: impl FnOnce(*mut u8, usize) -> Result<(D, DoorbellKind), Error>,
     ) -> Result<Adopted<T, D>, Error> {
+        // Locals drop in reverse, and on a failure the QP must go before its register.
+        let Blueprint {
+            limits,
+            register,
+            address,
+        } = blueprint;
+        #[expect(clippy::redundant_locals, reason = "it sets the order of drops")]
+        let handle = handle;
         let Adoption {
             mut receive_cq,
             shared,
@@ -144,7 +181,7 @@ impl Device {
             mtu: match T::QP_TYPE {
                 // Verbs does not report the Ethernet MTU. The port drops what is above it.
                 sys::IBV_QPT_RAW_PACKET => (1 << 14) - 1,
-                _ => self.0.port.mtu,
+                _ => address.mtu.into(),
             },
             atomics: self.0.atomics(),
             results_in_cqe,
@@ -162,14 +199,15 @@ impl Device {
             first_index: 0,
             ..Default::default()
         };
-        let doorbell = doorbell(rings.bf.reg.cast(), rings.bf.size as usize)?;
+        let (doorbell, doorbell_kind) = doorbell(rings.bf.reg.cast(), rings.bf.size as usize)?;
         let parts = Arc::new(QpParts {
             handle,
             number: made.qp_num,
             send_storage: Lines::new(SendRing::lines(send_ring.blocks)),
             receive_storage: Lines::new(ReceiveRing::lines(receive_ring.entries)),
             shared: shared.map(|srq| srq.parts.clone()),
-            _domain: domain,
+            _register: register,
+            _counted: self.0.qps.clone(),
             _cqs: cqs,
             device: self.clone(),
         });
@@ -178,33 +216,35 @@ impl Device {
         // and completion queue that uses them keeps `parts`.
         let (mut core, receives) = unsafe {
             let core = (cq.core).attach_send(&send_ring, doorbell, parts.send_storage.lend())?;
-            let receiver = &mut receive_cq.as_deref_mut().unwrap_or(cq).core;
+            let receiver = receive_cq.as_deref_mut().unwrap_or(cq);
             let receives = match shared {
-                Some(srq) => receiver
-                    .attach_shared(parts.number, &srq.core)
-                    .map(|()| None),
+                Some(srq) => receiver.attach_shared(parts.number, srq).map(|()| None),
                 None if receive_ring.entries == 0 || only_sends::<T>() => Ok(None),
-                None => {
-                    (receiver.attach_receive(&receive_ring, parts.receive_storage.lend())).map(Some)
-                }
+                None => (receiver
+                    .core
+                    .attach_receive(&receive_ring, parts.receive_storage.lend()))
+                .map(Some),
             };
             (core, receives)
         };
         let receives =
             receives.inspect_err(|_| cq.core.detach_sender(parts.number, &mut |_| {}))?;
-        let closer = Closer::default();
-        let (has_receives, has_one_cq) =
-            (shared.is_some() || receives.is_some(), receive_cq.is_none());
-        for (cq, sends) in core::iter::once((cq, true)).chain(receive_cq.zip(Some(false))) {
-            let receives = has_receives && (has_one_cq || !sends);
-            cq.attached.push(Member {
-                key: parts.number,
-                sends,
-                receives,
-                shared: receives && shared.is_some(),
-                closed: closer.0.clone(),
-                _rings: parts.clone(),
-            });
+        let mut closer = Closer::new(self);
+        let source = match (shared, &receives) {
+            (Some(srq), _) => Receives::Shared(srq.parts.clone()),
+            (None, Some(_)) => Receives::Own,
+            (None, None) => Receives::Elsewhere,
+        };
+        let mut join = |cq: &CompletionQueue, queues| {
+            cq.roster
+                .add(&mut closer, parts.number, queues, parts.clone());
+        };
+        match receive_cq {
+            None => join(cq, (true, source)),
+            Some(receive_cq) => {
+                join(cq, (true, Receives::Elsewhere));
+                join(receive_cq, (false, source));
+            }
         }
 
         core.set_ready(false);
@@ -214,8 +254,13 @@ impl Device {
         });
         let qp = QueuePair {
             core,
-            first_psn: RandomState::new().hash_one(parts.number) as u32 & MASK_24,
-            queue_key: 0,
+            address: Address {
+                qp_number: parts.number,
+                first_psn: RandomState::new().hash_one(parts.number) as u32 & MASK_24,
+                ..address
+            },
+            doorbell_kind,
+            path: Path::default(),
             _scatters: None,
             parts,
             _closer: closer,

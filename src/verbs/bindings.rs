@@ -766,6 +766,9 @@ impl Default for ibv_ah_attr {
         }
     }
 }
+pub const IBV_SRQ_MAX_WR: ibv_srq_attr_mask = 1;
+pub const IBV_SRQ_LIMIT: ibv_srq_attr_mask = 2;
+pub type ibv_srq_attr_mask = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
 pub struct ibv_srq_attr {
@@ -1569,6 +1572,13 @@ impl Default for ibv_qp_ex {
     }
 }
 #[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct ibv_ece {
+    pub vendor_id: u32,
+    pub options: u32,
+    pub comp_mask: u32,
+}
+#[repr(C)]
 #[derive(Copy, Clone)]
 pub struct ibv_comp_channel {
     pub context: *mut ibv_context,
@@ -2012,6 +2022,9 @@ impl Default for ibv_cq_init_attr_ex {
         }
     }
 }
+pub const IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS: ibv_parent_domain_init_attr_mask = 1;
+pub const IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT: ibv_parent_domain_init_attr_mask = 2;
+pub type ibv_parent_domain_init_attr_mask = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct ibv_parent_domain_init_attr {
@@ -2872,6 +2885,12 @@ pub struct Api {
         flags: u32,
         entry_size: usize,
     ) -> ::core::ffi::c_int,
+    pub ibv_query_pkey: unsafe extern "C" fn(
+        context: *mut ibv_context,
+        port_num: u8,
+        index: ::core::ffi::c_int,
+        pkey: *mut __be16,
+    ) -> ::core::ffi::c_int,
     pub ibv_alloc_pd: unsafe extern "C" fn(context: *mut ibv_context) -> *mut ibv_pd,
     pub ibv_dealloc_pd: unsafe extern "C" fn(pd: *mut ibv_pd) -> ::core::ffi::c_int,
     pub ibv_reg_mr_iova2: unsafe extern "C" fn(
@@ -2912,6 +2931,11 @@ pub struct Api {
         pd: *mut ibv_pd,
         srq_init_attr: *mut ibv_srq_init_attr,
     ) -> *mut ibv_srq,
+    pub ibv_modify_srq: unsafe extern "C" fn(
+        srq: *mut ibv_srq,
+        srq_attr: *mut ibv_srq_attr,
+        srq_attr_mask: ::core::ffi::c_int,
+    ) -> ::core::ffi::c_int,
     pub ibv_query_srq:
         unsafe extern "C" fn(srq: *mut ibv_srq, srq_attr: *mut ibv_srq_attr) -> ::core::ffi::c_int,
     pub ibv_destroy_srq: unsafe extern "C" fn(srq: *mut ibv_srq) -> ::core::ffi::c_int,
@@ -2938,6 +2962,9 @@ pub struct Api {
         ah_attr: *mut ibv_ah_attr,
     ) -> ::core::ffi::c_int,
     pub ibv_destroy_ah: unsafe extern "C" fn(ah: *mut ibv_ah) -> ::core::ffi::c_int,
+    pub ibv_set_ece: unsafe extern "C" fn(qp: *mut ibv_qp, ece: *mut ibv_ece) -> ::core::ffi::c_int,
+    pub ibv_query_ece:
+        unsafe extern "C" fn(qp: *mut ibv_qp, ece: *mut ibv_ece) -> ::core::ffi::c_int,
     pub mlx5dv_create_cq: unsafe extern "C" fn(
         context: *mut ibv_context,
         cq_attr: *mut ibv_cq_init_attr_ex,
@@ -2964,6 +2991,13 @@ pub struct Api {
         clock_info: *mut mlx5dv_clock_info,
     ) -> ::core::ffi::c_int,
     pub mlx5dv_is_supported: unsafe extern "C" fn(device: *mut ibv_device) -> bool,
+    pub mlx5dv_devx_general_cmd: unsafe extern "C" fn(
+        context: *mut ibv_context,
+        in_: *const ::core::ffi::c_void,
+        inlen: usize,
+        out: *mut ::core::ffi::c_void,
+        outlen: usize,
+    ) -> ::core::ffi::c_int,
 }
 impl Api {
     pub unsafe fn new<P>(path: P) -> Result<Self, ::libloading::Error>
@@ -2994,6 +3028,7 @@ impl Api {
         let ibv_query_device = unsafe { __library.get(b"ibv_query_device\0") }.map(|sym| *sym)?;
         let ibv_query_port = unsafe { __library.get(b"ibv_query_port\0") }.map(|sym| *sym)?;
         let _ibv_query_gid_ex = unsafe { __library.get(b"_ibv_query_gid_ex\0") }.map(|sym| *sym)?;
+        let ibv_query_pkey = unsafe { __library.get(b"ibv_query_pkey\0") }.map(|sym| *sym)?;
         let ibv_alloc_pd = unsafe { __library.get(b"ibv_alloc_pd\0") }.map(|sym| *sym)?;
         let ibv_dealloc_pd = unsafe { __library.get(b"ibv_dealloc_pd\0") }.map(|sym| *sym)?;
         let ibv_reg_mr_iova2 = unsafe { __library.get(b"ibv_reg_mr_iova2\0") }.map(|sym| *sym)?;
@@ -3009,6 +3044,7 @@ impl Api {
         let ibv_get_cq_event = unsafe { __library.get(b"ibv_get_cq_event\0") }.map(|sym| *sym)?;
         let ibv_ack_cq_events = unsafe { __library.get(b"ibv_ack_cq_events\0") }.map(|sym| *sym)?;
         let ibv_create_srq = unsafe { __library.get(b"ibv_create_srq\0") }.map(|sym| *sym)?;
+        let ibv_modify_srq = unsafe { __library.get(b"ibv_modify_srq\0") }.map(|sym| *sym)?;
         let ibv_query_srq = unsafe { __library.get(b"ibv_query_srq\0") }.map(|sym| *sym)?;
         let ibv_destroy_srq = unsafe { __library.get(b"ibv_destroy_srq\0") }.map(|sym| *sym)?;
         let ibv_create_qp = unsafe { __library.get(b"ibv_create_qp\0") }.map(|sym| *sym)?;
@@ -3019,6 +3055,8 @@ impl Api {
         let ibv_init_ah_from_wc =
             unsafe { __library.get(b"ibv_init_ah_from_wc\0") }.map(|sym| *sym)?;
         let ibv_destroy_ah = unsafe { __library.get(b"ibv_destroy_ah\0") }.map(|sym| *sym)?;
+        let ibv_set_ece = unsafe { __library.get(b"ibv_set_ece\0") }.map(|sym| *sym)?;
+        let ibv_query_ece = unsafe { __library.get(b"ibv_query_ece\0") }.map(|sym| *sym)?;
         let mlx5dv_create_cq = unsafe { __library.get(b"mlx5dv_create_cq\0") }.map(|sym| *sym)?;
         let mlx5dv_create_qp = unsafe { __library.get(b"mlx5dv_create_qp\0") }.map(|sym| *sym)?;
         let mlx5dv_query_device =
@@ -3029,6 +3067,8 @@ impl Api {
             unsafe { __library.get(b"mlx5dv_get_clock_info\0") }.map(|sym| *sym)?;
         let mlx5dv_is_supported =
             unsafe { __library.get(b"mlx5dv_is_supported\0") }.map(|sym| *sym)?;
+        let mlx5dv_devx_general_cmd =
+            unsafe { __library.get(b"mlx5dv_devx_general_cmd\0") }.map(|sym| *sym)?;
         Ok(Api {
             __library,
             ibv_wc_status_str,
@@ -3042,6 +3082,7 @@ impl Api {
             ibv_query_device,
             ibv_query_port,
             _ibv_query_gid_ex,
+            ibv_query_pkey,
             ibv_alloc_pd,
             ibv_dealloc_pd,
             ibv_reg_mr_iova2,
@@ -3055,6 +3096,7 @@ impl Api {
             ibv_get_cq_event,
             ibv_ack_cq_events,
             ibv_create_srq,
+            ibv_modify_srq,
             ibv_query_srq,
             ibv_destroy_srq,
             ibv_create_qp,
@@ -3064,6 +3106,8 @@ impl Api {
             ibv_create_ah,
             ibv_init_ah_from_wc,
             ibv_destroy_ah,
+            ibv_set_ece,
+            ibv_query_ece,
             mlx5dv_create_cq,
             mlx5dv_create_qp,
             mlx5dv_query_device,
@@ -3071,6 +3115,7 @@ impl Api {
             mlx5dv_init_obj,
             mlx5dv_get_clock_info,
             mlx5dv_is_supported,
+            mlx5dv_devx_general_cmd,
         })
     }
     pub unsafe fn ibv_wc_status_str(&self, status: ibv_wc_status) -> *const ::core::ffi::c_char {
@@ -3129,6 +3174,15 @@ impl Api {
         entry_size: usize,
     ) -> ::core::ffi::c_int {
         unsafe { (self._ibv_query_gid_ex)(context, port_num, gid_index, entry, flags, entry_size) }
+    }
+    pub unsafe fn ibv_query_pkey(
+        &self,
+        context: *mut ibv_context,
+        port_num: u8,
+        index: ::core::ffi::c_int,
+        pkey: *mut __be16,
+    ) -> ::core::ffi::c_int {
+        unsafe { (self.ibv_query_pkey)(context, port_num, index, pkey) }
     }
     pub unsafe fn ibv_alloc_pd(&self, context: *mut ibv_context) -> *mut ibv_pd {
         unsafe { (self.ibv_alloc_pd)(context) }
@@ -3208,6 +3262,14 @@ impl Api {
     ) -> *mut ibv_srq {
         unsafe { (self.ibv_create_srq)(pd, srq_init_attr) }
     }
+    pub unsafe fn ibv_modify_srq(
+        &self,
+        srq: *mut ibv_srq,
+        srq_attr: *mut ibv_srq_attr,
+        srq_attr_mask: ::core::ffi::c_int,
+    ) -> ::core::ffi::c_int {
+        unsafe { (self.ibv_modify_srq)(srq, srq_attr, srq_attr_mask) }
+    }
     pub unsafe fn ibv_query_srq(
         &self,
         srq: *mut ibv_srq,
@@ -3261,6 +3323,12 @@ impl Api {
     pub unsafe fn ibv_destroy_ah(&self, ah: *mut ibv_ah) -> ::core::ffi::c_int {
         unsafe { (self.ibv_destroy_ah)(ah) }
     }
+    pub unsafe fn ibv_set_ece(&self, qp: *mut ibv_qp, ece: *mut ibv_ece) -> ::core::ffi::c_int {
+        unsafe { (self.ibv_set_ece)(qp, ece) }
+    }
+    pub unsafe fn ibv_query_ece(&self, qp: *mut ibv_qp, ece: *mut ibv_ece) -> ::core::ffi::c_int {
+        unsafe { (self.ibv_query_ece)(qp, ece) }
+    }
     pub unsafe fn mlx5dv_create_cq(
         &self,
         context: *mut ibv_context,
@@ -3308,5 +3376,15 @@ impl Api {
     }
     pub unsafe fn mlx5dv_is_supported(&self, device: *mut ibv_device) -> bool {
         unsafe { (self.mlx5dv_is_supported)(device) }
+    }
+    pub unsafe fn mlx5dv_devx_general_cmd(
+        &self,
+        context: *mut ibv_context,
+        in_: *const ::core::ffi::c_void,
+        inlen: usize,
+        out: *mut ::core::ffi::c_void,
+        outlen: usize,
+    ) -> ::core::ffi::c_int {
+        unsafe { (self.mlx5dv_devx_general_cmd)(context, in_, inlen, out, outlen) }
     }
 }

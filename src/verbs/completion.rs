@@ -1,15 +1,13 @@
 //! Completion queues that own their storage, and keep their QPs' rings alive.
 
 use core::fmt;
-use core::sync::atomic::Ordering::Acquire;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::vec::Vec;
 
 use super::channel::Channel;
 use super::error::in_range;
 use super::handle::{Handle, Lines, expose};
-use super::member::Member;
+use super::roster::Roster;
 use super::timestamps::Timestamps;
 use super::{Device, Error, SharedReceiveQueue, sys};
 use crate::{Capacity, Clock, CompletionRing, Outcome, Wake};
@@ -19,6 +17,12 @@ pub(super) struct CqParts {
     pub handle: Handle<sys::ibv_cq>,
     channel: Option<Channel>,
     pub device: Device,
+}
+
+impl Drop for CqParts {
+    fn drop(&mut self) {
+        self.device.0.keep_events();
+    }
 }
 
 /// What a completion queue offers besides polling. Fill it in with `..Default::default()`.
@@ -51,7 +55,8 @@ pub(super) fn create_cq(
         let cq = api.mlx5dv_create_cq(device.0.handle.raw(), &mut request, core::ptr::null_mut());
         Handle::own(cq.cast(), api.ibv_destroy_cq)
     };
-    handle.ok_or_else(|| Error::last_pinning("ibv_create_cq"))
+    let limit = "the device has reached its `max_cq`, or memory is short: share completion queues";
+    handle.ok_or_else(|| Error::last_pinning("ibv_create_cq", limit))
 }
 
 /// This also stops libmlx5 from removing a QP's entries when that is reset or destroyed.
@@ -85,7 +90,7 @@ pub struct CompletionQueue {
     storage: Lines,
     /// How many QPs `storage` has room for.
     room: usize,
-    pub(super) attached: Vec<Member>,
+    pub(super) roster: Arc<Roster>,
     pub(super) timestamps: Option<Timestamps>,
     pub(super) parts: Arc<CqParts>,
 }
@@ -151,17 +156,21 @@ impl CompletionQueue {
         let ring = unsafe { ring_of(handle.raw(), capacity) }?;
         let room = 8;
         let storage = Lines::new(CompletionRing::lines(room));
-        // SAFETY: libmlx5 described the ring. It, the table and the storage are all kept with the
-        // core, which is never given out.
+        let roster = Arc::<Roster>::default();
+        // SAFETY: libmlx5 described the ring. It, the table, the storage and the roster are all kept
+        // with the core, which is never given out.
         let core = unsafe {
-            crate::CompletionQueue::attach(&ring, device.0.regions_unbounded(), storage.lend())
-        }?;
+            let regions = device.0.regions_unbounded();
+            let mut core = crate::CompletionQueue::attach(&ring, regions, storage.lend())?;
+            core.set_owner(&*roster, &roster.closed_count);
+            core
+        };
         let device = device.clone();
         Ok(Self {
             core,
             storage,
             room,
-            attached: Vec::new(),
+            roster,
             timestamps: None,
             parts: Arc::new(CqParts {
                 handle,
@@ -248,41 +257,27 @@ impl CompletionQueue {
     /// `report` gets their completions that have not been polled, and a failure with
     /// [`Status::Abandoned`](crate::Status::Abandoned) for each request that is left.
     ///
-    /// Creating a QP here does the same but reports nothing, as `ibv_destroy_qp` would. It passes
-    /// over a QP until its completions from a shared receive queue have been polled.
+    /// Nothing is written to their buffers: a message that came inside its CQE is
+    /// [`Undelivered`](crate::Undelivered).
+    ///
+    /// Creating a QP here frees them too, and keeps their outcomes for this call. Polls still report
+    /// those of a shared receive queue, and the oldest of the rest once 65,536 are waiting.
     pub fn reap(&mut self, mut report: impl FnMut(Outcome)) {
-        self.reap_where(|_, _| true, &mut report);
-    }
-
-    fn reap_where(
-        &mut self,
-        wanted: impl Fn(&crate::CompletionQueue<'_>, &Member) -> bool,
-        report: &mut dyn FnMut(Outcome),
-    ) {
-        let mut index = 0;
-        while let Some(qp) = self.attached.get(index) {
-            if qp.closed.load(Acquire) && wanted(&self.core, qp) {
-                // If `report` panics, the QP is still listed and so still alive.
-                if qp.sends {
-                    self.core.detach_sender(qp.key, report);
-                }
-                if qp.receives {
-                    self.core.detach_receiver(qp.key, report);
-                }
-                self.attached.swap_remove(index);
-            } else {
-                index += 1;
-            }
+        self.free_closed();
+        while let Some(outcome) = self.roster.next_outcome() {
+            report(outcome);
         }
     }
 
-    /// Makes room for one more QP.
+    /// Frees the QPs that have been dropped, so that the device has room for another.
+    pub(super) fn free_closed(&mut self) {
+        self.roster.detach_closed(&mut self.core);
+    }
+
+    /// Makes room for one more member, which exists by now and may have a closed one's number.
     pub(super) fn prepare(&mut self) -> Result<(), Error> {
-        let loses_nothing = |core: &crate::CompletionQueue<'_>, qp: &Member| {
-            !qp.shared || !core.holds_receives_of(qp.key)
-        };
-        self.reap_where(loses_nothing, &mut |_| {});
-        if self.attached.len() == self.room {
+        self.free_closed();
+        if self.roster.len() == self.room {
             let larger = Lines::new(CompletionRing::lines(2 * self.room));
             // SAFETY: the storage is new, and replaces the old one, which the core lets go of.
             self.core.relocate(unsafe { larger.lend() })?;
@@ -291,9 +286,24 @@ impl CompletionQueue {
         Ok(())
     }
 
+    /// Has the receives under `key` come from `queue`. The caller then adds the member.
+    pub(super) fn attach_shared(
+        &mut self,
+        key: u32,
+        queue: &SharedReceiveQueue,
+    ) -> Result<(), crate::AttachError> {
+        (self.roster).attach_shared(&mut self.core, key, queue)
+    }
+
     /// Completions that QPs created from now on can reserve.
     pub fn unreserved(&self) -> u32 {
         self.core.unreserved()
+    }
+
+    /// The number by which an [`Event`](super::Event) names it.
+    pub fn id(&self) -> u32 {
+        // SAFETY: the queue is live, and this field never changes.
+        unsafe { (*self.as_raw()).handle }
     }
 
     /// The verbs object, for calls that ringbell does not wrap. Do not poll, arm or resize it.
@@ -304,10 +314,7 @@ impl CompletionQueue {
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
-        // A shared receive queue may live on. It gets its entries back, and may join another CQ.
-        for qp in self.attached.iter().filter(|qp| qp.shared && qp.receives) {
-            self.core.detach_receiver(qp.key, &mut |_| {});
-        }
+        self.roster.disband(&mut self.core);
     }
 }
 

@@ -2,10 +2,9 @@
 
 use core::borrow::Borrow;
 
-use super::error::{in_range, matching};
+use super::error::{matching, status};
 use super::handle::{Handle, expose};
-use super::queue_pair::query;
-use super::{Address, Device, Error, LinkLayer, QueuePair, sys};
+use super::{Address, Device, Error, LinkLayer, Path, QpState, QueuePair, sys};
 use crate::{Access, Connected, Destination, Doorbell, Transport, UD};
 
 /// The attributes that a QP must be given at each step, besides its state.
@@ -48,79 +47,80 @@ impl Masks {
     }
 }
 
-/// How packets reach a peer, and how long a reliable connection keeps trying. Fill it in with
-/// `..Default::default()`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Path {
-    /// The InfiniBand service level, or the Ethernet priority. 0 by default.
-    pub service_level: u8,
-    /// The routing header's traffic class: on RoCE v2, the DSCP and ECN bits. 0 by default.
-    pub traffic_class: u8,
-    /// The routing header's hop limit, 64 by default.
-    pub hop_limit: u8,
-    /// An acknowledgement is awaited for 4.096 us times 2 to this power, or for ever if it is 0.
-    /// The default is 14, which is 67 ms.
-    pub timeout: u8,
-    /// Retries after a timeout, at most and by default 7.
-    pub retries: u8,
-    /// Retries while the peer has no receive posted. 7, the default, means for ever.
-    pub receiver_retries: u8,
-    /// The `min_rnr_timer` code for how long the peer waits before such a retry. The default is
-    /// 12, which is 0.64 ms.
-    pub receiver_delay: u8,
-    #[doc(hidden)]
-    pub _more: crate::more::More,
-}
-
-impl Default for Path {
-    fn default() -> Self {
-        Self {
-            service_level: 0,
-            traffic_class: 0,
-            hop_limit: 64,
-            timeout: 14,
-            retries: 7,
-            receiver_retries: 7,
-            receiver_delay: 12,
-            _more: crate::more::More,
-        }
-    }
-}
-
 impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
     /// Takes a QP in RESET as far as it can go with no peer.
     pub(super) fn start(&mut self) -> Result<(), Error> {
         let device = &self.parts.device;
         let attributes = sys::ibv_qp_attr {
-            qkey: self.queue_key,
-            sq_psn: self.first_psn,
-            ..device.admission(T::RELIABLE)
+            qkey: self.address.queue_key,
+            sq_psn: self.address.first_psn,
+            ..device.admission(T::RELIABLE)?
         };
         let mask = Masks::of(T::QP_TYPE).to_init;
         (self.parts).modify("ibv_modify_qp to INIT", sys::IBV_QPS_INIT, attributes, mask)?;
         match T::QP_TYPE {
             sys::IBV_QPT_RAW_PACKET | sys::IBV_QPT_UD => self.finish(attributes),
-            #[cfg(feature = "dc")]
-            sys::IBV_QPT_DRIVER => self.finish(device.dc_attributes(&self.address())?),
+            sys::IBV_QPT_DRIVER => {
+                // It has no one peer, so it takes its own address for that.
+                self.finish(device.connection_attributes(
+                    &self.address,
+                    &self.address,
+                    &self.path,
+                )?)
+            }
             _ => Ok(()),
         }
     }
 
+    /// Puts the ECE options of a new RC QP on RoCE in its address, if the device has any. They turn
+    /// on such features as selective repeat, which both ends must agree on.
+    pub(super) fn offer_ece(&mut self) {
+        if T::QP_TYPE != sys::IBV_QPT_RC || self.address.link_layer != LinkLayer::Ethernet {
+            return;
+        }
+        let (api, mut offer) = (self.parts.device.0.api, sys::ibv_ece::default());
+        // SAFETY: the QP is live, and `offer` is writable.
+        if unsafe { api.ibv_query_ece(self.as_raw(), &mut offer) } == 0 && offer.options != 0 {
+            self.address.offer_ece(offer.options);
+        }
+    }
+
+    /// Uses ECE if both ends offer the same. Unequal offers would take a second round to settle.
+    fn accept_ece(&self, peer: &Address) -> Result<(), Error> {
+        const MELLANOX: u32 = 0x15b3;
+        let Some(options) = self.address.ece().filter(|&own| peer.ece() == Some(own)) else {
+            return Ok(());
+        };
+        let mut agreed = sys::ibv_ece {
+            vendor_id: MELLANOX,
+            options,
+            comp_mask: 0,
+        };
+        // SAFETY: the QP is live, and only its one owner modifies it.
+        let code = unsafe { (self.parts.device.0.api).ibv_set_ece(self.as_raw(), &mut agreed) };
+        status("ibv_set_ece", code)
+    }
+
     /// Connects a QP that has one peer.
     pub(super) fn connect_any(&mut self, peer: &Address, path: &Path) -> Result<(), Error> {
-        let attributes = (self.parts.device).connection_attributes(&self.address(), peer, path)?;
-        match query(&self.parts.device, &self.parts.handle)?.0.qp_state {
-            sys::IBV_QPS_RESET => self.start()?,
+        if !T::RELIABLE {
+            path.require_no_retries()?;
+        }
+        let attributes = (self.parts.device).connection_attributes(&self.address, peer, path)?;
+        match self.state()? {
+            QpState::Reset => self.start()?,
             state => matching(
-                state == sys::IBV_QPS_INIT,
-                "the QP has been connected already: create a new one for a new connection",
+                state == QpState::Init,
+                "the QP has been connected already, or has failed: create a new one for a new \
+                 connection",
             )?,
         }
+        self.accept_ece(peer)?;
         self.finish(attributes)
     }
 
     /// Goes from INIT to RTS.
-    fn finish(&mut self, attributes: sys::ibv_qp_attr) -> Result<(), Error> {
+    fn finish(&mut self, mut attributes: sys::ibv_qp_attr) -> Result<(), Error> {
         let Masks {
             to_receive,
             to_send,
@@ -132,12 +132,20 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
             attributes,
             to_receive,
         )?;
-        (self.parts).modify(
+        while let Err(error) = (self.parts).modify(
             "ibv_modify_qp to RTS",
             sys::IBV_QPS_RTS,
             attributes,
             to_send,
-        )?;
+        ) {
+            // Where firmware would not tell DC's own limit on READs, the kernel's refusal does.
+            let is_dc = T::QP_TYPE == sys::IBV_QPT_DRIVER;
+            if !is_dc || error.errno() != Some(libc::EINVAL) || attributes.max_rd_atomic <= 1 {
+                return Err(error);
+            }
+            attributes.max_rd_atomic /= 2;
+            self.address.max_reads = attributes.max_rd_atomic;
+        }
         self.core.set_ready(true);
         Ok(())
     }
@@ -145,18 +153,19 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
 
 impl Device {
     /// The port, and what peers may do, for a QP's move to INIT.
-    fn admission(&self, reliable: bool) -> sys::ibv_qp_attr {
+    fn admission(&self, reliable: bool) -> Result<sys::ibv_qp_attr, Error> {
         let mut rights = Access::REMOTE_WRITE;
         rights.set(Access::REMOTE_READ, reliable);
         rights.set(
             Access::REMOTE_ATOMIC,
             reliable && self.0.atomics().is_some(),
         );
-        sys::ibv_qp_attr {
+        Ok(sys::ibv_qp_attr {
             port_num: self.port().number,
+            pkey_index: self.0.pkey_index()?,
             qp_access_flags: rights.bits(),
             ..Default::default()
-        }
+        })
     }
 
     /// Takes a DC or XRC target to RTR, where it stays.
@@ -174,7 +183,7 @@ impl Device {
             target,
             "ibv_modify_qp to INIT",
             sys::IBV_QPS_INIT,
-            self.admission(true),
+            self.admission(true)?,
             mask,
         )?;
         modify(
@@ -195,11 +204,13 @@ impl Device {
         path: &Path,
     ) -> Result<sys::ibv_qp_attr, Error> {
         let route = self.route(own, peer, path)?;
-        in_range("timeout", path.timeout, 0, 31)?;
-        in_range("retries", path.retries, 0, 7)?;
-        in_range("receiver_retries", path.receiver_retries, 0, 7)?;
-        in_range("receiver_delay", path.receiver_delay, 0, 31)?;
-        let reads_at_once = self.0.limits.max_qp_init_rd_atom.clamp(0, 128) as u8;
+        path.check_retries()?;
+        let own_reads = self.0.limits.max_qp_init_rd_atom.clamp(0, 128) as u8;
+        // The NIC keeps a logarithm, which some kernels round up.
+        let reads_at_once = own_reads
+            .min(peer.max_reads)
+            .checked_ilog2()
+            .map_or(0, |log| 1 << log);
         Ok(sys::ibv_qp_attr {
             ah_attr: route,
             // 256 bytes is 1, and each doubling adds one.
@@ -208,7 +219,7 @@ impl Device {
             rq_psn: peer.first_psn,
             sq_psn: own.first_psn,
             max_dest_rd_atomic: own.max_reads,
-            max_rd_atomic: reads_at_once.min(peer.max_reads),
+            max_rd_atomic: reads_at_once,
             min_rnr_timer: path.receiver_delay,
             timeout: path.timeout,
             retry_cnt: path.retries,
@@ -232,41 +243,6 @@ impl Device {
             Ok(exposed.av.cast::<[u8; 48]>().read())
         }
     }
-
-    /// The route from a QP of this device at `own` to `peer`. It fails if the two cannot talk.
-    pub(super) fn route(
-        &self,
-        own: &Address,
-        peer: &Address,
-        path: &Path,
-    ) -> Result<sys::ibv_ah_attr, Error> {
-        let port = self.port();
-        own.check_peer(peer)?;
-        let ethernet = port.link_layer == LinkLayer::Ethernet;
-        in_range(
-            "service_level",
-            path.service_level,
-            0,
-            if ethernet { 7 } else { 15 },
-        )?;
-        let other_subnet = own.gid.octets()[..8] != peer.gid.octets()[..8];
-        Ok(sys::ibv_ah_attr {
-            grh: sys::ibv_global_route {
-                dgid: sys::ibv_gid {
-                    raw: peer.gid.octets(),
-                },
-                flow_label: 0,
-                sgid_index: port.gid_index,
-                hop_limit: path.hop_limit,
-                traffic_class: path.traffic_class,
-            },
-            dlid: peer.lid,
-            sl: path.service_level,
-            is_global: (own.global || peer.global || other_subnet).into(),
-            port_num: port.number,
-            ..Default::default()
-        })
-    }
 }
 
 impl<T: Connected, D: Borrow<Doorbell>> QueuePair<T, D> {
@@ -288,10 +264,12 @@ impl<D: Borrow<Doorbell>> QueuePair<UD, D> {
     }
 
     /// Prepares to send datagrams to `peer` on `path`. The result suits any datagram QP of this
-    /// device.
+    /// device, and refuses a datagram above the peer's MTU.
     pub fn destination_with(&self, peer: &Address, path: &Path) -> Result<Destination, Error> {
-        let route = self.parts.device.route(&self.address(), peer, path)?;
-        self.destination_on(route, peer.qp_number, peer.queue_key)
+        path.require_no_retries()?;
+        let route = self.parts.device.route(&self.address, peer, path)?;
+        let destination = self.destination_on(route, peer.qp_number, peer.queue_key)?;
+        Ok(destination.with_mtu(peer.mtu.into()))
     }
 
     pub(super) fn destination_on(

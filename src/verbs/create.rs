@@ -1,7 +1,6 @@
-//! Creating QPs, each on a doorbell register that is provably ours.
+//! Creating QPs.
 
 use core::borrow::Borrow;
-use core::cell::OnceCell;
 use core::fmt;
 use core::marker::PhantomData;
 use std::boxed::Box;
@@ -9,89 +8,17 @@ use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::adopt::{Adopted, only_sends, refuse_signatures};
+use super::adopt::{Adopted, Blueprint, only_sends, refuse_signatures};
 use super::error::{OTHER_DEVICE, in_range, matching};
-use super::handle::{Handle, api, extended};
-use super::internal::LocklessDomain;
+use super::handle::Handle;
 use super::{
-    Adoption, CompletionQueue, Device, Error, QueuePair, ReceiveQueue, SharedReceiveQueue, sys,
+    Address, Adoption, CompletionQueue, Device, Error, Path, QueuePair, ReceiveQueue,
+    SharedReceiveQueue, ThreadDomain, sys,
 };
 use crate::{AttachError, Doorbell, Transport, UD};
 
-/// Fields drop in order: each before what it depends on.
-pub(super) struct DomainParts {
-    parent: LocklessDomain,
-    device: Device,
-}
-
-/// # Safety
-/// The context is an open mlx5 device, and outlives the result.
-pub(crate) unsafe fn thread_domain(
-    context: *mut sys::ibv_context,
-) -> Result<Handle<sys::ibv_td>, Error> {
-    // SAFETY: every library that loads has these entries, and the handle gets its own destroy call.
-    unsafe {
-        let calls = (*extended(context))
-            .alloc_td
-            .zip((*extended(context)).dealloc_td);
-        let (alloc, dealloc) = calls.ok_or(Error::NoRegister(io::ErrorKind::Unsupported.into()))?;
-        Handle::own(alloc(context, &mut Default::default()), dealloc)
-            .ok_or_else(|| Error::NoRegister(io::Error::last_os_error()))
-    }
-}
-
-pub(crate) type AllocParent = Option<
-    unsafe extern "C" fn(
-        *mut sys::ibv_context,
-        *mut sys::ibv_parent_domain_init_attr,
-    ) -> *mut sys::ibv_pd,
->;
-
-/// # Safety
-/// Both domains are of one mlx5 device, and outlive the result.
-pub(crate) unsafe fn parent_domain(
-    alloc: AllocParent,
-    pd: *mut sys::ibv_pd,
-    td: *mut sys::ibv_td,
-) -> Result<Handle<sys::ibv_pd>, Error> {
-    let mut request = sys::ibv_parent_domain_init_attr {
-        pd,
-        td,
-        ..Default::default()
-    };
-    // SAFETY: as for `thread_domain`.
-    unsafe {
-        let context = (*pd).context;
-        let alloc = alloc.ok_or(Error::NoRegister(io::ErrorKind::Unsupported.into()))?;
-        Handle::own(alloc(context, &mut request), api()?.ibv_dealloc_pd)
-            .ok_or_else(|| Error::last("ibv_alloc_parent_domain"))
-    }
-}
-
-impl DomainParts {
-    fn new(device: &Device) -> Result<Arc<Self>, Error> {
-        // SAFETY: the result keeps the device, and drops its parts in order.
-        let parent = unsafe { LocklessDomain::new(device.as_raw()) }?;
-        let device = device.clone();
-        Ok(Arc::new(Self { parent, device }))
-    }
-}
-
-/// One BlueFlame register for many QPs of one thread.
-///
-/// A device has a limited number of registers, and by default each QP takes one. QPs created
-/// [in a thread domain](QueuePairBuilder::thread_domain) share one, and cannot leave the thread.
-pub struct ThreadDomain {
-    parts: Arc<DomainParts>,
-    /// libmlx5 reveals the register only through a QP.
-    doorbell: OnceCell<Rc<Doorbell>>,
-}
-
-impl fmt::Debug for ThreadDomain {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ThreadDomain").finish_non_exhaustive()
-    }
-}
+pub(super) const NO_MORE_QPS: &str = "the device has reached its `max_qp`, or memory is short: \
+    drop QPs and `reap` their completion queues, or use UD or DC, which need fewer";
 
 #[derive(Clone, Copy)]
 struct Shape {
@@ -99,6 +26,9 @@ struct Shape {
     blueflame: bool,
     scatter_to_cqe: Option<bool>,
     queue_key: u32,
+    mtu: Option<u32>,
+    max_reads: Option<u32>,
+    path: Path,
 }
 
 const ONLY_SENDS: &str = "a QP of this transport only sends: use `create_sender`";
@@ -112,7 +42,7 @@ pub struct QueuePairBuilder<'q, T, D = Doorbell> {
     device: &'q Device,
     shape: Shape,
     receive_cq: Option<&'q mut CompletionQueue>,
-    domain: Option<Arc<DomainParts>>,
+    domain: Option<&'q ThreadDomain>,
     hold: Hold<'q, D>,
     transport: PhantomData<T>,
 }
@@ -135,20 +65,15 @@ impl Device {
                 blueflame: true,
                 scatter_to_cqe: None,
                 queue_key: 0x1111_1111,
+                mtu: None,
+                max_reads: None,
+                path: Path::default(),
             },
             receive_cq: None,
             domain: None,
             hold: Box::new(|doorbell| doorbell),
             transport: PhantomData,
         }
-    }
-
-    /// Reserves a BlueFlame register for several QPs to share.
-    pub fn thread_domain(&self) -> Result<ThreadDomain, Error> {
-        Ok(ThreadDomain {
-            parts: DomainParts::new(self)?,
-            doorbell: OnceCell::new(),
-        })
     }
 }
 
@@ -159,14 +84,15 @@ impl<'q, T> QueuePairBuilder<'q, T> {
             device: self.device,
             shape: self.shape,
             receive_cq: self.receive_cq,
-            domain: Some(domain.parts.clone()),
-            hold: Box::new(|first| domain.doorbell.get_or_init(|| Rc::new(first)).clone()),
+            domain: Some(domain),
+            hold: Box::new(|own| domain.share(own)),
             transport: PhantomData,
         }
     }
 
     /// Whether the QP takes a register of its own and sends lone requests by BlueFlame, as it does
-    /// by default. Without, any number of QPs ring shared registers from any thread.
+    /// by default wherever it can: [`doorbell_kind`](QueuePair::doorbell_kind) tells. Without, it
+    /// rings a register that any number of QPs and threads share.
     pub fn blueflame(mut self, on: bool) -> Self {
         self.shape.blueflame = on;
         self
@@ -181,7 +107,31 @@ impl<D> QueuePairBuilder<'_, UD, D> {
     }
 }
 
+#[cfg(feature = "dc")]
+impl<D> QueuePairBuilder<'_, crate::DC, D> {
+    /// The service level, timeout and retries of all its requests. The NIC keeps those in the QP,
+    /// so a destination cannot choose others.
+    pub fn path(mut self, path: &Path) -> Self {
+        self.shape.path = *path;
+        self
+    }
+}
+
 impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
+    /// The most payload bytes in a packet: a power of two from 256 to the port's MTU, which is the
+    /// default. A connection takes the smaller of its two ends'.
+    pub fn mtu(mut self, bytes: u32) -> Self {
+        self.shape.mtu = Some(bytes);
+        self
+    }
+
+    /// How many READs and atomics it answers at once, or on DC has in flight: a power of two, and by
+    /// default all that the device allows.
+    pub fn max_reads(mut self, reads: u32) -> Self {
+        self.shape.max_reads = Some(reads);
+        self
+    }
+
     /// The most send requests outstanding at once, 128 by default.
     pub fn send_depth(mut self, requests: u32) -> Self {
         self.shape.limits.max_send_wr = requests;
@@ -287,6 +237,10 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
         cq: &mut CompletionQueue,
         shared: Option<&SharedReceiveQueue>,
     ) -> Result<Adopted<T, D>, Error> {
+        cq.free_closed();
+        if let Some(cq) = &mut self.receive_cq {
+            cq.free_closed();
+        }
         refuse_signatures("MLX5_QP_SIGNATURE")?;
         let (device, shape) = (self.device, self.shape);
         match T::QP_TYPE {
@@ -315,7 +269,7 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
             Some(&cq.parts.device),
             Some(&receive_cq.parts.device),
             shared.map(|srq| &srq.parts.device),
-            self.domain.as_ref().map(|domain| &domain.device),
+            self.domain.map(|domain| &domain.device),
         ];
         for owner in owners.into_iter().flatten() {
             matching(Arc::ptr_eq(&device.0, &owner.0), OTHER_DEVICE)?;
@@ -325,20 +279,12 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
             cq.timestamps == receive_cq.timestamps,
             "a QP has one clock: ask for timestamps on both of its completion queues, or on neither",
         )?;
-        if self.domain.is_none() && shape.blueflame {
-            self.domain = Some(DomainParts::new(device)?);
-        }
-        // Only on a device that we opened is libmlx5 sure to ring no register itself.
-        matching(
-            self.domain.is_some() || !device.0.handle.is_foreign(),
-            "on an adopted device libmlx5 may be copying to the shared doorbell registers: leave \
-             BlueFlame on, or use a thread domain",
-        )?;
+        let address = shape.address::<T>(device)?;
+        let register = match self.domain {
+            Some(domain) => domain.register.clone(),
+            None => device.choose_register(shape.blueflame),
+        };
 
-        let pd = self
-            .domain
-            .as_ref()
-            .map_or(device.as_raw(), |domain| domain.parent.as_raw());
         let mut request = sys::ibv_qp_init_attr_ex {
             send_cq: cq.as_raw(),
             recv_cq: receive_cq.as_raw(),
@@ -346,7 +292,7 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
             cap: shape.limits,
             qp_type: T::QP_TYPE,
             comp_mask: sys::IBV_QP_INIT_ATTR_PD | sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
-            pd,
+            pd: register.pd(device),
             // These only size the ring, which is otherwise tripled to allow for window binds. An
             // atomic fits the one block that a WRITE takes.
             send_ops_flags: u64::from(if T::DATAGRAM {
@@ -357,18 +303,27 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
             ..Default::default()
         };
         let (scatter_to_cqe, by_default) = device.0.scatter.decide(shape.scatter_to_cqe);
-        let handle = create_qp(device, &mut request, scatter_to_cqe)?;
+        let handle =
+            create_qp(device, &mut request, scatter_to_cqe).map_err(|error| match error {
+                Error::MemoryLock { .. } | Error::Exhausted { .. } if register.is_hopeless() => {
+                    Error::NoRegister(io::ErrorKind::OutOfMemory.into())
+                }
+                error => error,
+            })?;
 
-        let limits = sys::ibv_qp_cap {
-            max_inline_data: request.cap.max_inline_data,
-            ..shape.limits
+        let blueprint = Blueprint {
+            limits: sys::ibv_qp_cap {
+                max_inline_data: request.cap.max_inline_data,
+                ..shape.limits
+            },
+            register: Some(register.clone()),
+            address,
         };
-        let exclusive = self.domain.is_some();
-        let doorbell = |register, half_bytes| {
-            // SAFETY: the QP keeps the register mapped. In a thread domain it is rung only through
-            // the one `Doorbell` that `hold` keeps. Outside, every QP on it rings plainly.
-            unsafe { Doorbell::blueflame(register, if exclusive { half_bytes } else { 0 }) }
-                .map(self.hold)
+        let doorbell = |at, half_bytes| {
+            // SAFETY: the QP was made in the register's domain, and keeps its doorbell. In a thread
+            // domain `hold` gives every QP the same one.
+            let (doorbell, kind) = unsafe { register.doorbell(device, at, half_bytes) }?;
+            Ok(((self.hold)(doorbell), kind))
         };
         let adoption = Adoption {
             receive_cq: self.receive_cq,
@@ -378,12 +333,51 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
         };
         // SAFETY: the QP is new and ours alone, and was created with these limits.
         let (mut qp, receives) =
-            unsafe { device.take_over(handle, limits, self.domain, cq, adoption, doorbell) }?;
-        qp.queue_key = shape.queue_key;
+            unsafe { device.take_over(handle, blueprint, cq, adoption, doorbell) }?;
+        qp.path = shape.path;
+        qp.offer_ece();
         // The NIC never puts a datagram in its CQE.
         qp._scatters = by_default.filter(|_| !T::DATAGRAM);
         qp.start()?;
         Ok((qp, receives))
+    }
+}
+
+impl Shape {
+    /// The address of the QP, but for its number and first sequence number.
+    fn address<T: Transport>(&self, device: &Device) -> Result<Address, Error> {
+        let mut address = device.address_of(0, T::QP_TYPE);
+        address.queue_key = self.queue_key;
+        if let Some(mtu) = self.mtu {
+            if T::QP_TYPE == sys::IBV_QPT_RAW_PACKET {
+                let because = "a frame is as long as the network interface allows";
+                return Err(Error::NoEffect {
+                    setting: "mtu",
+                    because,
+                });
+            }
+            address.lower_mtu(mtu)?;
+        }
+        #[cfg(feature = "dc")]
+        if T::QP_TYPE == sys::IBV_QPT_DRIVER {
+            address.max_reads = device.dc_reads();
+        }
+        if let Some(reads) = self.max_reads {
+            if !matches!(T::QP_TYPE, sys::IBV_QPT_RC | sys::IBV_QPT_DRIVER) {
+                let because = "only RC and DC QPs have it";
+                return Err(Error::NoEffect {
+                    setting: "max_reads",
+                    because,
+                });
+            }
+            in_range("max_reads", reads, 1, address.max_reads.into())?;
+            matching(
+                reads.is_power_of_two(),
+                "`max_reads` must be a power of two",
+            )?;
+            address.max_reads = reads as u8;
+        }
+        Ok(address)
     }
 }
 
@@ -426,8 +420,8 @@ fn create_qp(
             api.ibv_destroy_qp,
         )
     };
-    handle.ok_or_else(|| match Error::last_pinning("mlx5dv_create_qp") {
-        Error::Call { error, .. } if error.raw_os_error() == Some(libc::EINVAL) => Error::Mismatch(
+    handle.ok_or_else(|| match device.qp_refusal("mlx5dv_create_qp") {
+        error if error.errno() == Some(libc::EINVAL) => Error::Mismatch(
             "the device refused the QP's limits: lower `max_inline`, `send_slices` or the depths",
         ),
         #[cfg(feature = "dc")]
@@ -436,6 +430,18 @@ fn create_qp(
         other if request.qp_type == sys::IBV_QPT_RAW_PACKET => super::frames::refusal(other),
         other => other,
     })
+}
+
+impl Device {
+    /// The error of a call that has just failed to create a QP.
+    pub(super) fn qp_refusal(&self, call: &'static str) -> Error {
+        // Both limits give ENOMEM. Other processes have QPs too, so ours need not reach `max_qp`.
+        let has_many = Arc::strong_count(&self.0.qps) > self.0.limits.max_qp as usize / 2;
+        match has_many {
+            true => Error::last(call).if_exhausted(NO_MORE_QPS),
+            false => Error::last_pinning(call, NO_MORE_QPS),
+        }
+    }
 }
 
 impl<T, D> fmt::Debug for QueuePairBuilder<'_, T, D> {

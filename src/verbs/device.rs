@@ -7,9 +7,12 @@ use std::sync::{Arc, Mutex, Weak};
 use std::vec::Vec;
 
 use super::error::{OTHER_DEVICE, in_range, matching, status};
+use super::events::Events;
 use super::handle::{Handle, Lines, api};
 use super::loopback::Loopback;
+use super::registers::Registers;
 use super::scatter::ScatterPolicy;
+use super::window::Windows;
 use super::{Error, Port, sys};
 use crate::{AtomicOrder, RegionTable};
 
@@ -25,6 +28,12 @@ pub struct DeviceOptions {
     pub gid_index: Option<u8>,
     /// How many writable host regions may exist at once, 16,384 by default.
     pub max_regions: u32,
+    /// The InfiniBand partition, such as `0x8001`. Without the top bit, limited membership will do.
+    /// The default is a full member: of the first entry's partition, of the default one, or of any.
+    pub pkey: Option<u16>,
+    /// How many QPs at once get a BlueFlame register of their own, 16 by default. Later ones share
+    /// registers, without BlueFlame. All processes draw on the NIC's few hundred or thousand.
+    pub max_registers: u32,
     #[doc(hidden)]
     pub _more: crate::more::More,
 }
@@ -36,6 +45,8 @@ impl Default for DeviceOptions {
             port: 1,
             gid_index: None,
             max_regions: 1 << 14,
+            pkey: None,
+            max_registers: 16,
             _more: crate::more::More,
         }
     }
@@ -51,8 +62,13 @@ pub(super) struct Context {
     pub name: String,
     pub limits: sys::ibv_device_attr,
     pub port: Port,
-    /// Held while reading asynchronous events, so that one closing QP does not take another's.
-    pub events: Mutex<()>,
+    /// `port`, as it was last seen.
+    pub latest_port: Mutex<Port>,
+    pub events: Events,
+    pub registers: Registers,
+    pub windows: Windows,
+    /// Each QP holds a clone.
+    pub qps: Arc<()>,
     pub scatter: ScatterPolicy,
     pub loopback: Mutex<Weak<Mutex<Option<Loopback>>>>,
     pub regions: RegionTable<'static>,
@@ -197,12 +213,16 @@ impl Device {
             (name, port)
         };
         let storage = Lines::new(RegionTable::lines(options.max_regions as usize));
-        Ok(Self(Arc::new(Context {
+        let context = Context {
             api,
             name,
             limits,
             port,
-            events: Mutex::new(()),
+            latest_port: Mutex::new(port),
+            events: Events::default(),
+            registers: Registers::new(options.max_registers),
+            windows: Windows::default(),
+            qps: Arc::default(),
             scatter: ScatterPolicy::default(),
             loopback: Mutex::default(),
             // SAFETY: the storage is new, and is dropped together with the table.
@@ -210,7 +230,11 @@ impl Device {
             _region_storage: storage,
             pd,
             handle,
-        })))
+        };
+        if !context.handle.is_foreign() {
+            context.become_event_reader()?;
+        }
+        Ok(Self(Arc::new(context)))
     }
 
     /// The device's name, such as `mlx5_0`.
@@ -240,8 +264,8 @@ impl Device {
         &self.0.regions
     }
 
-    /// The protection domain, for verbs calls that ringbell does not wrap. Do not read asynchronous
-    /// events unless the device was [adopted](Self::adopt): closing a QP waits for one.
+    /// The protection domain, for verbs calls that ringbell does not wrap. Unless the device was
+    /// [adopted](Self::adopt), read asynchronous events only with [`next_event`](Self::next_event).
     pub fn as_raw(&self) -> *mut sys::ibv_pd {
         self.0.pd.raw()
     }

@@ -1,29 +1,29 @@
 //! Registering memory that the CPU must not touch, such as a GPU's.
 
-use core::ffi::c_int;
+use core::ffi::{c_int, c_uint};
 use core::fmt;
 use core::ops::Deref;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use super::error::{in_range, matching};
-use super::handle::Handle;
+use super::handle::{Handle, locked};
 use super::loopback::Loopback;
-use super::region::{nic_rights, page_size, registration_of};
+use super::mapping::page_size;
+use super::registered::{NO_MORE_REGIONS, Registered, completed};
 use super::{Device, Error, sys};
 use crate::{Access, DeviceMemory};
 
 /// Registered device memory. It has the methods of [`ringbell::Region`](crate::Region), less those
 /// that touch its bytes.
 ///
-/// Dropping it deregisters the memory. First finish the requests that name it.
+/// Dropping it deregisters the memory. A request or a peer that still names it fails.
 pub struct DeviceRegion {
     view: crate::Region<'static, DeviceMemory>,
-    handle: Handle<sys::ibv_mr>,
+    registered: Registered,
     /// One for all of a device's regions, which keep it alive.
     loopback: Arc<Mutex<Option<Loopback>>>,
-    device: Device,
 }
 
 type RegisterDmaBuf =
@@ -52,10 +52,12 @@ fn size_of_file(fd: BorrowedFd<'_>) -> Option<u64> {
 }
 
 impl Device {
-    /// Registers `len` bytes of a dma-buf, from `offset` on. Requests know the first as `address`,
-    /// which has the same place in a host page as `offset`: pass the device pointer, or `offset`.
+    /// Registers `len` bytes of a dma-buf, from `offset` on. `address` stands for the first as a
+    /// pointer does for host memory, and has the same place in a host page as `offset`: pass the
+    /// device pointer, or `offset`. With [`Access::VIRTUAL_ADDRESS`] it is the region's address.
     ///
-    /// The kernel keeps the buffer alive, so `fd` may be closed at once.
+    /// The kernel keeps the buffer alive, so `fd` may be closed at once. It allows no windows on a
+    /// dma-buf, so the region does not get [`Access::WINDOWS`], and a binding to it is refused.
     pub fn register_dma_buf(
         &self,
         fd: BorrowedFd<'_>,
@@ -72,18 +74,18 @@ impl Device {
             let end = offset.saturating_add(len as u64);
             in_range("the region's end within the dma-buf", end, 1, size)?;
         }
-        self.register_on_device(address, len, access, |rights| {
-            self.try_dma_buf(fd.as_raw_fd(), offset, len, address, rights)
+        let access = access.difference(Access::WINDOWS);
+        self.register_on_device(access, || {
+            self.register_with((address, len), access, |address, flags| {
+                self.try_dma_buf(fd.as_raw_fd(), offset, len, address, flags)
+            })
         })
     }
 
     /// Whether rdma-core, the kernel and this device can all register dma-bufs.
     pub fn supports_dma_buf(&self) -> bool {
         // Only a kernel that has the call gets as far as refusing the descriptor.
-        matches!(
-            self.try_dma_buf(-1, 0, 1, 0, Access::empty()),
-            Err(Error::Call { error, .. }) if error.raw_os_error() == Some(libc::EBADF)
-        )
+        (self.try_dma_buf(-1, 0, 1, 0, 0)).is_err_and(|error| error.errno() == Some(libc::EBADF))
     }
 
     fn try_dma_buf(
@@ -92,17 +94,17 @@ impl Device {
         offset: u64,
         len: usize,
         address: u64,
-        rights: Access,
+        flags: c_uint,
     ) -> Result<Handle<sys::ibv_mr>, Error> {
-        let (register, rights) = (dma_buf_call()?, rights.bits() as c_int);
+        let register = dma_buf_call()?;
         // SAFETY: the domain is live, the kernel checks the rest, and the region is ours alone.
         let handle = unsafe {
-            let region = register(self.0.pd.raw(), offset, len, address, fd, rights);
+            let region = register(self.0.pd.raw(), offset, len, address, fd, flags as c_int);
             Handle::own(region, self.0.api.ibv_dereg_mr)
         };
         handle.ok_or_else(|| match io::Error::last_os_error().raw_os_error() {
             Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT) => Error::NoDmaBuf,
-            _ => Error::last("ibv_reg_dmabuf_mr"),
+            _ => Error::last("ibv_reg_dmabuf_mr").if_exhausted(NO_MORE_REGIONS),
         })
     }
 
@@ -117,38 +119,31 @@ impl Device {
         access: Access,
     ) -> Result<DeviceRegion, Error> {
         let start = core::ptr::without_provenance_mut(address as usize);
-        self.register_on_device(address, len, access, |rights| {
-            // SAFETY: passed on to the caller.
-            unsafe { self.register_range(start, len, rights) }
+        // SAFETY: the caller keeps the range until the region drops.
+        self.register_on_device(access, || unsafe {
+            self.register_range(start, len, access)
         })
     }
 
     fn register_on_device(
         &self,
-        address: u64,
-        len: usize,
         access: Access,
-        register: impl FnOnce(Access) -> Result<Handle<sys::ibv_mr>, Error>,
+        register: impl FnOnce() -> Result<Registered, Error>,
     ) -> Result<DeviceRegion, Error> {
-        self.check_len(len)?;
-        in_range("a region's address", address, 0, u64::MAX - len as u64)?;
-        let rights = nic_rights(access);
-        let handle = match rights.contains(Access::LOCAL_WRITE) {
-            true => self.0.scatter.admit(|| register(rights)),
-            false => register(rights),
+        let registered = match completed(access)?.contains(Access::LOCAL_WRITE) {
+            true => self.0.scatter.admit(register),
+            false => register(),
         }?;
         // SAFETY: the registration is true, and lasts as long as the view.
-        let view =
-            unsafe { crate::Region::device(registration_of(&handle, address, len, rights)) }?;
+        let view = unsafe { crate::Region::device(registered.registration) }?;
 
-        let mut shared = (self.0.loopback.lock()).unwrap_or_else(PoisonError::into_inner);
+        let mut shared = locked(&self.0.loopback);
         let loopback = shared.upgrade().unwrap_or_default();
         *shared = Arc::downgrade(&loopback);
         Ok(DeviceRegion {
             view,
-            handle,
+            registered,
             loopback,
-            device: self.clone(),
         })
     }
 }
@@ -159,25 +154,35 @@ impl DeviceRegion {
     /// creates a QP.
     pub fn flush(&self) -> Result<(), Error> {
         let byte = (self.slice(..1)).map_err(|error| Error::Flush(io::Error::other(error)))?;
-        let mut kept = self.loopback.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut kept = locked(&self.loopback);
         let mut loopback = kept
             .take()
-            .map_or_else(|| Loopback::new(&self.device), Ok)?;
+            .map_or_else(|| Loopback::new(&self.registered.device), Ok)?;
         // A QP that fails is dropped, and the next call starts afresh.
         loopback.read(byte)?;
         *kept = Some(loopback);
         Ok(())
     }
 
-    /// Deregisters the memory, and says whether the NIC has surely let go of it.
-    #[cfg(feature = "cuda")]
-    pub(crate) fn close(self) -> bool {
-        self.handle.close()
+    /// As dropping it, but if the NIC refuses to let go, the region comes back with the error.
+    #[expect(clippy::result_large_err, reason = "the region must not be lost")]
+    pub fn deregister(mut self) -> Result<(), (Error, Self)> {
+        self.try_deregister().map_err(|error| (error, self))
+    }
+
+    #[cfg(feature = "capi-all")]
+    pub(crate) fn device(&self) -> &Device {
+        &self.registered.device
+    }
+
+    /// After it has worked, the region may only be dropped.
+    pub(crate) fn try_deregister(&mut self) -> Result<(), Error> {
+        self.registered.deregister()
     }
 
     /// The verbs object, for calls that ringbell does not wrap.
     pub fn as_raw(&self) -> *mut sys::ibv_mr {
-        self.handle.raw()
+        self.registered.as_raw()
     }
 }
 

@@ -61,6 +61,52 @@ pub enum Error {
         /// The port's number.
         port: u8,
     },
+    /// The GID that the device was opened with has left the port's table.
+    #[error(
+        "{device} no longer has the GID {gid}: bring its network interface up with that address, \
+         or open the device again"
+    )]
+    GidGone {
+        /// The device's name.
+        device: String,
+        /// The address that it had.
+        gid: std::net::IpAddr,
+    },
+    /// The port is no member of the partition that was asked for, or of any.
+    #[error(
+        "port {port} of {device} lacks the P_Key: set `pkey` to one of {found:04x?} (hexadecimal), \
+         or have the subnet manager add it"
+    )]
+    NoPkey {
+        /// The device's name.
+        device: String,
+        /// The port's number.
+        port: u8,
+        /// The P_Keys that it has.
+        found: Vec<u16>,
+    },
+    /// The device or the process has reached a limit.
+    #[error("{call} failed because {limit}")]
+    Exhausted {
+        /// The call.
+        call: &'static str,
+        /// The limit, and what to do about it.
+        limit: &'static str,
+    },
+    /// A setting was refused, since it would have been ignored.
+    #[error("`{setting}` cannot take effect: {because}")]
+    NoEffect {
+        /// Its name.
+        setting: &'static str,
+        /// Why not, and what to do.
+        because: &'static str,
+    },
+    /// The device refused to deregister a region.
+    #[error(
+        "the NIC can still reach the region, since ibv_dereg_mr failed ({0}): close any window \
+         that was bound to it through verbs, and until then do not reuse its memory"
+    )]
+    StillRegistered(io::Error),
     /// Memory could not be pinned, and the process has a limit on locked memory.
     #[error(
         "{call} could not pin memory, and this process may lock only {limit} bytes in all: raise \
@@ -87,8 +133,8 @@ pub enum Error {
     },
     /// The device has run out of doorbell registers.
     #[error(
-        "no doorbell register is left for a new thread domain ({0}): share one `ThreadDomain` \
-         among each thread's QPs, or create them with `blueflame(false)`"
+        "no doorbell register is left ({0}): use fewer thread domains, lower `max_registers` in \
+         the NIC's other users, or raise its firmware's PF_LOG_BAR_SIZE with mlxconfig"
     )]
     NoRegister(io::Error),
     /// rdma-core, the kernel or the device cannot register dma-bufs.
@@ -137,27 +183,54 @@ impl Error {
     /// The error of a call that has just set `errno`.
     pub(crate) fn last(call: &'static str) -> Self {
         let error = io::Error::last_os_error();
+        if error.raw_os_error() == Some(libc::EMFILE) {
+            let limit = "the process has no more file descriptors: raise `ulimit -n`";
+            return Self::Exhausted { call, limit };
+        }
         Self::Call { call, error }
     }
 
-    /// As [`last`](Self::last), for a call that pins memory.
-    pub(crate) fn last_pinning(call: &'static str) -> Self {
-        let error = io::Error::last_os_error();
-        let mut limit = libc::rlimit {
-            rlim_cur: libc::RLIM_INFINITY,
-            rlim_max: libc::RLIM_INFINITY,
-        };
-        // SAFETY: `limit` is writable. On failure it stays unlimited.
-        unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
-        // The kernel answers EPERM to a limit of 0, and ENOMEM to one that is exceeded.
-        match (error.raw_os_error(), limit.rlim_cur) {
-            (_, libc::RLIM_INFINITY) => Self::Call { call, error },
-            (Some(libc::ENOMEM), limit) | (Some(libc::EPERM), limit @ 0) => {
-                Self::MemoryLock { call, limit }
-            }
-            _ => Self::Call { call, error },
+    /// The `errno` of a failed call.
+    pub(crate) fn errno(&self) -> Option<i32> {
+        match self {
+            Self::Call { error, .. } => error.raw_os_error(),
+            _ => None,
         }
     }
+
+    /// Names `limit` as the cause, if the call ran out of something. Firmware's "limits exceeded"
+    /// is `ENOMEM`, and its "no resources" `EAGAIN`.
+    pub(crate) fn if_exhausted(self, limit: &'static str) -> Self {
+        match (&self, self.errno()) {
+            (Self::Call { call, .. }, Some(libc::ENOMEM | libc::EAGAIN | libc::ENOSPC)) => {
+                Self::Exhausted { call, limit }
+            }
+            _ => self,
+        }
+    }
+
+    /// As [`last`](Self::last), for a call that pins memory and may meet the device's `limit`.
+    pub(crate) fn last_pinning(call: &'static str, limit: &'static str) -> Self {
+        let error = Self::last(call);
+        // The kernel answers EPERM to a memlock limit of 0, and ENOMEM to one that is exceeded.
+        match (error.errno(), memlock_limit()) {
+            (Some(libc::ENOMEM), Some(limit)) | (Some(libc::EPERM), Some(limit @ 0)) => {
+                Self::MemoryLock { call, limit }
+            }
+            _ => error.if_exhausted(limit),
+        }
+    }
+}
+
+/// `RLIMIT_MEMLOCK`, if there is one.
+fn memlock_limit() -> Option<u64> {
+    let mut limit = libc::rlimit {
+        rlim_cur: libc::RLIM_INFINITY,
+        rlim_max: libc::RLIM_INFINITY,
+    };
+    // SAFETY: `limit` is writable. On failure it stays unlimited.
+    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
+    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
 }
 
 pub(crate) const OTHER_DEVICE: &str = "the object belongs to another device: use one `Device`, or its clones, for a QP and all of its \

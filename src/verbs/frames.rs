@@ -3,6 +3,7 @@
 use core::fmt;
 
 use super::completion::{create_cq, ring_of};
+use super::create::NO_MORE_QPS;
 use super::error::{in_range, matching, status};
 use super::handle::{Handle, Lines, expose, extended};
 use super::timestamps::Timestamps;
@@ -64,8 +65,8 @@ pub struct FrameQueue {
 
 /// The error of a call that only a privileged process may make.
 pub(super) fn refusal(error: Error) -> Error {
-    match &error {
-        Error::Call { error, .. } if error.raw_os_error() == Some(libc::EPERM) => {
+    match error.errno() {
+        Some(libc::EPERM) => {
             Error::Unsupported("raw Ethernet for this process: run it as root, or with CAP_NET_RAW")
         }
         _ => error,
@@ -110,8 +111,7 @@ impl Device {
 
     /// Starts to receive frames into `region`, host or device. It needs `CAP_NET_RAW`.
     ///
-    /// Drop the queue before the region: its buffers stay posted, and a later region may get the
-    /// same key.
+    /// Drop the queue before the region, or it fails at the next frame.
     pub fn frame_queue<M>(
         &self,
         region: &Region<'_, M>,
@@ -152,7 +152,7 @@ impl Device {
                 .api
                 .mlx5dv_create_wq(context, &mut request, &mut mlx5);
             let queue = Handle::own(queue, destroy)
-                .ok_or_else(|| refusal(Error::last_pinning("mlx5dv_create_wq")))?;
+                .ok_or_else(|| refusal(Error::last_pinning("mlx5dv_create_wq", NO_MORE_QPS)))?;
             // This clears the record, so it comes before the first post.
             status("ibv_modify_wq", modify(queue.raw(), &mut ready))?;
             (object.rwq.in_, object.rwq.out) = (queue.raw(), &raw mut exposed);
@@ -275,6 +275,12 @@ impl FrameQueue {
     /// As [`CompletionQueue::clock`](super::CompletionQueue::clock).
     pub fn clock(&self) -> Result<Clock, Error> {
         self.timestamps.clock(&self.device)
+    }
+}
+
+impl Drop for FrameQueue {
+    fn drop(&mut self) {
+        self.device.0.keep_events();
     }
 }
 

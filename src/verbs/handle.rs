@@ -1,11 +1,16 @@
 //! Owners of the library, of its objects, and of the storage lent to the core.
 
 use core::ffi::c_int;
+use core::hash::BuildHasher;
 use core::mem::offset_of;
 use core::ptr::NonNull;
+use core::sync::atomic::AtomicPtr;
+use core::sync::atomic::Ordering::{Acquire, Release};
 use std::boxed::Box;
-use std::string::{String, ToString};
-use std::sync::OnceLock;
+use std::hash::RandomState;
+use std::io;
+use std::string::ToString;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::{Error, sys};
 use crate::Storage;
@@ -22,11 +27,27 @@ pub(crate) unsafe fn expose(mut request: sys::mlx5dv_obj, kinds: u32) -> Result<
 
 /// libmlx5, and through it libibverbs. They are never unloaded.
 pub(crate) fn api() -> Result<&'static sys::Api, Error> {
-    static API: OnceLock<Result<sys::Api, String>> = OnceLock::new();
+    // No lock, which a child that is forked meanwhile would inherit. Threads that race each load.
+    static API: AtomicPtr<sys::Api> = AtomicPtr::new(core::ptr::null_mut());
+    // SAFETY: it is null, or was leaked below.
+    if let Some(api) = unsafe { API.load(Acquire).as_ref() } {
+        return Ok(api);
+    }
     // SAFETY: the bindings were generated from this library's headers, and its ABI is stable.
-    let loaded =
-        API.get_or_init(|| unsafe { sys::Api::new("libmlx5.so.1") }.map_err(|e| e.to_string()));
-    (loaded.as_ref()).map_err(|cause| Error::LibraryMissing(cause.clone()))
+    let api = unsafe { sys::Api::new("libmlx5.so.1") };
+    let api: &sys::Api = Box::leak(Box::new(
+        api.map_err(|error| Error::LibraryMissing(error.to_string()))?,
+    ));
+    crate::region::iova::randomise(RandomState::new().hash_one(std::process::id()));
+    // SAFETY: the handler only stores to atomics.
+    unsafe { libc::pthread_atfork(None, None, Some(crate::queue::doorbell::unlock_after_fork)) };
+    API.store(core::ptr::from_ref(api).cast_mut(), Release);
+    Ok(api)
+}
+
+/// No panic leaves the data of this module's locks half changed.
+pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The table of calls that verbs.h reaches through inline functions.
@@ -76,12 +97,23 @@ impl<T> Handle<T> {
 
     /// Destroys the object now, and says whether that worked.
     pub fn close(mut self) -> bool {
-        self.destroy()
+        let closed = self.destroy().is_ok();
+        self.destroy = None;
+        closed
     }
 
-    fn destroy(&mut self) -> bool {
-        // SAFETY: the object is ours, and taking `destroy` makes this its only call.
-        (self.destroy.take()).is_none_or(|destroy| unsafe { destroy(self.raw()) } == 0)
+    /// If this fails, the object is still there. Otherwise the pointer dangles.
+    pub fn destroy(&mut self) -> io::Result<()> {
+        // SAFETY: the object is ours, and after a success `destroy` is not called again.
+        match self
+            .destroy
+            .map_or(0, |destroy| unsafe { destroy(self.raw()) })
+        {
+            0 => self.destroy = None,
+            ..0 => return Err(io::Error::last_os_error()),
+            errno => return Err(io::Error::from_raw_os_error(errno)),
+        }
+        Ok(())
     }
 }
 
@@ -93,7 +125,7 @@ impl<T> core::fmt::Debug for Handle<T> {
 
 impl<T> Drop for Handle<T> {
     fn drop(&mut self) {
-        self.destroy();
+        let _leaked = self.destroy();
     }
 }
 

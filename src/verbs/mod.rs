@@ -34,30 +34,36 @@ pub(crate) mod completion;
 mod connect;
 #[cfg(feature = "capi-all")]
 pub(crate) mod cores;
-pub(crate) mod create;
+mod create;
 #[cfg(feature = "dc")]
 mod dc;
 mod device;
 mod device_region;
+pub(crate) mod domain;
 pub(crate) mod error;
+mod events;
 #[cfg(feature = "ethernet")]
 mod frames;
 pub(crate) mod handle;
 #[doc(hidden)]
 pub mod internal;
 mod loopback;
-mod member;
+mod mapping;
+mod path;
 mod port;
 mod queue_pair;
 #[cfg(feature = "rdma-sys")]
 mod rdma_sys;
 pub(crate) mod receive;
 mod region;
+mod registered;
+mod registers;
 mod reply;
+mod roster;
 mod scatter;
 mod stream;
 mod timestamps;
-mod window;
+pub(crate) mod window;
 #[cfg(feature = "xrc")]
 mod xrc;
 
@@ -77,21 +83,23 @@ pub use self::rdma_sys::FromRdmaSys;
 pub use address::Address;
 pub use adopt::Adoption;
 pub use completion::{CompletionOptions, CompletionQueue};
-pub use connect::Path;
-pub use create::{QueuePairBuilder, ThreadDomain};
+pub use create::QueuePairBuilder;
 #[cfg(feature = "dc")]
-pub use dc::DcTarget;
+pub use dc::{DcTarget, DcTargetOptions};
 pub use device::{Device, DeviceOptions};
 pub use device_region::DeviceRegion;
 pub use error::Error;
+pub use events::Event;
 #[cfg(feature = "ethernet")]
 pub use frames::{FrameOptions, FrameQueue};
-pub use port::{LinkLayer, Port};
-pub use queue_pair::QueuePair;
+#[cfg(feature = "cuda")]
+pub(crate) use mapping::page_size;
+pub use path::Path;
+pub use port::{LinkLayer, Port, RoceVersion};
+pub use queue_pair::{QpState, QueuePair};
 pub use receive::{ReceiveQueue, SharedOptions, SharedReceiveQueue};
 pub use region::Region;
-#[cfg(feature = "cuda")]
-pub(crate) use region::page_size;
+pub use registers::{DoorbellKind, ThreadDomain};
 pub use window::Window;
 #[cfg(feature = "xrc")]
 pub use xrc::{XrcDomain, XrcTarget};

@@ -3,19 +3,51 @@
 use core::borrow::Borrow;
 use core::fmt;
 use core::ops::Deref;
-use core::time::Duration;
-use std::sync::{Arc, PoisonError};
-use std::time::Instant;
+use std::sync::Arc;
 
 use super::completion::CqParts;
-use super::create::DomainParts;
 use super::error::status;
 use super::handle::{Handle, Lines};
-use super::member::Closer;
 use super::receive::SrqParts;
+use super::registers::Register;
+use super::roster::Closer;
 use super::scatter::ByDefault;
-use super::{Device, Error, sys};
+use super::{Address, Device, DoorbellKind, Error, Path, sys};
 use crate::{Batch, Doorbell, RC, SendQueue, Signalling, Simd, Transport};
+
+/// The state of a QP, as `ibv_qp_state`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum QpState {
+    /// RESET: it does nothing.
+    Reset,
+    /// INIT: it takes receives, and is not connected.
+    Init,
+    /// RTR: it receives, and cannot send yet.
+    ReadyToReceive,
+    /// RTS: it sends and receives.
+    ReadyToSend,
+    /// SQD: it takes requests, and holds them back.
+    SendQueueDrained,
+    /// SQE: an unreliable QP's send has failed. It flushes its sends, and still receives.
+    SendQueueError,
+    /// ERR: it has failed, and flushes every request.
+    Error,
+}
+
+impl QpState {
+    fn of(state: sys::ibv_qp_state) -> Self {
+        match state {
+            sys::IBV_QPS_RESET => Self::Reset,
+            sys::IBV_QPS_INIT => Self::Init,
+            sys::IBV_QPS_RTR => Self::ReadyToReceive,
+            sys::IBV_QPS_RTS => Self::ReadyToSend,
+            sys::IBV_QPS_SQD => Self::SendQueueDrained,
+            sys::IBV_QPS_SQE => Self::SendQueueError,
+            _ => Self::Error,
+        }
+    }
+}
 
 /// All that must outlive a QP's handles and its place in its completion queues. Fields drop in
 /// order: the QP before what it depends on.
@@ -25,7 +57,8 @@ pub(super) struct QpParts {
     pub send_storage: Lines,
     pub receive_storage: Lines,
     pub shared: Option<Arc<SrqParts>>,
-    pub _domain: Option<Arc<DomainParts>>,
+    pub _register: Option<Register>,
+    pub _counted: Arc<()>,
     pub _cqs: [Arc<CqParts>; 2],
     pub device: Device,
 }
@@ -44,61 +77,29 @@ impl QpParts {
 
     /// Fails the QP, and waits until it has completed each receive that it took from its SRQ.
     fn return_shared_receives(&self) {
-        const PATIENCE: Duration = Duration::from_secs(1);
-        let context = &self.device.0;
-        // The events of an adopted device are its owner's to read.
-        let reader = (!context.handle.is_foreign()).then(|| {
-            context
-                .events
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-        });
         // A QP that had failed already raised its event then, and it may have been read since.
-        let was_running = query(&self.device, &self.handle).is_ok_and(|(attributes, _)| {
-            !matches!(
-                attributes.qp_state,
-                sys::IBV_QPS_RESET | sys::IBV_QPS_INIT | sys::IBV_QPS_ERR
+        let was_running = self
+            .state()
+            .is_ok_and(|state| !matches!(state, QpState::Reset | QpState::Init | QpState::Error));
+        let fail = || {
+            self.modify(
+                "ibv_modify_qp to ERR",
+                sys::IBV_QPS_ERR,
+                Default::default(),
+                0,
             )
-        });
-        let failed = self.modify(
-            "ibv_modify_qp to ERR",
-            sys::IBV_QPS_ERR,
-            Default::default(),
-            0,
-        );
-        if reader.is_none() || !was_running || failed.is_err() {
-            return;
-        }
+        };
+        (self.device.0).await_last_wqe(self.number, || fail().is_ok() && was_running);
+    }
 
-        let deadline = Instant::now() + PATIENCE;
-        while let Some(left) = deadline.checked_duration_since(Instant::now()) {
-            let mut event = sys::ibv_async_event::default();
-            // SAFETY: the context is open and we are its only reader, so a readable descriptor does
-            // not block. The event's type says which member of its union is set.
-            unsafe {
-                let mut readable = libc::pollfd {
-                    fd: (*context.handle.raw()).async_fd,
-                    events: libc::POLLIN,
-                    revents: 0,
-                };
-                if libc::poll(&mut readable, 1, left.as_millis() as i32 + 1) != 1 {
-                    continue;
-                }
-                if context
-                    .api
-                    .ibv_get_async_event(context.handle.raw(), &mut event)
-                    != 0
-                {
-                    return;
-                }
-                let finished = event.event_type == sys::IBV_EVENT_QP_LAST_WQE_REACHED
-                    && event.element.qp == self.handle.raw();
-                context.api.ibv_ack_async_event(&mut event);
-                if finished {
-                    return;
-                }
-            }
-        }
+    fn state(&self) -> Result<QpState, Error> {
+        query(&self.device, &self.handle).map(|(attributes, _)| QpState::of(attributes.qp_state))
+    }
+}
+
+impl Drop for QpParts {
+    fn drop(&mut self) {
+        self.device.0.keep_events();
     }
 }
 
@@ -138,11 +139,14 @@ pub(super) fn query(
 /// A QP, and the posting side of its send queue. It has the getters of [`SendQueue`].
 ///
 /// Dropping it resets the QP, which stops its work at once: [`drain`](Self::drain) first to let
-/// that finish. Its completion queue then frees it, in [`reap`](super::CompletionQueue::reap).
+/// that finish. Nothing writes the buffers of its requests afterwards. Its completion queue then
+/// frees it and reports their outcomes, in [`reap`](super::CompletionQueue::reap).
 pub struct QueuePair<T: Transport = RC, D: Borrow<Doorbell> = Doorbell> {
     pub(super) core: SendQueue<'static, T, D>,
-    pub(super) first_psn: u32,
-    pub(super) queue_key: u32,
+    pub(super) address: Address,
+    pub(super) doorbell_kind: DoorbellKind,
+    /// What a DC initiator was created with.
+    pub(super) path: Path,
     pub(super) _scatters: Option<ByDefault>,
     pub(super) parts: Arc<QpParts>,
     /// It drops once the NIC has been stopped.
@@ -172,14 +176,33 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
         self.core.set_simd(simd)
     }
 
-    /// Allows requests if the QP has reached RTS by other means, such as rdma_cm, and says whether
-    /// it has.
+    /// Asks the device for the QP's state. That takes a system call and a firmware command.
+    #[doc(alias = "ibv_query_qp")]
+    pub fn state(&self) -> Result<QpState, Error> {
+        self.parts.state()
+    }
+
+    /// Allows requests if the QP can send, as after rdma_cm has taken it to RTS, and otherwise
+    /// refuses them. It says which.
     pub fn refresh(&mut self) -> Result<bool, Error> {
-        let (attributes, _) = query(&self.parts.device, &self.parts.handle)?;
-        let ready = attributes.qp_state >= sys::IBV_QPS_RTS;
-        self.queue_key = attributes.qkey;
+        let now = query(&self.parts.device, &self.parts.handle);
+        let (attributes, _) = now.inspect_err(|_| self.core.set_ready(false))?;
+        let ready = matches!(attributes.qp_state, sys::IBV_QPS_RTS | sys::IBV_QPS_SQD);
+        if T::DATAGRAM {
+            self.address.queue_key = attributes.qkey;
+        }
         self.core.set_ready(ready);
         Ok(ready)
+    }
+
+    /// What to tell the peer.
+    pub fn address(&self) -> Address {
+        self.address
+    }
+
+    /// Whether lone requests go by BlueFlame, and if not, why.
+    pub fn doorbell_kind(&self) -> DoorbellKind {
+        self.doorbell_kind
     }
 
     /// The verbs object, for calls that ringbell does not wrap. Do not post to it or reset it.

@@ -7,9 +7,10 @@ use std::sync::Arc;
 use super::adopt::refuse_signatures;
 use super::error::{in_range, matching, status};
 use super::handle::{Handle, Lines, expose};
-use super::member::{Closer, Keep};
 use super::queue_pair::QpParts;
+use super::roster::{Closer, Keep};
 use super::{Device, Error, sys};
+use crate::queue::shared::Pollers;
 use crate::{AttachError, PostError, ReceiveBatch, SharedReceiveBatch, SharedReceiveRing};
 
 /// The receive side of a [`QueuePair`](super::QueuePair), which may be used on another thread.
@@ -91,20 +92,43 @@ impl SharedOptions {
     }
 }
 
+pub(super) const NO_MORE_SRQS: &str =
+    "the device has reached its `max_srq`, or memory is short: share fewer queues among more QPs";
+
 /// Fields drop in order: each before what it depends on.
-pub(super) struct SrqParts {
-    pub handle: Handle<sys::ibv_srq>,
+struct SrqMemory {
+    _handle: Handle<sys::ibv_srq>,
     _storage: Lines,
     _needs: Option<Keep>,
+    _device: Device,
+}
+
+pub(super) struct SrqParts {
+    memory: Option<SrqMemory>,
+    pollers: Pollers,
     pub device: Device,
+}
+
+impl Drop for SrqParts {
+    fn drop(&mut self) {
+        self.device.0.keep_events();
+        // SAFETY: the storage is in `memory`, which has not dropped yet.
+        if unsafe { self.pollers.any() } {
+            // Our completion queues keep these parts. So this is one of the core's, from
+            // `attach_shared`, which may go on reading the ring and the storage.
+            core::mem::forget(self.memory.take());
+        }
+    }
 }
 
 /// A receive queue that several QPs share.
 pub struct SharedReceiveQueue {
-    pub(super) core: crate::SharedReceiveQueue<'static>,
-    pub(super) parts: Arc<SrqParts>,
-    /// An XRC queue is itself a member of its completion queue.
+    /// An XRC queue is itself a member of its completion queue. It closes before `parts` can go.
     pub(super) xrc: Option<Closer>,
+    pub(super) core: crate::SharedReceiveQueue<'static>,
+    /// A pointer to what `parts` or `xrc` owns.
+    object: Handle<sys::ibv_srq>,
+    pub(super) parts: Arc<SrqParts>,
 }
 
 impl Device {
@@ -123,7 +147,7 @@ impl Device {
         unsafe {
             let srq = api.ibv_create_srq(self.0.pd.raw(), &mut request);
             let handle = Handle::own(srq, api.ibv_destroy_srq)
-                .ok_or_else(|| Error::last_pinning("ibv_create_srq"))?;
+                .ok_or_else(|| Error::last_pinning("ibv_create_srq", NO_MORE_SRQS))?;
             SharedReceiveQueue::new(self, handle, options.depth, options.several_cqs, None)
         }
     }
@@ -195,14 +219,20 @@ impl SharedReceiveQueue {
         let storage = Lines::new(SharedReceiveRing::lines(ring.entries));
         // SAFETY: libmlx5 described the ring. This handle and each QP keep it and the storage.
         let core = unsafe { crate::SharedReceiveQueue::attach(&ring, storage.lend()) }?;
+        let object = Handle::foreign(handle.raw())?;
         let parts = Arc::new(SrqParts {
-            handle,
-            _storage: storage,
-            _needs: needs,
+            memory: Some(SrqMemory {
+                _handle: handle,
+                _storage: storage,
+                _needs: needs,
+                _device: device.clone(),
+            }),
+            pollers: core.pollers(),
             device: device.clone(),
         });
         Ok(Self {
             core,
+            object,
             parts,
             xrc: None,
         })
@@ -235,9 +265,30 @@ impl SharedReceiveQueue {
         self.core.refill()
     }
 
+    /// Asks for one [`SrqLimitReached`](super::Event::SrqLimitReached), when fewer than `receives`
+    /// are left. 0 withdraws the request.
+    #[doc(alias = "ibv_modify_srq")]
+    pub fn set_limit(&self, receives: u32) -> Result<(), Error> {
+        in_range("an SRQ's limit", receives, 0, self.depth().into())?;
+        let mut attributes = sys::ibv_srq_attr {
+            srq_limit: receives,
+            ..Default::default()
+        };
+        let (api, mask) = (self.parts.device.0.api, sys::IBV_SRQ_LIMIT as i32);
+        // SAFETY: the queue is live, and a limit changes nothing in its ring.
+        let code = unsafe { api.ibv_modify_srq(self.as_raw(), &mut attributes, mask) };
+        status("ibv_modify_srq", code)
+    }
+
+    /// The number by which an [`Event`](super::Event) names it.
+    pub fn id(&self) -> u32 {
+        // SAFETY: the queue is live, and this field never changes.
+        unsafe { (*self.as_raw()).handle }
+    }
+
     /// The verbs object, for calls that ringbell does not wrap. Do not post to it.
     pub fn as_raw(&self) -> *mut sys::ibv_srq {
-        self.parts.handle.raw()
+        self.object.raw()
     }
 }
 

@@ -2,9 +2,10 @@
 //!
 //! Only the CPU can move a payload from a CQE to its buffer, and it cannot write device memory.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use super::Error;
+use super::handle::locked;
 
 /// Held by a QP that scatters to CQEs only because that is the default.
 pub(super) type ByDefault = Arc<()>;
@@ -19,13 +20,9 @@ struct State {
 pub(super) struct ScatterPolicy(Mutex<State>);
 
 impl ScatterPolicy {
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Whether a new connected QP scatters, given its builder's `choice`, and what it then holds.
     pub fn decide(&self, choice: Option<bool>) -> (bool, Option<ByDefault>) {
-        let state = self.lock();
+        let state = locked(&self.0);
         match choice {
             None if !state.has_device_memory => (true, Some(state.by_default.clone())),
             _ => (choice == Some(true), None),
@@ -34,7 +31,7 @@ impl ScatterPolicy {
 
     /// Runs `register`, for device memory that the NIC may write, unless a QP is unprepared for it.
     pub fn admit<T>(&self, register: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
-        let mut state = self.lock();
+        let mut state = locked(&self.0);
         if Arc::strong_count(&state.by_default) > 1 {
             return Err(Error::ScatterToCqe);
         }

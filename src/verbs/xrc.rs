@@ -1,14 +1,19 @@
 //! Setting up extended reliable connections.
 
 use core::borrow::Borrow;
+use core::ffi::c_void;
+use std::boxed::Box;
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::adopt::refuse_signatures;
 use super::connect::Masks;
-use super::error::{OTHER_DEVICE, matching};
+use super::domain::parent_domain_of;
+use super::error::{OTHER_DEVICE, matching, status};
 use super::handle::{Handle, extended};
-use super::member::{Closer, Keep, Member};
+use super::mapping::Mapping;
+use super::receive::NO_MORE_SRQS;
+use super::roster::{Closer, Receives};
 use super::{
     Address, CompletionQueue, Device, Error, Path, QueuePair, SharedOptions, SharedReceiveQueue,
     sys,
@@ -34,7 +39,13 @@ pub struct XrcDomain(Arc<DomainParts>);
 pub struct XrcTarget {
     _handle: Handle<sys::ibv_qp>,
     address: Address,
-    _domain: XrcDomain,
+    domain: XrcDomain,
+}
+
+impl Drop for XrcTarget {
+    fn drop(&mut self) {
+        self.domain.0.device.0.keep_events();
+    }
 }
 
 impl XrcTarget {
@@ -86,18 +97,82 @@ unsafe fn user_index(srq: *mut sys::ibv_srq) -> Result<u32, Error> {
     }
 }
 
+/// A parent domain that keeps the ring of its one SRQ after that is destroyed.
+///
+/// Only destroying an XRC queue stops the NIC from writing its buffers, and the poller reads the
+/// ring until it has let go. Fields drop in order.
+struct RingKeeper {
+    parent: Handle<sys::ibv_pd>,
+    _ring: Arc<OnceLock<Mapping>>,
+}
+
+impl RingKeeper {
+    fn new(device: &Device) -> Result<Self, Error> {
+        /// # Safety
+        /// `ring` is the keeper's.
+        unsafe extern "C" fn allocate(
+            _: *mut sys::ibv_pd,
+            ring: *mut c_void,
+            len: usize,
+            _page_alignment: usize,
+            kind: u64,
+        ) -> *mut c_void {
+            const MLX5DV_RES_TYPE_SRQ: u64 = 1 << 32 | 4;
+            const IBV_ALLOCATOR_USE_DEFAULT: usize = usize::MAX;
+            if kind != MLX5DV_RES_TYPE_SRQ {
+                return core::ptr::without_provenance_mut(IBV_ALLOCATOR_USE_DEFAULT);
+            }
+            let Ok(mapping) = Mapping::new(len) else {
+                return core::ptr::null_mut();
+            };
+            let start = mapping.bytes().cast();
+            // SAFETY: the pages are new, and the keeper outlives its domain. As with libmlx5's own
+            // rings, a fork must not leave the NIC with the child's copy.
+            let kept = unsafe {
+                libc::madvise(start, len, libc::MADV_DONTFORK);
+                (*ring.cast::<OnceLock<Mapping>>()).set(mapping)
+            };
+            kept.map_or(core::ptr::null_mut(), |()| start)
+        }
+        extern "C" fn keep(_: *mut sys::ibv_pd, _: *mut c_void, _: *mut c_void, _: u64) {}
+
+        let ring = Arc::new(OnceLock::<Mapping>::new());
+        let request = sys::ibv_parent_domain_init_attr {
+            pd: device.as_raw(),
+            comp_mask: sys::IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS
+                | sys::IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT,
+            alloc: Some(allocate),
+            free: Some(keep),
+            pd_context: Arc::as_ptr(&ring).cast_mut().cast(),
+            ..Default::default()
+        };
+        // SAFETY: the context is open. The keeper has the ring, and its holder has the device.
+        let parent = unsafe {
+            parent_domain_of(
+                (*extended(device.0.handle.raw())).alloc_parent_domain,
+                request,
+            )
+        }?;
+        Ok(Self {
+            parent,
+            _ring: ring,
+        })
+    }
+}
+
 impl XrcDomain {
     /// Creates a receive queue that completes on `cq`, and gives the number that senders make an
-    /// [`XrcDestination`](crate::XrcDestination) of. Stop them before dropping it.
+    /// [`XrcDestination`](crate::XrcDestination) of. Once it is dropped, their messages fail.
     pub fn receive_queue(
         &self,
         cq: &mut CompletionQueue,
         options: &SharedOptions,
     ) -> Result<(SharedReceiveQueue, u32), Error> {
+        cq.free_closed();
         refuse_signatures("MLX5_SRQ_SIGNATURE")?;
         let device = &self.0.device;
         matching(Arc::ptr_eq(&device.0, &cq.parts.device.0), OTHER_DEVICE)?;
-        cq.prepare()?;
+        let keeper = RingKeeper::new(device)?;
         let mut request = sys::ibv_srq_init_attr_ex {
             attr: options.check(device)?,
             comp_mask: sys::IBV_SRQ_INIT_ATTR_TYPE
@@ -105,35 +180,33 @@ impl XrcDomain {
                 | sys::IBV_SRQ_INIT_ATTR_XRCD
                 | sys::IBV_SRQ_INIT_ATTR_CQ,
             srq_type: sys::IBV_SRQT_XRC,
-            pd: device.as_raw(),
+            pd: keeper.parent.raw(),
             xrcd: self.0.handle.raw(),
             cq: cq.as_raw(),
             ..Default::default()
         };
         let (context, mut number) = (device.0.handle.raw(), 0);
-        let needs = Some(Keep::new((self.clone(), cq.parts.clone())));
-        // SAFETY: all that the request names is live, and the new queue keeps it so. The member
-        // keeps the queue.
-        let (mut queue, index) = unsafe {
+        let needs = Arc::new((keeper, self.clone(), cq.parts.clone()));
+        // SAFETY: all that the request names is live, and `needs` keeps it so. The closer destroys
+        // the queue before its parts can drop, and they keep the ring.
+        let (handle, mut queue, index) = unsafe {
             let calls = extended(context);
             let (create, get_number) =
                 ((*calls).create_srq_ex.zip((*calls).get_srq_num)).ok_or(NO_XRC)?;
             let handle = Handle::own(create(context, &mut request), device.0.api.ibv_destroy_srq)
-                .ok_or_else(|| Error::last_pinning("ibv_create_srq_ex"))?;
-            super::error::status("ibv_get_srq_num", get_number(handle.raw(), &mut number))?;
-            let index = user_index(handle.raw())?;
-            let queue = SharedReceiveQueue::new(device, handle, options.depth, false, needs)?;
-            cq.core.attach_xrc(index, &queue.core)?;
-            (queue, index)
+                .ok_or_else(|| Error::last_pinning("ibv_create_srq_ex", NO_MORE_SRQS))?;
+            status("ibv_get_srq_num", get_number(handle.raw(), &mut number))?;
+            let (index, lent) = (user_index(handle.raw())?, Handle::foreign(handle.raw())?);
+            let needs = Some(Box::new(needs.clone()) as _);
+            let queue = SharedReceiveQueue::new(device, lent, options.depth, false, needs)?;
+            (handle, queue, index)
         };
-        cq.attached.push(Member {
-            key: key_of(index),
-            sends: false,
-            receives: true,
-            shared: true,
-            closed: queue.xrc.insert(Closer::default()).0.clone(),
-            _rings: queue.parts.clone(),
-        });
+        cq.prepare()?;
+        cq.attach_shared(key_of(index), &queue)?;
+        let (closer, source) = (queue.xrc.insert(Closer::new(device)), queue.parts.clone());
+        closer.object = Some(Box::new(handle));
+        let queues = (false, Receives::Shared(source.clone()));
+        cq.roster.add(closer, key_of(index), queues, source);
         Ok((queue, number))
     }
 
@@ -150,7 +223,7 @@ impl XrcDomain {
         let (handle, number) = unsafe {
             let create = (*extended(context)).create_qp_ex.ok_or(NO_XRC)?;
             let handle = Handle::own(create(context, &mut request), device.0.api.ibv_destroy_qp)
-                .ok_or_else(|| Error::last("ibv_create_qp_ex"))?;
+                .ok_or_else(|| device.qp_refusal("ibv_create_qp_ex"))?;
             let number = (*handle.raw()).qp_num;
             (handle, number)
         };
@@ -164,7 +237,7 @@ impl XrcDomain {
         Ok(XrcTarget {
             _handle: handle,
             address,
-            _domain: self.clone(),
+            domain: self.clone(),
         })
     }
 }

@@ -12,7 +12,7 @@ use crate::capi::poll::{RINGBELL_WITH_GRH, RINGBELL_WITH_ORIGIN, ringbell_comple
 use crate::capi::region::{hide, ringbell_destination};
 use crate::capi::result::ringbell_result::{self, *};
 use crate::capi::sq::*;
-use crate::verbs::{Address, Error, Path, QueuePair, sys};
+use crate::verbs::{Address, DoorbellKind, Error, Path, QpState, QueuePair, sys};
 use crate::{
     DC, DcDestination, Destination, Doorbell, Ethernet, Origin, RC, Transport, UC, UD, XRC,
 };
@@ -21,6 +21,8 @@ use crate::{
 pub(super) trait AnyQp {
     fn address(&self) -> Address;
     fn refresh(&mut self) -> Result<bool, Error>;
+    fn state(&self) -> Result<QpState, Error>;
+    fn doorbell_kind(&self) -> DoorbellKind;
     fn as_raw(&self) -> *mut sys::ibv_qp;
 }
 
@@ -63,6 +65,14 @@ impl<T: Transport, D: Borrow<Doorbell>> AnyQp for QueuePair<T, D> {
 
     fn refresh(&mut self) -> Result<bool, Error> {
         self.refresh()
+    }
+
+    fn state(&self) -> Result<QpState, Error> {
+        self.state()
+    }
+
+    fn doorbell_kind(&self) -> DoorbellKind {
+        self.doorbell_kind()
     }
 
     fn as_raw(&self) -> *mut sys::ibv_qp {
@@ -145,7 +155,7 @@ erase!(
 );
 
 impl ringbell_qp {
-    fn any(&mut self) -> &mut dyn AnyQp {
+    pub(super) fn any(&mut self) -> &mut dyn AnyQp {
         // SAFETY: as `Kind` says.
         unsafe { self.kind.any().as_mut() }
     }
@@ -179,6 +189,8 @@ pub struct ringbell_address {
 
 /// How packets reach a peer, and how long a reliable connection keeps trying. Start from
 /// `ringbell_path_init`, since 0 is a setting of each field.
+///
+/// UC and UD never retry, and refuse the last four settings unless they are 0 or the default.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct ringbell_path {
@@ -186,12 +198,13 @@ pub struct ringbell_path {
     pub size: usize,
     /// The InfiniBand service level, or the Ethernet priority. 0 by default.
     pub service_level: u8,
-    /// The routing header's traffic class: on RoCE v2, the DSCP and ECN bits. 0 by default.
+    /// The routing header's traffic class: on RoCE v2, the DSCP and ECN bits. 0 by default. On
+    /// InfiniBand, setting this or `hop_limit` puts a routing header on every packet.
     pub traffic_class: u8,
     /// The routing header's hop limit, 64 by default.
     pub hop_limit: u8,
     /// An acknowledgement is awaited for 4.096 us times 2 to this power, or for ever if it is 0.
-    /// The default is 14, which is 67 ms.
+    /// The default is 18, which is 1.07 s.
     pub timeout: u8,
     /// Retries after a timeout, at most and by default 7.
     pub retries: u8,
@@ -274,8 +287,8 @@ pub unsafe extern "C" fn ringbell_qp_connect(
     })
 }
 
-/// Allows requests if the QP has reached RTS by other means, such as rdma_cm, and says whether it
-/// has.
+/// Allows requests if the QP can send, as after rdma_cm has taken it to RTS, and otherwise refuses
+/// them. It says which.
 #[unsafe(no_mangle)]
 pub extern "C" fn ringbell_qp_refresh(
     qp: Option<&mut ringbell_qp>,
@@ -289,7 +302,7 @@ pub extern "C" fn ringbell_qp_refresh(
 }
 
 /// Prepares to send datagrams to `peer` on `path`, which may be null. The result suits any datagram
-/// QP of the device. UD.
+/// QP of the device, and refuses a datagram above the peer's MTU. UD.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_qp_destination(
     qp: Option<&mut ringbell_qp>,

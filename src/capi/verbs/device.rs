@@ -9,7 +9,7 @@ use crate::capi::boundary::{
     Growable, Refusal, call, given, known_flags, read_options, set_up, write_sized,
 };
 use crate::capi::result::ringbell_result::{self, *};
-use crate::verbs::{Device, DeviceOptions, Error, LinkLayer, sys};
+use crate::verbs::{Device, DeviceOptions, Error, LinkLayer, RoceVersion, sys};
 
 /// A flag of a device: `gid_index` is set.
 pub const RINGBELL_DEVICE_GID_INDEX: u32 = 1;
@@ -35,6 +35,12 @@ pub struct ringbell_device_options {
     pub max_regions: u32,
     /// `RINGBELL_DEVICE_GID_INDEX`, or 0.
     pub flags: u32,
+    /// The InfiniBand partition, such as 0x8001. Without the top bit, limited membership will do. The
+    /// default is a full member: of the first entry's partition, of the default one, or of any.
+    pub pkey: u32,
+    /// How many QPs at once get a BlueFlame register of their own, 16 by default. Later ones share
+    /// registers, without BlueFlame.
+    pub max_registers: u32,
 }
 
 // SAFETY: it starts with its size, and is integers and a raw pointer with no padding.
@@ -66,6 +72,12 @@ pub struct ringbell_device_info {
     pub ethernet: u32,
     /// 1 if every packet carries a routing header.
     pub global: u32,
+    /// The P_Key of its QPs.
+    pub pkey: u16,
+    /// That P_Key's place in its table.
+    pub pkey_index: u16,
+    /// The GID's RoCE version, 1 or 2. It is 0 on InfiniBand.
+    pub roce_version: u32,
 }
 
 // SAFETY: it starts with its size, and is integers and a raw pointer with no padding.
@@ -73,12 +85,13 @@ unsafe impl Growable for ringbell_device_info {
     const FIRST_SIZE: usize = 120;
 }
 
-fn byte(what: &'static str, asked: u32) -> Result<u8, Error> {
-    u8::try_from(asked).map_err(|_| Error::OutOfRange {
+/// `T` is an unsigned integer.
+fn narrow<T: TryFrom<u32>>(what: &'static str, asked: u32) -> Result<T, Error> {
+    T::try_from(asked).map_err(|_| Error::OutOfRange {
         what,
         asked: asked.into(),
         least: 0,
-        most: u8::MAX.into(),
+        most: (1 << (8 * size_of::<T>())) - 1,
     })
 }
 
@@ -102,10 +115,12 @@ unsafe fn make(
         let usual = DeviceOptions::default();
         let opened = open(&DeviceOptions {
             name: name.map(|name| name.to_string_lossy().into()),
-            port: chosen(asked.port).map_or(Ok(usual.port), |port| byte("port", port))?,
-            gid_index: Some(byte("gid_index", asked.gid_index)?)
+            port: chosen(asked.port).map_or(Ok(usual.port), |port| narrow("port", port))?,
+            gid_index: Some(narrow("gid_index", asked.gid_index)?)
                 .filter(|_| has(RINGBELL_DEVICE_GID_INDEX)),
             max_regions: chosen(asked.max_regions).unwrap_or(usual.max_regions),
+            pkey: (chosen(asked.pkey).map(|pkey| narrow("pkey", pkey))).transpose()?,
+            max_registers: chosen(asked.max_registers).unwrap_or(usual.max_registers),
             ..Default::default()
         })?;
         device.write(leak(ringbell_device(opened)).as_ptr());
@@ -116,8 +131,8 @@ unsafe fn make(
 /// Opens a device through rdma-core, which is loaded now. This and all the calls that follow are
 /// absent from a freestanding build.
 ///
-/// The device's asynchronous events are the library's to read. To read them yourself, open it with
-/// verbs and use `ringbell_device_adopt`.
+/// The device's asynchronous events come from `ringbell_device_next_event`. To read them through verbs,
+/// open it with verbs and use `ringbell_device_adopt`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_device_open(
     options: *const ringbell_device_options,
@@ -171,6 +186,13 @@ pub unsafe extern "C" fn ringbell_device_query(
             mtu: port.mtu,
             ethernet: (port.link_layer == LinkLayer::Ethernet).into(),
             global: port.global.into(),
+            pkey: port.pkey,
+            pkey_index: port.pkey_index,
+            roce_version: match port.roce_version {
+                None => 0,
+                Some(RoceVersion::V1) => 1,
+                Some(RoceVersion::V2) => 2,
+            },
         };
         // SAFETY: the caller vouches for the struct.
         unsafe { write_sized(info, described) }

@@ -19,7 +19,7 @@ use crate::capi::result::ringbell_result::{self, *};
 use crate::capi::rq::ringbell_rq;
 use crate::capi::window::ringbell_window;
 use crate::verbs::cores::HasCore;
-use crate::verbs::{Address, FrameOptions, SharedOptions, XrcDomain};
+use crate::verbs::{Address, DcTargetOptions, FrameOptions, SharedOptions, XrcDomain};
 
 /// A memory window, a DC target, an XRC domain or an XRC target, until `ringbell_object_destroy`.
 pub struct ringbell_object(Box<dyn Any>);
@@ -35,7 +35,7 @@ impl ringbell_object {
     }
 }
 
-/// Ends an object. Destroy a window before the region that it is bound to. Null is ignored.
+/// Ends an object. Null is ignored.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_object_destroy(object: *mut ringbell_object) {
     // SAFETY: the caller gives up the handle.
@@ -84,9 +84,59 @@ pub extern "C" fn ringbell_dc_target_create(
     address: Option<&mut MaybeUninit<ringbell_address>>,
     target: Option<&mut MaybeUninit<*mut ringbell_object>>,
 ) -> ringbell_result {
+    let defaults = core::ptr::null();
+    // SAFETY: null options are allowed.
+    unsafe {
+        ringbell_dc_target_create_with(device, srq, cq, access_key, defaults, address, target)
+    }
+}
+
+/// How a DC target answers. Null, or 0 in a field, gives the default.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ringbell_dc_target_options {
+    /// `sizeof` this struct.
+    pub size: usize,
+    /// Its `traffic_class`, `hop_limit` and `receiver_delay` are those of the target's answers. The
+    /// rest is each initiator's, so the two can be given the same path.
+    pub path: *const ringbell_path,
+    /// The MTU that its initiators must have, if that is not the port's.
+    pub mtu: u32,
+    /// 0.
+    pub reserved: u32,
+}
+
+// SAFETY: it starts with its size, and is integers and a raw pointer with no padding.
+unsafe impl Growable for ringbell_dc_target_options {
+    const FIRST_SIZE: usize = 24;
+}
+
+/// As `ringbell_dc_target_create`, with a path or an MTU.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_dc_target_create_with(
+    device: Option<&ringbell_device>,
+    srq: Option<&ringbell_rq>,
+    cq: Option<&mut ringbell_cq>,
+    access_key: u64,
+    options: *const ringbell_dc_target_options,
+    address: Option<&mut MaybeUninit<ringbell_address>>,
+    target: Option<&mut MaybeUninit<*mut ringbell_object>>,
+) -> ringbell_result {
     set_up(|| {
         let (device, address, target) = (&given(device)?.0, given(address)?, given(target)?);
-        let made = device.dc_target(given(srq)?.made()?, given(cq)?.made()?, access_key)?;
+        // SAFETY: the caller vouches for the options and their path.
+        let (asked, path) = unsafe {
+            let asked = read_options(options)?;
+            (asked, read_path(asked.path)?)
+        };
+        crate::capi::request::require(asked.reserved == 0, RINGBELL_BAD_ARGUMENT)?;
+        let options = DcTargetOptions {
+            path,
+            mtu: chosen(asked.mtu),
+            ..Default::default()
+        };
+        let (srq, cq) = (given(srq)?.made()?, given(cq)?.made()?);
+        let made = device.dc_target_with(srq, cq, access_key, &options)?;
         let bytes = made.address().to_bytes();
         address.write(ringbell_address { bytes });
         target.write(ringbell_object::holding(made));
@@ -95,7 +145,10 @@ pub extern "C" fn ringbell_dc_target_create(
 }
 
 /// Prepares to send to a DC target on `path`, which may be null. The result suits any DC initiator
-/// of the device.
+/// of the device that was created like this one.
+///
+/// `path` chooses the `traffic_class` and `hop_limit`. Its other settings are those of
+/// `ringbell_qp_options::path`, and are refused unless they are the same or the default.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_qp_dc_destination(
     qp: Option<&mut ringbell_qp>,
@@ -142,7 +195,7 @@ pub unsafe extern "C" fn ringbell_xrc_domain_open(
 }
 
 /// As `ringbell_srq_create`, for a queue of an XRC domain that completes on `cq`. Senders give
-/// `number` to `ringbell_destination_init_xrc`. Stop them before destroying it.
+/// `number` to `ringbell_destination_init_xrc`. Once it is destroyed, their messages fail.
 #[unsafe(no_mangle)]
 pub extern "C" fn ringbell_xrc_srq_create(
     domain: Option<&ringbell_object>,

@@ -9,10 +9,10 @@ use super::device::ringbell_device;
 use super::memory::hold;
 use super::terminated;
 use crate::capi::boundary::{Growable, Refusal, array, given, set_up, write_sized};
-use crate::capi::region::{ringbell_region, ringbell_region_data};
+use crate::capi::region::{Registered, ringbell_region, ringbell_region_data};
 use crate::capi::result::ringbell_result::{self, *};
 use crate::cuda::{self, Error, Flush, Gpu, Route};
-use crate::verbs::DeviceRegion;
+use crate::verbs::{self, Device, DeviceRegion};
 
 /// A way for the NIC to reach GPU memory: through a dma-buf.
 pub const RINGBELL_ROUTE_DMA_BUF: u32 = 1;
@@ -89,6 +89,30 @@ impl From<Error> for Refusal {
 struct OnGpu {
     region: cuda::Region,
     why_not_dma_buf: CString,
+}
+
+impl Registered for OnGpu {
+    fn device(&self) -> &Device {
+        self.region.device()
+    }
+
+    fn deregister(&mut self) -> Result<(), verbs::Error> {
+        self.region.try_deregister()
+    }
+
+    fn gpu_pointer(&self) -> Option<u64> {
+        Some(self.region.pointer())
+    }
+}
+
+impl Registered for DeviceRegion {
+    fn device(&self) -> &Device {
+        self.device()
+    }
+
+    fn deregister(&mut self) -> Result<(), verbs::Error> {
+        self.try_deregister()
+    }
 }
 
 fn on_gpu(region: cuda::Region) -> Result<*mut ringbell_region, Refusal> {
@@ -183,8 +207,9 @@ pub unsafe extern "C" fn ringbell_region_register_gpu(
 }
 
 /// Registers `length` bytes of any exporter's dma-buf, from `offset` on, with no use of CUDA.
-/// Requests know the first as `address`, which has the same place in a host page as `offset`: pass
-/// the device pointer, or `offset`. `fd` stays the caller's, and may be closed at once.
+/// `address` stands for the first as a pointer does for host memory, and has the same place in a host
+/// page as `offset`: pass the device pointer, or `offset`. `fd` stays the caller's, and may be closed
+/// at once. No window can be bound to a dma-buf.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_region_register_dma_buf(
     device: Option<&ringbell_device>,

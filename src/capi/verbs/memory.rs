@@ -5,7 +5,9 @@ use core::mem::MaybeUninit;
 
 use super::device::ringbell_device;
 use crate::capi::boundary::{Refusal, given, known_flags, set_up};
-use crate::capi::region::{ringbell_region, ringbell_region_table};
+use crate::capi::region::{
+    Registered, ringbell_region, ringbell_region_release, ringbell_region_table,
+};
 use crate::capi::result::ringbell_result::{self, *};
 use crate::verbs::{self, Device, sys};
 use crate::{Access, LocalKey, Region, RegionTable, Registration, RemoteKey};
@@ -18,10 +20,31 @@ pub(super) fn hold(
 ) -> ringbell_result {
     set_up(|| {
         let (device, region) = (&given(device)?.0, given(region)?);
-        let _ = known_flags(access, Access::all().bits())?;
-        region.write(register(device, Access::from_bits_truncate(access))?);
+        let _ = known_flags(access, Access::KNOWN.bits())?;
+        region.write(register(device, Access::from_bits_retain(access))?);
         Ok(())
     })
+}
+
+impl Registered for verbs::Region {
+    fn device(&self) -> &Device {
+        self.device()
+    }
+
+    fn deregister(&mut self) -> Result<(), verbs::Error> {
+        self.try_deregister()
+    }
+}
+
+/// Memory that the caller registered, and will deregister. The view drops before the device.
+impl Registered for (Region<'static>, Device) {
+    fn device(&self) -> &Device {
+        &self.1
+    }
+
+    fn deregister(&mut self) -> Result<(), verbs::Error> {
+        Ok(())
+    }
 }
 
 fn on_host(owner: verbs::Region) -> Result<*mut ringbell_region, Refusal> {
@@ -30,7 +53,7 @@ fn on_host(owner: verbs::Region) -> Result<*mut ringbell_region, Refusal> {
 }
 
 /// Allocates and registers `length` bytes of zeros, aligned to a page, with `RINGBELL_ACCESS_`
-/// rights. A remote right to write or to aim atomics brings the local one with it.
+/// rights and options. A remote right to write or to aim atomics brings the local one with it.
 #[unsafe(no_mangle)]
 pub extern "C" fn ringbell_region_allocate(
     device: Option<&ringbell_device>,
@@ -56,6 +79,22 @@ pub unsafe extern "C" fn ringbell_region_register(
         let start = given(core::ptr::NonNull::new(data))?.as_ptr().cast();
         // SAFETY: the caller vouches for the memory.
         on_host(unsafe { device.register_raw(start, length, access) }?)
+    })
+}
+
+/// As `ringbell_region_release`, but if the device refuses to let go of the memory, this fails and
+/// the region stays. Use it before freeing memory of your own.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_region_deregister(
+    region: *mut ringbell_region,
+) -> ringbell_result {
+    // SAFETY: the caller gives up the handle, unless this fails.
+    set_up(|| unsafe {
+        region
+            .as_mut()
+            .map_or(Ok(()), ringbell_region::deregister)?;
+        ringbell_region_release(region);
+        Ok(())
     })
 }
 
@@ -87,7 +126,7 @@ pub unsafe extern "C" fn ringbell_region_adopt(
             len: mr.length,
             local_key: LocalKey(mr.lkey),
             remote_key: RemoteKey(mr.rkey),
-            access: Access::from_bits_truncate(access),
+            access: Access::from_bits_retain(access) & Access::KNOWN,
         };
         // SAFETY: the caller vouches for the memory. The view drops before the clone of the device,
         // which keeps the table.

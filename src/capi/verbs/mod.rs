@@ -16,7 +16,11 @@ pub(super) mod qp;
 
 mod connect;
 
+mod status;
+
 mod stream;
+
+mod events;
 
 mod extras;
 

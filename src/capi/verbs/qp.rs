@@ -4,7 +4,7 @@ use core::borrow::Borrow;
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
-use super::connect::{Erase, Kind};
+use super::connect::{Erase, Kind, read_path, ringbell_path};
 use super::device::ringbell_device;
 use super::{chosen, free, leak};
 use crate::capi::boundary::{Growable, Refusal, given, known_flags, read_options, set_up};
@@ -100,6 +100,13 @@ pub struct ringbell_qp_options {
     pub queue_key: u32,
     /// The `RINGBELL_QP_` flags of a new QP.
     pub flags: u32,
+    /// For DC, the service level, timeout and retries of all its requests.
+    pub path: *const ringbell_path,
+    /// The most payload bytes in a packet: a power of two from 256 to the port's MTU, the default.
+    pub mtu: u32,
+    /// How many READs and atomics it answers at once, or on DC has in flight: a power of two, and by
+    /// default all that the device allows.
+    pub max_reads: u32,
 }
 
 // SAFETY: it starts with its size, and is integers and raw pointers with no padding.
@@ -168,8 +175,8 @@ fn exclusive(both: bool, text: &str) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Reserves a BlueFlame register for several QPs to share. A device has a limited number, and by
-/// default each QP takes one.
+/// Reserves a BlueFlame register for several QPs to share. A device gives only its first QPs one
+/// each. On a machine without BlueFlame the domain's QPs get what others do.
 #[unsafe(no_mangle)]
 pub extern "C" fn ringbell_thread_domain_create(
     device: Option<&ringbell_device>,
@@ -195,12 +202,14 @@ fn build<'q, T: Erase, D: Borrow<Doorbell> + 'static>(
     queues: Queues<'q>,
 ) -> Result<*mut ringbell_qp, Refusal> {
     type Setter<'q, T, D> = fn(QueuePairBuilder<'q, T, D>, u32) -> QueuePairBuilder<'q, T, D>;
-    let settings: [(u32, Setter<'q, T, D>); 5] = [
+    let settings: [(u32, Setter<'q, T, D>); 7] = [
         (options.send_depth, QueuePairBuilder::send_depth),
         (options.receive_depth, QueuePairBuilder::receive_depth),
         (options.send_slices, QueuePairBuilder::send_slices),
         (options.receive_slices, QueuePairBuilder::receive_slices),
         (options.max_inline, QueuePairBuilder::max_inline),
+        (options.mtu, QueuePairBuilder::mtu),
+        (options.max_reads, QueuePairBuilder::max_reads),
     ];
     for (value, set) in settings {
         if let Some(value) = chosen(value) {
@@ -261,13 +270,25 @@ pub unsafe extern "C" fn ringbell_qp_create(
             options.flags & SCATTER_FLAGS == SCATTER_FLAGS,
             "scatter-to-CQE cannot be both on and off",
         )?;
-        let key = chosen(options.queue_key);
+        exclusive(
+            !options.path.is_null() && options.transport != RINGBELL_DC,
+            "only a DC QP is created with a path: give it to ringbell_qp_connect or _destination",
+        )?;
+        // SAFETY: the caller vouches for the path.
+        let (key, path) = (chosen(options.queue_key), unsafe {
+            read_path(options.path)
+        }?);
         qp.write(match (options.transport, key) {
             (0 | RINGBELL_RC, None) => create(device.queue_pair::<RC>(), &options, domain, queues),
             (RINGBELL_UC, None) => create(device.queue_pair::<UC>(), &options, domain, queues),
             (RINGBELL_UD, None) => create(device.queue_pair::<UD>(), &options, domain, queues),
             (RINGBELL_XRC, None) => create(device.queue_pair::<XRC>(), &options, domain, queues),
-            (RINGBELL_DC, None) => create(device.queue_pair::<DC>(), &options, domain, queues),
+            (RINGBELL_DC, None) => create(
+                device.queue_pair::<DC>().path(&path),
+                &options,
+                domain,
+                queues,
+            ),
             (RINGBELL_ETHERNET, None) => {
                 create(device.queue_pair::<Ethernet>(), &options, domain, queues)
             }
@@ -306,7 +327,10 @@ unsafe fn adopt<T: Erase>(
             let adopted = device.adopt_queue_pair::<T, _>(qp, queues.cq, adoption, doorbell)?;
             return Ok(ringbell_qp::owning(adopted));
         }
-        let doorbell = |register, half| Doorbell::blueflame(register, if own { half } else { 0 });
+        let doorbell = |register, half_bytes| match own {
+            true => Doorbell::blueflame(register, half_bytes),
+            false => Doorbell::plain(register),
+        };
         let adopted = device.adopt_queue_pair::<T, _>(qp, queues.cq, adoption, doorbell)?;
         Ok(ringbell_qp::owning(adopted))
     }

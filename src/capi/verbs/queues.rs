@@ -145,8 +145,11 @@ pub extern "C" fn ringbell_cq_event_fd(
 /// Finishes closing the QPs that have been destroyed, which frees them and their reservations.
 /// `report` is as for `ringbell_sq_detach`.
 ///
-/// A call that creates or adopts anything on the queue does the same, even if it fails, but reports
-/// nothing, as `ibv_destroy_qp` would.
+/// Nothing is written to their buffers: a message that came inside its CQE is `RINGBELL_UNDELIVERED`.
+///
+/// A call that creates or adopts anything on the queue frees them too, even if the device then refuses
+/// it, and keeps their outcomes for this call. Polls still report those of a shared receive queue, and
+/// the oldest of the rest once 65,536 are waiting.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_cq_reap(
     cq: Option<&mut ringbell_cq>,

@@ -66,7 +66,7 @@ impl CompletionQueue<'_> {
             arch::write_register(register, arm_doorbell(request, alarm.cq_number));
             arch::flush_stores();
         }
-        Ok(self.entries.ready(index).is_none())
+        Ok(self.entries.ready(index).is_none() && !self.entries.is_diverted())
     }
 
     /// Says that `events` more events of this queue have been read from its channel.

@@ -130,23 +130,27 @@ impl<'a> CompletionQueue<'a> {
             self.receivers.remove(qp_number);
             self.unreserve(ledger);
         } else {
-            self.extract(qp_number, Side::Receive, report);
-            self.receivers.remove(qp_number);
-            if !self.receivers.contains(ledger) {
-                self.unreserve(ledger);
-                ledger.header().pollers.fetch_sub(1, Release);
-            }
+            self.unlist_shared(qp_number, None, report);
         }
     }
 
-    /// Whether any of a QP's receive completions is waiting to be polled.
-    #[cfg(feature = "verbs")]
-    pub(crate) fn holds_receives_of(&self, qp_number: u32) -> bool {
-        (0..self.entries.len())
-            .map(|ahead| self.entries.index.wrapping_add(ahead))
-            .take_while(|&index| self.entries.ready(index).is_some())
-            // SAFETY: the entry is ready.
-            .any(|index| unsafe { self.is_of(qp_number, Side::Receive, self.entries.at(index)) })
+    /// Undoes [`list_shared`](Self::list_shared). `is_last` says, if the caller knows, that nothing
+    /// else here uses the queue.
+    pub(crate) fn unlist_shared(
+        &mut self,
+        key: u32,
+        is_last: Option<bool>,
+        report: &mut dyn FnMut(Outcome),
+    ) {
+        let Some(ledger) = self.receivers.find_key(key) else {
+            return;
+        };
+        self.extract(key, Side::Receive, report);
+        self.receivers.remove(key);
+        if is_last.unwrap_or_else(|| !self.receivers.contains(ledger)) {
+            self.unreserve(ledger);
+            ledger.header().pollers.fetch_sub(1, Release);
+        }
     }
 
     /// Whether an entry is of the queue that is listed under `key`.

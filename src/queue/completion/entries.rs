@@ -71,6 +71,8 @@ pub(super) struct Entries {
     first: EntryRef,
     len: u32,
     burst: u32,
+    /// `next` is a decoy, which sends a poll to its slow path at no cost to the fast one.
+    is_diverted: bool,
     /// How many entries had been handed back at an index of this lap, and that index.
     #[cfg(feature = "shaped")]
     tally: (u64, u32),
@@ -113,6 +115,7 @@ impl Entries {
             first,
             len: ring.entries,
             burst: ring.entries,
+            is_diverted: false,
             #[cfg(feature = "shaped")]
             tally: (0, ring.first_index),
         };
@@ -174,6 +177,16 @@ impl Entries {
         self.plan_run();
     }
 
+    pub fn is_diverted(&self) -> bool {
+        self.is_diverted
+    }
+
+    /// While it is set, no entry may be handed back but by [`skip`](Self::skip).
+    pub fn set_diverted(&mut self, is_diverted: bool) {
+        self.is_diverted = is_diverted;
+        self.plan_run();
+    }
+
     #[inline(always)]
     pub fn at(&self, index: u32) -> EntryRef {
         let slot = (index & (self.len - 1)) as usize;
@@ -204,9 +217,12 @@ impl Entries {
             self.tally = (self.taken(), self.index);
         }
         let rest_of_lap = self.len - (self.index & (self.len - 1));
-        self.next = self.at(self.index);
-        self.stop = self.index.wrapping_add(rest_of_lap.min(self.burst));
         let owner = self.owner_at(self.index);
+        self.next = match self.is_diverted {
+            true => EntryRef(core::ptr::from_ref(Cqe::decoy(owner)).cast_mut()),
+            false => self.at(self.index),
+        };
+        self.stop = self.index.wrapping_add(rest_of_lap.min(self.burst));
         for recent in [&mut self.sender, &mut self.receiver, &mut self.sharer] {
             recent.pattern = recent.pattern.with_owner(owner);
         }

@@ -2,6 +2,8 @@
 //! queue has a completion ring to itself.
 
 use core::fmt;
+use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::Ordering::Relaxed;
 
 use super::entries::Entries;
 use super::settle::Side;
@@ -47,7 +49,7 @@ impl FrameRing {
 pub struct Frame {
     pub(crate) offset: u64,
     pub(crate) timestamp: u64,
-    /// The address of its queue's record.
+    /// Its queue's serial number.
     pub(crate) owner: usize,
     pub(crate) len: u32,
     pub(crate) buffer: u16,
@@ -86,7 +88,11 @@ pub struct FrameQueue<'a> {
     filled: u32,
     /// The strides that are used in the buffer that the NIC is filling.
     used: u32,
+    /// No other queue has it, even after this one is gone and its memory is used again.
+    serial: usize,
 }
+
+static NEXT_SERIAL: AtomicUsize = AtomicUsize::new(1);
 
 // SAFETY: the rings are tied to no thread.
 unsafe impl Send for FrameQueue<'_> {}
@@ -169,6 +175,7 @@ impl<'a> FrameQueue<'a> {
                 posted: 0,
                 filled: 0,
                 used: 0,
+                serial: NEXT_SERIAL.fetch_add(1, Relaxed),
             };
             queue.repost();
             Ok(queue)
@@ -232,7 +239,7 @@ impl<'a> FrameQueue<'a> {
             Frame {
                 offset: first * u64::from(ring.stride_bytes),
                 timestamp: u64::from_be_bytes(fields.timestamp),
-                owner: ring.record.addr(),
+                owner: self.serial,
                 len,
                 buffer: buffer as u16,
                 checks: fields.checks,
@@ -245,7 +252,7 @@ impl<'a> FrameQueue<'a> {
     #[inline]
     pub fn release(&mut self, frame: Frame) -> Result<(), PostError> {
         let held = (self.held.get_mut(usize::from(frame.buffer)))
-            .filter(|held| **held != 0 && frame.owner == self.ring.record.addr());
+            .filter(|held| **held != 0 && frame.owner == self.serial);
         *held.ok_or(PostError::FrameNotHeld)? -= 1;
         self.repost();
         Ok(())

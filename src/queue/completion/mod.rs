@@ -8,6 +8,7 @@ mod entries;
 pub(crate) mod frames;
 mod immediates;
 mod outcome;
+pub(crate) mod owner;
 mod poll;
 mod retire;
 mod settle;
@@ -28,6 +29,7 @@ use entries::Entries;
 pub use outcome::{
     BadEntry, Completion, CompletionError, Defect, Failure, Origin, Outcome, Syndromes, Undelivered,
 };
+use owner::Ownership;
 
 use super::check_qp_number;
 use super::ledger::{Kind, Ledger};
@@ -96,6 +98,7 @@ pub struct CompletionQueue<'a> {
     capacity: Capacity,
     reserved: u32,
     alarm: Alarm,
+    ownership: Ownership,
     #[cfg(feature = "shaped")]
     verbs_rules: Option<verbs_rules::VerbsRules>,
     storage: PhantomData<&'a mut [Storage]>,
@@ -150,6 +153,7 @@ impl<'a> CompletionQueue<'a> {
             capacity,
             reserved: 0,
             alarm,
+            ownership: Ownership::none(),
             #[cfg(feature = "shaped")]
             verbs_rules: None,
             storage: PhantomData,
@@ -208,19 +212,26 @@ impl<'a> CompletionQueue<'a> {
     /// The first such QP reserves the shared queue's depth.
     ///
     /// # Safety
-    /// The QP was created on that shared receive queue.
+    /// The QP was created on that shared receive queue, whose ring stays valid until the QP is
+    /// detached or this completion queue is no longer used.
     pub unsafe fn attach_shared(
         &mut self,
         qp_number: u32,
         queue: &SharedReceiveQueue<'a>,
     ) -> Result<(), AttachError> {
         check_qp_number(qp_number)?;
-        self.list_shared(qp_number, queue)
+        self.list_shared(qp_number, queue, !self.receivers.contains(queue.ledger))
     }
 
-    fn list_shared(&mut self, key: u32, queue: &SharedReceiveQueue<'a>) -> Result<(), AttachError> {
+    /// `is_first` says that nothing here uses `queue` yet. A caller that counts saves a search.
+    pub(crate) fn list_shared(
+        &mut self,
+        key: u32,
+        queue: &SharedReceiveQueue<'a>,
+        is_first: bool,
+    ) -> Result<(), AttachError> {
         self.receivers.check_room(key)?;
-        if !self.receivers.contains(queue.ledger) {
+        if is_first {
             let header = queue.ledger.header();
             let several_cqs = header.kind == Kind::Shared { several_cqs: true };
             self.reserve(header.depth)?;

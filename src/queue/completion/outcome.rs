@@ -296,8 +296,8 @@ impl fmt::Display for Failure {
 
 /// A small payload that the NIC put inside the CQE, and that the CPU could not copy to its buffers.
 ///
-/// They are device memory, or their region has been dropped, or they are too short. Copy
-/// [`payload`](Self::payload) there by other means, or create the QP with scatter-to-CQE off.
+/// They are device memory, or their region or QP has been dropped, or they are too short. Take the
+/// [`payload`](Self::payload) from here, or create the QP with scatter-to-CQE off.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Undelivered {
     completion: Completion,
@@ -337,7 +337,7 @@ impl fmt::Display for Undelivered {
         let cause = if self.too_long {
             "its buffers are too short"
         } else {
-            "its buffers are device memory, or their region has been dropped"
+            "its buffers are device memory, or their region or QP has been dropped"
         };
         let done = &self.completion;
         write!(

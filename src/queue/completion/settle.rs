@@ -67,6 +67,10 @@ impl CompletionQueue<'_> {
 
     #[inline(never)]
     fn take_any(&mut self, outcome: &mut Option<Outcome>) -> bool {
+        if self.entries.is_diverted() {
+            *outcome = self.take_overdue();
+            return true;
+        }
         let Some(tail) = self.entries.ready(self.entries.index) else {
             return false;
         };
@@ -124,7 +128,7 @@ impl CompletionQueue<'_> {
                 self.entries.next.bytes(0, len as usize),
             )
         };
-        if len > buffer.len || !self.copy_to(buffer, payload) {
+        if len > buffer.len || !self.copy_to(buffer, payload, || self.ownership.all_are_open()) {
             return None;
         }
         let id = ledger.slot(index).id.load(Relaxed);
@@ -138,18 +142,18 @@ impl CompletionQueue<'_> {
     }
 
     #[inline(never)]
-    fn copy_part(&self, buffer: Data, bytes: &[u8]) -> bool {
-        self.copy_to(buffer, bytes)
+    fn copy_part(&self, buffer: Data, bytes: &[u8], entry: &Cqe) -> bool {
+        self.copy_to(buffer, bytes, || self.ownership.is_open(entry))
     }
 
     #[inline(always)]
-    fn copy_to(&self, buffer: Data, bytes: &[u8]) -> bool {
+    fn copy_to(&self, buffer: Data, bytes: &[u8], is_open: impl Fn() -> bool) -> bool {
         #[cfg(feature = "shaped")]
         if let Some(rules) = &self.verbs_rules {
             return rules.null_key == Some(buffer.key)
                 || (rules.copy)(rules.device, buffer.key, buffer.address, bytes);
         }
-        (self.regions).copy_in(self.lane, buffer.key, buffer.address, bytes)
+        (self.regions).copy_in(self.lane, (buffer.key, buffer.address), bytes, is_open)
     }
 
     /// Retires the request that an entry names, unless the entry is bad.
@@ -287,7 +291,7 @@ impl Ready<'_> {
                 continue;
             }
             let (part, later) = rest.split_at(rest.len().min(buffer.len as usize));
-            delivered &= self.cq.copy_part(buffer, part);
+            delivered &= self.cq.copy_part(buffer, part, self.fields);
             rest = later;
         }
         Ok(if delivered && rest.is_empty() {

@@ -20,7 +20,8 @@ impl<'a> CompletionQueue<'a> {
     /// context, or under CQE version 0 its SRQ number.
     ///
     /// # Safety
-    /// The queue was created on this completion queue, with that index.
+    /// The queue was created on this completion queue, with that index. Its ring stays valid until
+    /// it is detached or this completion queue is no longer used.
     pub unsafe fn attach_xrc(
         &mut self,
         user_index: u32,
@@ -31,7 +32,8 @@ impl<'a> CompletionQueue<'a> {
             self.receivers.find_key(key_of(user_index)).is_none(),
             "each XRC receive queue of a completion queue needs a user index of its own",
         )?;
-        self.list_shared(key_of(user_index), queue)
+        let is_first = !self.receivers.contains(queue.ledger);
+        self.list_shared(key_of(user_index), queue, is_first)
     }
 
     /// Parts with an XRC receive queue. `report` gets its completions that have not been polled.

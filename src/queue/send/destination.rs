@@ -22,6 +22,33 @@ impl Destination {
             segments: [first, second, third],
         }
     }
+
+    /// Refuses datagrams above the MTU of the peer's port, which would drop them in silence.
+    ///
+    /// C's struct has no room, so the limit lies in the vector's reserved word after the queue key.
+    /// It is inverted there, so that the zeros of [`new`](Self::new) set none.
+    #[must_use]
+    pub fn with_mtu(mut self, bytes: u32) -> Self {
+        let [key, path] = self.segments[0].words();
+        self.segments[0] = Segment::new([u64::from(!bytes) << 32 | u64::from(key as u32), path]);
+        self
+    }
+
+    #[inline(always)]
+    pub(super) fn mtu(&self) -> u32 {
+        !((self.segments[0].words()[0] >> 32) as u32)
+    }
+
+    /// The address vector as the NIC reads it.
+    #[inline(always)]
+    pub(super) fn vector(&self) -> [Segment; 3] {
+        let [first, second, third] = self.segments;
+        [
+            first.and(Segment::new([u32::MAX.into(), u64::MAX])),
+            second,
+            third,
+        ]
+    }
 }
 
 impl fmt::Debug for Destination {

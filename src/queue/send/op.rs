@@ -136,12 +136,19 @@ impl Operands for SendTo<'_> {
 
     #[inline(always)]
     fn admits(&self, size: Estimate, limits: &Limits) -> bool {
-        size.at_most(limits.message.into())
+        size.at_most(limits.message.min(self.0.mtu()).into())
+    }
+
+    #[inline(always)]
+    fn check(&self, bytes: u32, _: &Limits) -> Result<(), PostError> {
+        (bytes <= self.0.mtu())
+            .then_some(())
+            .ok_or(PostError::MessageTooLong)
     }
 
     #[inline(always)]
     fn encode(&self, put: impl FnMut(Segment)) {
-        self.0.segments.into_iter().for_each(put);
+        self.0.vector().into_iter().for_each(put);
     }
 }
 

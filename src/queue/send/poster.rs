@@ -239,13 +239,15 @@ impl Poster {
         [start, last, head]: [Position; 3],
     ) {
         let blocks = head.entries_since(start);
-        if head == start.after(1) {
+        if last != start {
+            // Several requests, which BlueFlame cannot carry.
+        } else if head == start.after(1) {
             if arch::usually(doorbell.holds(1)) {
                 let block = encoder.read_block(start.index());
                 // SAFETY: the register holds a block.
                 return unsafe { self.ring_block(encoder.ledger, doorbell, head, block) };
             }
-        } else if last == start && doorbell.holds(blocks) {
+        } else if doorbell.holds(blocks) {
             let block = move |offset| encoder.read_block(last.index().wrapping_add(offset));
             return self.hand_over(
                 encoder.ledger,
@@ -286,7 +288,16 @@ impl Poster {
         head: Position,
     ) {
         let [control, _] = encoder.read_block(last.index())[0].words();
-        self.hand_over(encoder.ledger, doorbell, head, |half| half.ring(control));
+        match doorbell.lock() {
+            None => self.hand_over(encoder.ledger, doorbell, head, |half| half.ring(control)),
+            Some(lock) => {
+                arch::rarely();
+                lock.hold(
+                    #[inline(always)]
+                    || self.hand_over(encoder.ledger, doorbell, head, |half| half.ring(control)),
+                );
+            }
+        }
     }
 
     /// Hands the NIC the one request before `head`, which is `block`, by BlueFlame.

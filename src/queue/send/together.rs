@@ -99,13 +99,23 @@ impl<'q> Round<'q> {
             }
             (unflushed[count % AT_ONCE], count) = (register, count + 1);
             let block = |offset| encoder.read_block(due.last_index.wrapping_add(offset));
-            match due.copied {
-                0 => due.doorbell.next_half().ring(block(0)[0].words()[0]),
+            let ring = || due.doorbell.next_half().ring(block(0)[0].words()[0]);
+            match (due.copied, due.doorbell.lock()) {
+                (0, None) => ring(),
+                (0, Some(lock)) => {
+                    lock.hold(|| {
+                        ring();
+                        arch::flush_stores();
+                    });
+                    count = 0;
+                }
                 // SAFETY: `add` found that the register holds these blocks.
-                blocks => unsafe { due.doorbell.next_half().copy(blocks, block) },
+                (blocks, _) => unsafe { due.doorbell.next_half().copy(blocks, block) },
             }
         }
-        arch::flush_stores();
+        if count != 0 {
+            arch::flush_stores();
+        }
         self.count = 0;
     }
 }

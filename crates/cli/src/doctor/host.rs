@@ -12,6 +12,8 @@ pub struct Host {
     pub rdma_core: Option<String>,
     pub rdma_core_error: Option<String>,
     pub memlock: Memlock,
+    /// Whether registered memory survives a fork. rdma-core before 35 cannot tell.
+    pub fork_safe: Option<bool>,
 }
 
 /// Limits are in bytes, and absent if there is none.
@@ -31,6 +33,19 @@ fn may_lock_anything() -> bool {
         && capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK))
 }
 
+/// Before Linux 5.12 a write after a fork can move a registered page away from the NIC, unless
+/// libibverbs keeps such pages from the child.
+fn fork_is_safe() -> Option<bool> {
+    const IBV_FORK_DISABLED: u32 = 0;
+    // SAFETY: the library has no harmful constructor, and that is the function's type.
+    unsafe {
+        let library =
+            std::mem::ManuallyDrop::new(libloading::Library::new("libibverbs.so.1").ok()?);
+        let status = library.get::<extern "C" fn() -> u32>(b"ibv_is_fork_initialized");
+        Some(status.ok()?() != IBV_FORK_DISABLED)
+    }
+}
+
 impl Host {
     pub fn examine(rdma_core: anyhow::Result<String>) -> Self {
         let limit = getrlimit(Resource::Memlock);
@@ -38,6 +53,7 @@ impl Host {
             kernel: sysfs::read("/proc/sys/kernel/osrelease"),
             rdma_core_error: rdma_core.as_ref().err().map(ToString::to_string),
             rdma_core: rdma_core.ok(),
+            fork_safe: fork_is_safe(),
             memlock: Memlock {
                 soft: limit.current,
                 hard: limit.maximum,

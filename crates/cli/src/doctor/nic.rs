@@ -4,7 +4,7 @@ use super::sysfs;
 use crate::stock::{done, made};
 use anyhow::Result;
 use ringbell::RC;
-use ringbell::verbs::{self, Device, DeviceOptions, sys};
+use ringbell::verbs::{self, Device, DeviceOptions, DoorbellKind, sys};
 use serde::Serialize;
 use std::ffi::{CStr, c_char};
 use std::mem::offset_of;
@@ -23,6 +23,10 @@ pub struct Nic {
     /// This and `dma_buf` are found by trying, which takes a usable port.
     pub blueflame: Option<bool>,
     pub dma_buf: Option<bool>,
+    /// What a default QP got, and if that is not BlueFlame, why.
+    pub doorbell: Option<String>,
+    #[serde(skip)]
+    pub doorbell_kind: Option<DoorbellKind>,
     pub timestamps: Vec<&'static str>,
     /// Why the device could not be opened, or refused a QP.
     pub error: Option<String>,
@@ -40,6 +44,9 @@ pub struct Port {
     pub gids: Vec<Gid>,
     /// The GID that ringbell sends from by default. Absent if it cannot use the port.
     pub default_gid: Option<u8>,
+    /// The P_Key that its QPs get by default, and where that is in its table.
+    pub default_pkey: Option<u16>,
+    pub default_pkey_index: Option<u16>,
 }
 
 #[derive(Serialize)]
@@ -146,7 +153,7 @@ impl Context<'_> {
             gids: (0..port.gid_tbl_len.max(0) as u32)
                 .filter_map(|index| self.gid(nic, number, index))
                 .collect(),
-            default_gid: None,
+            ..Default::default()
         })
     }
 }
@@ -187,10 +194,14 @@ impl Nic {
                 opened => opened?,
             };
             port.default_gid = Some(device.port().gid_index);
+            port.default_pkey = Some(device.port().pkey);
+            port.default_pkey_index = Some(device.port().pkey_index);
             self.dma_buf = Some(device.supports_dma_buf());
             let mut cq = device.completion_queue(256)?;
             let (qp, _) = device.queue_pair::<RC>().create(&mut cq)?;
             self.blueflame = Some(qp.doorbell().has_blueflame());
+            self.doorbell = Some(qp.doorbell_kind().to_string());
+            self.doorbell_kind = Some(qp.doorbell_kind());
         }
         Ok(())
     }

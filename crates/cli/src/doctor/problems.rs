@@ -4,6 +4,7 @@ use super::Machine;
 use super::nic::{Nic, Port};
 use super::pci::{Distance, Function, Kind};
 use super::text::size;
+use ringbell::verbs::DoorbellKind;
 use serde::Serialize;
 use std::collections::BTreeSet;
 
@@ -65,6 +66,12 @@ impl Examination<'_> {
                 "this machine has no ConnectX adapter",
                 cure,
             );
+        }
+        // The sim pins nothing.
+        if host.fork_safe == Some(false) && nics.iter().any(|nic| !nic.simulated) {
+            let problem = "on this kernel a fork can take registered pages from under the NIC";
+            let cure = "set RDMAV_FORK_SAFE=1 for programs that fork, or use Linux 5.12 or later";
+            self.add("fork-unsafe", Warning, problem, cure);
         }
         let memlock = &host.memlock;
         if let Some(limit) = memlock
@@ -150,6 +157,12 @@ impl Examination<'_> {
         } else if ethernet && !routable {
             let problem = format!("{name} has no RoCE v2 address that can cross a router");
             self.add("no-routable-gid", Warning, &problem, &add_address);
+        } else if let Some(pkey @ ..0x8000) = port.default_pkey {
+            let problem = format!(
+                "{name} is only a limited member ({pkey:#06x}), and cannot talk to another"
+            );
+            let cure = "have the subnet manager make it a full member of a partition";
+            self.add("limited-member", Warning, &problem, cure);
         }
     }
 
@@ -176,8 +189,19 @@ impl Examination<'_> {
         if nic.blueflame == Some(false) {
             let problem =
                 format!("{name} has no BlueFlame, so a lone request costs a PCIe read more");
-            let cure = "it needs write-combining mappings, which virtual functions and guests \
-                often lack: use the physical function, or a newer kernel on host and guest";
+            let cure = match nic.doorbell_kind {
+                Some(DoorbellKind::TurnedOff) => {
+                    "unset MLX5_SHUT_UP_BF and MLX5_POST_SEND_PREFER_BF"
+                }
+                Some(DoorbellKind::RegistersUsedUp) => {
+                    "other processes hold its doorbell registers: end some, or raise the \
+                     firmware's PF_LOG_BAR_SIZE with mlxconfig"
+                }
+                _ => {
+                    "it needs write-combining mappings, which virtual functions and guests often \
+                     lack: use the physical function, or a newer kernel on host and guest"
+                }
+            };
             self.add("no-blueflame", Warning, &problem, cure);
         }
     }
@@ -374,6 +398,22 @@ mod tests {
             let machine = with([nic("active", "ethernet", Some(address))]);
             assert_only(&machine, "no-routable-gid", Warning, "dev eth7");
         }
+    }
+
+    #[test]
+    fn a_kernel_that_needs_fork_init_is_a_warning_on_a_real_nic() {
+        let mut machine = with([good()]);
+        machine.host.fork_safe = Some(false);
+        assert_only(&machine, "fork-unsafe", Warning, "RDMAV_FORK_SAFE=1");
+        machine.nics[0].simulated = true;
+        assert!(find(&machine).is_empty());
+    }
+
+    #[test]
+    fn limited_membership_alone_is_a_warning() {
+        let mut machine = with([good()]);
+        machine.nics[0].ports[0].default_pkey = Some(0x7fff);
+        assert_only(&machine, "limited-member", Warning, "full member");
     }
 
     #[test]

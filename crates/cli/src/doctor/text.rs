@@ -37,7 +37,12 @@ fn host(out: &mut impl Write, Machine { host, .. }: &Machine) -> Result {
     if host.memlock.exempt && host.memlock.soft.is_some() {
         memlock += ", which CAP_IPC_LOCK lifts for this process";
     }
-    row(out, "memlock", &memlock)
+    row(out, "memlock", &memlock)?;
+    let fork = host.fork_safe.map_or("unknown", |safe| match safe {
+        true => "safe",
+        false => "needs ibv_fork_init, or RDMAV_FORK_SAFE=1",
+    });
+    row(out, "fork", fork)
 }
 
 fn nic(out: &mut impl Write, nic: &Nic) -> Result {
@@ -52,6 +57,7 @@ fn nic(out: &mut impl Write, nic: &Nic) -> Result {
     row(out, "firmware", known(&nic.firmware))?;
     if nic.mlx5 {
         row(out, "BlueFlame", answer(nic.blueflame))?;
+        row(out, "doorbell", known(&nic.doorbell))?;
         row(out, "dma-buf", answer(nic.dma_buf))?;
         let formats = nic.timestamps.join(", ");
         row(
@@ -64,6 +70,9 @@ fn nic(out: &mut impl Write, nic: &Nic) -> Result {
         let mut text = format!("{}, {}, MTU {}", port.state, port.link_layer, port.mtu);
         if port.link_layer == "infiniband" {
             text += &format!(", LID {}", port.lid);
+            if let Some((pkey, index)) = port.default_pkey.zip(port.default_pkey_index) {
+                text += &format!(", P_Key {pkey:#06x} at index {index}");
+            }
         }
         row(out, &format!("port {}", port.number), &text)?;
         for gid in &port.gids {

@@ -1,5 +1,6 @@
 //! A side's buffers: an outbox and an inbox, each with a window of slots for every QP.
 
+use super::DriverKind;
 use super::options::{Connection, Test};
 use anyhow::{Result, ensure};
 use ringbell::verbs::{Device, Region};
@@ -66,7 +67,7 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn new(device: &Device, gpu: Option<u32>, test: &Test) -> Result<Self> {
+    pub fn new(device: &Device, gpu: Option<u32>, test: &Test, driver: DriverKind) -> Result<Self> {
         const BUDGET: usize = 32 << 20;
         let header = 40 * usize::from(test.connection == Connection::Ud);
         let largest = test.size.last().map_or(0, |size| *size as usize);
@@ -75,9 +76,12 @@ impl Memory {
         let window = if test.verify { 1 << room.ilog2() } else { 1 };
         let mut inbound = Access::REMOTE_WRITE;
         inbound.set(Access::REMOTE_ATOMIC, test.operation.is_atomic());
+        // libmlx5 copies a payload out of its CQE to the receive's address, as a pointer.
+        inbound.set(Access::VIRTUAL_ADDRESS, driver == DriverKind::Libmlx5);
         let len = stride * window * qps;
+        let outbound = Access::REMOTE_READ | inbound & Access::VIRTUAL_ADDRESS;
         Ok(Self {
-            outbox: Buffer::new(device, gpu, len, Access::REMOTE_READ)?,
+            outbox: Buffer::new(device, gpu, len, outbound)?,
             inbox: Buffer::new(device, gpu, len, inbound)?,
             window: window as u64,
             stride,

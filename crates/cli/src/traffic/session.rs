@@ -59,12 +59,13 @@ impl Side<'_> {
 
     fn with_buffers(
         &self,
+        driver: DriverKind,
         immediate: bool,
         work: impl FnOnce(Setting) -> Result<()>,
     ) -> Result<()> {
         work(Setting {
             device: self.device,
-            memory: &Memory::new(self.device, self.gpu, &self.test)?,
+            memory: &Memory::new(self.device, self.gpu, &self.test, driver)?,
             test: &self.test,
             immediate,
         })
@@ -79,7 +80,7 @@ impl Side<'_> {
                 Message::Done => return Ok(()),
                 _ => bail!(OUT_OF_TURN),
             };
-            self.with_buffers(immediate, |setting| match driver {
+            self.with_buffers(driver, immediate, |setting| match driver {
                 DriverKind::Ringbell => follow::<Native>(setting, link),
                 DriverKind::Libmlx5 => follow::<Stock>(setting, link),
             })?;
@@ -98,7 +99,7 @@ impl Side<'_> {
         let immediate = self.agree(greeting.context("the server does not answer: check -p")?)?;
         for &[driver, peer] in drivers {
             link.send(&Message::Open(peer))?;
-            self.with_buffers(immediate, |setting| match driver {
+            self.with_buffers(driver, immediate, |setting| match driver {
                 DriverKind::Ringbell => sweep::<Native>(setting, link, driver, report),
                 DriverKind::Libmlx5 => sweep::<Stock>(setting, link, driver, report),
             })?;

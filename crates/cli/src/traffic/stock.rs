@@ -33,7 +33,8 @@ struct Qp {
 pub struct Stock<'s> {
     setting: Setting<'s>,
     api: &'static Api,
-    domain: LocklessDomain,
+    /// Some machines have none.
+    domain: Option<LocklessDomain>,
     cq: *mut ibv_cq,
     qps: Vec<Qp>,
     builders: Vec<*mut ibv_qp_ex>,
@@ -43,6 +44,10 @@ pub struct Stock<'s> {
 }
 
 impl Stock<'_> {
+    fn pd(&self) -> *mut ibv_pd {
+        (self.domain.as_ref()).map_or(self.setting.device.as_raw(), LocklessDomain::as_raw)
+    }
+
     fn add_qp(&mut self) -> Result<()> {
         let (setting, api) = (self.setting, self.api);
         let operation = match setting.test.operation {
@@ -68,7 +73,7 @@ impl Stock<'_> {
                 Connection::Uc => IBV_QPT_UC,
                 Connection::Ud => IBV_QPT_UD,
             },
-            pd: self.domain.as_raw(),
+            pd: self.pd(),
             comp_mask: IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
             send_ops_flags: operation.into(),
             ..Default::default()
@@ -81,6 +86,7 @@ impl Stock<'_> {
         let reads = setting.test.connection == Connection::Rc;
         let attributes = ibv_qp_attr {
             port_num: setting.device.port().number,
+            pkey_index: setting.device.port().pkey_index,
             qkey: QUEUE_KEY,
             qp_access_flags: IBV_ACCESS_REMOTE_WRITE
                 | (IBV_ACCESS_REMOTE_READ * u32::from(reads))
@@ -120,9 +126,7 @@ impl<'s> Driver<'s> for Stock<'s> {
             ..Default::default()
         };
         // SAFETY: the domain is live, and an extended CQ starts with a classic one.
-        let cq = unsafe {
-            api.mlx5dv_create_cq((*stock.domain.as_raw()).context, &mut request, null_mut())
-        };
+        let cq = unsafe { api.mlx5dv_create_cq((*stock.pd()).context, &mut request, null_mut()) };
         stock.cq = made("mlx5dv_create_cq", cq)?.cast();
         (0..setting.test.qp).try_for_each(|_| stock.add_qp())?;
         Ok(stock)
@@ -140,16 +144,14 @@ impl<'s> Driver<'s> for Stock<'s> {
 
     fn connect(&mut self, peers: &[Address], target: RemoteRegion) -> Result<()> {
         self.target = (target.address, target.key.0);
-        let own = self.addresses();
+        let (own, pd) = (self.addresses(), self.pd());
         for ((qp, own), peer) in self.qps.iter_mut().zip(own).zip(peers) {
             let mut attributes = internal::connection_attributes(self.setting.device, &own, peer)?;
             // SAFETY: the QP and the domain are live.
             unsafe {
                 connect(self.api, qp.qp, attributes)?;
                 if self.setting.test.connection == Connection::Ud {
-                    let handle = self
-                        .api
-                        .ibv_create_ah(self.domain.as_raw(), &mut attributes.ah_attr);
+                    let handle = self.api.ibv_create_ah(pd, &mut attributes.ah_attr);
                     qp.peer = (made("ibv_create_ah", handle)?, peer.qp_number);
                 }
             }

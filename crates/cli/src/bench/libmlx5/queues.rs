@@ -8,7 +8,7 @@ use super::library::{Library, done, made};
 use crate::bench::cache::HotRing;
 use crate::bench::case::{Case, Operation, QUEUE_KEY, ROUND};
 use crate::stock::{LocklessDomain, connect, initialise};
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use ringbell::verbs::sys::*;
 use ringbell_sim::{Memory, verbs::Device};
 use std::ptr::null_mut;
@@ -56,7 +56,10 @@ impl Context {
             )?;
             let pd = made("ibv_alloc_pd", api.ibv_alloc_pd(context))?;
             match locking {
-                Locking::Lockless => std::mem::ManuallyDrop::new(LocklessDomain::new(pd)?).as_raw(),
+                Locking::Lockless => {
+                    let domain = LocklessDomain::new(pd)?.context("there are no thread domains")?;
+                    std::mem::ManuallyDrop::new(domain).as_raw()
+                }
                 _ => pd,
             }
         };

@@ -1,0 +1,250 @@
+//! What is attached to a completion queue, and how it leaves.
+//!
+//! A member closes on any thread, by dropping its [`Closer`]. From then on no poll writes its
+//! buffers. The thread that has the completion queue detaches it later, and keeps its outcomes.
+
+use core::sync::atomic::Ordering::SeqCst;
+use core::sync::atomic::{AtomicBool, AtomicUsize};
+use std::boxed::Box;
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex};
+use std::vec::Vec;
+
+use super::handle::locked;
+use super::receive::SrqParts;
+use super::{Device, SharedReceiveQueue};
+use crate::mlx5::cqe::Cqe;
+use crate::queue::completion::owner::Owner;
+use crate::{AttachError, CompletionError, CompletionQueue, Failure, Outcome};
+
+/// How many outcomes wait for a reap. Polls report any more, or a program that never reaps would
+/// grow without end.
+const MOST_KEPT: usize = 1 << 16;
+
+/// Objects that must outlive their holder.
+pub(super) type Keep = Box<dyn Send + Sync>;
+
+/// Where a member's receives come from, if they complete on this completion queue.
+#[derive(Clone)]
+pub(super) enum Receives {
+    Elsewhere,
+    Own,
+    Shared(Arc<SrqParts>),
+}
+
+/// A QP, a DC target or an XRC receive queue.
+struct Member {
+    sends: bool,
+    receives: Receives,
+    is_closed: Arc<AtomicBool>,
+    /// The poller reads these rings and ledgers.
+    _rings: Arc<dyn Send + Sync>,
+}
+
+/// An outcome in a quarter of the room. Most are of abandoned requests.
+enum Kept {
+    Failure(Failure),
+    Other(Box<Outcome>),
+}
+
+impl From<Outcome> for Kept {
+    fn from(outcome: Outcome) -> Self {
+        match outcome {
+            Err(CompletionError::Failed(failure)) => Self::Failure(failure),
+            other => Self::Other(Box::new(other)),
+        }
+    }
+}
+
+impl From<Kept> for Outcome {
+    fn from(kept: Kept) -> Self {
+        match kept {
+            Kept::Failure(failure) => Err(CompletionError::Failed(failure)),
+            Kept::Other(outcome) => *outcome,
+        }
+    }
+}
+
+#[derive(Default)]
+struct State {
+    /// By the key that the core knows each by.
+    members: HashMap<u32, Member>,
+    /// How many members use each shared receive queue, by the address of its parts.
+    sharers: HashMap<usize, usize>,
+    /// For the next poll or reap.
+    overdue: VecDeque<Kept>,
+    /// For the next reap.
+    kept: VecDeque<Kept>,
+}
+
+#[derive(Default)]
+pub(super) struct Roster {
+    /// Only the thread that has the completion queue locks this, so it never waits.
+    state: Mutex<State>,
+    /// The keys of the members that have closed, and how many are still attached.
+    closed: Mutex<Vec<u32>>,
+    pub closed_count: AtomicUsize,
+}
+
+impl Owner for Roster {
+    fn has_closed(&self, entry: &Cqe) -> bool {
+        let members = &locked(&self.state).members;
+        let member = members.get(&entry.tail.qp_number());
+        #[cfg(feature = "xrc")]
+        let member = member
+            .or_else(|| members.get(&crate::queue::completion::xrc::key_of(entry.user_index())));
+        member.is_some_and(|member| member.is_closed.load(SeqCst))
+    }
+
+    fn next_overdue(&self) -> Option<Outcome> {
+        locked(&self.state).overdue.pop_front().map(Into::into)
+    }
+}
+
+impl Roster {
+    pub fn len(&self) -> usize {
+        locked(&self.state).members.len()
+    }
+
+    /// Has the receives under `key` come from `queue`. [`add`](Self::add) must follow.
+    pub fn attach_shared(
+        &self,
+        core: &mut CompletionQueue<'static>,
+        key: u32,
+        queue: &SharedReceiveQueue,
+    ) -> Result<(), AttachError> {
+        let (sharers, id) = (
+            &mut locked(&self.state).sharers,
+            Arc::as_ptr(&queue.parts).addr(),
+        );
+        core.list_shared(key, &queue.core, !sharers.contains_key(&id))?;
+        *sharers.entry(id).or_default() += 1;
+        Ok(())
+    }
+
+    /// Lists what has just been attached under `key`, until `closer` drops.
+    pub fn add(
+        self: &Arc<Self>,
+        closer: &mut Closer,
+        key: u32,
+        (sends, receives): (bool, Receives),
+        rings: Arc<dyn Send + Sync>,
+    ) {
+        let member = Member {
+            sends,
+            receives,
+            is_closed: closer.is_closed.clone(),
+            _rings: rings,
+        };
+        locked(&self.state).members.insert(key, member);
+        closer.places.push((self.clone(), key));
+    }
+
+    /// Detaches the members that have closed, which frees them, and keeps their outcomes.
+    pub fn detach_closed(&self, core: &mut CompletionQueue<'static>) {
+        let closed = core::mem::take(&mut *locked(&self.closed));
+        for &key in &closed {
+            self.detach(core, key);
+        }
+        self.closed_count.fetch_sub(closed.len(), SeqCst);
+
+        let state = &mut *locked(&self.state);
+        let excess = state.kept.len().saturating_sub(MOST_KEPT);
+        state.overdue.extend(state.kept.drain(..excess));
+        if !state.overdue.is_empty() {
+            core.report_overdue();
+        }
+    }
+
+    fn detach(&self, core: &mut CompletionQueue<'static>, key: u32) {
+        let describe = |member: &Member| (member.sends, member.receives.clone());
+        let Some((sends, receives)) = locked(&self.state).members.get(&key).map(describe) else {
+            return;
+        };
+        // The core asks `has_closed` meanwhile, so the lock is taken for each outcome.
+        let mut keep = |outcome: Outcome| locked(&self.state).kept.push_back(outcome.into());
+        if sends {
+            core.detach_sender(key, &mut keep);
+        }
+        match receives {
+            Receives::Elsewhere => {}
+            Receives::Own => core.detach_receiver(key, &mut keep),
+            // These are the outcomes of a queue that lives on, whose user waits for them in a poll.
+            Receives::Shared(parts) => {
+                core.unlist_shared(key, Some(self.leave(&parts)), &mut |outcome| {
+                    locked(&self.state).overdue.push_back(outcome.into());
+                });
+            }
+        }
+        let _freed_after_unlocking = locked(&self.state).members.remove(&key);
+    }
+
+    /// Counts one user fewer of a shared receive queue, and says whether it was the last.
+    fn leave(&self, queue: &Arc<SrqParts>) -> bool {
+        let (sharers, id) = (&mut locked(&self.state).sharers, Arc::as_ptr(queue).addr());
+        let left = sharers.remove(&id).unwrap_or(1) - 1;
+        sharers.extend((left != 0).then_some((id, left)));
+        left == 0
+    }
+
+    /// The oldest outcome that has been kept.
+    pub fn next_outcome(&self) -> Option<Outcome> {
+        (self.next_overdue()).or_else(|| locked(&self.state).kept.pop_front().map(Into::into))
+    }
+
+    /// Lets go of every member, as the completion queue drops. A shared receive queue may live on:
+    /// it gets its entries back, and may join another.
+    pub fn disband(&self, core: &mut CompletionQueue<'static>) {
+        let is_sharer = |member: &Member| matches!(member.receives, Receives::Shared(_));
+        let sharers: Vec<u32> = (locked(&self.state).members.iter())
+            .filter_map(|(&key, member)| is_sharer(member).then_some(key))
+            .collect();
+        for key in sharers {
+            self.detach(core, key);
+        }
+        let _freed_after_unlocking = core::mem::take(&mut *locked(&self.state));
+    }
+}
+
+/// Closes a member on drop. The NIC has stopped by then, or stops as `object` is destroyed.
+pub(super) struct Closer {
+    is_closed: Arc<AtomicBool>,
+    places: Vec<(Arc<Roster>, u32)>,
+    /// A verbs object that only destroying can stop, which frees its key for another member.
+    pub object: Option<Keep>,
+    device: Device,
+}
+
+impl Closer {
+    pub fn new(device: &Device) -> Self {
+        Self {
+            is_closed: Arc::default(),
+            places: Vec::new(),
+            object: None,
+            device: device.clone(),
+        }
+    }
+}
+
+impl Drop for Closer {
+    fn drop(&mut self) {
+        if self.object.is_some() {
+            self.device.0.keep_events();
+        }
+        self.is_closed.store(true, SeqCst);
+        for (roster, key) in &self.places {
+            // Whoever gets the key next finds this member listed as closed.
+            let mut closed = locked(&roster.closed);
+            self.object = None;
+            roster.closed_count.fetch_add(1, SeqCst);
+            closed.push(*key);
+        }
+        self.device.0.regions.wait_for_copies();
+    }
+}
+
+impl core::fmt::Debug for Closer {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        f.write_str("..")
+    }
+}
