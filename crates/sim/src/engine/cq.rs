@@ -37,6 +37,10 @@ pub(crate) struct Cq {
     produced: u32,
     /// Entries before this one have been consumed and destroyed.
     destroyed: u32,
+    /// An entry raises one event at most. perftest arms again before it polls, and takes each event
+    /// for a new entry.
+    has_unreported: bool,
+    /// The last solicited or failed entry, until an event reports it.
     last_urgent: Option<u32>,
     events: u32,
     told_arm: Option<u32>,
@@ -63,6 +67,7 @@ impl Cq {
             dead: false,
             produced: first,
             destroyed: first,
+            has_unreported: false,
             last_urgent: None,
             events: 0,
             told_arm: None,
@@ -124,6 +129,7 @@ impl Cq {
             return;
         }
         self.append(entry, urgent);
+        self.has_unreported = true;
         self.fire_if_armed(report);
     }
 
@@ -209,14 +215,14 @@ impl Cq {
             return;
         };
         let due = match word & SOLICITED_ONLY {
-            0 => ahead(word, self.produced) > 0,
+            0 => self.has_unreported && ahead(word, self.produced) > 0,
             _ => self
                 .last_urgent
                 .is_some_and(|index| (0..ahead(word, self.produced)).contains(&ahead(word, index))),
         };
         if due {
             self.events = self.events.wrapping_add(1);
-            self.told_arm = None;
+            (self.told_arm, self.has_unreported, self.last_urgent) = (None, false, None);
             report.event(Event::Completion(self.cqn));
         }
     }

@@ -84,6 +84,13 @@ impl Engine {
         }
     }
 
+    /// Completes the requests of a QP that have their answers.
+    pub fn retire(&mut self, qpn: u32) {
+        if let Some(qp) = self.qps.get_mut(&qpn) {
+            qp.retire(usize::MAX, &mut self.shared);
+        }
+    }
+
     /// No answer will come from these QP numbers: their process is dead.
     pub fn lose_peers(&mut self, qpns: Range<u32>) {
         self.qps

@@ -199,6 +199,24 @@ impl Caller {
     }
 }
 
+fn take_answers(requesters: &mut BTreeMap<u32, Requester>, engine: &mut Engine) -> usize {
+    let mut packets = 0;
+    requesters.retain(|&slot, link| {
+        while link.incoming.read(|response, data| {
+            engine.take_response(*response, data);
+            engine.retire(response.to_qpn);
+            true
+        }) {
+            packets += 1;
+        }
+        if !link.alive {
+            engine.lose_peers(qpns_of(slot));
+        }
+        link.alive
+    });
+    packets
+}
+
 impl Wire for Fabric {
     fn route(&mut self, qpn: u32) -> Route {
         let slot = qpn / QPS_PER_PROCESS;
@@ -235,20 +253,7 @@ impl Wire for Fabric {
     }
 
     fn deliver_answers(&mut self, engine: &mut Engine) -> usize {
-        let mut packets = 0;
-        self.requesters.retain(|&slot, link| {
-            while link.incoming.read(|response, data| {
-                engine.take_response(*response, data);
-                true
-            }) {
-                packets += 1;
-            }
-            if !link.alive {
-                engine.lose_peers(qpns_of(slot));
-            }
-            link.alive
-        });
-        packets
+        take_answers(&mut self.requesters, engine)
     }
 
     fn deliver(&mut self, engine: &mut Engine) -> usize {
@@ -267,7 +272,19 @@ impl Wire for Fabric {
             } else {
                 usize::MAX
             };
-            packets += (0..limit).take_while(|_| caller.serve_one(engine)).count();
+            for _ in 0..limit {
+                if caller.link.incoming.is_empty() {
+                    caller.blocked = false;
+                    break;
+                }
+                // On one wire an acknowledgement stays ahead of the reply that follows it, and
+                // perftest 4.5 counts on their events coming in that order.
+                packets += take_answers(&mut self.requesters, engine);
+                if !caller.serve_one(engine) {
+                    break;
+                }
+                packets += 1;
+            }
             caller.link.alive
         });
         packets

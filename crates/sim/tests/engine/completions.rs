@@ -111,6 +111,11 @@ fn arming_is_one_shot_and_needs_the_current_sequence_number() {
     a.poll();
     arm(1);
     assert_eq!([events_after(0), events_after(2)], [0, 1]);
+    // Of those two the second came after the event. Once reported, neither fires again.
+    arm(2);
+    assert_eq!(events_after(0), 1);
+    arm(3);
+    assert_eq!([events_after(0), events_after(1)], [0, 1]);
 }
 
 #[test]

@@ -56,6 +56,7 @@ void destroying_a_queue_withdraws_its_unread_events(void)
 	exchange(&a, &b, 0);
 	take_completion_event(&b);
 	EQUAL(ibv_req_notify_cq(b.cq, 0), 0);
+	exchange(&a, &b, 0);
 	CHECK(is_readable(b.channel->fd, -1));
 	EQUAL(ibv_destroy_qp(b.qp), 0);
 	EQUAL(ibv_destroy_cq(b.cq), 0);
