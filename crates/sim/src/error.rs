@@ -7,6 +7,8 @@ use std::{fmt, io};
 pub struct Error {
     errno: i32,
     cause: String,
+    /// Libraries ask for this only to find out whether it works.
+    is_probe: bool,
 }
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
@@ -16,7 +18,21 @@ impl Error {
         Self {
             errno,
             cause: cause.into(),
+            is_probe: matches!(errno, libc::EOPNOTSUPP | libc::EBADF),
         }
+    }
+
+    /// A feature that a program asks for because it needs it.
+    pub(crate) fn lacking(feature: &str) -> Self {
+        let cause = format!("the sim has no {feature}");
+        Self {
+            is_probe: false,
+            ..Self::new(libc::EOPNOTSUPP, cause)
+        }
+    }
+
+    pub(crate) fn is_probe(&self) -> bool {
+        self.is_probe
     }
 
     pub(crate) fn invalid(cause: impl Into<String>) -> Self {

@@ -76,3 +76,30 @@ fn the_trace_decodes_wqes_and_cqes() {
 fn another_fabric_is_out_of_reach() {
     client("--fabric elsewhere", "ibv_rc_pingpong").says("transport retry counter exceeded");
 }
+
+#[test]
+fn a_connected_qp_outlives_the_move_of_its_gid() {
+    let network = Network::new();
+    let options = [
+        "--profile roce",
+        "--profile roce --trace --fault move-gid:3",
+    ];
+    let [_server, client] = network.start_pair(options, "ibv_rc_pingpong -g 3 -n 10");
+    client.finish().succeeded().says("GidChange");
+}
+
+#[test]
+fn a_device_that_was_reset_answers_no_peer() {
+    // Each side sends of its own accord, and the server never gets past its first request.
+    let network = Network::new();
+    let options = ["--fault reset:1", "--fault delay:1ms"];
+    let [_server, client] = network.start_pair(options, "ib_write_bw -b -t 1 -s 8 -n 1000000 -F");
+    client.finish().says("Failed status 12");
+}
+
+#[test]
+fn limited_members_of_a_partition_do_not_meet() {
+    let network = Network::new();
+    let [_server, client] = network.start_pair(["--profile partitions"; 2], "ibv_rc_pingpong");
+    client.finish().says("transport retry counter exceeded");
+}

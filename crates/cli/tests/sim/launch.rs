@@ -1,5 +1,6 @@
 //! What `ringbell sim` promises about the process that it starts.
 
+use crate::manager::compile;
 use crate::rig::{Network, Outcome, Running, sim, wait_for};
 use std::fs;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -192,4 +193,33 @@ fn bad_input_is_named() {
         .finish()
         .says("/no/such/place")
         .says("TMPDIR");
+}
+
+#[test]
+fn a_child_forked_during_a_registration_can_use_the_device() {
+    let mut command = sim("");
+    command.arg(compile("cc", "forks", &["-libverbs", "-pthread"]));
+    Network::new()
+        .start(command)
+        .finish()
+        .succeeded()
+        .says("all children ended");
+}
+
+#[test]
+fn address_sanitizer_starts_and_keeps_the_users_options() {
+    let program = compile("cc", "sanitized", &["-fsanitize=address", "-libverbs"]);
+    let run = |arguments: &[&str]| {
+        let mut command = sim("");
+        command
+            .arg(&program)
+            .args(arguments)
+            .env("ASAN_OPTIONS", "exitcode=42");
+        Network::new().start(command).finish()
+    };
+    run(&[]).clean().says("registered on mlx5_0");
+    assert_eq!(
+        run(&["careless"]).says("heap-use-after-free").status.code(),
+        Some(42)
+    );
 }

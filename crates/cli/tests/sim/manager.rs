@@ -16,7 +16,7 @@ fn network() -> Network {
     network
 }
 
-fn compile(compiler: &str, name: &str, libraries: &[&str]) -> PathBuf {
+pub fn compile(compiler: &str, name: &str, libraries: &[&str]) -> PathBuf {
     let program = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(name);
     let source = format!("{}/tests/sim/programs/{name}.c", env!("CARGO_MANIFEST_DIR"));
     let mut command = Command::new(compiler);
@@ -65,7 +65,8 @@ fn events_and_errors_are_the_kernels() {
         let outcome = Network::new().start(command).finish().succeeded();
         outcome
             .says("all events came")
-            .says("private data do not fit");
+            .says("private data do not fit")
+            .says("the sim has no multicast");
     }
 }
 
@@ -82,6 +83,25 @@ fn perftest_connects_through_it() {
     pairs("", "ib_write_bw -R -n 64 -F", |client| {
         assert_eq!(client.rows(5)[0][1], 64.0)
     });
+}
+
+#[test]
+fn datagram_services_are_found_through_it() {
+    for options in ["", "--profile roce"] {
+        pairs(options, "ib_send_lat -R -c UD -n 64 -F", |client| {
+            assert_eq!(client.rows(5)[0][1], 64.0)
+        });
+    }
+}
+
+#[test]
+fn a_roce_ports_own_address_needs_no_interface() {
+    let (network, mut server, mut client) =
+        (Network::new(), sim("--profile roce"), sim("--profile roce"));
+    server.args(["rping", "-s", "-C", "1", "-a", ADDRESS]);
+    client.args(["rping", "-c", "-v", "-C", "1", "-a", ADDRESS]);
+    let _server = network.serve(server);
+    network.start(client).finish().says("rdma-ping-0");
 }
 
 #[test]

@@ -25,6 +25,9 @@ fn devinfo_describes_each_profile() {
     devinfo("--profile two-devices")
         .says("mlx5_1")
         .says("port_lid:\t\t2");
+    devinfo("--profile unequal-limits")
+        .says("active_mtu:\t\t1024")
+        .says("max_qp_rd_atom:\t\t\t4");
 }
 
 /// `RDMA_PREFIX` would prove nothing if the system's libraries were loaded after all.
@@ -123,6 +126,13 @@ fn perftest_with_both_posting_apis() {
     }
 }
 
+#[test]
+fn perftest_latency_on_events() {
+    for program in ["send_lat", "send_lat -c UD", "read_lat", "atomic_lat"] {
+        perftest(&format!("ib_{program} -e"));
+    }
+}
+
 fn bandwidth_options(program: &str) {
     perftest(&format!("{program} -a"));
     // Only a message that fits is sent inline, hence the second -I.
@@ -142,6 +152,24 @@ fn ib_send_bw_options() {
     for options in ["-e", "--use-srq", "-c UD"] {
         perftest(&format!("ib_send_bw {options}"));
     }
+}
+
+#[test]
+fn without_write_combining_libmlx5_needs_no_further_page() {
+    let network = Network::new();
+    let options = ["--profile no-write-combining,few-registers"; 2];
+    let [_server, client] = network.start_pair(options, "ib_write_bw -q 16 -n 5 -F");
+    assert_eq!(client.finish().clean().rows(5).len(), 1);
+}
+
+#[test]
+fn too_few_registers_are_named() {
+    let network = Network::new();
+    let options = ["--profile few-registers"; 2];
+    let [_server, client] = network.start_pair(options, "ib_write_bw -q 16 -n 5 -F");
+    client
+        .finish()
+        .says("all 8 of the device's pages are in use");
 }
 
 #[test]

@@ -72,7 +72,7 @@ pub(crate) struct Snapshot {
 /// How much of each end of a gather buffer is watched.
 const SAMPLE: usize = 2048;
 const REMEMBERED_WRITES: usize = 4096;
-/// The local key of `ibv_alloc_null_mr`, in every protection domain.
+/// The key of `ibv_alloc_null_mr`, in every protection domain. perftest gives it to peers too.
 pub(crate) const NULL_KEY: u32 = 0x700;
 /// Keeps clear of the reserved keys below it.
 const FIRST_INDEX: u32 = 0x1820;
@@ -181,7 +181,7 @@ impl Regions {
             address,
         } = pointer;
         let remote = !Access::LOCAL_WRITE.contains(need);
-        if key == NULL_KEY && !remote {
+        if key == NULL_KEY && need != Access::REMOTE_ATOMIC {
             return Ok(Dma::nothing(length as usize));
         }
         let name = if remote { "rkey" } else { "lkey" };

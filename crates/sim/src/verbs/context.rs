@@ -48,6 +48,12 @@ fn classic(command: u32, driver: Driver) -> Option<(&'static str, Handler)> {
             (abi::IB_USER_VERBS_CMD_DEALLOC_MW, false) => ("ibv_dealloc_mw", window::dealloc),
             (abi::IB_USER_VERBS_CMD_OPEN_XRCD, false) => ("ibv_open_xrcd", xrc::open),
             (abi::IB_USER_VERBS_CMD_CLOSE_XRCD, false) => ("ibv_close_xrcd", xrc::close),
+            (abi::IB_USER_VERBS_CMD_ATTACH_MCAST, false) => {
+                ("ibv_attach_mcast", |_, _| Err(Error::lacking("multicast")))
+            }
+            (abi::IB_USER_VERBS_CMD_OPEN_QP, false) => ("ibv_open_qp", |_, _| {
+                Err(Error::lacking("shared XRC receive QPs"))
+            }),
             (abi::IB_USER_VERBS_CMD_CREATE_AH, false) => ("ibv_create_ah", address::create),
             (abi::IB_USER_VERBS_CMD_DESTROY_AH, false) => ("ibv_destroy_ah", address::destroy),
             (abi::IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL, false) => {
@@ -167,8 +173,7 @@ impl Context {
             call,
         );
         match &result {
-            // Libraries find out what a device can do by trying.
-            Err(error) if matches!(error.errno(), libc::EOPNOTSUPP | libc::EBADF) => state
+            Err(error) if error.is_probe() => state
                 .engine
                 .shared
                 .report

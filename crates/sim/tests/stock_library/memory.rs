@@ -123,3 +123,25 @@ fn an_old_windows_key_opens_the_next_one_if_both_start_at_zero() {
         );
     }
 }
+
+#[test]
+fn the_null_key_reads_as_zeros_and_swallows_writes_at_either_end() {
+    let machine = Machine::new(Profile::INFINIBAND);
+    let (pair, user) = (machine.pair(RC, [USUAL; 2]), &machine.users[0]);
+    let memory = machine.sim.host_memory(400).unwrap();
+    memory.write(0, &[1; 400]);
+    let (region, null) = (
+        user.region(&memory, FAR, RIGHTS).unwrap(),
+        user.null_region().part(0x1234, 100),
+    );
+    pair.ends[0].post(WRITE, null, region.part(0, 100));
+    pair.ends[0].post(WRITE, region.part(100, 100), null);
+    pair.ends[0].post(READ, null, region.part(200, 100));
+    pair.ends[0].post(READ, region.part(300, 100), null);
+    machine.sim.run();
+    assert_eq!(pair.ends[0].statuses(), [SUCCESS; 4]);
+    assert_eq!(
+        memory.read(0, 400),
+        [[0; 100], [1; 100], [1; 100], [0; 100]].concat()
+    );
+}

@@ -14,9 +14,14 @@ int64_t mr_register(struct user *user, int dma_buf, uint64_t start, size_t size,
 	return made(ibv_reg_dmabuf_mr(user->pd, start, size, iova, dma_buf, flags));
 }
 
+int64_t mr_alloc_null(struct user *user)
+{
+	return made(ibv_alloc_null_mr(user->pd));
+}
+
 int64_t mr_key(struct ibv_mr *mr)
 {
-	return mr->rkey;
+	return mr->lkey;
 }
 
 int64_t mr_deregister(struct ibv_mr *mr)

@@ -228,6 +228,12 @@ impl User {
         Ok(Region { mr, iova, key })
     }
 
+    pub fn null_region(&self) -> Region {
+        let mr = try_call!(mr_alloc_null(self.0 => *mut c_void)).unwrap();
+        let key = try_call!(mr_key(mr => usize)).unwrap() as u32;
+        Region { mr, iova: 0, key }
+    }
+
     pub fn window(&self) -> Window {
         Window(try_call!(mw_alloc(self.0 => *mut c_void)).unwrap())
     }

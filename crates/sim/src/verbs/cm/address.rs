@@ -1,7 +1,9 @@
 //! IP addresses: their form in commands, and which are this machine's.
 
+use crate::LinkLayer;
 use crate::verbs::abi;
 use crate::verbs::ioctl::{bytes_of, from_bytes};
+use crate::wire::address::Port;
 use crate::wire::{array, be16};
 use std::net::{IpAddr, SocketAddr};
 
@@ -43,8 +45,14 @@ pub(super) fn is_any(address: IpAddr) -> bool {
     address.is_unspecified() || address.is_loopback()
 }
 
-/// A fabric lies within one network namespace, so every peer has one of its addresses.
-pub(super) fn is_local(address: IpAddr) -> bool {
+/// A fabric lies within one network namespace, so every peer has one of its addresses. A RoCE
+/// port's own counts too, since programs take it from the GID table.
+pub(super) fn is_local(address: IpAddr, port: Port) -> bool {
+    if port.link_layer == LinkLayer::Roce
+        && address.to_canonical() == IpAddr::from(port.ipv4()).to_canonical()
+    {
+        return true;
+    }
     let (mut first, mut found) = (std::ptr::null_mut(), is_any(address));
     // SAFETY: the list is read before it is freed, and each address is as long as its family says.
     unsafe {

@@ -153,6 +153,9 @@ impl Manager {
             abi::RDMA_USER_CM_CMD_GET_EVENT => {
                 request.reply(request.body(), &self.next_event(channel)?)
             }
+            abi::RDMA_USER_CM_CMD_JOIN_IP_MCAST | abi::RDMA_USER_CM_CMD_JOIN_MCAST => {
+                Err(Error::lacking("multicast"))
+            }
             // librdmacm tries an AF_IB address, and on this answer keeps to the commands above.
             other => Err(Error::new(
                 libc::EOPNOTSUPP,

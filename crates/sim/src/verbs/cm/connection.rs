@@ -178,8 +178,9 @@ impl Manager {
         if self.id(number)?.stage == Stage::Idle {
             self.bind(number, from.unwrap_or(wildcard))?;
         }
+        let is_local = address::is_local(to.ip(), self.port);
         let id = self.at(number, &[Stage::Bound])?;
-        if !address::is_local(to.ip()) {
+        if !is_local {
             self.tell(
                 number,
                 Happening::AddressError,
@@ -210,9 +211,8 @@ impl Manager {
         let fabric = self.fabric.clone();
         let id = self.at(number, &[Stage::RouteKnown])?;
         if !matches!(id.port_space.into(), abi::RDMA_PS_TCP | abi::RDMA_PS_UDP) {
-            return Err(Error::new(
-                libc::EOPNOTSUPP,
-                "the sim connects only in RDMA_PS_TCP and RDMA_PS_UDP",
+            return Err(Error::lacking(
+                "connections but in RDMA_PS_TCP and RDMA_PS_UDP",
             ));
         }
         id.said[0] = Handshake {

@@ -33,8 +33,9 @@ impl Manager {
     pub(super) fn bind(&mut self, number: u32, mut wanted: SocketAddr) -> Result<()> {
         const EPHEMERAL: std::ops::Range<u16> = 32768..61000;
         let fabric = self.fabric.clone();
+        let is_local = address::is_local(wanted.ip(), self.port);
         let id = self.at(number, &[Stage::Idle])?;
-        if !address::is_local(wanted.ip()) {
+        if !is_local {
             return Err(Error::new(
                 libc::EADDRNOTAVAIL,
                 format!("{wanted} is not of this machine"),

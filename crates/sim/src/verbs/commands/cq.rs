@@ -76,7 +76,7 @@ fn create_from(
         "there is no completion vector {vector}; the device has {COMPLETION_VECTORS}"
     );
     if driver.cqe_comp_en != 0 {
-        return Err(unsupported("CQE compression"));
+        return Err(Error::lacking("CQE compression"));
     }
     let channel = command.channels.get(&request.comp_channel).cloned();
     if request.comp_channel >= 0 && channel.is_none() {

@@ -45,7 +45,7 @@ fn rights(flags: u32) -> Result<Access> {
         flags & !known
     );
     if flags & abi::IB_UVERBS_ACCESS_ON_DEMAND != 0 {
-        return Err(unsupported("on-demand paging"));
+        return Err(Error::lacking("on-demand paging"));
     }
     Ok(Access::from_bits_truncate(flags))
 }

@@ -1,10 +1,10 @@
 //! Shared receive queues.
 
 use super::device::MAX_WQES;
-use super::{Command, Object, unsupported};
+use super::{Command, Object};
 use crate::engine::report::Subject;
 use crate::engine::{ReceiveSetup, XrcSetup};
-use crate::error::{Result, require};
+use crate::error::{Error, Result, require};
 use crate::verbs::ioctl::Call;
 use crate::verbs::{abi, pin};
 use crate::wire::SEGMENT;
@@ -56,10 +56,10 @@ fn create_from(
             cq: command.cq(request.cq_handle)?,
             user_index: driver.uidx,
         }),
-        _ => return Err(unsupported("tag-matching SRQs")),
+        _ => return Err(Error::lacking("tag-matching SRQs")),
     };
     if driver.flags != 0 {
-        return Err(unsupported("WQE signatures"));
+        return Err(Error::lacking("WQE signatures"));
     }
     require!(
         max_wr < MAX_WQES,

@@ -233,7 +233,8 @@ pub(super) fn command_manager(fd: RawFd, request: &cm::Request) -> std::result::
     let served = with(false, |host| {
         let served = host.manager.as_mut()?.serve(fd, request);
         if let (Err(error), Some(node)) = (&served, host.nodes.values().next())
-            && error.errno() == libc::EINVAL
+            && matches!(error.errno(), libc::EINVAL | libc::EOPNOTSUPP)
+            && !error.is_probe()
         {
             let report = &mut node.sim.lock().engine.shared.report;
             report.refusal(format_args!("an rdma_cm call is refused: {error}"));
