@@ -56,7 +56,7 @@ impl Mapping {
         Ok(mapping)
     }
 
-    pub fn shared(file: &OwnedFd, len: usize) -> Result<Self> {
+    pub fn shared(file: &OwnedFd, offset: u64, len: usize) -> Result<Self> {
         // SAFETY: as in `inaccessible`; the mapping lives as long as `usable` is offered.
         unsafe {
             let address = mmap(
@@ -65,7 +65,7 @@ impl Mapping {
                 ProtFlags::READ | ProtFlags::WRITE,
                 MapFlags::SHARED,
                 file,
-                0,
+                offset,
             )
             .map_err(|error| Error::os(format_args!("map {len} shared bytes"), error))?
             .expose_provenance();

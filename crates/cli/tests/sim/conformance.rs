@@ -158,7 +158,7 @@ cases! {
     a_reply_goes_back_through_an_ah_made_from_the_completion;
     a_failed_datagram_stops_only_the_send_queue says "no region has lkey";
     queues_keep_to_the_limits_of_the_device says "there is no completion vector 8", "a period of 4096 us";
-    unsupported_verbs_fail_like_the_kernel;
+    unsupported_verbs_fail_like_the_kernel says "no on-demand paging", "no multicast";
     churn_leaks_no_descriptor;
     two_devices_reach_each_other with "--profile two-devices";
     fields_that_an_opcode_does_not_use_are_not_read;

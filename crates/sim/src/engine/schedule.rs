@@ -10,6 +10,13 @@ const HELD_RESPONSES: usize = 64;
 impl Engine {
     /// Reads every doorbell record, and returns the QPs that have requests, next in turn first.
     pub fn observe(&mut self) -> Vec<u32> {
+        self.watched_cqs.sweep();
+        self.watched_srqs.sweep();
+        self.watched_qps.sweep();
+        self.observe_awake()
+    }
+
+    fn observe_awake(&mut self) -> Vec<u32> {
         let shared = &mut self.shared;
         shared.end_outages();
         for cqn in self.watched_cqs.take_due() {
@@ -244,6 +251,22 @@ impl Engine {
             }
             None => self.pass(),
         };
+        self.wire.iter_mut().for_each(|wire| wire.notify());
+    }
+
+    /// As [`catch_up`](Self::catch_up) with all QPs. Unless a doorbell `has_rung` since the last
+    /// call, no idle QP can have new requests, so none is looked at.
+    pub fn catch_up_with_sends(&mut self, has_rung: impl FnOnce() -> bool) {
+        if !self.shared.clock.is_real() {
+            return;
+        }
+        if has_rung() {
+            return self.catch_up(None);
+        }
+        self.take_from_wire(Wire::deliver_answers);
+        for qpn in self.observe_awake() {
+            self.work(qpn, usize::MAX);
+        }
         self.wire.iter_mut().for_each(|wire| wire.notify());
     }
 

@@ -39,8 +39,8 @@ impl Watchlist {
         }
     }
 
-    /// The queues that need a look now. One that needs another must be put back in `awake`.
-    pub fn take_due(&mut self) -> BTreeSet<u32> {
+    /// Wakes the queues whose records have changed.
+    pub fn sweep(&mut self) {
         for entry in &mut self.entries {
             let now = entry.record.load_record();
             if now != entry.seen {
@@ -48,6 +48,10 @@ impl Watchlist {
                 self.awake.insert(entry.number);
             }
         }
+    }
+
+    /// The queues that need a look now. One that needs another must be put back in `awake`.
+    pub fn take_due(&mut self) -> BTreeSet<u32> {
         std::mem::take(&mut self.awake)
     }
 }

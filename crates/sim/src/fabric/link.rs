@@ -44,7 +44,7 @@ impl Responder {
 
 impl<Out: Copy, In: Copy> Link<Out, In> {
     fn new(socket: Socket, file: &OwnedFd, side: usize) -> Result<Self> {
-        let memory = Mapping::shared(file, 2 * RING_STRIDE)?;
+        let memory = Mapping::shared(file, 0, 2 * RING_STRIDE)?;
         let ring = |side: usize| memory.usable().part(side * RING_STRIDE, RING_BYTES);
         // SAFETY: the file is new, each side writes its own ring, and the socket's name has the
         // protocol version in it.

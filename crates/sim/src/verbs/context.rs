@@ -7,6 +7,7 @@ use super::host::{Channels, Driver, Node};
 use super::ioctl::Call;
 use crate::engine::report::Subject;
 use crate::error::{Error, Result};
+use crate::mapping::Mapping;
 use std::collections::BTreeMap;
 use std::os::fd::{OwnedFd, RawFd};
 use std::sync::Arc;
@@ -18,6 +19,8 @@ pub(super) struct Context {
     pub last_handle: u32,
     /// The file behind the program's mappings of doorbell and clock pages.
     pub pages: Option<OwnedFd>,
+    /// The device's view of each doorbell page, by its handle.
+    pub doorbells: BTreeMap<u32, Mapping>,
     pub events: Option<Arc<EventFile>>,
     /// The program's end of `events`, until it asks for that.
     pub events_end: Option<OwnedFd>,
@@ -112,6 +115,7 @@ impl Context {
             objects: BTreeMap::new(),
             last_handle: 0,
             pages: None,
+            doorbells: BTreeMap::new(),
             events: None,
             events_end: None,
         }

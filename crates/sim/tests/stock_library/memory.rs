@@ -145,3 +145,21 @@ fn the_null_key_reads_as_zeros_and_swallows_writes_at_either_end() {
         [[0; 100], [1; 100], [1; 100], [0; 100]].concat()
     );
 }
+
+#[test]
+fn a_request_that_was_rung_for_runs_before_its_region_goes() {
+    for write_combining in [true, false] {
+        let machine = Machine::new(Profile {
+            write_combining,
+            ..Profile::INFINIBAND
+        });
+        let (pair, _nic) = (machine.pair(RC, [USUAL; 2]), machine.sim.spawn());
+        let memory = machine.sim.host_memory(100).unwrap();
+        for _ in 0..50 {
+            let region = machine.users[0].region(&memory, FAR, RIGHTS).unwrap();
+            pair.ends[0].post(WRITE, region.part(0, 100), pair.regions[1].part(0, 100));
+            region.deregister().unwrap();
+            assert_eq!(pair.ends[0].statuses(), [SUCCESS]);
+        }
+    }
+}

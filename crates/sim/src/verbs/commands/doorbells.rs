@@ -2,7 +2,7 @@
 
 use super::{Command, Object};
 use crate::error::{Error, Result};
-use crate::mapping::{memory_file, page_size};
+use crate::mapping::{Mapping, memory_file, page_size};
 use crate::verbs::abi;
 use crate::verbs::ioctl::{Call, bytes_of};
 use rustix::fs::{FallocateFlags, fallocate};
@@ -43,6 +43,17 @@ pub(super) fn install_pages(command: &Command<'_>) -> Result<OwnedFd> {
     Ok(pages)
 }
 
+/// Starts the requests that the program has rung for, before a command takes their memory away.
+pub(super) fn catch_up(command: &mut Command<'_>) {
+    const REGISTERS: usize = 0x800;
+    const HALF: usize = 0x100;
+    let pages = command.context.doorbells.values().map(Mapping::usable);
+    let halves = pages.flat_map(|page| (0..8).map(move |nth| page.part(REGISTERS + nth * HALF, 8)));
+    // A doorbell names a QP, so it is never 0. Counting clears them all.
+    let rung = halves.filter(|half| half.load_record() != 0 && half.update(|_| 0) != 0);
+    command.engine.catch_up_with_sends(|| rung.count() > 0);
+}
+
 pub(crate) fn alloc(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
     const BLUEFLAME: u64 = 0;
     const UNCACHED: u64 = 1;
@@ -74,6 +85,8 @@ pub(crate) fn alloc(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
         .ok_or_else(|| Error::invalid("the descriptor has no context yet"))?;
     rustix::fs::ftruncate(pages, uar_offset(handle) + page_size() as u64)
         .map_err(|error| Error::os("add a doorbell page", error))?;
+    let view = Mapping::shared(pages, uar_offset(handle), page_size())?;
+    command.context.doorbells.insert(handle, view);
     call.set_word(abi::MLX5_IB_ATTR_UAR_OBJ_ALLOC_HANDLE, handle.into());
     call.write(
         abi::MLX5_IB_ATTR_UAR_OBJ_ALLOC_MMAP_OFFSET,
@@ -90,6 +103,7 @@ pub(crate) fn alloc(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
 pub(crate) fn free(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
     let handle = call.word(abi::MLX5_IB_ATTR_UAR_OBJ_DESTROY_HANDLE)? as u32;
     command.uar(handle)?;
+    command.context.doorbells.remove(&handle);
     if let Some(pages) = &command.context.pages {
         let _ = fallocate(
             pages,

@@ -1,6 +1,6 @@
 //! Protection domains and memory regions.
 
-use super::{Command, Object, unsupported};
+use super::{Command, Object, doorbells, unsupported};
 use crate::Access;
 use crate::engine::{Dma, Region};
 use crate::error::{Error, Result, require};
@@ -208,7 +208,7 @@ pub(crate) fn reregister(command: &mut Command<'_>, call: &mut Call) -> Result<(
         _ => command.pd(request.pd_handle)?,
     };
     let region = new.pin(pd, old.pinned, command)?;
-    command.engine.catch_up(None);
+    doorbells::catch_up(command);
     command.engine.shared.regions.replace(old.key, region)?;
     *command.mr(request.mr_handle)? = new;
     command
@@ -228,6 +228,6 @@ pub(crate) fn reregister(command: &mut Command<'_>, call: &mut Call) -> Result<(
 pub(crate) fn deregister(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
     let handle = call.request();
     command.mr(handle)?;
-    command.engine.catch_up(None);
+    doorbells::catch_up(command);
     command.destroy(handle).map(drop)
 }

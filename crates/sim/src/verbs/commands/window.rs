@@ -1,6 +1,6 @@
 //! Memory windows. Binding one is a send request, not a command.
 
-use super::{Command, Object, unsupported};
+use super::{Command, Object, doorbells, unsupported};
 use crate::error::{Result, require};
 use crate::verbs::abi;
 use crate::verbs::ioctl::Call;
@@ -29,6 +29,6 @@ pub(crate) fn alloc(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
 pub(crate) fn dealloc(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
     let handle = call.request();
     command.window(handle)?;
-    command.engine.catch_up(None);
+    doorbells::catch_up(command);
     command.destroy(handle).map(drop)
 }
