@@ -5,6 +5,8 @@
 
 TESTS := test-cargo test-trace test-examples test-aarch64
 LINTS := lint-rust
+# All but rdma-sys, which has targets of its own.
+FEATURES := ringbell/capi-all,ringbell/trace
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 
 all:
@@ -24,8 +26,8 @@ lint: deps $(LINTS)
 lint-rust:
 	cargo fmt --all --check
 	cargo clippy --package ringbell -- -D warnings
-	cargo clippy --workspace --all-targets --all-features -- -D warnings
-	RUSTDOCFLAGS='-D warnings' cargo doc --package ringbell --all-features --no-deps
+	cargo clippy --workspace --all-targets --features $(FEATURES) -- -D warnings
+	RUSTDOCFLAGS='-D warnings' cargo doc --package ringbell --features $(FEATURES) --no-deps
 
 test-cargo:
 	cargo test --workspace --features ringbell/verbs
@@ -45,8 +47,6 @@ test-examples:
 	$(subst --fabric,--profile roce --fabric,$(ON_SIM))/ud_server | grep 'from each of 3 clients'
 	CUDA_VISIBLE_DEVICES= $(ON_SIM)/kv_cache >$(TARGET_DIR)/example.out
 	grep 'verified 100000 pages over 4 QPs' $(TARGET_DIR)/example.out
-	cargo build --features rdma-sys --example adopt_rdma_sys --example rdma_cm
-	$(ON_SIM)/adopt_rdma_sys | grep 'arrived: through an adopted QP'
 
 test-aarch64:
 	scripts/cross-aarch64.sh

@@ -1,6 +1,6 @@
-# Instruction counts, held at what has been reached.
+# Instruction counts, held at what has been reached, and the cost of set-up.
 
-.PHONY: test-instructions instructions-baseline
+.PHONY: test-instructions instructions-baseline bench-setup
 TESTS += test-instructions
 
 test-instructions: command
@@ -8,3 +8,6 @@ test-instructions: command
 
 instructions-baseline: command
 	scripts/instructions.sh record $(TARGET_DIR)/release/ringbell
+
+bench-setup:
+	cargo bench --package ringbell --features verbs --bench setup

@@ -166,7 +166,7 @@ impl fmt::Display for AttachError {
             Self::CompletionQueueTooSmall { needed, free } => write!(
                 f,
                 "the queue can produce {needed} completions but its completion queue has room for \
-                 {free} more: raise the completion queue's `capacity`, or lower the queue's depth"
+                 {free} more: create a larger completion queue (`capacity`), or lower the queue's depth"
             ),
             Self::TooManyQueues => f.write_str(
                 "the completion queue holds no more queues: detach one, or give it more storage",

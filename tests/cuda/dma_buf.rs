@@ -2,8 +2,8 @@
 
 use std::os::fd::AsFd;
 
-use ringbell::Access;
 use ringbell::verbs::Error;
+use ringbell::{Access, PostError, WindowType};
 use ringbell_sim::{Platform, Profile};
 
 use crate::rig::{Rig, alone, open_dma_bufs};
@@ -21,9 +21,37 @@ fn a_part_of_a_dma_buf_outlives_its_descriptor() {
         let region = region.unwrap();
         assert_eq!(open_dma_bufs(), 1);
         drop(fd);
-        assert_eq!((open_dma_bufs(), region.remote().address), (0, address));
+        assert_eq!(open_dma_bufs(), 0);
         rig.deliver(&region, 2, b"dma-buf");
         assert_eq!(memory.read(offset as usize, 10), b"\0\0dma-buf\0");
+    });
+}
+
+#[test]
+fn a_dma_buf_takes_the_options_of_host_memory_and_no_window() {
+    alone(None, || {
+        let rig = Rig::on_sim(Profile::ROCE);
+        let memory = rig.sim().device_memory(SIZE).unwrap();
+        let fd = rig.sim().export_dma_buf(memory.address(), SIZE).unwrap();
+        let register = |options| {
+            let access = Access::all() | options;
+            (rig.device
+                .register_dma_buf(fd.as_fd(), 0, SIZE, 0x7000_0000, access))
+            .unwrap()
+        };
+        let old = register(Access::empty()).remote();
+        let new = register(Access::RELAXED_ORDERING);
+        assert!(old.key == new.remote().key && new.remote().address >= old.address + old.len);
+        let flags = rig.sim().access_flags(old.key.0).unwrap();
+        assert_eq!(flags, 0xf | Access::RELAXED_ORDERING.bits());
+        assert_eq!(
+            register(Access::VIRTUAL_ADDRESS).remote().address,
+            0x7000_0000
+        );
+
+        let mut window = rig.device.window(WindowType::One).unwrap();
+        let binding = window.binding(&new, .., Access::REMOTE_READ);
+        assert_eq!(binding.unwrap_err(), PostError::NotBindable);
     });
 }
 

@@ -18,7 +18,7 @@ on_both!(
 
 fn register(rig: &Rig, pointer: u64, len: usize) -> Result<Region, Error> {
     // SAFETY: every test frees its memory after dropping the region.
-    unsafe { rig.device.register_gpu_raw(pointer, len, Access::all()) }
+    unsafe { rig.device.register_gpu_raw(pointer, len, rig.access()) }
 }
 
 fn copies_are_synchronous(pointer: u64) -> bool {

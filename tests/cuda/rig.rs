@@ -79,6 +79,7 @@ macro_rules! assert_refused {
 pub struct Rig {
     pub device: Device,
     nic: Option<ringbell_sim::verbs::Device>,
+    is_real_gpu_on_sim: bool,
 }
 
 /// A QP that is connected to itself.
@@ -116,7 +117,11 @@ impl Rig {
         let nic = ringbell_sim::verbs::Device::attach(profile).unwrap();
         let device = open(nic.name());
         let nic = Some(nic);
-        Self { device, nic }
+        Self {
+            device,
+            nic,
+            is_real_gpu_on_sim: false,
+        }
     }
 
     /// The NIC that `RINGBELL_TEST_DEVICE` names, or else the sim.
@@ -125,8 +130,12 @@ impl Rig {
             Ok(name) if !name.is_empty() => Self {
                 device: open(&name),
                 nic: None,
+                is_real_gpu_on_sim: false,
             },
-            _ => Self::on_sim(Profile::default()),
+            _ => Self {
+                is_real_gpu_on_sim: true,
+                ..Self::on_sim(Profile::default())
+            },
         }
     }
 
@@ -148,7 +157,14 @@ impl Rig {
     }
 
     pub fn allocate(&self, len: usize) -> Result<Region, ringbell::cuda::Error> {
-        (self.device).allocate_gpu(&Gpu::open(0)?, len, Access::all())
+        (self.device).allocate_gpu(&Gpu::open(0)?, len, self.access())
+    }
+
+    /// Every right. The sim can find the memory of a real GPU's dma-buf only by its pointer.
+    pub fn access(&self) -> Access {
+        let mut access = Access::all();
+        access.set(Access::VIRTUAL_ADDRESS, self.is_real_gpu_on_sim);
+        access
     }
 
     pub fn looped(&self, scatter_to_cqe: Option<bool>) -> Loop {

@@ -28,6 +28,7 @@ fn dma_buf_comes_first() {
             rig.sim().set_platform(platform(true, peer_memory));
             let region = rig.allocate(5000).unwrap();
             assert_eq!(region.route(), &Route::DmaBuf);
+            assert_ne!(region.remote().address, region.pointer());
             rig.assert_reaches(&region);
         }
     });

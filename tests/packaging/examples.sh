@@ -51,15 +51,4 @@ on_sim "$rust/key_value_server" 127.0.0.1:0 2 >"$work/listener" &
 } <"$work/listener"
 wait $!
 
-# Each rdma_cm example serves the other. The sim's port 7471 is no network port.
-serves() {
-    prints 'arrived: connected by rdma_cm' "$1" &
-    for _ in $(seq 1000); do
-        grep -q " 00010000 .*/c-examples-$$/$((1 << 31 | 0x106 << 16 | 7471))\$" /proc/net/unix && break
-        sleep 0.1
-    done
-    on_sim "$2" 127.0.0.1
-    wait $!
-}
-serves "$work/rdma_cm" "$rust/rdma_cm"
-serves "$rust/rdma_cm" "$work/rdma_cm"
+"$(dirname "$0")/rdma_cm.sh" "$work/rdma_cm" "$work/rdma_cm"

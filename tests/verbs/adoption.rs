@@ -215,8 +215,6 @@ fn a_wrong_description_is_refused() {
         foreign.adopt_qp::<RC>(&mut cq, Adoption::default()),
         "other queues",
     );
-    let plain = foreign.device.queue_pair::<RC>().blueflame(false);
-    assert_says(plain.create(&mut cq), "leave BlueFlame on");
 
     let other = Rig::new(Profile::INFINIBAND);
     // SAFETY: one queue is live, and the other is null.

@@ -1,14 +1,18 @@
 //! The `verbs` feature, on the stock libibverbs and libmlx5 over the software NIC.
 
 mod adoption;
+mod async_events;
 mod atomics;
 mod closing;
 #[cfg(feature = "ethernet")]
 mod ethernet;
 mod events;
+mod paths;
 mod refusals;
+mod registers;
 #[cfg(all(feature = "dc", feature = "xrc"))]
 mod routed;
+mod stale;
 mod timestamps;
 mod traffic;
 mod windows;

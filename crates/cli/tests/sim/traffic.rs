@@ -56,6 +56,34 @@ fn selftest_passes_on_each_profile_and_names_what_is_absent() {
 }
 
 #[test]
+fn default_settings_work_on_every_kind_of_machine() {
+    const WRITES: &str = "bw write --loopback --verify -q 20 -n 20 -s 4k";
+    for machine in [
+        "--profile no-write-combining",
+        "--profile few-registers",
+        "--profile partitions",
+        "--profile unequal-limits",
+        "--profile roce --fault move-gid:30",
+    ] {
+        alone(machine, "selftest").clean().says(" 0 failed");
+        alone(machine, WRITES).clean();
+    }
+    alone("--profile unequal-limits", "selftest -d mlx5_1").clean();
+    for variable in [("MLX5_SHUT_UP_BF", "1"), ("MLX5_POST_SEND_PREFER_BF", "0")] {
+        let with_it = |line| {
+            let mut command = ringbell("", line);
+            command.envs([variable]);
+            Network::new().start(command).finish().clean()
+        };
+        with_it(WRITES);
+        with_it("doctor").says("turns BlueFlame off");
+    }
+    let doctor = |profile| alone(profile, "doctor").clean();
+    doctor("--profile no-write-combining").says("the machine has no write combining");
+    doctor("--profile partitions").says("P_Key 0xffff at index 2");
+}
+
+#[test]
 fn selftest_fails_on_a_fault_and_with_no_nic() {
     failed(
         alone("--fault fail:50:rem_access_err", "selftest"),
