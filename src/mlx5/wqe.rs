@@ -20,6 +20,8 @@ pub(crate) mod opcode {
     pub const WRITE_IMMEDIATE: u8 = 0x09;
     pub const SEND: u8 = 0x0a;
     pub const SEND_IMMEDIATE: u8 = 0x0b;
+    #[cfg(feature = "shaped")]
+    pub const TSO: u8 = 0x0e;
     pub const READ: u8 = 0x10;
     pub const COMPARE_SWAP: u8 = 0x11;
     pub const FETCH_ADD: u8 = 0x12;

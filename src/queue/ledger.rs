@@ -168,7 +168,7 @@ pub(super) enum Kind {
 
 /// A work queue's ring as the NIC sees it.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Wqes {
+pub(crate) struct Wqes {
     pub first: *mut Segment,
     /// The number of entries, less one.
     pub mask: u32,

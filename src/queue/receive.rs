@@ -44,7 +44,7 @@ impl ReceiveRing {
 }
 
 /// Checks a ring of scatter lists, which has passed [`check_ring`].
-pub(super) fn scatter_ring(
+pub(crate) fn scatter_ring(
     buffer: *mut u8,
     entries: u32,
     entry_bytes: u32,

@@ -259,9 +259,41 @@ impl<'a> SharedReceiveQueue<'a> {
         entry_of(self.ledger, self.posted as u32)
     }
 
+    /// Keeps the last `count` entries of a new ring with `several_cqs` out of use, until
+    /// [`repost`](Self::repost) brings them in. The others must exceed the depth.
     #[cfg(feature = "shaped")]
-    pub(crate) fn posted(&self) -> u64 {
-        self.posted
+    pub(crate) fn set_aside(&mut self, count: u32) {
+        let entries = self.wqes.mask + 1;
+        for entry in entries - count..entries {
+            self.ledger.slot(entry).state.store(0, Relaxed);
+            let lap_before = (self.posted as u32 + entry).wrapping_sub(entries);
+            (self.list().word(lap_before)).store(free_word(lap_before, entry), Relaxed);
+        }
+        // A retired entry then serves a post that is `count` less than a lap ahead.
+        (self.ledger).retire(Position(self.posted.wrapping_sub(count.into())));
+        self.kept_back -= count;
+    }
+
+    /// Posts a copy of the receive in `entry`, which goes out of use. `stand_in` is freed for it.
+    ///
+    /// # Safety
+    /// The caller polled a CQE for `entry`, which has not been retired. `stand_in` is that entry, or
+    /// one that is out of use.
+    #[cfg(feature = "shaped")]
+    pub(crate) unsafe fn repost(&mut self, entry: u32, stand_in: u32) {
+        let slot = self.ledger.slot(entry);
+        let (id, from) = (slot.id.load(Relaxed), self.wqes.entry(entry));
+        slot.state.store(0, Relaxed);
+        // SAFETY: the ledger is a shared queue's. Retiring makes room, as soon as pollers that had an
+        // earlier turn have finished. The freed entry is the last in line, so the lists differ.
+        unsafe {
+            retire(self.ledger, stand_in);
+            while !self.list().has_room(self.posted) {
+                std::thread::yield_now();
+            }
+            (self.claim_next(id)).copy_from_nonoverlapping(from.add(1), self.max_slices() as usize);
+        }
+        self.publish();
     }
 
     #[cfg(feature = "verbs")]
@@ -423,7 +455,7 @@ pub(super) fn outstanding_index(ledger: Ledger, counter: u16) -> Option<u32> {
 pub(super) unsafe fn retire(ledger: Ledger, entry: u32) {
     let header = ledger.header();
     let mark = |turn: Position| {
-        let post = turn.0 + u64::from(header.wqes.mask) + 1;
+        let post = turn.0.wrapping_add(u64::from(header.wqes.mask) + 1);
         ledger.slot(entry).state.store(post + 1, Relaxed);
         post as u32
     };

@@ -8,18 +8,19 @@ use super::qp::Qp;
 use super::register::Register;
 use super::request::{self, Checked, is_usual, list};
 use super::send::Sender;
+use super::transitions::takes_sends;
 use crate::RemoteKey;
 use crate::arch::usually;
 use crate::mlx5::wqe::{self, Control, Data, opcode, remote_address};
 use crate::queue::send::stepwise::{Begun, Words};
-use crate::queue::send::unchecked::{Head, UncheckedQueue};
+use crate::queue::send::unchecked::Head;
 use crate::verbs::sys::*;
 
 /// What the calls since `wr_start` have left, beside the requests.
 pub(super) struct Draft {
     /// The first refusal. It makes `wr_complete` take everything back.
     errno: c_int,
-    /// There is a refusal, or the register needs its lock: one test then finds both.
+    /// There is a refusal, or the register needs care: one test then finds both.
     needs_care: bool,
     /// A datagram has been begun and not ended. Its address may come before or after its data.
     lacks_data: bool,
@@ -29,7 +30,7 @@ impl Draft {
     pub fn new(register: &Register) -> Self {
         Self {
             errno: 0,
-            needs_care: register.is_contended,
+            needs_care: register.needs_care,
             lacks_data: false,
         }
     }
@@ -216,7 +217,7 @@ calls! {
         let side = Qp::sender_of(qp.cast());
         let sender = side.get();
         let is_done = usually(!sender.draft.needs_care)
-            && usually((*qp).qp_base.state >= IBV_QPS_RTS)
+            && usually((*qp).qp_base.state == IBV_QPS_RTS)
             && sender.queue.ring_if_usual(sender.register.doorbell());
         if !is_done {
             return complete_any(qp);
@@ -285,10 +286,10 @@ unsafe extern "C" fn complete_any(qp: *mut ibv_qp_ex) -> c_int {
     // SAFETY: passed on to the caller.
     unsafe {
         let side = Qp::sender_of(qp.cast());
-        if !(usually(side.get().draft.errno == 0) && usually((*qp).qp_base.state >= IBV_QPS_RTS)) {
+        if !(usually(side.get().draft.errno == 0) && usually(takes_sends(qp.cast()))) {
             return refuse(qp);
         }
-        side.get().ring(UncheckedQueue::ring_steps);
+        side.get().ring::<true>();
         side.lock.release();
     }
     0
@@ -305,10 +306,10 @@ unsafe extern "C" fn refuse(qp: *mut ibv_qp_ex) -> c_int {
         let errno = core::mem::replace(&mut sender.draft, Draft::new(&sender.register)).errno;
         sender.queue.take_back();
         side.lock.release();
-        if (*qp).qp_base.state < IBV_QPS_RTS {
-            libc::EINVAL
-        } else {
+        if takes_sends(qp.cast()) {
             errno
+        } else {
+            libc::EINVAL
         }
     }
 }
@@ -364,5 +365,19 @@ pub(super) unsafe fn install(qp: *mut ibv_qp_ex) {
             (_, IBV_QPT_UD) => replace_all::<true>(qp),
             _ => replace_all::<false>(qp),
         }
+    }
+}
+
+/// Puts `wr_complete` back, after libmlx5 has replaced it on a change of state.
+///
+/// # Safety
+/// The QP's send queue is attached.
+pub(super) unsafe fn restore_complete(qp: *mut ibv_qp_ex) {
+    // SAFETY: libmlx5 makes every QP an extended one.
+    unsafe {
+        (*qp).wr_complete = (*qp).wr_complete.and(Some(match (*qp).qp_base.qp_type {
+            IBV_QPT_UD => wr_complete::<true>,
+            _ => wr_complete::<false>,
+        }));
     }
 }

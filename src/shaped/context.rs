@@ -1,12 +1,16 @@
 //! Takes over the calls that verbs.h reaches through a context's table.
 
 use core::ffi::CStr;
+use core::sync::atomic::AtomicPtr;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::boxed::Box;
-use std::sync::{Mutex, OnceLock};
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
 
 use super::private::PrivateIndex;
-use super::registry::Registry;
-use super::{locked, poll, receive, send, srq};
+use super::register::BlueFlame;
+use super::{create, memory, poll, receive, register, send, srq, user_index};
+use crate::RegionTable;
 use crate::verbs::adopt::refuse_signatures;
 use crate::verbs::error::status;
 use crate::verbs::handle::{api, extended};
@@ -30,8 +34,12 @@ pub(super) struct Context {
     /// The table as it was.
     pub stock: sys::ibv_context_ops,
     pub alloc_parent: crate::verbs::domain::AllocParent,
+    pub stock_wq: user_index::WqCalls,
     pub decide: Option<Decide>,
     pub windows: bool,
+    pub blueflame: BlueFlame,
+    /// The core wants a table. Under verbs nobody has listed the regions.
+    pub no_regions: RegionTable<'static>,
     trials: OnceLock<Trials>,
 }
 
@@ -71,70 +79,106 @@ pub unsafe fn prepare(context: *mut sys::ibv_context) -> Result<(), Error> {
     Ok(())
 }
 
-/// A context is closed unseen, so its entry stays until its address is used again.
-static CONTEXTS: Registry<Context> = Registry::new();
-
-/// Only a context that has been [taken](take) leads here.
-#[inline(always)]
-pub(super) unsafe fn of<'c>(context: *mut sys::ibv_context) -> &'c Context {
-    // SAFETY: `take` lists a context before it changes the table.
-    unsafe { &*CONTEXTS.get(context) }
+crate::shaped_table! {
+    /// The owners of what [`of`] finds. A context is closed unseen, so its entry stays until its
+    /// address is used again.
+    static CONTEXTS: BTreeMap<usize, Box<Context>> = BTreeMap::new();
 }
 
-/// Marks a table, in a place that libibverbs no longer calls through.
-#[inline(never)]
-extern "C" fn taken_mark() -> *mut core::ffi::c_void {
-    core::ptr::null_mut()
+/// Two places in the table that libibverbs no longer calls through: for a mark, and for the state.
+///
+/// # Safety
+/// The context is open.
+#[inline(always)]
+unsafe fn spare<'c>(context: *mut sys::ibv_context) -> [&'c AtomicPtr<Context>; 2] {
+    // SAFETY: both fields are aligned pointers within the context.
+    unsafe {
+        let table = &raw mut (*context).ops;
+        [
+            AtomicPtr::from_ptr((&raw mut (*table)._compat_async_event).cast()),
+            AtomicPtr::from_ptr((&raw mut (*table)._compat_detach_mcast).cast()),
+        ]
+    }
+}
+
+/// # Safety
+/// The context has been [taken](take), and is open.
+#[inline(always)]
+pub(super) unsafe fn of<'c>(context: *mut sys::ibv_context) -> &'c Context {
+    // SAFETY: `take` stores the state before it changes the calls.
+    unsafe { &*spare(context)[1].load(Relaxed) }
+}
+
+/// An address that is this copy of ringbell's own.
+fn taken_mark() -> *mut Context {
+    (&raw const CONTEXTS).cast_mut().cast()
 }
 
 /// Whether a context of any device has been [taken](take).
+///
+/// # Safety
+/// The context is open.
 pub unsafe fn is_taken(context: *mut sys::ibv_context) -> bool {
-    // SAFETY: the caller gives an open context.
-    let mark = unsafe { (*context).ops._compat_async_event };
-    // The list alone may hold a closed context that had the same address.
-    !CONTEXTS.get(context).is_null()
-        && mark.map(|it| it as *const ()) == Some(taken_mark as *const ())
+    // SAFETY: the context is open.
+    (unsafe { spare(context) })[0].load(Acquire) == taken_mark()
 }
 
 /// Points the context's datapath calls here, unless they do already. Without `decide`, objects stay
 /// with libmlx5 until they are attached.
+///
+/// # Safety
+/// The context is open.
 pub unsafe fn take(context: *mut sys::ibv_context, decide: Option<Decide>) -> Result<(), Error> {
-    static TAKING: Mutex<()> = Mutex::new(());
-    let (api, _one_at_a_time) = (api()?, locked(&TAKING));
     // SAFETY: the context is open. Each pointer is replaced by one store, and either serves.
     unsafe {
-        let (device, table) = ((*context).device, &raw mut (*context).ops);
-        let earlier = CONTEXTS.get(context);
         if is_taken(context) {
             return Ok(());
         }
-        if !api.mlx5dv_is_supported(device) {
+        let (device, table) = ((*context).device, &raw mut (*context).ops);
+        if !api()?.mlx5dv_is_supported(device) {
             let name = CStr::from_ptr((*device).name.as_ptr());
             return Err(Error::NotMlx5(name.to_string_lossy().into()));
         }
         refuse_signatures("MLX5_QP_SIGNATURE")?;
         refuse_signatures("MLX5_SRQ_SIGNATURE")?;
+        let blueflame = BlueFlame::from_environment();
+        let mut contexts = CONTEXTS.write();
+        if is_taken(context) {
+            return Ok(());
+        }
+        forget(context);
         let taken = Context {
             stock: *table,
             alloc_parent: (*extended(context)).alloc_parent_domain,
+            stock_wq: user_index::WqCalls::of(context),
             decide,
             windows: (*table).bind_mw.is_some(),
+            blueflame,
+            no_regions: RegionTable::new(&mut []),
             trials: OnceLock::new(),
         };
-        CONTEXTS.set(context, Box::into_raw(Box::new(taken)));
-        if !earlier.is_null() {
-            drop(Box::from_raw(earlier));
-        }
-        core::sync::atomic::fence(core::sync::atomic::Ordering::Release);
-        (*table)._compat_async_event = Some(taken_mark);
+        contexts.insert(context.addr(), Box::new(taken));
+        let [mark, state] = spare(context);
+        state.store((&raw const *contexts[&context.addr()]).cast_mut(), Relaxed);
+        core::sync::atomic::fence(Release);
         (*table).post_send = Some(send::post_send);
         (*table).bind_mw = Some(send::bind_mw);
         (*table).post_recv = Some(receive::post_recv);
         (*table).post_srq_recv = Some(srq::post_srq_recv);
         (*table).poll_cq = Some(poll::poll_cq);
         (*table).req_notify_cq = Some(poll::req_notify_cq);
+        user_index::install(context);
+        mark.store(taken_mark(), Release);
     }
     Ok(())
+}
+
+/// Forgets what was left in a context that is closing, or that had this address before.
+pub fn forget(context: *mut sys::ibv_context) {
+    create::forget_context(context);
+    memory::forget_context(context);
+    register::forget_context(context);
+    user_index::forget_context(context);
 }
 
 unsafe fn null_key(api: &sys::Api, context: *mut sys::ibv_context) -> Option<u32> {

@@ -1,43 +1,73 @@
-//! Attaching, resizing and detaching completion queues, and keeping their lists of work queues.
+//! Whose a completion queue is, and attaching, resizing, detaching and destroying one.
 
 use core::cell::UnsafeCell;
 use core::ffi::c_int;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicBool, AtomicU32};
-use std::collections::HashMap;
-use std::sync::{Arc, LazyLock, Mutex};
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex};
 use std::vec::Vec;
 
+use super::context::{self, Undecided, call};
 use super::interpreter::Interpreter;
 use super::lock::Lock;
 use super::srq::Srq;
-use super::{context, locked, memory, poll};
+use super::{all_single_threaded, careful, extended, locked, memory, user_index};
+use crate::mlx5::{MASK_24, consumer_record};
 use crate::queue::completion::verbs_rules::{Listing, VerbsRules};
 use crate::verbs::error::matching;
-use crate::verbs::handle::{Lines, api};
+use crate::verbs::handle::Lines;
 use crate::verbs::{Error, sys};
-use crate::{AttachError, Capacity, CompletionQueue, CompletionRing, RegionTable};
+use crate::{AttachError, Capacity, CompletionQueue, CompletionRing};
 
 // libmlx5 makes every CQ an extended one. It leaves `comp_mask` at 0, which now holds these.
-const ATTACHED: u32 = 0x5242_0001;
-const LEFT: u32 = 0x5242_0002;
+/// It is attached, and the hot loop polls it.
+const QUICK: u32 = 0x5242_0001;
+/// It is attached, and is polled [with care](careful).
+const CAREFUL: u32 = 0x5242_0002;
+/// As `CAREFUL`, and its state is in [`APART`].
+const CAREFUL_APART: u32 = 0x5242_0003;
+/// It is libmlx5's for good.
+const LEFT: u32 = 0x5242_0004;
+/// Nothing has polled it, and its first poll decides.
+const DEFERRED: u32 = 0x5242_0005;
+/// As `DEFERRED`, and it has a work queue that libmlx5 drives.
+const DEFERRED_WITH_OTHERS: u32 = 0x5242_0006;
+
+crate::shaped_table! {
+    /// The states of CQs with tag matching, which have no spare place for one.
+    static APART: BTreeMap<usize, Arc<Cq>> = BTreeMap::new();
+}
+
+/// Held while a CQ changes hands, since threads may race to its first use.
+pub(super) fn deciding() -> impl Drop {
+    crate::shaped_table!(
+        static DECIDING: () = ();
+    );
+    DECIDING.write()
+}
 
 pub(super) struct Cq {
     pub lock: Lock,
     poller: UnsafeCell<Poller>,
     /// Queues join from any thread, and even in the middle of a poll. The poller lists them when it
     /// meets their first entry.
-    arrivals: Mutex<Vec<Listing>>,
+    pub arrivals: Mutex<Vec<Listing>>,
     /// The shared queue of each QP that has an attached one.
     pub sharers: Mutex<HashMap<u32, Arc<Srq>>>,
+    pub user_indices: Mutex<user_index::Indices>,
     /// Held while libmlx5 uses its private index.
     pub lent: Mutex<()>,
     /// The program may be polling the ring by itself, so no entry is removed.
-    keeps_entries: AtomicBool,
+    pub keeps_entries: AtomicBool,
     pub record: *mut u32,
-    pub raw: *mut sys::ibv_cq,
+    /// An index of this lap in 64 bits, which the core keeps.
+    tally: Arc<AtomicU64>,
+    /// How many of the indices so far were no completion of ringbell's.
+    pub passed_over: AtomicU64,
+    pub by_libmlx5: AtomicU64,
     /// The extended calls as they were.
-    stock: sys::ibv_cq_ex,
+    pub stock: sys::ibv_cq_ex,
 }
 
 // SAFETY: the poller is behind the lock, or is used by one thread at a time.
@@ -47,13 +77,11 @@ unsafe impl Send for Cq {}
 
 pub(super) struct Poller {
     pub core: CompletionQueue<'static>,
-    pub current: poll::Current,
-    pub counts: Counts,
-    /// Entries of this ring that were no completion of ringbell's.
-    pub passed_over: u64,
-    storage: Lines,
-    room: usize,
-    interpreter: Option<Interpreter>,
+    pub current: extended::Current,
+    pub storage: Lines,
+    /// How many QPs `storage` has room for.
+    pub room: usize,
+    pub interpreter: Option<Interpreter>,
 }
 
 /// The completions that a queue has given.
@@ -65,295 +93,420 @@ pub struct Counts {
     pub libmlx5: u64,
 }
 
+/// # Safety
+/// The CQ is a live one of libmlx5.
+#[inline(always)]
 unsafe fn mark<'c>(cq: *mut sys::ibv_cq) -> &'c AtomicU32 {
     // SAFETY: the field is within every CQ of libmlx5.
     unsafe { AtomicU32::from_ptr(&raw mut (*cq.cast::<sys::ibv_cq_ex>()).comp_mask) }
 }
 
-/// An attached queue has no tag matching, so that call's place holds its state.
+/// Where a CQ with no tag matching has its state: in the place of that reader.
 #[inline(always)]
-unsafe fn state(cq: *mut sys::ibv_cq) -> *mut *const Cq {
-    // SAFETY: as for `mark`.
-    unsafe { (&raw mut (*cq.cast::<sys::ibv_cq_ex>()).read_tm_info).cast() }
+fn place(cq: *mut sys::ibv_cq) -> *mut *const Cq {
+    (cq.wrapping_byte_add(core::mem::offset_of!(sys::ibv_cq_ex, read_tm_info))).cast()
+}
+
+/// The pointer of the `Arc` that an attached CQ holds.
+///
+/// # Safety
+/// The CQ is a live one of libmlx5.
+unsafe fn state(cq: *mut sys::ibv_cq) -> Option<*const Cq> {
+    // SAFETY: the mark says where the state is.
+    unsafe {
+        match mark(cq).load(Acquire) {
+            QUICK | CAREFUL => Some(place(cq).read()),
+            CAREFUL_APART => APART.read().get(&cq.addr()).map(Arc::as_ptr),
+            _ => None,
+        }
+    }
 }
 
 impl Cq {
-    /// The CQ is one of a context that has been taken.
-    #[inline(always)]
+    /// # Safety
+    /// The CQ is a live one of libmlx5, and is not detached while the result is used.
     pub unsafe fn of<'c>(cq: *mut sys::ibv_cq) -> Option<&'c Self> {
-        // SAFETY: the mark says that the state is there.
-        unsafe { (mark(cq).load(Acquire) == ATTACHED).then(|| Self::of_attached(cq)) }
+        // SAFETY: the CQ holds its state.
+        unsafe { state(cq).map(|state| &*state) }
     }
 
+    /// # Safety
+    /// As for [`of`](Self::of), but the CQ may be null, or of any device.
+    pub unsafe fn of_any<'c>(cq: *mut sys::ibv_cq) -> Option<&'c Self> {
+        // SAFETY: only libmlx5's contexts are taken.
+        unsafe { (!cq.is_null() && context::is_taken((*cq).context)).then(|| Self::of(cq))? }
+    }
+
+    /// The state, if the hot loop may poll the CQ.
+    ///
+    /// # Safety
+    /// As for [`of`](Self::of).
     #[inline(always)]
-    pub unsafe fn of_attached<'c>(cq: *mut sys::ibv_cq) -> &'c Self {
-        // SAFETY: passed on to the caller.
-        unsafe { &**state(cq) }
+    pub unsafe fn of_quick<'c>(cq: *mut sys::ibv_cq) -> Option<&'c Self> {
+        // SAFETY: the mark says that the state is in place.
+        unsafe { (mark(cq).load(Acquire) == QUICK).then(|| Self::in_place(cq)) }
     }
 
-    /// As [`of`](Self::of), and keeps the queue from being detached. The CQ may be null.
+    /// # Safety
+    /// The CQ is attached, and has no tag matching.
+    #[inline(always)]
+    pub unsafe fn in_place<'c>(cq: *mut sys::ibv_cq) -> &'c Self {
+        // SAFETY: such a CQ holds its state there.
+        unsafe { &**place(cq) }
+    }
+
+    /// Keeps the queue, if it is attached, from being detached.
+    ///
+    /// # Safety
+    /// The CQ is null, or a live one of libmlx5.
     pub unsafe fn keep(cq: *mut sys::ibv_cq) -> Option<Arc<Self>> {
         // SAFETY: `attach` made the pointer from an `Arc`, which the CQ still holds.
         unsafe {
-            let _attached = cq.as_mut().and_then(|cq| Self::of(cq))?;
-            Arc::increment_strong_count(*state(cq));
-            Some(Arc::from_raw(*state(cq)))
+            let state = (!cq.is_null()).then(|| state(cq))??;
+            Arc::increment_strong_count(state);
+            Some(Arc::from_raw(state))
         }
     }
 
-    /// The caller holds the lock.
+    /// # Safety
+    /// The caller holds the lock, and uses no earlier result.
     #[inline(always)]
     pub unsafe fn poller<'c>(&self) -> &'c mut Poller {
-        // SAFETY: passed on to the caller.
+        // SAFETY: the lock keeps all others out.
         unsafe { &mut *self.poller.get() }
     }
 
-    /// The queue completes here, and stays until it has been [expelled](Self::expel).
-    pub unsafe fn announce(&self, listing: Listing) {
-        locked(&self.arrivals).push(listing);
-    }
-
-    /// The caller holds the lock.
-    pub unsafe fn list_arrivals(&self) {
-        // SAFETY: passed on to the caller, and `announce`'s vouches for each queue. New storage
-        // replaces the old one, which the core lets go of.
-        unsafe {
-            let poller = self.poller();
-            for listing in locked(&self.arrivals).drain(..) {
-                // A QP is expelled before its number is used again, so there is no duplicate.
-                while poller.core.enlist(listing) == Err(AttachError::TooManyQueues) {
-                    poller.room *= 2;
-                    let larger = Lines::new(CompletionRing::lines(poller.room));
-                    if poller.core.relocate(larger.lend()).is_ok() {
-                        poller.storage = larger;
-                    }
-                }
-            }
+    /// Drops the `Arc` that `cq` held.
+    ///
+    /// # Safety
+    /// `cq` has been detached or destroyed, and this was its state.
+    unsafe fn release(self: Arc<Self>, cq: *mut sys::ibv_cq) {
+        if self.stock.read_tm_info.is_none() {
+            // SAFETY: the CQ's place held a count, and nothing reads it again.
+            return unsafe { Arc::decrement_strong_count(Arc::as_ptr(&self)) };
         }
-    }
-
-    /// Removes a QP that has been reset, and its entries. If it has a shared queue that libmlx5
-    /// drives, that gets its receives back.
-    pub unsafe fn expel(&self, qp_number: u32, on_stock_srq: bool) {
-        // SAFETY: the lock is held.
-        self.lock.hold(|| unsafe {
-            self.list_arrivals();
-            let Poller {
-                core,
-                interpreter,
-                passed_over,
-                ..
-            } = self.poller();
-            if self.keeps_entries.load(Relaxed) {
-                return core.unlist(qp_number);
-            }
-            let before = core.taken();
-            core.expel(qp_number, |entry| {
-                if on_stock_srq {
-                    // Without an interpreter these receives are lost, as one that had begun is.
-                    let _ = self.interpret(interpreter, entry, &mut Default::default());
-                }
-            });
-            *passed_over += core.taken() - before;
-        });
-        locked(&self.sharers).remove(&qp_number);
-    }
-
-    unsafe fn interpret(
-        &self,
-        interpreter: &mut Option<Interpreter>,
-        entry: &[u8],
-        completion: *mut sys::ibv_wc,
-    ) -> Result<bool, Error> {
-        // SAFETY: the context outlives its CQ, and the caller vouches for the completion.
-        unsafe {
-            let interpreter = match interpreter {
-                Some(made) => made,
-                None => interpreter.insert(Interpreter::new((*self.raw).context, entry.len())?),
-            };
-            Ok(interpreter.read(entry, completion))
-        }
-    }
-
-    /// Deals with the entry at which a poll stopped, and says whether that filled `completion`. The
-    /// caller holds the lock, and polls on.
-    #[cold]
-    #[inline(never)]
-    pub unsafe fn meet_stranger(&self, completion: *mut sys::ibv_wc) -> Result<bool, Error> {
-        const RESIZE: u8 = crate::mlx5::cqe::opcode::RESIZE;
-        // SAFETY: passed on to the caller.
-        unsafe {
-            self.list_arrivals();
-            let poller = self.poller();
-            let Some(entry) = poller.core.stranger() else {
-                return Ok(false);
-            };
-            let (mut copy, len) = ([0; 128], entry.len());
-            copy[..len].copy_from_slice(entry);
-            let made = if let Some((qp_number, id, buffers)) = poller.core.take_faulted() {
-                let shared = locked(&self.sharers).get(&qp_number).cloned();
-                let reposted = shared.is_some_and(|srq| srq.repost(id, &buffers));
-                if !reposted {
-                    poll::fail(completion, id, qp_number, sys::IBV_WC_REM_ABORT_ERR, 0x93);
-                }
-                !reposted
-            } else {
-                poller
-                    .current
-                    .other_timestamp
-                    .copy_from_slice(&copy[len - 16..len - 8]);
-                copy[len - 1] >> 4 != RESIZE
-                    && self.interpret(&mut poller.interpreter, &copy[..len], completion)?
-            };
-            poller.core.pass_over();
-            poller.passed_over += 1;
-            poller.counts.libmlx5 += u64::from(made);
-            Ok(made)
-        }
-    }
-}
-
-impl Poller {
-    fn counts(&self) -> Counts {
-        Counts {
-            ours: self.counts.ours + self.core.taken() - self.passed_over,
-            ..self.counts
+        let mut apart = APART.write();
+        // Another CQ may have the address already.
+        if (apart.get(&cq.addr())).is_some_and(|listed| Arc::ptr_eq(listed, &self)) {
+            apart.remove(&cq.addr());
         }
     }
 }
 
 /// The ring from `index` on. Only libmlx5 arms it.
+///
+/// # Safety
+/// The CQ is a live one of libmlx5.
 pub(super) unsafe fn ring_of(cq: *mut sys::ibv_cq, index: u32) -> Result<CompletionRing, Error> {
-    // SAFETY: passed on to the caller.
+    // SAFETY: the CQ is live.
     let mut ring = unsafe { crate::verbs::completion::ring_of(cq, Capacity::Unchecked) }?;
     (ring.first_index, ring.uar) = (index, core::ptr::null_mut());
     Ok(ring)
 }
 
-/// Refuses a CQ of libmlx5 that reports what the extended calls here do not.
-pub unsafe fn check(cq: *mut sys::ibv_cq) -> Result<(), Error> {
+/// Why libmlx5 polls a CQ faster, if it does.
+///
+/// # Safety
+/// The CQ is a live one of libmlx5, and is not attached.
+pub unsafe fn obstacle(cq: *mut sys::ibv_cq) -> Option<&'static str> {
     // SAFETY: libmlx5 makes every CQ an extended one.
-    let calls = unsafe { &*cq.cast::<sys::ibv_cq_ex>() };
-    matching(
-        calls.read_tm_info.is_none()
-            && calls.read_cvlan.is_none()
-            && calls.read_flow_tag.is_none()
-            && calls.read_completion_wallclock_ns.is_none(),
-        "the CQ reports tag matching, VLANs, flow tags or wall-clock times, which the verbs-shaped \
-         calls leave to libmlx5",
-    )
+    careful::has_extras(unsafe { &*cq.cast() })
+        .then_some("it reports tag matching, VLANs, flow tags or wall-clock times")
 }
 
-/// Takes over polling, unless that has been done. Nothing else uses the CQ during the call.
-pub unsafe fn attach(cq: *mut sys::ibv_cq, single_threaded: bool) -> Result<(), Error> {
-    static NO_REGIONS: LazyLock<RegionTable<'_>> = LazyLock::new(|| RegionTable::new(&mut []));
-    // SAFETY: the CQ is live, and `take` shows that it is libmlx5's. The ring is as libmlx5
-    // described it, and the storage is kept with the core.
+/// Has the first poll of a new CQ decide whose it is. Until then libmlx5 is not polling it, so it can
+/// be attached whatever other threads do.
+///
+/// # Safety
+/// The CQ is a new one of a context that has been taken.
+pub unsafe fn defer(cq: *mut sys::ibv_cq) {
+    let extended = cq.cast::<sys::ibv_cq_ex>();
+    // SAFETY: nothing else uses the CQ yet, and its `wr_id` means nothing before a poll.
     unsafe {
-        let device = (*cq).context;
-        context::take(device, None)?;
-        if Cq::of(cq).is_some() {
+        (*extended).wr_id = core::mem::transmute::<StartPoll, u64>((*extended).start_poll);
+        (*extended).start_poll = (*extended).start_poll.and(Some(first_start_poll));
+        mark(cq).store(DEFERRED, Release);
+    }
+}
+
+type StartPoll =
+    Option<unsafe extern "C" fn(*mut sys::ibv_cq_ex, *mut sys::ibv_poll_cq_attr) -> c_int>;
+
+/// libmlx5's `start_poll`.
+///
+/// # Safety
+/// The CQ is a live one of libmlx5 and is not attached, and the caller holds [`deciding`].
+unsafe fn stock_start_poll(cq: *mut sys::ibv_cq) -> StartPoll {
+    let extended = cq.cast::<sys::ibv_cq_ex>();
+    // SAFETY: the mark says whether `defer` has put the call away.
+    unsafe {
+        match mark(cq).load(Relaxed) {
+            DEFERRED | DEFERRED_WITH_OTHERS => {
+                core::mem::transmute::<u64, StartPoll>((*extended).wr_id)
+            }
+            _ => (*extended).start_poll,
+        }
+    }
+}
+
+/// # Safety
+/// As for `ibv_start_poll`, on a CQ that was [deferred](defer).
+unsafe extern "C" fn first_start_poll(
+    cq: *mut sys::ibv_cq_ex,
+    attributes: *mut sys::ibv_poll_cq_attr,
+) -> c_int {
+    // SAFETY: the CQ is libmlx5's, and has its lasting calls once no thread is deciding.
+    unsafe {
+        decided(cq.cast());
+        drop(deciding());
+        call!((*cq).start_poll, cq, attributes)
+    }
+}
+
+/// Says that a work queue that libmlx5 drives completes on a CQ.
+///
+/// # Safety
+/// The CQ is null, or a live one of libmlx5.
+pub unsafe fn note_other_queue(cq: *mut sys::ibv_cq) {
+    if !cq.is_null() {
+        // SAFETY: the CQ is libmlx5's.
+        let mark = unsafe { mark(cq) };
+        let _decided = mark.compare_exchange(DEFERRED, DEFERRED_WITH_OTHERS, Relaxed, Relaxed);
+    }
+}
+
+/// Whether a deferred CQ has had [such a queue](note_other_queue).
+///
+/// # Safety
+/// The CQ is a live one of libmlx5.
+pub unsafe fn has_other_queues(cq: *mut sys::ibv_cq) -> bool {
+    // SAFETY: the CQ is libmlx5's.
+    unsafe { mark(cq) }.load(Relaxed) == DEFERRED_WITH_OTHERS
+}
+
+/// The state of a CQ that is about to be used, once its owner is settled.
+///
+/// # Safety
+/// The CQ is a live one of a context that has been taken.
+pub(super) unsafe fn decided<'c>(cq: *mut sys::ibv_cq) -> Option<&'c Cq> {
+    // SAFETY: the CQ is libmlx5's, and libmlx5 is not polling one that is deferred.
+    unsafe {
+        let mark = mark(cq).load(Acquire);
+        if matches!(mark, DEFERRED | DEFERRED_WITH_OTHERS) {
+            match context::of((*cq).context).decide {
+                Some(decide) => decide(Undecided::Cq(cq)),
+                None if mark == DEFERRED && attach_unless_left(cq) => {}
+                None => leave(cq),
+            }
+        }
+        Cq::of(cq)
+    }
+}
+
+/// Takes over polling, unless that has been done.
+///
+/// # Safety
+/// The CQ is live. Unless it is [deferred](defer), nothing else uses it during the call.
+pub unsafe fn attach(cq: *mut sys::ibv_cq, single_threaded: bool) -> Result<(), Error> {
+    // SAFETY: the CQ keeps its context open, and `take` shows that both are libmlx5's.
+    unsafe {
+        context::take((*cq).context, None)?;
+        context::prepare((*cq).context)?;
+        let _deciding = deciding();
+        attach_now(cq, single_threaded)
+    }
+}
+
+/// Attaches a CQ unless it is better off with libmlx5, and says whether it is attached now.
+///
+/// # Safety
+/// As for [`attach`], and the context has been taken.
+pub unsafe fn attach_unless_left(cq: *mut sys::ibv_cq) -> bool {
+    // SAFETY: the CQ is libmlx5's, and cannot change hands while it is looked at.
+    unsafe {
+        let (is_prepared, _deciding) = (context::prepare((*cq).context).is_ok(), deciding());
+        state(cq).is_some()
+            || is_prepared
+                && mark(cq).load(Relaxed) != LEFT
+                && obstacle(cq).is_none()
+                && attach_now(cq, all_single_threaded()).is_ok()
+    }
+}
+
+/// # Safety
+/// As for [`attach`]. The context is prepared, and the caller holds [`deciding`].
+unsafe fn attach_now(cq: *mut sys::ibv_cq, single_threaded: bool) -> Result<(), Error> {
+    // SAFETY: the ring is as libmlx5 described it. The storage and the tally are kept with the core,
+    // and the context outlives its CQ.
+    unsafe {
+        if state(cq).is_some() {
             return Ok(());
         }
-        check(cq)?;
-        context::prepare(device)?;
-        let ring = ring_of(
-            cq,
-            context::of(device)
-                .trials()
-                .private_index
-                .of(cq)
-                .load(Relaxed),
-        )?;
+        let (context, calls) = (context::of((*cq).context), cq.cast::<sys::ibv_cq_ex>());
+        let ring = ring_of(cq, context.trials().private_index.of(cq).load(Relaxed))?;
+        // Arming goes by the record, which libmlx5 leaves behind in a resize. A program that polls the
+        // ring by itself has it ahead.
+        let recorded = u32::from_be(ring.record.read_volatile());
+        if ring.first_index.wrapping_sub(recorded) & MASK_24 < 1 << 16 {
+            ring.record
+                .write_volatile(consumer_record(ring.first_index));
+        }
         let rules = VerbsRules {
             copy: memory::deliver,
-            device: device.expose_provenance(),
-            null_key: context::of(device).trials().null_key,
+            device: (*cq).context.expose_provenance(),
+            null_key: context.trials().null_key,
             stopped: false,
         };
-        let room = 8;
-        let storage = Lines::new(CompletionRing::lines(room));
+        let (room, first) = (8, u64::from(ring.first_index));
+        let (storage, tally) = (
+            Lines::new(CompletionRing::lines(room)),
+            Arc::new(first.into()),
+        );
+        let regions = &context.no_regions;
         let poller = Poller {
-            core: CompletionQueue::resume(&ring, rules, &NO_REGIONS, storage.lend())?,
+            core: CompletionQueue::resume(
+                &ring,
+                rules,
+                Arc::as_ptr(&tally),
+                regions,
+                storage.lend(),
+            )?,
             current: Default::default(),
-            counts: Counts::default(),
-            passed_over: 0,
             storage,
             room,
             interpreter: None,
         };
-        let extended = cq.cast::<sys::ibv_cq_ex>();
-        state(cq).write(Arc::into_raw(Arc::new(Cq {
+        let (stock, user_indices) = (
+            sys::ibv_cq_ex {
+                start_poll: stock_start_poll(cq),
+                ..calls.read()
+            },
+            user_index::replace(cq, Default::default()),
+        );
+        let kind = match careful::has_extras(&stock) || !user_indices.is_empty() {
+            _ if stock.read_tm_info.is_some() => CAREFUL_APART,
+            true => CAREFUL,
+            false => QUICK,
+        };
+        let state = Arc::new(Cq {
             lock: Lock::new(!single_threaded),
             poller: UnsafeCell::new(poller),
             arrivals: Mutex::default(),
             sharers: Mutex::default(),
+            user_indices: user_indices.into(),
             lent: Mutex::default(),
             keeps_entries: false.into(),
             record: ring.record,
-            raw: cq,
-            stock: extended.read(),
-        })));
-        poll::install(extended);
-        mark(cq).store(ATTACHED, Release);
+            tally,
+            passed_over: first.into(),
+            by_libmlx5: 0.into(),
+            stock,
+        });
+        if kind == CAREFUL_APART {
+            APART.write().insert(cq.addr(), state);
+            extended::install_readers::<false>(calls);
+        } else {
+            place(cq).write(Arc::into_raw(state));
+            extended::install_readers::<true>(calls);
+        }
+        mark(cq).store(kind, Release);
+        match kind {
+            QUICK => extended::install(calls),
+            _ => careful::install(calls),
+        }
     }
     Ok(())
 }
 
-/// Leaves a CQ of a context that has been taken to libmlx5, for good.
-pub unsafe fn leave(cq: *mut sys::ibv_cq) {
-    // SAFETY: passed on to the caller.
-    unsafe { mark(cq) }.store(LEFT, Release);
-}
-
-pub(super) unsafe fn is_left(cq: *mut sys::ibv_cq) -> bool {
-    // SAFETY: passed on to the caller.
-    unsafe { mark(cq) }.load(Acquire) == LEFT
-}
-
-/// Whether a CQ of any device is attached.
-pub unsafe fn is_attached(cq: *mut sys::ibv_cq) -> bool {
-    // SAFETY: only libmlx5's contexts are taken.
-    unsafe { context::is_taken((*cq).context) && Cq::of(cq).is_some() }
-}
-
-/// Stops removing the entries of QPs that go, as libmlx5 does once a program has asked for the ring.
-pub unsafe fn keep_entries(cq: *mut sys::ibv_cq) {
-    // SAFETY: the caller gives an attached CQ.
-    unsafe { Cq::of_attached(cq) }
-        .keeps_entries
-        .store(true, Relaxed);
-}
-
-/// Removes the entries of a work queue that has been destroyed, if the CQ is attached.
-pub unsafe fn purge(cq: *mut sys::ibv_cq, number: u32) {
-    // SAFETY: passed on to the caller.
+/// Has an attached CQ polled [with care](careful) from now on.
+///
+/// # Safety
+/// The CQ is attached.
+pub(super) unsafe fn make_careful(cq: *mut sys::ibv_cq) {
+    // SAFETY: the CQ is attached, and a poll may go on through either set of calls.
     unsafe {
-        if is_attached(cq) {
-            Cq::of_attached(cq).expel(number, false);
+        let deciding = deciding();
+        if (mark(cq).compare_exchange(QUICK, CAREFUL, Release, Relaxed)).is_ok() {
+            careful::install(cq.cast());
+            drop(deciding);
+            // Another thread may be in the hot loop.
+            let lock = &Cq::in_place(cq).lock;
+            if lock.is_needed() && lock.take_patiently() {
+                lock.release();
+            }
         }
     }
 }
 
-/// What an attached CQ has given. It takes no lock, so that a program can exit in mid-poll.
+/// Leaves a CQ to libmlx5 for good, unless it is attached.
+///
+/// # Safety
+/// The CQ is a live one of a context that has been taken.
+pub unsafe fn leave(cq: *mut sys::ibv_cq) {
+    let _deciding = deciding();
+    // SAFETY: the CQ is libmlx5's, and cannot change hands meanwhile.
+    unsafe {
+        if state(cq).is_none() {
+            (*cq.cast::<sys::ibv_cq_ex>()).start_poll = stock_start_poll(cq);
+            mark(cq).store(LEFT, Release);
+        }
+    }
+}
+
+/// Whether a CQ of any device is attached.
+///
+/// # Safety
+/// The CQ is null or live.
+pub unsafe fn is_attached(cq: *mut sys::ibv_cq) -> bool {
+    // SAFETY: the CQ is null or live.
+    unsafe { Cq::of_any(cq) }.is_some()
+}
+
+/// Stops removing the entries of QPs that go, as libmlx5 does once a program has asked for the ring.
+///
+/// # Safety
+/// The CQ is live.
+pub unsafe fn keep_entries(cq: *mut sys::ibv_cq) {
+    // SAFETY: the CQ is live.
+    unsafe { Cq::of_any(cq) }.inspect(|state| state.keeps_entries.store(true, Relaxed));
+}
+
+/// What a CQ has given since it was attached. It takes no lock, so that a program can exit in mid-poll.
+///
+/// # Safety
+/// The CQ is live.
 pub unsafe fn counts(cq: *mut sys::ibv_cq) -> Counts {
-    // SAFETY: only counts are read, and a stale one does no harm.
-    unsafe { (*Cq::of_attached(cq).poller.get()).counts() }
+    // SAFETY: the CQ is live.
+    let Some(state) = (unsafe { Cq::of_any(cq) }) else {
+        return Counts::default();
+    };
+    let recent = state.tally.load(Acquire);
+    // SAFETY: the record is as much a device's memory as ours, and lives as long as the CQ.
+    let index = u32::from_be(unsafe { state.record.read_volatile() });
+    let all = recent + u64::from(index.wrapping_sub(recent as u32) & MASK_24);
+    Counts {
+        ours: all.saturating_sub(state.passed_over.load(Relaxed)),
+        libmlx5: state.by_libmlx5.load(Relaxed),
+    }
 }
 
 /// Gives an attached CQ back to libmlx5, with the entries that have not been polled.
+///
+/// # Safety
+/// The CQ is live, and nothing else uses it during the call.
 pub unsafe fn detach(cq: *mut sys::ibv_cq) -> Result<(), Error> {
-    // SAFETY: nothing else uses the CQ during the call, and it gives up the `Arc` of `attach`.
+    // SAFETY: nothing else uses the CQ, which gets its calls back and gives up its state.
     unsafe {
         let kept = is_attached(cq).then(|| Cq::keep(cq)).flatten();
         let kept = kept.ok_or(AttachError::NotAttached)?;
         matching(
-            Arc::strong_count(&kept) == 2,
+            Arc::strong_count(&kept) == 2 && locked(&kept.sharers).is_empty(),
             "the CQ still has attached QPs: detach or destroy them first",
         )?;
         let private = context::of((*cq).context).trials().private_index.of(cq);
         private.store(kept.poller().core.index(), Relaxed);
-        Arc::decrement_strong_count(*state(cq));
+        let deciding = deciding();
+        user_index::replace(cq, core::mem::take(&mut locked(&kept.user_indices)));
         mark(cq).store(0, Release);
         let (first, all) = (
             core::mem::offset_of!(sys::ibv_cq_ex, start_poll),
@@ -361,28 +514,49 @@ pub unsafe fn detach(cq: *mut sys::ibv_cq) -> Result<(), Error> {
         );
         let stock = (&raw const kept.stock).cast::<u8>();
         (cq.cast::<u8>().add(first)).copy_from_nonoverlapping(stock.add(first), all - first);
+        drop(deciding);
+        kept.release(cq);
     }
     Ok(())
 }
 
-/// `ibv_resize_cq`, for any CQ.
-pub unsafe fn resize(cq: *mut sys::ibv_cq, entries: c_int) -> Result<c_int, Error> {
-    let api = api()?;
+/// Destroys any CQ by `real`. If that fails, nothing has changed.
+///
+/// # Safety
+/// As for `ibv_destroy_cq`.
+pub unsafe fn destroy(cq: *mut sys::ibv_cq, real: impl FnOnce() -> c_int) -> c_int {
+    // SAFETY: the CQ is live until the call, and its state is released only if it has gone.
+    unsafe {
+        let (kept, errno) = (is_attached(cq).then(|| Cq::keep(cq)).flatten(), real());
+        if let Some(state) = kept.filter(|_| errno == 0) {
+            state.release(cq);
+        }
+        errno
+    }
+}
+
+/// Resizes any CQ by `real`.
+///
+/// # Safety
+/// As for `ibv_resize_cq`.
+pub unsafe fn resize(cq: *mut sys::ibv_cq, real: impl FnOnce() -> c_int) -> Result<c_int, Error> {
     // SAFETY: the CQ is live. libmlx5 moves the waiting entries from the index that it is given.
     unsafe {
-        if !is_attached(cq) {
-            return Ok(api.ibv_resize_cq(cq, entries));
-        }
-        let state = Cq::of_attached(cq);
+        // Once that is settled, no other thread attaches it in the middle of the resize.
+        let taken = context::is_taken((*cq).context);
+        let Some(state) = taken.then(|| decided(cq)).flatten() else {
+            return Ok(real());
+        };
         state.lock.hold(|| {
-            let (poller, _lent) = (state.poller(), locked(&state.lent));
+            let (core, _lent) = (&mut state.poller().core, locked(&state.lent));
             let private = context::of((*cq).context).trials().private_index.of(cq);
-            private.store(poller.core.index(), Relaxed);
-            let code = api.ibv_resize_cq(cq, entries);
+            private.store(core.index(), Relaxed);
+            let errno = real();
             let ring = ring_of(cq, private.load(Relaxed))?;
-            (poller.counts, poller.passed_over) = (poller.counts(), 0);
-            poller.core.move_to(&ring)?;
-            Ok(code)
+            let skipped = ring.first_index.wrapping_sub(core.index());
+            core.move_to(&ring)?;
+            state.passed_over.fetch_add(skipped.into(), Relaxed);
+            Ok(errno)
         })
     }
 }

@@ -3,31 +3,85 @@
 //! Such a register comes with a thread domain. The first QPs of a context get one each, and later
 //! ones share a few under a lock, much as libmlx5 deals out its own.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
 use std::vec::Vec;
 
-use super::{Register, context, locked, memory};
+use super::register::BlueFlame;
+use super::{Register, context, memory, qp};
 use crate::verbs::Error;
 use crate::verbs::domain::{parent_domain, thread_domain};
+use crate::verbs::error::matching;
 use crate::verbs::handle::{Handle, api};
 use crate::verbs::sys::*;
 
-const OWN_REGISTERS: usize = 16;
-const SHARED_REGISTERS: usize = 16;
+/// Together as many as libmlx5 would take, from a BAR that all processes share.
+const OWN_REGISTERS: usize = 8;
+const SHARED_REGISTERS: usize = 8;
 
 struct Domain {
     handle: Handle<ibv_td>,
-    context: usize,
-    is_shared: bool,
+    /// A domain of one QP keeps one to share, for when no more registers can be had.
+    reserve: Option<Arc<Domain>>,
 }
 
-static DOMAINS: Mutex<Vec<Weak<Domain>>> = Mutex::new(Vec::new());
+crate::shaped_table! {
+    /// By context.
+    static DOMAINS: BTreeMap<usize, Vec<Weak<Domain>>> = BTreeMap::new();
+}
 
-/// Forgets the domains that are left in a context that is closing.
-pub fn forget_context(context: *mut ibv_context) {
-    let is_another = |domain: Arc<Domain>| domain.context != context.addr();
-    locked(&DOMAINS).retain(|domain| domain.upgrade().is_some_and(is_another));
-    super::register::forget_context(context);
+pub(super) fn forget_context(context: *mut ibv_context) {
+    DOMAINS.write().remove(&context.addr());
+}
+
+impl Domain {
+    fn is_shared(&self) -> bool {
+        self.reserve.is_none()
+    }
+
+    /// # Safety
+    /// The context is an open one of libmlx5.
+    unsafe fn new(
+        context: *mut ibv_context,
+        reserve: Option<Arc<Self>>,
+    ) -> Result<Arc<Self>, Error> {
+        // SAFETY: the context is open. One that closes first leaks its QPs, and so their domains.
+        let handle = unsafe { thread_domain(context) }?;
+        let domain = Arc::new(Self { handle, reserve });
+        let mut domains = DOMAINS.write();
+        let listed = domains.entry(context.addr()).or_default();
+        listed.retain(|domain| domain.strong_count() != 0);
+        listed.push(Arc::downgrade(&domain));
+        Ok(domain)
+    }
+
+    /// The domain of the next QP. Threads that race may each make one more than the limit.
+    ///
+    /// # Safety
+    /// The context is an open one of libmlx5.
+    unsafe fn choose(context: *mut ibv_context) -> Result<Arc<Self>, Error> {
+        let listed = DOMAINS.read().get(&context.addr()).cloned();
+        let live = listed.iter().flatten().filter_map(Weak::upgrade);
+        let (shared, own): (Vec<_>, Vec<_>) = live.partition(|domain| domain.is_shared());
+        let qps_in = |domain: &Arc<Self>| {
+            let keeps = |it: &&Arc<Self>| it.reserve.iter().any(|it| Arc::ptr_eq(it, domain));
+            Arc::strong_count(domain) - 1 - own.iter().filter(keeps).count()
+        };
+        // SAFETY: the context is open.
+        let new = |reserve| unsafe { Self::new(context, reserve) };
+        let (qps, quietest) = match shared.iter().min_by_key(|domain| qps_in(domain)) {
+            Some(domain) => (qps_in(domain), domain.clone()),
+            None => (0, new(None)?),
+        };
+        let fresh = if own.len() < OWN_REGISTERS {
+            new(Some(quietest.clone())).ok()
+        } else if qps != 0 && shared.len() < SHARED_REGISTERS {
+            new(None).ok()
+        } else {
+            None
+        };
+        Ok(fresh.unwrap_or(quietest))
+    }
 }
 
 /// The domains that a QP was really created in. Fields drop in order.
@@ -37,52 +91,89 @@ pub struct Home {
 }
 
 impl Home {
-    /// `pd` is a plain protection domain, of a context that has been taken.
-    pub unsafe fn new(pd: *mut ibv_pd) -> Result<Self, Error> {
-        // SAFETY: the caller gives a live domain.
-        let context = unsafe { context::prepare((*pd).context).map(|()| (*pd).context) }?;
-        let mut domains = locked(&DOMAINS);
-        domains.retain(|domain| domain.strong_count() != 0);
-        let live = domains.iter().filter_map(Weak::upgrade);
-        let (shared, own): (Vec<_>, Vec<_>) = (live
-            .filter(|domain| domain.context == context.addr()))
-        .partition(|domain| domain.is_shared);
-        let is_shared = own.len() >= OWN_REGISTERS;
-        let fresh = match is_shared && shared.len() >= SHARED_REGISTERS {
-            true => Err(Error::NoRegister(std::io::ErrorKind::ResourceBusy.into())),
-            // SAFETY: the context is open.
-            false => unsafe { thread_domain(context) },
-        };
-        let domain = match fresh {
-            Ok(handle) => {
-                let context = context.addr();
-                let domain = Arc::new(Domain {
-                    handle,
-                    context,
-                    is_shared,
-                });
-                domains.push(Arc::downgrade(&domain));
-                domain
+    /// # Safety
+    /// `pd` is a live protection domain, of a context that has been taken.
+    unsafe fn new(pd: *mut ibv_pd) -> Result<Self, Error> {
+        // SAFETY: the domain keeps its context open, and both domains are of that context.
+        unsafe {
+            let (context, taken) = ((*pd).context, context::of((*pd).context));
+            matching(
+                taken.blueflame != BlueFlame::Never,
+                "MLX5_SHUT_UP_BF is set, and libmlx5 shares its doorbell register",
+            )?;
+            let domain = Domain::choose(context)?;
+            let parent = parent_domain(taken.alloc_parent, pd, domain.handle.raw())?;
+            Ok(Self { parent, domain })
+        }
+    }
+
+    /// Runs `call` with `*pd` pointing to the parent domain, in which libmlx5 knows the QP.
+    ///
+    /// # Safety
+    /// `pd` is writable. It is still so afterwards if `survives` says so.
+    pub(super) unsafe fn lend<R>(
+        &self,
+        pd: *mut *mut ibv_pd,
+        call: impl FnOnce() -> R,
+        survives: impl FnOnce(&R) -> bool,
+    ) -> R {
+        // SAFETY: the place is writable whenever it is written.
+        unsafe {
+            let (shown, result) = (pd.replace(self.parent.raw()), call());
+            if survives(&result) {
+                pd.write(shown);
             }
-            Err(none) => shared
-                .into_iter()
-                .min_by_key(Arc::strong_count)
-                .ok_or(none)?,
+            result
+        }
+    }
+}
+
+/// The register of a QP that [`create_for_ringbell`] made fit to attach, or of one in a thread domain
+/// of the program's.
+///
+/// # Safety
+/// The QP is live, and `home` is its own.
+pub unsafe fn register(qp: *mut ibv_qp, home: Option<&Home>) -> Result<Arc<Register>, Error> {
+    // SAFETY: only QPs that will be attached are created in a home.
+    unsafe { Register::blueflame(qp, home.is_some_and(|home| home.domain.is_shared())) }
+}
+
+/// A new QP, and either its home if it needs one, or why libmlx5 must drive it.
+pub type Created = (*mut ibv_qp, Result<Option<Home>, Error>);
+
+/// Creates a QP by `create`, on a register that ringbell may ring if there is one to be had. The QP
+/// shows the domain that was asked for.
+///
+/// # Safety
+/// The request has a plain domain, of a context that has been taken. `create` creates a QP from it,
+/// and may be called again after that has been destroyed.
+pub unsafe fn create_for_ringbell(
+    request: *mut ibv_qp_init_attr_ex,
+    mut create: impl FnMut() -> Result<*mut ibv_qp, Error>,
+) -> Result<Created, Error> {
+    // SAFETY: the request is writable, and each new QP is ours alone until it is returned.
+    unsafe {
+        let pd = (*request).pd;
+        if let Err(cause) = context::prepare((*pd).context) {
+            return Ok((create()?, Err(cause)));
+        }
+        let home = match Home::new(pd) {
+            Ok(home) => home,
+            Err(cause) => {
+                // libmlx5 too rings a register that has no BlueFlame with no lock.
+                let qp = create()?;
+                let is_plain = qp::rings_of(qp).is_ok_and(|rings| rings.bf.size == 0);
+                return Ok((qp, is_plain.then_some(None).ok_or(cause)));
+            }
         };
-        // SAFETY: both domains are live, and of one context.
-        let parent =
-            unsafe { parent_domain(context::of(context).alloc_parent, pd, domain.handle.raw()) }?;
-        Ok(Self { parent, domain })
-    }
-
-    pub(super) fn parent(&self) -> *mut ibv_pd {
-        self.parent.raw()
-    }
-
-    /// The register of a QP that was created here.
-    pub unsafe fn register(&self, qp: *mut ibv_qp) -> Result<Arc<Register>, Error> {
-        // SAFETY: only QPs that will be attached are created in these domains.
-        unsafe { Register::blueflame(qp, self.domain.is_shared) }
+        let qp = home.lend(&raw mut (*request).pd, &mut create, |_| true)?;
+        if let Err(cause) = qp::check_rings(qp) {
+            // In a home, libmlx5 would post without its locks.
+            api()?.ibv_destroy_qp(qp);
+            return Ok((create()?, Err(cause)));
+        }
+        (*qp).pd = pd;
+        Ok((qp, Ok(Some(home))))
     }
 }
 
@@ -123,18 +214,18 @@ pub fn obstacle(request: &ibv_qp_init_attr_ex, mlx5: &mlx5dv_qp_init_attr) -> Op
     }
 }
 
-/// `mlx5dv_create_qp`, in `home` if there is one. The QP shows the domain that was asked for.
+/// `mlx5dv_create_qp`. Where the context has device memory, the NIC is told to put no payload in a CQE.
 ///
-/// Where the context has device memory, the NIC is told to put no payload in a CQE.
+/// # Safety
+/// As for that call.
 pub unsafe fn create(
     context: *mut ibv_context,
     request: *mut ibv_qp_init_attr_ex,
     mut mlx5: mlx5dv_qp_init_attr,
-    home: Option<&Home>,
 ) -> Result<*mut ibv_qp, Error> {
     const FLAGS: u64 = MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS as u64;
     let api = api()?;
-    // SAFETY: the caller vouches for the context and the request, whose domain is put back.
+    // SAFETY: the caller vouches for the context and the request.
     unsafe {
         let scatters = matches!(
             (*request).qp_type,
@@ -150,14 +241,10 @@ pub unsafe fn create(
             mlx5.create_flags = asked & !MLX5DV_QP_CREATE_ALLOW_SCATTER_TO_CQE
                 | MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE;
         }
-        let shown = (*request).pd;
-        (*request).pd = home.map_or(shown, Home::parent);
         let qp = api.mlx5dv_create_qp(context, request, &mut mlx5);
-        (*request).pd = shown;
-        let made = qp.as_mut().ok_or_else(|| Error::last("mlx5dv_create_qp"))?;
-        if home.is_some() {
-            made.pd = shown;
+        match qp.is_null() {
+            true => Err(Error::last("mlx5dv_create_qp")),
+            false => Ok(qp),
         }
-        Ok(qp)
     }
 }

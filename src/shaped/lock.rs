@@ -17,6 +17,10 @@ impl Lock {
         }
     }
 
+    pub fn is_needed(&self) -> bool {
+        self.needed
+    }
+
     /// Takes the lock if that needs no waiting, and says whether it did.
     #[inline(always)]
     pub fn try_take(&self) -> bool {
@@ -32,6 +36,19 @@ impl Lock {
         if !self.try_take() {
             self.wait();
         }
+    }
+
+    /// Takes the lock unless it stays held for long, and says whether it did. The holder may be this
+    /// thread, in the middle of a batch or a poll, and then it never comes free.
+    pub fn take_patiently(&self) -> bool {
+        let deadline = std::time::Instant::now() + std::time::Duration::from_millis(50);
+        while !self.try_take() {
+            if std::time::Instant::now() > deadline {
+                return false;
+            }
+            yield_now();
+        }
+        true
     }
 
     #[cold]

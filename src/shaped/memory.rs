@@ -2,34 +2,36 @@
 
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::{Acquire, Release};
-use std::collections::BTreeMap;
-use std::sync::{PoisonError, RwLock};
+use std::collections::{BTreeMap, HashMap};
 
 use super::gpu_copy;
 use crate::verbs::sys;
 
-/// What a region is, and what to add to the NIC's address to get a pointer.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Place {
-    /// The CPU can write it.
-    Host(u64),
-    /// It cannot.
-    Device(u64),
+/// A region that is not host memory at its own address.
+#[derive(Clone, Copy)]
+pub struct Unusual {
+    /// The CPU cannot write it.
+    on_device: bool,
+    iova: u64,
+    len: u64,
+    /// The pointer that `iova` stands for.
+    first: u64,
 }
 
-impl Place {
-    /// Whether a region here needs no note.
-    pub fn is_usual(self) -> bool {
-        self == Self::Host(0)
-    }
+#[derive(Default)]
+struct Regions {
+    by_key: HashMap<u32, Unusual>,
+    on_device: usize,
 }
 
-/// Regions by context and key. Any other is host memory at its own address.
-static UNUSUAL: RwLock<BTreeMap<(usize, u32), Place>> = RwLock::new(BTreeMap::new());
+crate::shaped_table! {
+    /// By context, for those that have any.
+    static UNUSUAL: BTreeMap<usize, Regions> = BTreeMap::new();
+}
 static ANY_UNUSUAL: AtomicBool = AtomicBool::new(false);
 
-/// The kernel reports a bad address as an error, where a load would kill the process.
-fn cpu_can_read(first: *const u8, len: usize) -> bool {
+/// Asks the kernel, which reports a bad address as an error where a load would kill the process.
+pub fn cpu_can_read(first: *const u8, len: usize) -> bool {
     use std::os::fd::AsRawFd;
     let Ok((_reader, writer)) = std::io::pipe() else {
         return true;
@@ -41,77 +43,98 @@ fn cpu_can_read(first: *const u8, len: usize) -> bool {
     })
 }
 
-/// Returns what was known before.
-unsafe fn set(region: *mut sys::ibv_mr, place: Place) -> Place {
-    if place.is_usual() && !ANY_UNUSUAL.load(Acquire) {
-        return place;
+/// Says what a region is from now on, and returns what was known before.
+///
+/// # Safety
+/// The region is live.
+pub unsafe fn replace(region: *mut sys::ibv_mr, note: Option<Unusual>) -> Option<Unusual> {
+    if note.is_none() && !ANY_UNUSUAL.load(Acquire) {
+        return None;
     }
-    // SAFETY: the caller gives a live region.
-    let key = unsafe { ((*region).context.addr(), (*region).lkey) };
-    let mut unusual = UNUSUAL.write().unwrap_or_else(PoisonError::into_inner);
-    let before = match place.is_usual() {
-        true => unusual.remove(&key),
-        false => unusual.insert(key, place),
+    // SAFETY: the region is live.
+    let (context, key) = unsafe { ((*region).context.addr(), (*region).lkey) };
+    let mut unusual = UNUSUAL.write();
+    let regions = unusual.entry(context).or_default();
+    let before = match note {
+        Some(note) => regions.by_key.insert(key, note),
+        None => regions.by_key.remove(&key),
     };
+    let on_device = |note: Option<Unusual>| usize::from(note.is_some_and(|it| it.on_device));
+    regions.on_device = regions.on_device + on_device(note) - on_device(before);
+    if regions.by_key.is_empty() {
+        unusual.remove(&context);
+    }
     ANY_UNUSUAL.store(!unusual.is_empty(), Release);
-    before.unwrap_or(Place::Host(0))
+    before
 }
 
 /// Notes a region that was registered by its address, and that the NIC knows as `iova`.
+///
+/// # Safety
+/// The region is live.
 pub unsafe fn note(region: *mut sys::ibv_mr, iova: u64, access: u32) {
-    // SAFETY: the caller gives a live region.
-    unsafe {
-        let (first, len) = ((*region).addr, (*region).length);
-        let iova = if access & sys::IBV_ACCESS_ZERO_BASED != 0 {
+    // SAFETY: the region is live.
+    let (first, len) = unsafe { ((*region).addr, (*region).length) };
+    let has = |right| access & right != 0;
+    let note = Unusual {
+        // No payload goes to the first kind, and the second need not be mapped yet.
+        on_device: has(sys::IBV_ACCESS_LOCAL_WRITE)
+            && !has(sys::IBV_ACCESS_ON_DEMAND)
+            && !cpu_can_read(first.cast(), len),
+        iova: if has(sys::IBV_ACCESS_ZERO_BASED) {
             0
         } else {
             iova
-        };
-        let shift = (first.expose_provenance() as u64).wrapping_sub(iova);
-        // No payload goes to the first kind, and the second need not be mapped yet.
-        let is_host = access & sys::IBV_ACCESS_LOCAL_WRITE == 0
-            || access & sys::IBV_ACCESS_ON_DEMAND != 0
-            || cpu_can_read(first.cast(), len);
-        set(
-            region,
-            if is_host {
-                Place::Host(shift)
-            } else {
-                Place::Device(shift)
-            },
-        );
-    }
+        },
+        len: len as u64,
+        first: first.expose_provenance() as u64,
+    };
+    let is_unusual = note.on_device || note.iova != note.first;
+    // SAFETY: the region is live.
+    unsafe { replace(region, is_unusual.then_some(note)) };
 }
 
 /// Notes a region that has no address in this process, such as a dma-buf.
-pub unsafe fn note_device(region: *mut sys::ibv_mr) {
-    // SAFETY: passed on to the caller.
-    unsafe { set(region, Place::Device(0)) };
+///
+/// # Safety
+/// The region is live.
+pub unsafe fn note_device(region: *mut sys::ibv_mr, iova: u64) {
+    // SAFETY: the region is live.
+    unsafe {
+        let note = Unusual {
+            on_device: true,
+            iova,
+            len: (*region).length as u64,
+            first: iova,
+        };
+        replace(region, Some(note));
+    }
 }
 
-/// Forgets a region before it is deregistered.
-pub unsafe fn forget(region: *mut sys::ibv_mr) -> Place {
-    // SAFETY: passed on to the caller.
-    unsafe { set(region, Place::Host(0)) }
+/// Deregisters a region by `real`. Its note goes first, since the key is given out again at once.
+///
+/// # Safety
+/// As for `ibv_dereg_mr`.
+pub unsafe fn deregister(region: *mut sys::ibv_mr, real: impl FnOnce() -> i32) -> i32 {
+    // SAFETY: the region is live before the call, and after one that fails.
+    unsafe {
+        let (note, errno) = (replace(region, None), real());
+        if errno != 0 {
+            replace(region, note);
+        }
+        errno
+    }
 }
 
-/// Undoes [`forget`].
-pub unsafe fn restore(region: *mut sys::ibv_mr, place: Place) {
-    // SAFETY: passed on to the caller.
-    unsafe { set(region, place) };
-}
-
-/// Forgets the regions that are left in a context that is closing.
-pub fn forget_context(context: *mut sys::ibv_context) {
-    let mut unusual = UNUSUAL.write().unwrap_or_else(PoisonError::into_inner);
-    unusual.retain(|&(owner, _), _| owner != context.addr());
+pub(super) fn forget_context(context: *mut sys::ibv_context) {
+    let mut unusual = UNUSUAL.write();
+    unusual.remove(&context.addr());
+    ANY_UNUSUAL.store(!unusual.is_empty(), Release);
 }
 
 /// Whether the context has a region that the CPU cannot write.
 pub fn has_device_memory(context: *mut sys::ibv_context) -> bool {
-    let unusual = UNUSUAL.read().unwrap_or_else(PoisonError::into_inner);
-    let mut own = unusual.range((context.addr(), 0)..=(context.addr(), u32::MAX));
-    own.any(|(_, place)| matches!(place, Place::Device(_)))
+    (UNUSUAL.read().get(&context.addr())).is_some_and(|regions| regions.on_device != 0)
 }
 
 pub(super) fn deliver(device: usize, key: u32, address: u64, bytes: &[u8]) -> bool {
@@ -123,10 +146,15 @@ pub(super) fn deliver(device: usize, key: u32, address: u64, bytes: &[u8]) -> bo
 
 #[inline(never)]
 fn deliver_anywhere(device: usize, key: u32, address: u64, bytes: &[u8]) -> bool {
-    let unusual = UNUSUAL.read().unwrap_or_else(PoisonError::into_inner);
-    match *unusual.get(&(device, key)).unwrap_or(&Place::Host(0)) {
-        Place::Device(shift) => gpu_copy::copy(address.wrapping_add(shift), bytes),
-        Place::Host(shift) => deliver_to_host(address.wrapping_add(shift), bytes),
+    let noted = (UNUSUAL.read().get(&device)).and_then(|all| all.by_key.get(&key).copied());
+    // The payload's region may have gone since it arrived, and another have its key.
+    let Some(note) = noted.filter(|note| address.wrapping_sub(note.iova) < note.len) else {
+        return deliver_to_host(address, bytes);
+    };
+    let address = note.first.wrapping_add(address - note.iova);
+    match note.on_device {
+        true => gpu_copy::copy(address, bytes),
+        false => deliver_to_host(address, bytes),
     }
 }
 

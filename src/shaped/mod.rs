@@ -8,9 +8,11 @@
 #![allow(clippy::missing_safety_doc)]
 
 mod builder;
+mod careful;
 pub mod context;
 pub mod cq;
 pub mod create;
+mod extended;
 mod gpu_copy;
 mod interpreter;
 mod lock;
@@ -21,14 +23,18 @@ pub mod qp;
 mod quick;
 mod receive;
 mod register;
-mod registry;
 mod request;
 mod send;
 pub mod srq;
+mod strangers;
+mod table;
+pub mod transitions;
+pub mod user_index;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use register::Register;
+pub use table::Table;
 
 use crate::verbs::Error;
 use crate::verbs::handle::expose;
@@ -55,10 +61,11 @@ pub fn all_single_threaded() -> bool {
     std::env::var_os("MLX5_SINGLE_THREADED").is_some_and(|value| value == "1")
 }
 
-/// Writes one line to standard error, which may be closed.
+/// Writes one line to standard error, which may be closed. `Stderr` has a lock that a fork may copy.
 pub fn complain(text: core::fmt::Arguments<'_>) {
-    use std::io::Write;
-    let _ = std::io::stderr().write_all(std::format!("ringbell: {text}\n").as_bytes());
+    let line = std::format!("ringbell: {text}\n");
+    // SAFETY: the bytes are readable, and a write to a closed descriptor only fails.
+    unsafe { libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), line.len()) };
 }
 
 /// What the lock is built from. Its test puts loom's in their place.

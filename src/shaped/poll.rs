@@ -1,12 +1,11 @@
-//! `ibv_poll_cq`, `ibv_req_notify_cq` and the calls of an extended CQ.
+//! `ibv_poll_cq` and `ibv_req_notify_cq`.
 
 use core::ffi::c_int;
-use core::sync::atomic::Ordering::{Relaxed, Release};
+use core::sync::atomic::Ordering::Relaxed;
 
-use super::context::{self, Undecided, call};
+use super::context::{self, call};
 use super::cq::{self, Cq, Poller};
-use super::{errno_of, locked};
-use crate::arch::rarely;
+use super::{careful, errno_of, locked};
 use crate::mlx5::wqe::opcode as wqe;
 use crate::mlx5::{MASK_24, cqe};
 use crate::verbs::sys::*;
@@ -28,7 +27,7 @@ static SENT: [[u32; 2]; 256] = {
 
 /// Writes the fields that libmlx5 would.
 #[inline(always)]
-unsafe fn succeed(out: *mut ibv_wc, done: &Completion) {
+pub(super) unsafe fn succeed(out: *mut ibv_wc, done: &Completion) {
     let bytes = u32::from_be_bytes(done.byte_count);
     // SAFETY: the caller gives a writable completion, which need not be initialised.
     unsafe {
@@ -64,7 +63,7 @@ unsafe fn succeed(out: *mut ibv_wc, done: &Completion) {
     }
 }
 
-pub(super) unsafe fn fail(out: *mut ibv_wc, id: u64, qp: u32, status: ibv_wc_status, vendor: u8) {
+unsafe fn fail(out: *mut ibv_wc, id: u64, qp: u32, status: ibv_wc_status, vendor: u8) {
     // SAFETY: as for `succeed`.
     unsafe {
         ((*out).wr_id, (*out).status, (*out).qp_num) = (id, status, qp);
@@ -94,7 +93,7 @@ fn status_of(status: Status) -> ibv_wc_status {
 /// A verbs completion has no room for a cause that is not the NIC's, so that goes to standard error.
 #[cold]
 #[inline(never)]
-unsafe fn report(out: *mut ibv_wc, error: &CompletionError) {
+pub(super) unsafe fn report(out: *mut ibv_wc, error: &CompletionError) {
     let (id, qp, status, vendor) = match error {
         CompletionError::Failed(it) => (
             it.id,
@@ -129,7 +128,7 @@ unsafe fn report(out: *mut ibv_wc, error: &CompletionError) {
 }
 
 #[inline(always)]
-unsafe fn describe(out: *mut ibv_wc, outcome: Outcome) {
+pub(super) unsafe fn describe(out: *mut ibv_wc, outcome: Outcome) {
     // SAFETY: passed on to the caller.
     unsafe {
         match outcome {
@@ -156,8 +155,8 @@ unsafe fn poll_own(poller: &mut Poller, max: usize, mut out: *mut ibv_wc) -> usi
 pub(super) unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, max: c_int, out: *mut ibv_wc) -> c_int {
     // SAFETY: the caller gives a live CQ and room for `max`. Each callee releases the lock.
     unsafe {
-        let Some(state) = Cq::of(cq) else {
-            return poll_unattached(cq, max, out);
+        let Some(state) = Cq::of_quick(cq) else {
+            return poll_otherwise(cq, max, out);
         };
         if !state.lock.try_take() {
             return poll_contended(state, max, out);
@@ -222,7 +221,7 @@ unsafe fn poll_among_strangers(
     // SAFETY: as for `poll_locked`.
     unsafe {
         while filled != max && state.poller().core.has_stopped() {
-            match state.meet_stranger(out.add(filled)) {
+            match state.meet_stranger(out.add(filled), false) {
                 Ok(made) => filled += usize::from(made),
                 Err(error) => {
                     refusal = errno_of(&error);
@@ -240,17 +239,15 @@ unsafe fn poll_among_strangers(
     }
 }
 
+/// # Safety
+/// As for `ibv_poll_cq`, on a context that has been taken.
 #[inline(never)]
-unsafe extern "C" fn poll_unattached(cq: *mut ibv_cq, max: c_int, out: *mut ibv_wc) -> c_int {
-    // SAFETY: passed on to the caller.
+unsafe extern "C" fn poll_otherwise(cq: *mut ibv_cq, max: c_int, out: *mut ibv_wc) -> c_int {
+    // SAFETY: the CQ is libmlx5's, and the caller has room for `max`.
     unsafe {
-        let context = context::of((*cq).context);
-        if let Some(decide) = context.decide.filter(|_| !cq::is_left(cq)) {
-            decide(Undecided::Cq(cq));
-        }
-        match Cq::of(cq) {
-            Some(_) => poll_cq(cq, max, out),
-            None => call!(context.stock.poll_cq, cq, max, out),
+        match cq::decided(cq) {
+            Some(state) => careful::poll(state, max, out),
+            None => call!(context::of((*cq).context).stock.poll_cq, cq, max, out),
         }
     }
 }
@@ -267,197 +264,5 @@ pub(super) unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c
             lent
         });
         call!(context.stock.req_notify_cq, cq, solicited_only)
-    }
-}
-
-unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attributes: *mut ibv_poll_cq_attr) -> c_int {
-    // SAFETY: only an attached CQ has this call. The lock is held until `end_poll`, or a failure.
-    unsafe {
-        let state = Cq::of_attached(cq.cast());
-        if (*attributes).comp_mask != 0 {
-            rarely();
-            return libc::EINVAL;
-        }
-        if !state.lock.try_take() {
-            return start_contended(cq);
-        }
-        if state.poller().core.seems_empty() {
-            state.lock.release();
-            return libc::ENOENT;
-        }
-        advance::<true>(cq)
-    }
-}
-
-#[cold]
-#[inline(never)]
-unsafe extern "C" fn start_contended(cq: *mut ibv_cq_ex) -> c_int {
-    // SAFETY: as for `start_poll`.
-    unsafe {
-        Cq::of_attached(cq.cast()).lock.take();
-        advance::<true>(cq)
-    }
-}
-
-/// What the extended calls report. A success is decoded only as far as they ask.
-pub(super) struct Current {
-    kind: Kind,
-    success: Completion,
-    other: ibv_wc,
-    pub other_timestamp: [u8; 8],
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Kind {
-    /// `success` has only the fields that a send has.
-    Sent,
-    Received,
-    Other,
-}
-
-impl Default for Current {
-    fn default() -> Self {
-        Self {
-            kind: Kind::Other,
-            success: Completion::BLANK,
-            other: ibv_wc::default(),
-            other_timestamp: [0; 8],
-        }
-    }
-}
-
-impl Current {
-    #[inline(always)]
-    fn success(&self) -> Option<Completion> {
-        (self.kind != Kind::Other).then(|| self.success.of_side(self.kind == Kind::Received))
-    }
-
-    #[inline(always)]
-    fn decode(&self) -> ibv_wc {
-        self.success().map_or(self.other, |done| {
-            let mut out = ibv_wc {
-                byte_len: u32::from_be_bytes(done.byte_count),
-                ..Default::default()
-            };
-            // SAFETY: `out` is ours.
-            unsafe { succeed(&mut out, &done) };
-            out
-        })
-    }
-
-    #[inline(always)]
-    unsafe fn set(&mut self, cq: *mut ibv_cq_ex, done: Completion) {
-        let last = &mut self.success;
-        if done.is_receive() {
-            (*last, self.kind) = (done, Kind::Received);
-        } else {
-            (last.timestamp, last.tail) = (done.timestamp, done.tail);
-            (last.byte_count, self.kind) = (done.byte_count, Kind::Sent);
-        }
-        // SAFETY: the caller gives a live CQ.
-        unsafe { ((*cq).wr_id, (*cq).status) = (done.id(), IBV_WC_SUCCESS) };
-    }
-}
-
-/// Makes the next completion the current one. The lock is held.
-#[inline(never)]
-unsafe extern "C" fn advance<const FIRST: bool>(cq: *mut ibv_cq_ex) -> c_int {
-    // SAFETY: as for `start_poll`.
-    unsafe {
-        let poller = Cq::of_attached(cq.cast()).poller();
-        let found = poller.core.poll_usual(
-            #[inline(always)]
-            |done| poller.current.set(cq, done),
-        );
-        if found { 0 } else { advance_slowly(cq, FIRST) }
-    }
-}
-
-#[inline(never)]
-unsafe extern "C" fn advance_slowly(cq: *mut ibv_cq_ex, first: bool) -> c_int {
-    // SAFETY: as for `start_poll`.
-    unsafe {
-        let state = Cq::of_attached(cq.cast());
-        let refusal = loop {
-            let poller = state.poller();
-            let current = &mut poller.current;
-            let found = poller.core.poll(
-                1,
-                #[inline(always)]
-                |outcome| match outcome {
-                    Ok(done) => current.set(cq, done),
-                    Err(error) => {
-                        current.kind = Kind::Other;
-                        report(&mut current.other, &{ error });
-                        ((*cq).wr_id, (*cq).status) = (current.other.wr_id, current.other.status);
-                    }
-                },
-            );
-            if found == 1 {
-                return 0;
-            }
-            if !poller.core.has_stopped() {
-                break libc::ENOENT;
-            }
-            let mut theirs = ibv_wc::default();
-            match state.meet_stranger(&mut theirs) {
-                Ok(true) => {
-                    let current = &mut state.poller().current;
-                    (current.kind, current.other) = (Kind::Other, theirs);
-                    ((*cq).wr_id, (*cq).status) = (theirs.wr_id, theirs.status);
-                    return 0;
-                }
-                Ok(false) => {}
-                Err(error) => break errno_of(&error),
-            }
-        };
-        if first {
-            state.lock.release();
-        }
-        refusal
-    }
-}
-
-unsafe extern "C" fn end_poll(cq: *mut ibv_cq_ex) {
-    // SAFETY: as for `start_poll`.
-    unsafe { Cq::of_attached(cq.cast()) }.lock.release();
-}
-
-/// Replaces the extended calls that libmlx5 gave the CQ.
-pub(super) unsafe fn install(cq: *mut ibv_cq_ex) {
-    macro_rules! readers {
-        ($($name:ident -> $type:ty: |$poller:ident| $value:expr,)*) => {$(
-            unsafe extern "C" fn $name(cq: *mut ibv_cq_ex) -> $type {
-                // SAFETY: as for `start_poll`. A union's members here are all integers.
-                unsafe {
-                    let $poller = &Cq::of_attached(cq.cast()).poller().current;
-                    $value
-                }
-            }
-            // SAFETY: the caller gives a live CQ.
-            unsafe { (*cq).$name = (*cq).$name.and(Some($name)) };
-        )*};
-    }
-    readers! {
-        read_opcode -> ibv_wc_opcode: |it| it.decode().opcode,
-        read_vendor_err -> u32: |it| it.decode().vendor_err,
-        read_byte_len -> u32: |it| it.decode().byte_len,
-        read_imm_data -> u32: |it| it.decode().__bindgen_anon_1.imm_data,
-        read_qp_num -> u32: |it| it.decode().qp_num,
-        read_src_qp -> u32: |it| it.decode().src_qp,
-        read_wc_flags -> u32: |it| it.decode().wc_flags,
-        read_slid -> u32: |it| it.decode().slid.into(),
-        read_sl -> u8: |it| it.decode().sl,
-        read_dlid_path_bits -> u8: |it| it.decode().dlid_path_bits,
-        read_completion_ts -> u64: |it| u64::from_be_bytes(it.success().map_or(it.other_timestamp, |done| done.timestamp)),
-    }
-    // SAFETY: the caller gives a live CQ. A thread that sees the first call sees the others.
-    unsafe {
-        if (*cq).start_poll.is_some() {
-            (*cq).next_poll = Some(advance::<false>);
-            (*cq).end_poll = Some(end_poll);
-            core::sync::atomic::fence(Release);
-            (*cq).start_poll = Some(start_poll);
-        }
     }
 }

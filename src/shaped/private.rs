@@ -1,4 +1,4 @@
-//! The two private words of libmlx5 that are kept in step with ringbell's own.
+//! The private words of libmlx5 that ringbell reads, or keeps in step with its own.
 //!
 //! No call sets them. Each lies beside values that `mlx5dv_init_obj` reveals, and is used only once
 //! a trial has shown that libmlx5 really does follow it.
@@ -15,6 +15,9 @@ use crate::verbs::{Error, sys};
 
 const UNKNOWN: &str = "this release of libmlx5 keeps its CQs in a form that ringbell does not know: \
                        use the calls of ringbell.h, which need none of that";
+
+/// An object's kind and its number, four bytes each, come before its verbs struct.
+const BEFORE: usize = 8;
 
 /// The offset in a CQ of the consumer index, with which libmlx5 arms and resizes it.
 #[derive(Clone, Copy)]
@@ -88,14 +91,12 @@ pub(super) unsafe fn srq_rings(srq: *mut sys::ibv_srq) -> Result<sys::mlx5dv_srq
 
 /// Where a new SRQ keeps the next entry to fill, which `mlx5dv_init_obj` reports to whoever asks.
 pub(super) unsafe fn srq_head(srq: *mut sys::ibv_srq, tail: u32) -> Option<*mut u32> {
-    /// The kind of object and its number come before the `ibv_srq`.
-    const BEFORE: usize = 8;
     const BASIC_SRQ: u32 = 2;
     // SAFETY: nothing else uses the queue. It lies in a block from `calloc`, and is read within it.
     unsafe {
         let block = srq.byte_sub(BEFORE).cast::<u32>();
         (block.read() == BASIC_SRQ).then_some(())?;
-        let last = libc::malloc_usable_size(block.cast()).saturating_sub(BEFORE + 8);
+        let last = libc::malloc_usable_size(block.cast()).saturating_sub(BEFORE + 16);
         let places = (size_of::<sys::ibv_srq>()..=last).step_by(4);
         (places.map(|at| srq.byte_add(at).cast::<u32>()))
             .filter(|place| place.cast::<[u32; 2]>().read() == [0, tail])
@@ -106,4 +107,22 @@ pub(super) unsafe fn srq_head(srq: *mut sys::ibv_srq, tail: u32) -> Option<*mut 
                 followed
             })
     }
+}
+
+/// Whether a new SRQ of `entries` has as many again after them, as its wait queue.
+///
+/// # Safety
+/// `head` is from [`srq_head`], and the SRQ is live.
+pub(super) unsafe fn has_wait_queue(head: *mut u32, entries: u32) -> bool {
+    // SAFETY: `srq_head` left room for the two words after the tail, which are that queue's ends.
+    (unsafe { head.add(2).cast::<[u32; 2]>().read() }) == [entries, 2 * entries - 1]
+}
+
+/// The user index of a QP or a WQ, under CQE version 1.
+///
+/// # Safety
+/// `queue` is a live one of libmlx5.
+pub(super) unsafe fn user_index<T>(queue: *mut T) -> u32 {
+    // SAFETY: libmlx5 starts both kinds with the same two words.
+    unsafe { queue.byte_sub(BEFORE).cast::<u32>().add(1).read() }
 }

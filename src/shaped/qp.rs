@@ -1,24 +1,22 @@
-//! Attaching, resetting and detaching QPs.
+//! The state of an attached QP, and attaching one.
 
 use core::cell::UnsafeCell;
-use core::ffi::c_int;
 use core::mem::offset_of;
-use core::sync::atomic::AtomicPtr;
-use core::sync::atomic::Ordering::{Acquire, Release};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicPtr, AtomicU64};
 use std::boxed::Box;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use super::builder::{self, Draft};
 use super::context::{self, Undecided};
-use super::cq::{self, Cq};
+use super::cq::Cq;
 use super::create::Home;
 use super::lock::Lock;
 use super::quick::Quick;
 use super::send::{Rules, Sender};
-use super::srq::{self, Srq};
-use super::{Register, expose};
-use crate::queue::send::unchecked::UncheckedQueue;
+use super::{Register, expose, srq};
+use crate::queue::completion::verbs_rules::Listing;
+use crate::queue::send::unchecked::{Tally, UncheckedQueue};
 use crate::verbs::Error;
 use crate::verbs::error::{matching, status};
 use crate::verbs::handle::{Lines, api};
@@ -50,21 +48,20 @@ impl<Q> Side<Q> {
         // SAFETY: passed on to the caller.
         unsafe { &mut *self.queue.get() }
     }
-
-    /// For counts alone. It takes no lock, so that a program can exit in mid-post.
-    pub unsafe fn peek(&self) -> &Q {
-        // SAFETY: passed on to the caller.
-        unsafe { &*self.queue.get() }
-    }
 }
 
 /// A side is absent if it stays with libmlx5, or if the QP has none.
 pub(super) struct Qp {
     pub send: Option<Side<Sender>>,
     pub receive: Option<Side<ReceiveQueue<'static>>>,
+    /// For receives that stay with libmlx5, which takes no lock in the thread domain of a home.
+    pub stock_receives: Lock,
+    /// Of the two sides. They and the tally can be read without a side's lock.
+    listings: [Option<Listing>; 2],
+    sends: Option<Arc<Tally>>,
     /// Receives before the last reset.
-    earlier_receives: UnsafeCell<u64>,
-    home: Option<Home>,
+    earlier_receives: AtomicU64,
+    pub home: Option<Home>,
     _cqs: [Option<Arc<Cq>>; 2],
     /// The extended calls as they were.
     stock: [usize; CALLS],
@@ -170,7 +167,7 @@ unsafe fn sender(
         let rules = Rules::new((*qp).qp_type, &limits, signal_all, context.trials().atomics);
         let sender = Sender {
             queue: UncheckedQueue::new(&ring, storage.lend())?,
-            quick: Quick::table(&rules, settings.register.is_contended),
+            quick: Quick::table(&rules, settings.register.needs_care),
             rules,
             draft: Draft::new(&settings.register),
             register: settings.register,
@@ -224,14 +221,21 @@ pub unsafe fn attach(qp: *mut ibv_qp, settings: Settings) -> Result<(), Error> {
             .map(|_| receiver(number, &rings, single_threaded))
             .transpose()?;
         let made = Box::new(Qp {
+            stock_receives: Lock::new(!single_threaded),
+            listings: [
+                send.as_ref().map(|side| side.get().queue.listing()),
+                receive.as_ref().map(|side| side.get().listing()),
+            ],
+            sends: send.as_ref().map(|side| side.get().queue.tally.clone()),
             send,
             receive,
-            earlier_receives: UnsafeCell::new(0),
+            earlier_receives: 0.into(),
             home: None,
             _cqs: cqs,
             stock: qp.byte_add(FIRST_CALL).cast::<[usize; CALLS]>().read(),
         });
         made.announce(qp);
+        srq::join(qp);
         let has_sender = made.send.is_some();
         state(qp).store(Box::into_raw(made), Release);
         if has_sender {
@@ -241,25 +245,91 @@ pub unsafe fn attach(qp: *mut ibv_qp, settings: Settings) -> Result<(), Error> {
     Ok(())
 }
 
+/// Refuses a new QP whose rings [`attach`] would.
+///
+/// # Safety
+/// The QP is a live one of libmlx5.
+pub(super) unsafe fn check_rings(qp: *mut ibv_qp) -> Result<(), Error> {
+    // SAFETY: the QP is live.
+    let mlx5dv_qp { sq, rq, .. } = unsafe { rings_of(qp) }?;
+    if rq.wqe_cnt != 0 {
+        crate::queue::receive::scatter_ring(rq.buf.cast(), rq.wqe_cnt, rq.stride)?;
+    }
+    matching(
+        sq.wqe_cnt.max(rq.wqe_cnt) <= crate::mlx5::wqe::MAX_RING_ENTRIES,
+        "it has a ring of more than 32768 entries",
+    )
+}
+
 impl Qp {
-    /// Nothing is posting.
-    unsafe fn announce(&self, qp: *mut ibv_qp) {
+    /// Tells the CQs of the work queues.
+    ///
+    /// # Safety
+    /// This is the state of `qp`, which is expelled from its CQs before this drops.
+    pub unsafe fn announce(&self, qp: *mut ibv_qp) {
         // SAFETY: a side is attached only if its CQ is, and that is kept.
         unsafe {
-            if let Some(side) = &self.send {
-                Cq::of_attached((*qp).send_cq).announce(side.get().queue.listing());
+            for (cq, listing) in [(*qp).send_cq, (*qp).recv_cq]
+                .into_iter()
+                .zip(self.listings)
+            {
+                if let Some((listing, cq)) = listing.and_then(|it| Some((it, Cq::of(cq)?))) {
+                    cq.announce(listing);
+                }
             }
-            if let Some(side) = &self.receive {
-                Cq::of_attached((*qp).recv_cq).announce(side.get().listing());
-            }
-            if let Some((srq, cq)) = Srq::keep((*qp).srq).zip(Cq::keep((*qp).recv_cq)) {
-                srq.join(&cq, (*qp).qp_num);
-            }
+        }
+    }
+
+    /// Starts both work queues from index 0.
+    ///
+    /// # Safety
+    /// The QP is in the RESET state, and its entries have been purged.
+    pub unsafe fn restart(&self) {
+        if let Some(side) = &self.send {
+            // SAFETY: the lock is held.
+            side.lock.hold(|| unsafe { side.get() }.queue.restart());
+        }
+        if let Some(side) = &self.receive {
+            side.lock.hold(|| {
+                // SAFETY: the lock is held.
+                let queue = unsafe { side.get() };
+                let posted = queue.posted();
+                queue.restart();
+                self.earlier_receives.fetch_add(posted, Relaxed);
+            });
+        }
+    }
+
+    /// The box of [`attach`], for whoever destroys the QP. It is null for any other QP.
+    ///
+    /// # Safety
+    /// The QP is a live one of a context that has been taken.
+    pub unsafe fn boxed(qp: *mut ibv_qp) -> *mut Self {
+        // SAFETY: the QP is libmlx5's.
+        let state = unsafe { state(qp) }.load(Acquire);
+        match state.addr() > LEFT {
+            true => state,
+            false => core::ptr::null_mut(),
+        }
+    }
+
+    /// Drops the state, and puts libmlx5's calls back.
+    ///
+    /// # Safety
+    /// The QP is attached, has just been reset and expelled, and nothing else uses it.
+    pub unsafe fn give_back(qp: *mut ibv_qp) {
+        // SAFETY: the QP gives up the box of `attach`, and the calls are within it.
+        unsafe {
+            let state = Box::from_raw(state(qp).swap(core::ptr::null_mut(), Release));
+            // The reset has given libmlx5's `wr_complete` back already.
+            let refusing = (*qp.cast::<ibv_qp_ex>()).wr_complete;
+            (qp.byte_add(FIRST_CALL).cast::<[usize; CALLS]>()).write(state.stock);
+            (*qp.cast::<ibv_qp_ex>()).wr_complete = refusing;
         }
     }
 }
 
-/// Gives an attached QP the domain that it was created in, for [`destroy`] to find.
+/// Gives an attached QP the domain that it was created in, for its destruction.
 pub unsafe fn keep_home(qp: *mut ibv_qp, home: Option<Home>) {
     // SAFETY: the QP is attached, and nothing else uses it yet.
     unsafe { (*state(qp).load(Acquire)).home = home };
@@ -271,7 +341,7 @@ pub unsafe fn leave(qp: *mut ibv_qp) {
     unsafe { state(qp) }.store(core::ptr::without_provenance_mut(LEFT), Release);
 }
 
-unsafe fn attached<'q>(qp: *mut ibv_qp) -> Option<&'q Qp> {
+pub(super) unsafe fn attached<'q>(qp: *mut ibv_qp) -> Option<&'q Qp> {
     // SAFETY: only libmlx5's contexts are taken.
     unsafe { context::is_taken((*qp).context).then(|| Qp::of(qp))? }
 }
@@ -288,169 +358,18 @@ pub unsafe fn sends_through_ringbell(qp: *mut ibv_qp) -> bool {
     unsafe { attached(qp) }.is_some_and(|state| state.send.is_some())
 }
 
-/// The sends and the receives that have been posted to a QP through ringbell.
+/// The sends and the receives that have been posted to a QP through ringbell. It takes no lock, so
+/// that a program can exit in mid-post.
+///
+/// # Safety
+/// The QP is live.
 pub unsafe fn counts(qp: *mut ibv_qp) -> [u64; 2] {
-    // SAFETY: only counts are read, and a stale one does no harm.
-    unsafe {
-        attached(qp).map_or([0, 0], |state| {
-            let sends = state
-                .send
-                .as_ref()
-                .map_or(0, |side| side.peek().queue.rung());
-            let receives = state
-                .receive
-                .as_ref()
-                .map_or(0, |side| side.peek().posted());
-            [sends, receives + *state.earlier_receives.get()]
-        })
-    }
-}
-
-/// Removes a QP that has been reset, and its entries, from those of its CQs that are attached.
-unsafe fn expel(qp: *mut ibv_qp) {
-    // SAFETY: passed on to the caller.
-    unsafe {
-        let (srq, [send_cq, receive_cq]) = ((*qp).srq, [(*qp).send_cq, (*qp).recv_cq]);
-        let on_stock_srq = !srq.is_null() && !srq::is_attached(srq);
-        let cqs = [
-            Some(receive_cq),
-            Some(send_cq).filter(|&cq| cq != receive_cq),
-        ];
-        for cq in cqs.into_iter().flatten().filter(|&cq| has_attached(cq)) {
-            Cq::of_attached(cq).expel((*qp).qp_num, on_stock_srq);
-        }
-    }
-}
-
-unsafe fn has_attached(cq: *mut ibv_cq) -> bool {
-    // SAFETY: the caller gives a CQ that is null or live.
-    !cq.is_null() && unsafe { cq::is_attached(cq) }
-}
-
-/// Runs `change`, which may move any QP to RTS. libmlx5 then puts its own `wr_complete` back, which
-/// would strand a batch that is being built.
-pub unsafe fn sparing_batch(qp: *mut ibv_qp, change: impl FnOnce() -> c_int) -> c_int {
-    // The batch may be this thread's own, and then the lock never comes free.
-    const PATIENCE: Duration = Duration::from_millis(50);
-    // SAFETY: the caller gives a live QP, and libmlx5 makes every QP an extended one.
-    unsafe {
-        let Some(side) = attached(qp).and_then(|state| state.send.as_ref()) else {
-            return change();
-        };
-        let deadline = Instant::now() + PATIENCE;
-        let is_held = loop {
-            let taken = side.lock.try_take();
-            if taken || Instant::now() > deadline {
-                break taken;
-            }
-            std::thread::yield_now();
-        };
-        let call = &raw mut (*qp.cast::<ibv_qp_ex>()).wr_complete;
-        let before = call.read();
-        let errno = change();
-        call.write(before);
-        if is_held {
-            side.lock.release();
-        }
-        errno
-    }
-}
-
-/// `ibv_modify_qp`, for any QP.
-pub unsafe fn modify(
-    qp: *mut ibv_qp,
-    attributes: *mut ibv_qp_attr,
-    mask: c_int,
-) -> Result<c_int, Error> {
-    let api = api()?;
-    // SAFETY: the caller vouches for both. The queues are restarted under their locks.
-    unsafe {
-        let change = || api.ibv_modify_qp(qp, attributes, mask);
-        match (mask as u32 & IBV_QP_STATE != 0).then(|| (*attributes).qp_state) {
-            Some(IBV_QPS_RESET) => {}
-            Some(IBV_QPS_RTS) => return Ok(sparing_batch(qp, change)),
-            _ => return Ok(change()),
-        }
-        let state = attached(qp);
-        let (send, receive) =
-            state.map_or((None, None), |it| (it.send.as_ref(), it.receive.as_ref()));
-        let locks = [send.map(|side| &side.lock), receive.map(|side| &side.lock)];
-        locks.iter().flatten().for_each(|lock| lock.take());
-        let errno = change();
-        if errno == 0 {
-            // Another thread may hold a CQ's lock, and be waiting to post.
-            locks.iter().flatten().for_each(|lock| lock.release());
-            expel(qp);
-            locks.iter().flatten().for_each(|lock| lock.take());
-            if let Some(side) = send {
-                side.get().queue.restart();
-            }
-            if let Some((state, side)) = state.zip(receive) {
-                *state.earlier_receives.get() += side.get().posted();
-                side.get().restart();
-            }
-            state.inspect(|state| state.announce(qp));
-        }
-        locks.iter().flatten().for_each(|lock| lock.release());
-        Ok(errno)
-    }
-}
-
-/// Resets a QP that ringbell has anything to do with, and forgets it.
-unsafe fn release(qp: *mut ibv_qp) -> Result<Option<Home>, Error> {
-    // SAFETY: nothing else uses the QP during the call, and it gives up the box of `attach`.
-    unsafe {
-        if !has_attached((*qp).send_cq) && !has_attached((*qp).recv_cq) && !is_attached(qp) {
-            return Ok(None);
-        }
-        let mut reset = ibv_qp_attr {
-            qp_state: IBV_QPS_RESET,
-            ..Default::default()
-        };
-        // A DC target cannot be reset, and any other QP refuses only if the device has stopped.
-        if (*qp).qp_type != IBV_QPT_DRIVER || (*qp).state > IBV_QPS_RTR {
-            api()?.ibv_modify_qp(qp, &mut reset, IBV_QP_STATE as _);
-        }
-        expel(qp);
-        if !is_attached(qp) {
-            return Ok(None);
-        }
-        let state = Box::from_raw(state(qp).swap(core::ptr::null_mut(), Release));
-        // The reset has given libmlx5's `wr_complete` back already.
-        let refusing = (*qp.cast::<ibv_qp_ex>()).wr_complete;
-        qp.byte_add(FIRST_CALL)
-            .cast::<[usize; CALLS]>()
-            .write(state.stock);
-        (*qp.cast::<ibv_qp_ex>()).wr_complete = refusing;
-        Ok(state.home)
-    }
-}
-
-/// Resets an attached QP, which brings libmlx5's indices and ours together, and gives it back.
-pub unsafe fn detach(qp: *mut ibv_qp) -> Result<(), Error> {
-    // SAFETY: passed on to the caller.
-    unsafe {
-        matching(
-            attached(qp).ok_or(AttachError::NotAttached)?.home.is_none(),
-            "libmlx5 cannot go on with a QP that has a register from ringbell: destroy it instead",
-        )?;
-        release(qp).map(drop)
-    }
-}
-
-/// `ibv_destroy_qp`, for any QP. `home` is from its creation, unless the QP keeps that itself. If
-/// the QP cannot be destroyed it has been reset and left to libmlx5, and the home comes back.
-pub unsafe fn destroy(qp: *mut ibv_qp, home: &mut Option<Home>) -> Result<c_int, Error> {
-    // SAFETY: passed on to the caller.
-    unsafe {
-        *home = release(qp)?.or(home.take());
-        let shown = (*qp).pd;
-        (*qp).pd = home.as_ref().map_or(shown, Home::parent);
-        let errno = api()?.ibv_destroy_qp(qp);
-        match errno {
-            0 => *home = None,
-            _ => (*qp).pd = shown,
-        }
-        Ok(errno)
-    }
+    // SAFETY: the QP is live, and keeps its state.
+    unsafe { attached(qp) }.map_or([0, 0], |state| {
+        let earlier = state.earlier_receives.load(Relaxed);
+        [
+            state.sends.as_ref().map_or(0, |tally| tally.rung()),
+            earlier + state.listings[1].map_or(0, |it| it.receives()),
+        ]
+    })
 }

@@ -43,8 +43,8 @@ impl Quick {
         }
     }
 
-    /// The paths of each kind on a QP. A lone request rings without a register's lock.
-    pub fn table(rules: &Rules, register_is_contended: bool) -> [Self; 2 * INLINE as usize] {
+    /// The paths of each kind on a QP. A lone request rings with no thought for the register.
+    pub fn table(rules: &Rules, register_needs_care: bool) -> [Self; 2 * INLINE as usize] {
         let mut table = [Self::NONE; 2 * INLINE as usize];
         macro_rules! offer {
             ($offered:expr, $mark:expr; $($kind:expr),*) => {
@@ -63,7 +63,7 @@ impl Quick {
         offer!(!datagram, 0; WRITE, WRITE_IMMEDIATE, WRITE | INLINE, WRITE_IMMEDIATE | INLINE);
         offer!(rules.transport == IBV_QPT_RC, 0; IBV_WR_RDMA_READ);
         offer!(rules.atomics, 0; IBV_WR_ATOMIC_CMP_AND_SWP, IBV_WR_ATOMIC_FETCH_AND_ADD);
-        if register_is_contended {
+        if register_needs_care {
             table.iter_mut().for_each(|quick| quick.lone = post_list);
         }
         table

@@ -5,6 +5,7 @@ use core::ffi::c_int;
 use super::context::{self, call};
 use super::qp::Qp;
 use super::request::{self, Checked, errno_of, is_usual, list};
+use super::transitions::takes_receives;
 use crate::arch::usually;
 use crate::queue::send::unchecked::Pointer;
 use crate::verbs::sys::*;
@@ -49,8 +50,11 @@ pub(super) unsafe fn entries_of(receive: &ibv_recv_wr, room: u32) -> Result<&[ib
 
 #[inline(never)]
 unsafe fn post_any(queue: &mut crate::ReceiveQueue<'_>, receive: &ibv_recv_wr) -> c_int {
-    // SAFETY: passed on to the caller.
-    let buffers = unsafe { entries_of(receive, queue.max_slices()) }.and_then(Checked::entries);
+    if queue.outstanding() == queue.depth() {
+        return libc::ENOMEM;
+    }
+    // SAFETY: the caller vouches for the receive.
+    let buffers = unsafe { entries_of(receive, queue.max_slices()) }.map(Checked::Entries);
     let posted = buffers.and_then(|all| queue.batch().push(all, receive.wr_id).map_err(errno_of));
     posted.err().unwrap_or(0)
 }
@@ -65,7 +69,7 @@ pub(super) unsafe extern "C" fn post_recv(
         let Some(side) = Qp::of(qp).and_then(|state| state.receive.as_ref()) else {
             return post_unattached(qp, first, refused);
         };
-        if !usually((*qp).state != IBV_QPS_RESET) && !first.is_null() {
+        if !usually((*qp).state == IBV_QPS_RTS) && !takes_receives(qp) && !first.is_null() {
             *refused = first;
             return libc::EINVAL;
         }
@@ -84,14 +88,12 @@ unsafe extern "C" fn post_unattached(
 ) -> c_int {
     // SAFETY: passed on to the caller.
     unsafe {
-        match Qp::decided(qp).is_some_and(|state| state.receive.is_some()) {
-            true => post_recv(qp, first, refused),
-            false => call!(
-                context::of((*qp).context).stock.post_recv,
-                qp,
-                first,
-                refused
-            ),
+        let stock = context::of((*qp).context).stock.post_recv;
+        let by_libmlx5 = || call!(stock, qp, first, refused);
+        match Qp::decided(qp) {
+            Some(state) if state.receive.is_some() => post_recv(qp, first, refused),
+            Some(state) => state.stock_receives.hold(by_libmlx5),
+            None => by_libmlx5(),
         }
     }
 }

@@ -9,12 +9,13 @@ use super::qp::Qp;
 use super::quick::{Quick, kind_of};
 use super::register::Register;
 use super::request::{self, Checked, control, errno_of, list, remote};
+use super::transitions::takes_sends;
+use crate::RemoteKey;
 use crate::arch::{Segment, usually};
 use crate::mlx5::wqe::{self, Control, flag, opcode};
 use crate::queue::payload::Payload;
 use crate::queue::send::unchecked::{Head, UncheckedQueue};
 use crate::verbs::sys::*;
-use crate::{Doorbell, RemoteKey};
 
 /// What a QP's send queue allows, in the forms that a post needs.
 pub(super) struct Rules {
@@ -79,16 +80,23 @@ pub(super) struct Sender {
 }
 
 impl Sender {
+    /// `STEPS` says that the requests came through `ibv_wr_*`.
     #[inline(always)]
-    pub fn ring(&self, ring: impl Fn(&UncheckedQueue, &Doorbell)) {
-        let register = &*self.register;
-        if register.is_contended {
-            register
-                .lock
-                .hold(|| ring(&self.queue, register.doorbell()));
+    pub fn ring<const STEPS: bool>(&self) {
+        if self.register.needs_care {
+            self.ring_with_care::<STEPS>();
         } else {
-            ring(&self.queue, register.doorbell());
+            self.queue.ring::<STEPS>(self.register.doorbell());
         }
+    }
+
+    #[inline(never)]
+    fn ring_with_care<const STEPS: bool>(&self) {
+        let (register, is_datagram) = (&*self.register, self.rules.transport == IBV_QPT_UD);
+        register.lock.hold(|| match register.is_for_inline_only {
+            true => (self.queue).ring_sparingly::<STEPS>(register.doorbell(), is_datagram),
+            false => self.queue.ring::<STEPS>(register.doorbell()),
+        });
     }
 
     #[inline(never)]
@@ -111,91 +119,91 @@ impl Sender {
         pushed.map_or_else(errno_of, |()| 0)
     }
 
-    /// Pushes any request, or gives the error that libmlx5 would.
+    /// Pushes any request, or gives the error that libmlx5 would. Like libmlx5, it leaves a request
+    /// that the transport does not have for the NIC to fail.
+    ///
+    /// # Safety
+    /// The request is one that `ibv_post_send` may be given.
     #[inline(never)]
     unsafe fn push_any(&mut self, request: &ibv_send_wr) -> Result<(), c_int> {
         let (rules, id, verb) = (&self.rules, request.wr_id, request.opcode);
         let (reliable, connected) = (rules.transport == IBV_QPT_RC, rules.transport != IBV_QPT_UD);
+        let &opcode = OPCODES.get(verb as usize).ok_or(libc::EINVAL)?;
         let count = request.num_sge.max(0) as usize;
-        if count > rules.max_entries {
+        if count > rules.max_entries || self.queue.is_full() {
             return Err(libc::ENOMEM);
+        }
+        let is_atomic = matches!(opcode, opcode::COMPARE_SWAP | opcode::FETCH_ADD);
+        if is_atomic && reliable && !rules.atomics {
+            return Err(libc::EOPNOTSUPP);
         }
         // SAFETY: the caller vouches for the request, and each opcode reads only its own operands.
         let errno = unsafe {
-            let (entries, value) = (
-                list(request.sg_list, count),
-                request.__bindgen_anon_1.imm_data,
-            );
-            let inline = request.send_flags & IBV_SEND_INLINE != 0 && count != 0;
+            let entries = list(request.sg_list, count);
             let data = || {
                 let len = entries.iter().map(|entry| entry.length as usize).sum();
-                match inline {
+                match request.send_flags & IBV_SEND_INLINE != 0 && count != 0 {
                     true if len > rules.max_inline => Err(libc::ENOMEM),
                     true => Ok(Checked::InlineEntries(entries, len)),
+                    false if is_atomic => Ok(Checked::Results(entries)),
+                    false if verb == IBV_WR_TSO && len != 0 => Err(libc::EINVAL),
                     false => Checked::entries(entries),
                 }
             };
-            let start = |opcode, value| control(opcode, value).or(rules.flags(request.send_flags));
-            let message = match verb {
-                IBV_WR_SEND => Some(start(opcode::SEND, 0)),
-                IBV_WR_SEND_WITH_IMM => Some(start(opcode::SEND_IMMEDIATE, value)),
-                IBV_WR_SEND_WITH_INV if connected => {
-                    Some(start(opcode::SEND_INVALIDATE, value.to_be()))
-                }
-                _ => None,
+            let value = || request.__bindgen_anon_1.imm_data;
+            let immediate = match verb {
+                IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE_WITH_IMM => value(),
+                IBV_WR_SEND_WITH_INV => value().to_be(),
+                _ => 0,
             };
+            let start = control(opcode, immediate).or(rules.flags(request.send_flags));
             let (rdma, atomic, datagram) = (&request.wr.rdma, &request.wr.atomic, &request.wr.ud);
-            let rdma = |control| Head(control, [remote(rdma.remote_addr, rdma.rkey)]);
-            let atomic = |opcode, value, compare| {
-                let operands = Segment::new(wqe::atomic(value, compare));
-                Head(
-                    start(opcode, 0),
-                    [remote(atomic.remote_addr, atomic.rkey), operands],
-                )
-            };
-            match (verb, message) {
-                (_, Some(control)) if connected => self.push(id, Head(control, []), data()?),
-                (_, Some(control)) => {
+            let rdma = || Head(start, [remote(rdma.remote_addr, rdma.rkey)]);
+            match verb {
+                _ if !connected => {
                     let to =
                         request::address(datagram.ah, datagram.remote_qpn, datagram.remote_qkey);
-                    self.push(id, Head(control, to), data()?)
+                    self.push(id, Head(start, to), data()?)
                 }
-                (IBV_WR_RDMA_WRITE, _) if connected => {
-                    self.push(id, rdma(start(opcode::WRITE, 0)), data()?)
+                IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM => self.push(id, rdma(), data()?),
+                IBV_WR_RDMA_READ if reliable => self.push(id, rdma(), data()?),
+                _ if is_atomic && reliable => {
+                    let values = Segment::new(match verb {
+                        IBV_WR_ATOMIC_FETCH_AND_ADD => wqe::atomic(atomic.compare_add, 0),
+                        _ => wqe::atomic(atomic.swap, atomic.compare_add),
+                    });
+                    let to = remote(atomic.remote_addr, atomic.rkey);
+                    self.push(id, Head(start, [to, values]), data()?)
                 }
-                (IBV_WR_RDMA_WRITE_WITH_IMM, _) if connected => {
-                    self.push(id, rdma(start(opcode::WRITE_IMMEDIATE, value)), data()?)
+                IBV_WR_LOCAL_INV => {
+                    self.change_key(id, request.send_flags, Err(RemoteKey(value())))
                 }
-                (IBV_WR_RDMA_READ, _) if reliable && !inline => {
-                    self.push(id, rdma(start(opcode::READ, 0)), data()?)
-                }
-                (IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD, _)
-                    if reliable && !inline =>
-                {
-                    let operands = &request.wr.atomic;
-                    let head = match verb {
-                        _ if !rules.atomics => return Err(libc::EOPNOTSUPP),
-                        IBV_WR_ATOMIC_FETCH_AND_ADD => {
-                            atomic(opcode::FETCH_ADD, operands.compare_add, 0)
-                        }
-                        _ => atomic(opcode::COMPARE_SWAP, operands.swap, operands.compare_add),
-                    };
-                    self.push(id, head, Checked::Results(entries))
-                }
-                (IBV_WR_LOCAL_INV, _) => {
-                    self.change_key(id, request.send_flags, Err(RemoteKey(value)))
-                }
-                (IBV_WR_BIND_MW, _) => {
+                IBV_WR_BIND_MW => {
                     let bind = &request.__bindgen_anon_2.bind_mw;
                     let binding = request::binding(bind.mw, bind.rkey, &bind.bind_info)?;
                     self.change_key(id, request.send_flags, Ok(binding))
                 }
-                _ => libc::EINVAL,
+                _ => self.push(id, Head(start, []), data()?),
             }
         };
         if errno == 0 { Ok(()) } else { Err(errno) }
     }
 }
+
+/// The WQE opcode of each verbs opcode that libmlx5 knows.
+const OPCODES: [u8; IBV_WR_DRIVER1 as usize + 1] = {
+    let mut table = [opcode::UMR; _];
+    table[IBV_WR_RDMA_WRITE as usize] = opcode::WRITE;
+    table[IBV_WR_RDMA_WRITE_WITH_IMM as usize] = opcode::WRITE_IMMEDIATE;
+    table[IBV_WR_SEND as usize] = opcode::SEND;
+    table[IBV_WR_SEND_WITH_IMM as usize] = opcode::SEND_IMMEDIATE;
+    table[IBV_WR_SEND_WITH_INV as usize] = opcode::SEND_INVALIDATE;
+    table[IBV_WR_RDMA_READ as usize] = opcode::READ;
+    table[IBV_WR_ATOMIC_CMP_AND_SWP as usize] = opcode::COMPARE_SWAP;
+    table[IBV_WR_ATOMIC_FETCH_AND_ADD as usize] = opcode::FETCH_ADD;
+    table[IBV_WR_TSO as usize] = opcode::TSO;
+    table
+};
 
 pub(super) unsafe extern "C" fn post_send(
     qp: *mut ibv_qp,
@@ -207,7 +215,7 @@ pub(super) unsafe extern "C" fn post_send(
         let Some(side) = Qp::of(qp).and_then(|state| state.send.as_ref()) else {
             return post_unattached(qp, first, refused);
         };
-        if !(usually((*qp).state >= IBV_QPS_RTS) && usually(side.lock.try_take())) {
+        if !(usually((*qp).state == IBV_QPS_RTS) && usually(side.lock.try_take())) {
             return post_after_waiting(qp, first, refused);
         }
         if let Some(request) = first.as_ref()
@@ -229,10 +237,11 @@ unsafe extern "C" fn post_after_waiting(
 ) -> c_int {
     // SAFETY: as for `post_send`.
     unsafe {
-        if (*qp).state < IBV_QPS_RTS && !first.is_null() {
+        if !takes_sends(qp) && !first.is_null() {
             *refused = first;
             // libmlx5 allows no entries yet, and answers as it does to too many.
-            return libc::ENOMEM;
+            let is_known = ((*first).opcode as usize) < OPCODES.len();
+            return if is_known { libc::ENOMEM } else { libc::EINVAL };
         }
         Qp::sender_of(qp).lock.take();
         post_list(qp, first, refused)
@@ -264,7 +273,7 @@ pub(super) unsafe extern "C" fn post_list(
                 next = request.next;
             }
         }
-        sender.ring(UncheckedQueue::ring);
+        sender.ring::<false>();
         side.lock.release();
         errno
     }

@@ -83,3 +83,34 @@ fn a_receive_that_met_a_page_fault_is_posted_again_unreported() {
         }
     }
 }
+
+/// The kernel reads the entry to find its pages, at some time after the CQE.
+#[test]
+fn an_entry_that_met_a_page_fault_waits_before_it_is_written_again() {
+    for is_shaped in [false, true] {
+        let mut setup = Setup::nth::<RC>(8, &mut seeded());
+        (setup.limits.max_recv_wr, setup.limits.max_recv_sge) = (7, 1);
+        println!("shaped: {is_shaped}");
+        let stock = Stock::new::<RC>(&setup);
+        if is_shaped {
+            stock.shape_receives();
+        }
+        let (mut nic, mut faulted) = (Nic { stock, next: 0 }, Vec::new());
+        let mut ring = nic.stock.srq.unwrap().ring;
+        ring.count *= 2;
+        for round in 0..7 {
+            nic.post(1000 + round, 1);
+            let at = nic.next;
+            faulted.push((at, nic.complete(Cqe::RECEIVE_ERROR, PAGE_FAULT).0));
+            assert_eq!(nic.complete(Cqe::RECEIVED, [0; 2]).1[0].0, 1000 + round);
+            for id in 0..40 {
+                nic.post(id, 1);
+                let polled = nic.complete(Cqe::RECEIVED, [0; 2]).1;
+                assert_eq!(polled, [(id, IBV_WC_SUCCESS)]);
+            }
+            for (at, list) in &faulted {
+                assert_eq!(&entry(ring, *at)[16..], list);
+            }
+        }
+    }
+}

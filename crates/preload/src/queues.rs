@@ -1,67 +1,99 @@
-//! Completion queues and shared receive queues, from creation to destruction.
+//! Completion queues, shared receive queues and WQs, from creation to destruction.
 
-use ringbell::shaped::{all_single_threaded, context, cq, srq};
+use ringbell::shaped::{all_single_threaded, context, cq, srq, user_index};
 use ringbell::verbs::sys::*;
 use std::ffi::{c_int, c_void};
 
-use crate::decide;
 use crate::forward::{hooks, refuse};
-use crate::watched::{Cq, Fate, watched};
+use crate::watched::{Cq, Fate, Srq, WATCHED, with_device};
 
-unsafe fn watch_cq(cq: *mut ibv_cq, single_threaded: bool, obstacle: Option<&str>) -> *mut ibv_cq {
-    // SAFETY: the CQ is null or new. libmlx5 makes every CQ an extended one.
-    unsafe {
-        if cq.is_null() || !context::is_taken((*cq).context) {
-            return cq;
-        }
-        let start_poll = &mut (*cq.cast::<ibv_cq_ex>()).start_poll;
-        let record = Cq {
-            fate: Fate::Undecided,
-            single_threaded: single_threaded || all_single_threaded(),
-            served: 0,
-            unserved: 0,
-            exposed: false,
-            start_poll: *start_poll,
-        };
-        *start_poll = start_poll.and(Some(decide::first_start_poll));
-        let mut watched = watched();
-        watched.cqs.insert(cq, record);
-        let obstacle = obstacle.map(String::from);
-        if let Some(reason) = obstacle.or(cq::check(cq).err().map(|cause| cause.to_string())) {
-            watched.leave_cq(cq, reason);
-        }
+/// # Safety
+/// The CQ is null or new.
+unsafe fn watch_cq(
+    cq: *mut ibv_cq,
+    single_threaded: bool,
+    obstacle: Option<&'static str>,
+) -> *mut ibv_cq {
+    // SAFETY: nothing else uses the CQ yet, and only libmlx5's contexts are watched.
+    if let Some(context) = unsafe { cq.as_ref() }.map(|cq| cq.context) {
+        // SAFETY: as above.
+        with_device(context, |device| unsafe {
+            let record = Cq {
+                fate: Fate::Undecided,
+                single_threaded: single_threaded || all_single_threaded(),
+                obstacle: obstacle.or(cq::obstacle(cq)),
+                is_needed: false,
+                exposed: false,
+                closing: None,
+            };
+            cq::defer(cq);
+            device.cqs.insert(cq, record);
+        });
     }
     cq
 }
 
+/// # Safety
+/// The CQ is null or new.
 pub unsafe fn watch_extended_cq(
     cq: *mut ibv_cq_ex,
     request: &ibv_cq_init_attr_ex,
-    obstacle: Option<&str>,
+    obstacle: Option<&'static str>,
 ) -> *mut ibv_cq_ex {
     let has = |field| request.comp_mask & field != 0;
     let single_threaded =
         has(IBV_CQ_INIT_ATTR_MASK_FLAGS) && request.flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0;
-    // SAFETY: passed on to the caller.
+    // SAFETY: an extended CQ starts with a plain one.
     unsafe { watch_cq(cq.cast(), single_threaded, obstacle) }.cast()
 }
 
-/// Says that a work queue that ringbell cannot serve completes on `cq`.
-pub fn note_unserved(cq: *mut ibv_cq) {
-    if let Some(record) = watched().cqs.get_mut(&cq) {
-        record.unserved += 1;
-    }
-}
-
+/// # Safety
+/// The SRQ is null or new.
 pub unsafe fn watch_srq(srq: *mut ibv_srq, is_basic: bool) -> *mut ibv_srq {
-    // SAFETY: the SRQ is null or new.
-    if !srq.is_null() && unsafe { context::is_taken((*srq).context) } {
-        let left = || Fate::Left("it is an XRC or tag-matching queue".into());
-        watched()
-            .srqs
-            .insert(srq, if is_basic { Fate::Undecided } else { left() });
+    // SAFETY: the SRQ is null or live.
+    if let Some(context) = unsafe { srq.as_ref() }.map(|srq| srq.context) {
+        let record = Srq {
+            fate: match is_basic {
+                true => Fate::Undecided,
+                false => Fate::Left("it is an XRC or tag-matching queue".into()),
+            },
+            users: Default::default(),
+            closing: None,
+        };
+        with_device(context, |device| device.srqs.insert(srq, record));
     }
     srq
+}
+
+/// Destroys a CQ or an SRQ by `$destroy`, and gives the `errno` and any fate that it had. The record
+/// stays meanwhile: if the call fails, other threads may be using the queue.
+macro_rules! close {
+    ($queue:ident in $table:ident, $fate:expr, $destroy:expr) => {{
+        let context = (*$queue).context;
+        let began = with_device(context, |device| {
+            let ticket = device.ticket();
+            let record = device.$table.get_mut(&$queue)?;
+            record.closing = ticket;
+            Some((ticket, record.fate.clone(), $fate(record)))
+        });
+        let errno = $destroy;
+        let gone = began.flatten().and_then(|(ticket, fate, outcome)| {
+            with_device(context, |device| {
+                if let Some(record) = device
+                    .$table
+                    .get_mut(&$queue)
+                    .filter(|it| it.closing == ticket)
+                {
+                    record.closing = None;
+                    if errno == 0 {
+                        device.$table.remove(&$queue);
+                    }
+                }
+            });
+            (errno == 0).then_some((fate, outcome))
+        });
+        (errno, gone)
+    }};
 }
 
 hooks! {
@@ -75,56 +107,44 @@ hooks! {
             watch_extended_cq(real(), &*request, compressed.then_some("its entries are compressed"))
         };
 
-    c"IBVERBS_1.1" fn ibv_resize_cq(cq: *mut ibv_cq, entries: c_int) -> c_int = |real| {
-        let watched = watched();
-        if !cq::is_attached(cq) {
-            // Under the lock, so that no other thread attaches it meanwhile.
-            return real();
-        }
-        drop(watched);
-        cq::resize(cq, entries).unwrap_or_else(refuse)
-    };
+    c"IBVERBS_1.1" fn ibv_resize_cq(cq: *mut ibv_cq, entries: c_int) -> c_int =
+        |real| cq::resize(cq, real).unwrap_or_else(refuse);
 
     c"IBVERBS_1.1" fn ibv_destroy_cq(cq: *mut ibv_cq) -> c_int = |real| {
-        let mut watched = watched();
-        if let Some(record) = watched.cqs.get(&cq) {
-            // One that is still in use stays as it is, and the kernel says no.
-            let uses_it = |&qp: &*mut ibv_qp| [(*qp).send_cq, (*qp).recv_cq].contains(&cq);
-            if record.served + record.unserved != 0 && watched.qps.keys().any(uses_it) {
-                return real();
-            }
-            if let Some(record) = watched.cqs.remove(&cq) {
-                watched.totals.add_cq(cq, &record);
-                // If it cannot be destroyed after all, libmlx5 goes on with it.
-                let _not_ours = cq::detach(cq);
-                (*cq.cast::<ibv_cq_ex>()).start_poll = record.start_poll;
-                cq::leave(cq);
-            }
+        let (context, counts) = ((*cq).context, cq::counts(cq));
+        let (errno, gone) = close!(cq in cqs, Cq::outcome, cq::destroy(cq, real));
+        if let Some((fate, outcome)) = gone {
+            with_device(context, |device| device.cqs_left -= usize::from(fate.is_left()));
+            WATCHED.write().totals.add_cq(counts, &outcome);
         }
-        // It waits until another thread has acknowledged the CQ's events.
-        drop(watched);
-        real()
+        errno
     };
 
     c"IBVERBS_1.1" fn ibv_create_srq(pd: *mut ibv_pd, request: *mut ibv_srq_init_attr) -> *mut ibv_srq =
         |real| watch_srq(real(), true);
 
     c"IBVERBS_1.1" fn ibv_destroy_srq(srq: *mut ibv_srq) -> c_int = |real| {
-        let mut watched = watched();
-        if watched.qps.keys().any(|&qp| (*qp).srq == srq) {
-            return real();
+        let (context, count) = ((*srq).context, srq::count(srq));
+        let (errno, gone) = close!(srq in srqs, |_| (), srq::destroy(srq, real));
+        if let Some((fate, ())) = gone {
+            with_device(context, |device| device.srqs_taken -= usize::from(fate == Fate::Ours));
+            WATCHED.write().totals.add_srq(count, &fate);
         }
-        if let Some(fate) = watched.srqs.remove(&srq) {
-            watched.totals.add_srq(srq, &fate);
+        errno
+    };
+
+    c"MLX5_1.3" fn mlx5dv_create_wq(context: *mut ibv_context, request: *mut ibv_wq_init_attr, mlx5: *mut c_void) -> *mut ibv_wq = |real| {
+        let wq = real();
+        if !wq.is_null() && context::is_taken(context) {
+            user_index::note_wq(wq);
         }
-        let forgotten = srq::forget(srq);
-        drop(watched);
-        forgotten.map_or(libc::EBUSY, |()| real())
+        wq
     };
 
     c"MLX5_1.2" fn mlx5dv_init_obj(objects: *mut mlx5dv_obj, kinds: u64) -> c_int = |real| {
         if kinds & u64::from(MLX5DV_OBJ_CQ) != 0 {
-            watched().expose_cq((*objects).cq.in_);
+            let cq = (*objects).cq.in_;
+            with_device((*cq).context, |device| device.expose_cq(cq));
         }
         real()
     };

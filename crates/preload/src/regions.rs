@@ -30,8 +30,13 @@ pub struct RegionRequest {
 unsafe fn note_dma_buf(region: *mut ibv_mr, fd: c_int, offset: u64, iova: u64) {
     // SAFETY: the caller gives a live region.
     unsafe {
-        if !crate::mappings::maps(fd, offset, iova, (*region).length) {
-            memory::note_device(region);
+        let (first, len) = (
+            std::ptr::without_provenance(iova as usize),
+            (*region).length,
+        );
+        // The quick test spares most GPU memory a walk through all mappings.
+        if !(memory::cpu_can_read(first, len) && crate::mappings::maps(fd, offset, iova, len)) {
+            memory::note_device(region, iova);
         }
     }
 }
@@ -64,26 +69,18 @@ hooks! {
 
     c"IBVERBS_1.1" fn ibv_rereg_mr(region: *mut ibv_mr, changes: c_uint, pd: *mut ibv_pd, first: *mut c_void, len: usize, access: c_uint) -> c_int =
         |real| {
-            let place = memory::forget(region);
+            let note = memory::replace(region, None);
             let errno = real();
             let moved = changes & IBV_REREG_MR_CHANGE_TRANSLATION != 0;
-            if errno == 0 && (moved || place.is_usual()) {
+            if errno == 0 && (moved || note.is_none()) {
                 let rights_given = changes & IBV_REREG_MR_CHANGE_ACCESS != 0;
                 let access = if rights_given { access } else { IBV_ACCESS_LOCAL_WRITE };
                 watch(region, |region| memory::note(region, (*region).addr.addr() as u64, access));
             } else {
-                memory::restore(region, place);
+                memory::replace(region, note);
             }
             errno
         };
 
-    c"IBVERBS_1.1" fn ibv_dereg_mr(region: *mut ibv_mr) -> c_int = |real| {
-        // The key may be given out again as soon as it is free.
-        let place = memory::forget(region);
-        let errno = real();
-        if errno != 0 {
-            memory::restore(region, place);
-        }
-        errno
-    };
+    c"IBVERBS_1.1" fn ibv_dereg_mr(region: *mut ibv_mr) -> c_int = |real| memory::deregister(region, real);
 }

@@ -1,13 +1,12 @@
 //! What `--stats` prints. The counts come from ring positions, so no post or poll pays for them.
 
 use ringbell::shaped::{cq, qp, srq};
-use ringbell::verbs::sys::*;
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use crate::watched::{Cq, Fate, Qp, WATCHED};
+use crate::watched::{Device, Fate, WATCHED};
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Totals {
     sends: u64,
     receives: u64,
@@ -42,28 +41,45 @@ impl Totals {
         self.note("device", Some(name), &Fate::Left(reason));
     }
 
-    pub unsafe fn add_qp(&mut self, qp: *mut ibv_qp, record: &Qp) {
-        // SAFETY: the QP is live.
-        let ([sends, receives], number) = unsafe { (qp::counts(qp), (*qp).qp_num) };
+    pub fn add_qp(&mut self, number: u32, [sends, receives]: [u64; 2], fate: &Fate) {
         self.sends += sends;
         self.receives += receives;
-        self.note("QP", Some(format!("{number:#x}")), &record.fate);
+        self.note("QP", Some(format!("{number:#x}")), fate);
     }
 
-    pub unsafe fn add_cq(&mut self, cq: *mut ibv_cq, record: &Cq) {
-        if record.fate == Fate::Ours {
-            // SAFETY: the CQ is live, and attached.
-            let counts = unsafe { cq::counts(cq) };
-            self.completions += counts.ours;
-            self.lent += counts.libmlx5;
-        }
-        self.note("CQ", None, &record.fate);
+    pub fn add_cq(&mut self, counts: cq::Counts, fate: &Fate) {
+        self.completions += counts.ours;
+        self.lent += counts.libmlx5;
+        self.note("CQ", None, fate);
     }
 
-    pub unsafe fn add_srq(&mut self, srq: *mut ibv_srq, fate: &Fate) {
-        // SAFETY: the SRQ is live.
-        self.receives += unsafe { srq::count(srq) };
+    pub fn add_srq(&mut self, receives: u64, fate: &Fate) {
+        self.receives += receives;
         self.note("SRQ", None, fate);
+    }
+
+    /// Adds all the objects of a context.
+    ///
+    /// # Safety
+    /// The context is open, and the caller holds the lock of the tables.
+    pub unsafe fn add_device(&mut self, device: &Device) {
+        if device.is_inherited {
+            return;
+        }
+        // SAFETY: a listed object is live unless it is closing, and any thread may read its counts.
+        unsafe {
+            let mut qps: Vec<_> = device.qps.iter().collect();
+            qps.sort_by_key(|&(&qp, _)| (*qp).qp_num);
+            for (&qp, record) in qps {
+                self.add_qp((*qp).qp_num, qp::counts(qp), &record.fate);
+            }
+            for (&cq, record) in device.cqs.iter().filter(|it| it.1.closing.is_none()) {
+                self.add_cq(cq::counts(cq), &record.outcome());
+            }
+            for (&srq, record) in device.srqs.iter().filter(|it| it.1.closing.is_none()) {
+                self.add_srq(srq::count(srq), &record.fate);
+            }
+        }
     }
 
     fn lines(&self) -> Vec<String> {
@@ -110,17 +126,15 @@ impl Totals {
 pub fn lines() -> Option<Vec<String>> {
     // The exit may come from a signal handler, in a thread that holds the lock.
     let watched = (0..100).find_map(|_| {
-        WATCHED
-            .try_lock()
-            .inspect_err(|_| std::thread::sleep(std::time::Duration::from_millis(10)))
-            .ok()
+        WATCHED.try_read().or_else(|| {
+            std::thread::sleep(std::time::Duration::from_millis(10));
+            None
+        })
     })?;
     let mut totals = watched.totals.clone();
-    // SAFETY: every listed object is live.
-    unsafe {
-        (watched.qps.iter()).for_each(|(&qp, record)| totals.add_qp(qp, record));
-        (watched.cqs.iter()).for_each(|(&cq, record)| totals.add_cq(cq, record));
-        (watched.srqs.iter()).for_each(|(&srq, fate)| totals.add_srq(srq, fate));
+    for device in watched.devices.values() {
+        // SAFETY: a context is listed only while it is open, and the lock is held.
+        unsafe { totals.add_device(device) };
     }
     Some(totals.lines())
 }

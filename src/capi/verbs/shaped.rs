@@ -5,11 +5,10 @@ use core::ptr::{NonNull, null_mut};
 
 use crate::capi::boundary::{Refusal, given, known_flags, set_up};
 use crate::capi::result::ringbell_result::{self, *};
-use crate::shaped::create::{self, Home};
 use crate::shaped::qp::Settings;
-use crate::shaped::{Register, context, cq, errno_of, memory, qp, srq};
+use crate::shaped::{Register, context, cq, errno_of, memory, qp, srq, transitions};
 use crate::verbs::Error;
-use crate::verbs::handle::{api, extended};
+use crate::verbs::handle::api;
 use crate::verbs::sys::*;
 
 const SINGLE_THREADED: u32 = 1;
@@ -50,6 +49,8 @@ macro_rules! under_run {
     };
 }
 
+mod create;
+
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_ibv_attach_cq(cq: *mut ibv_cq, flags: c_uint) -> ringbell_result {
     on_object(cq, || {
@@ -79,11 +80,8 @@ pub unsafe extern "C" fn ringbell_ibv_attach_srq(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_ibv_detach_srq(srq: *mut ibv_srq) -> ringbell_result {
-    on_object(srq, || match srq::is_attached(srq) {
-        // SAFETY: the caller vouches for the SRQ.
-        true => Ok(unsafe { srq::forget(srq) }?),
-        false => Err(RINGBELL_NOT_ATTACHED.into()),
-    })
+    // SAFETY: the caller vouches for the SRQ.
+    on_object(srq, || Ok(unsafe { srq::detach(srq) }?))
 }
 
 #[unsafe(no_mangle)]
@@ -120,7 +118,7 @@ pub unsafe extern "C" fn ringbell_ibv_attach_qp(qp: *mut ibv_qp, flags: c_uint) 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_ibv_detach_qp(qp: *mut ibv_qp) -> ringbell_result {
     // SAFETY: the caller vouches for the QP.
-    on_object(qp, || Ok(unsafe { qp::detach(qp) }?))
+    on_object(qp, || Ok(unsafe { transitions::detach(qp) }?))
 }
 
 #[unsafe(no_mangle)]
@@ -137,8 +135,11 @@ pub unsafe extern "C" fn ringbell_ibv_attach_mr(
 ) -> ringbell_result {
     // SAFETY: the caller vouches for the region.
     on_object(region, || unsafe {
-        match known_flags(flags, DEVICE_MEMORY)?(DEVICE_MEMORY) {
-            true => memory::note_device(region),
+        let on_device = known_flags(flags, DEVICE_MEMORY)?(DEVICE_MEMORY);
+        // Taking a context forgets its address's notes. One that cannot be taken needs none.
+        match on_device {
+            _ if context::take((*region).context, None).is_err() => {}
+            true => memory::note_device(region, iova),
             false => memory::note(region, iova, IBV_ACCESS_LOCAL_WRITE),
         }
         Ok(())
@@ -149,112 +150,14 @@ pub unsafe extern "C" fn ringbell_ibv_attach_mr(
 pub unsafe extern "C" fn ringbell_ibv_detach_mr(region: *mut ibv_mr) -> ringbell_result {
     on_object(region, || {
         // SAFETY: the caller vouches for the region.
-        unsafe { memory::forget(region) };
+        unsafe { memory::replace(region, None) };
         Ok(())
     })
 }
 
-/// # Safety
-/// The request is one that the calls serve, on a context that has been taken.
-unsafe fn create_attached(
-    context: *mut ibv_context,
-    request: *mut ibv_qp_init_attr_ex,
-) -> Result<*mut ibv_qp, Error> {
-    let single_threaded = crate::shaped::all_single_threaded();
-    // SAFETY: passed on to the caller. The QP is ours alone until it is returned.
-    unsafe {
-        for cq in [(*request).send_cq, (*request).recv_cq] {
-            cq::attach(cq, single_threaded)?;
-        }
-        let mut home = Some(Home::new((*request).pd)?);
-        let qp = create::create(context, request, Default::default(), home.as_ref())?;
-        let attach = |home: &Home| {
-            let settings = Settings {
-                single_threaded,
-                register: home.register(qp)?,
-                created: Some(((*request).cap, (*request).sq_sig_all != 0)),
-            };
-            qp::attach(qp, settings)
-        };
-        if let Some(Err(error)) = home.as_ref().map(attach) {
-            qp::destroy(qp, &mut home)?;
-            return Err(error);
-        }
-        qp::keep_home(qp, home);
-        Ok(qp)
-    }
-}
-
-/// Null if the QP is one for libibverbs to create.
-///
-/// # Safety
-/// As for `ibv_create_qp_ex`.
-unsafe fn create_if_served(
-    context: *mut ibv_context,
-    request: *mut ibv_qp_init_attr_ex,
-) -> Option<*mut ibv_qp> {
-    // SAFETY: passed on to the caller.
-    unsafe {
-        let cqs = [(*request).send_cq, (*request).recv_cq];
-        let served = create::obstacle(&*request, &Default::default()).is_none()
-            && !cqs.contains(&null_mut())
-            && !is_under_run()
-            && !matches!(
-                context::take(context, None),
-                Err(Error::NotMlx5(_) | Error::LibraryMissing(_))
-            )
-            && cqs
-                .into_iter()
-                .all(|cq| cq::is_attached(cq) || cq::check(cq).is_ok());
-        let made = match served {
-            true => create_attached(context, request),
-            false if !srq::is_attached((*request).srq) => return None,
-            false => Err(Error::Mismatch(
-                "a QP on an attached SRQ must be one that can be attached",
-            )),
-        };
-        Some(made.map_err(refuse).unwrap_or(null_mut()))
-    }
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ringbell_ibv_create_qp(
-    pd: *mut ibv_pd,
-    request: *mut ibv_qp_init_attr,
-) -> *mut ibv_qp {
-    // SAFETY: the caller vouches for both.
-    unsafe {
-        under_run!(c"ibv_create_qp"(pd => *mut ibv_pd, request => *mut ibv_qp_init_attr) -> *mut ibv_qp);
-        let mut whole = create::extended(pd, &*request);
-        let Some(qp) = create_if_served((*pd).context, &mut whole) else {
-            return (api().map_err(refuse))
-                .map_or(null_mut(), |api| api.ibv_create_qp(pd, request));
-        };
-        (*request).cap = whole.cap;
-        qp
-    }
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ringbell_ibv_create_qp_ex(
-    context: *mut ibv_context,
-    request: *mut ibv_qp_init_attr_ex,
-) -> *mut ibv_qp {
-    // SAFETY: the caller vouches for both, and the extended form starts with the plain one.
-    unsafe {
-        if (*request).comp_mask == IBV_QP_INIT_ATTR_PD {
-            return ringbell_ibv_create_qp((*request).pd, request.cast());
-        }
-        create_if_served(context, request).unwrap_or_else(|| {
-            match (*extended(context)).create_qp_ex {
-                Some(create) => create(context, request),
-                None => {
-                    *libc::__errno_location() = libc::EOPNOTSUPP;
-                    null_mut()
-                }
-            }
-        })
-    }
+/// Runs `call` with libibverbs.
+fn with_api(call: impl FnOnce(&'static Api) -> c_int) -> c_int {
+    api().map_or_else(refuse, call)
 }
 
 #[unsafe(no_mangle)]
@@ -266,7 +169,8 @@ pub unsafe extern "C" fn ringbell_ibv_modify_qp(
     // SAFETY: the caller vouches for both.
     unsafe {
         under_run!(c"ibv_modify_qp"(qp => *mut ibv_qp, attributes => *mut ibv_qp_attr, mask => c_int) -> c_int);
-        qp::modify(qp, attributes, mask).unwrap_or_else(refuse)
+        let target = transitions::target(attributes, mask);
+        with_api(|api| transitions::modify(qp, target, || api.ibv_modify_qp(qp, attributes, mask)))
     }
 }
 
@@ -275,11 +179,7 @@ pub unsafe extern "C" fn ringbell_ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
     // SAFETY: the caller vouches for the QP.
     unsafe {
         under_run!(c"ibv_destroy_qp"(qp => *mut ibv_qp) -> c_int);
-        let mut home = None;
-        let errno = qp::destroy(qp, &mut home).unwrap_or_else(refuse);
-        // A QP that could not be destroyed still needs its domains.
-        core::mem::forget(home);
-        errno
+        with_api(|api| transitions::destroy(qp, None, || api.ibv_destroy_qp(qp)))
     }
 }
 
@@ -288,7 +188,7 @@ pub unsafe extern "C" fn ringbell_ibv_resize_cq(cq: *mut ibv_cq, entries: c_int)
     // SAFETY: the caller vouches for the CQ.
     unsafe {
         under_run!(c"ibv_resize_cq"(cq => *mut ibv_cq, entries => c_int) -> c_int);
-        cq::resize(cq, entries).unwrap_or_else(refuse)
+        with_api(|api| cq::resize(cq, || api.ibv_resize_cq(cq, entries)).unwrap_or_else(refuse))
     }
 }
 
@@ -297,9 +197,7 @@ pub unsafe extern "C" fn ringbell_ibv_destroy_cq(cq: *mut ibv_cq) -> c_int {
     // SAFETY: the caller vouches for the CQ.
     unsafe {
         under_run!(c"ibv_destroy_cq"(cq => *mut ibv_cq) -> c_int);
-        // One that has attached QPs stays attached, and the kernel refuses it too.
-        let _in_use_or_not_attached = cq::detach(cq);
-        api().map_or_else(refuse, |api| api.ibv_destroy_cq(cq))
+        with_api(|api| cq::destroy(cq, || api.ibv_destroy_cq(cq)))
     }
 }
 
@@ -308,8 +206,15 @@ pub unsafe extern "C" fn ringbell_ibv_destroy_srq(srq: *mut ibv_srq) -> c_int {
     // SAFETY: the caller vouches for the SRQ.
     unsafe {
         under_run!(c"ibv_destroy_srq"(srq => *mut ibv_srq) -> c_int);
-        // As for a CQ.
-        let _in_use = srq::forget(srq);
-        api().map_or_else(refuse, |api| api.ibv_destroy_srq(srq))
+        with_api(|api| srq::destroy(srq, || api.ibv_destroy_srq(srq)))
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_ibv_dereg_mr(region: *mut ibv_mr) -> c_int {
+    // SAFETY: the caller vouches for the region.
+    unsafe {
+        under_run!(c"ibv_dereg_mr"(region => *mut ibv_mr) -> c_int);
+        with_api(|api| memory::deregister(region, || api.ibv_dereg_mr(region)))
     }
 }

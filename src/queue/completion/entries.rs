@@ -1,7 +1,7 @@
 //! The completion ring itself: which entries are ready, and handing them back to the NIC.
 
 use core::mem::offset_of;
-use core::sync::atomic::AtomicU64;
+use core::sync::atomic::AtomicU8;
 use core::sync::atomic::Ordering::Relaxed;
 
 use super::CompletionRing;
@@ -73,9 +73,9 @@ pub(super) struct Entries {
     burst: u32,
     /// `next` is a decoy, which sends a poll to its slow path at no cost to the fast one.
     is_diverted: bool,
-    /// How many entries had been handed back at an index of this lap, and that index.
+    /// Null, or where other threads find an index of this lap in 64 bits. It outlives this.
     #[cfg(feature = "shaped")]
-    tally: (u64, u32),
+    pub tally: *const core::sync::atomic::AtomicU64,
 }
 
 impl Entries {
@@ -117,7 +117,7 @@ impl Entries {
             burst: ring.entries,
             is_diverted: false,
             #[cfg(feature = "shaped")]
-            tally: (0, ring.first_index),
+            tally: core::ptr::null(),
         };
         entries.plan_run();
 
@@ -128,10 +128,12 @@ impl Entries {
             let (entry, vacant) = (entries.at(index), Tail::vacant(entries.owner_at(index)));
             let old = entry.tail();
             if old.opcode() == opcode::INVALID {
-                // SAFETY: the word is in the ring, and aligned.
-                let word = unsafe { AtomicU64::from_ptr(entry.tail_pointer().cast()) };
-                // If this fails, the NIC has just written the entry.
-                let _ = word.compare_exchange(old.bits(), vacant.bits(), Relaxed, Relaxed);
+                // Only the last byte: the NIC may have written the others, and be about to write it.
+                let [old, vacant] = [old, vacant].map(|tail| tail.bits().to_le_bytes()[7]);
+                // SAFETY: the byte is in the ring.
+                let last = unsafe { AtomicU8::from_ptr(entry.tail_pointer().cast::<u8>().add(7)) };
+                // If this fails, the NIC has just finished the entry.
+                let _ = last.compare_exchange(old, vacant, Relaxed, Relaxed);
             }
         }
         Ok(entries)
@@ -148,12 +150,6 @@ impl Entries {
         (consumed == consumer_record(self.index) && self.lap().all(is_blank))
             .then_some(())
             .ok_or(AttachError::AlreadyUsed)
-    }
-
-    /// The entries that have been handed back.
-    #[cfg(feature = "shaped")]
-    pub fn taken(&self) -> u64 {
-        self.tally.0 + u64::from(self.index.wrapping_sub(self.tally.1))
     }
 
     /// All the bytes of the entry at `index`.
@@ -213,8 +209,11 @@ impl Entries {
     #[inline(never)]
     fn plan_run(&mut self) {
         #[cfg(feature = "shaped")]
-        {
-            self.tally = (self.taken(), self.index);
+        // SAFETY: whoever set it keeps it alive.
+        if let Some(tally) = unsafe { self.tally.as_ref() } {
+            let before = tally.load(Relaxed);
+            let since = self.index.wrapping_sub(before as u32);
+            tally.store(before + u64::from(since), Relaxed);
         }
         let rest_of_lap = self.len - (self.index & (self.len - 1));
         let owner = self.owner_at(self.index);

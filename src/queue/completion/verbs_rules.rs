@@ -1,12 +1,13 @@
 //! A completion queue that serves verbs calls: its queues join without it, it shares the ring with
 //! QPs that libmlx5 drives, and nobody has listed the regions.
 
+use core::sync::atomic::AtomicU64;
+
 use super::arm::Alarm;
 use super::entries::Entries;
 use super::settle::Side;
 use super::{CompletionQueue, CompletionRing};
-use crate::mlx5::cqe::{Tail, opcode};
-use crate::mlx5::wqe::Data;
+use crate::mlx5::cqe::{CQE_BYTES, Cqe, Tail, opcode};
 use crate::queue::ledger::{Kind, Ledger};
 use crate::queue::shared;
 use crate::{AttachError, ReceiveQueue, ReceiveRing, RegionTable, SharedReceiveQueue, Storage};
@@ -31,6 +32,8 @@ pub(crate) struct Listing {
 
 // SAFETY: a ledger is shared through atomics.
 unsafe impl Send for Listing {}
+// SAFETY: it only reads the ledger's atomics.
+unsafe impl Sync for Listing {}
 
 impl Listing {
     pub(in crate::queue) fn sender(qp_number: u32, ledger: Ledger) -> Self {
@@ -47,6 +50,40 @@ impl Listing {
             side: Side::Receive,
             ledger,
         }
+    }
+
+    pub fn for_qp(self, qp_number: u32) -> Self {
+        Self { qp_number, ..self }
+    }
+
+    /// The receives that the NIC has been given. Any thread may ask while the queue lives.
+    pub fn receives(&self) -> u64 {
+        self.ledger.published().0
+    }
+}
+
+/// A copy of a ready CQE.
+#[derive(Clone, Copy)]
+pub(crate) struct Entry {
+    bytes: [u8; 2 * CQE_BYTES],
+    len: usize,
+}
+
+impl Entry {
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes[..self.len]
+    }
+
+    pub fn fields(&self) -> Cqe {
+        let fields = &self.bytes()[self.len - CQE_BYTES..];
+        // SAFETY: these are as many bytes as a `Cqe` has, and any are valid.
+        unsafe { fields.as_ptr().cast::<Cqe>().read_unaligned() }
+    }
+
+    /// The same entry under another opcode, and with no payload inside.
+    pub fn recast(mut self, opcode: u8) -> Self {
+        self.bytes[self.len - 1] = opcode << 4;
+        self
     }
 }
 
@@ -67,8 +104,9 @@ impl<'a> ReceiveQueue<'a> {
 }
 
 impl SharedReceiveQueue<'_> {
-    pub(crate) fn listing(&self, qp_number: u32) -> Listing {
-        Listing::receiver(qp_number, self.ledger)
+    /// Each QP that uses the queue puts its own number in.
+    pub(crate) fn listing(&self) -> Listing {
+        Listing::receiver(0, self.ledger)
     }
 }
 
@@ -76,16 +114,19 @@ impl<'a> CompletionQueue<'a> {
     /// Takes over a ring at any index, while the NIC may be writing it.
     ///
     /// # Safety
-    /// As for [`attach`](Self::attach), but for outstanding work.
+    /// As for [`attach`](Self::attach), but for outstanding work. `tally` starts as the ring's index,
+    /// and outlives the result, which keeps it within a lap of the index.
     pub(crate) unsafe fn resume(
         ring: &CompletionRing,
         rules: VerbsRules,
+        tally: *const AtomicU64,
         regions: &'a RegionTable<'a>,
         storage: &'a mut [Storage],
     ) -> Result<Self, AttachError> {
         Storage::require(storage, CompletionRing::lines(1))?;
         // SAFETY: passed on to the caller.
-        let entries = unsafe { Entries::new(ring, |_| Ok(())) }?;
+        let mut entries = unsafe { Entries::new(ring, |_| Ok(())) }?;
+        entries.tally = tally;
         let queue = Self::of_parts(entries, Alarm::new(ring)?, ring.capacity, regions, storage);
         Ok(Self {
             verbs_rules: Some(rules),
@@ -98,15 +139,17 @@ impl<'a> CompletionQueue<'a> {
     /// # Safety
     /// As for [`resume`](Self::resume).
     pub(crate) unsafe fn move_to(&mut self, ring: &CompletionRing) -> Result<(), AttachError> {
-        // SAFETY: passed on to the caller.
+        let tally = self.entries.tally;
+        // SAFETY: the caller vouches for the ring.
         self.entries = unsafe { Entries::new(ring, |_| Ok(())) }?;
+        self.entries.tally = tally;
         // A resize took an entry, and arming goes by the record.
         self.entries.skip(0);
         Ok(())
     }
 
     /// # Safety
-    /// The queue completes here, and stays until it has been [expelled](Self::expel).
+    /// The queue completes here, and stays until it has been [unlisted](Self::unlist).
     pub(crate) unsafe fn enlist(&mut self, listing: Listing) -> Result<(), AttachError> {
         let directory = match listing.side {
             Side::Send => &mut self.senders,
@@ -127,31 +170,57 @@ impl<'a> CompletionQueue<'a> {
         }
     }
 
-    /// Removes a QP and all its entries. `strange_receive` sees those of its receives first, if
-    /// they are not ringbell's.
-    pub(crate) fn expel(&mut self, qp_number: u32, mut strange_receive: impl FnMut(&[u8])) {
-        if self.receivers.find(qp_number).is_none() {
-            let ahead = (0..self.entries.len()).map(|ahead| self.index().wrapping_add(ahead));
-            for index in ahead.take_while(|&index| self.entries.ready(index).is_some()) {
-                // SAFETY: the entry is ready, and is not handed back meanwhile.
-                unsafe {
-                    if self.is_of(qp_number, Side::Receive, self.entries.at(index)) {
-                        strange_receive(self.entries.whole(index));
+    /// The entry that is `ahead` of the next, if it is ready. So are those before it.
+    pub(crate) fn peek(&self, ahead: u32) -> Option<Entry> {
+        let index = self.index().wrapping_add(ahead);
+        self.entries.ready(index)?;
+        // SAFETY: the entry is ready, and the borrow keeps it from being handed back.
+        let (whole, mut bytes) = (unsafe { self.entries.whole(index) }, [0; _]);
+        bytes[..whole.len()].copy_from_slice(whole);
+        let len = whole.len();
+        Some(Entry { bytes, len })
+    }
+
+    /// Removes the entries of a QP that has stopped, which `is_its` tells, and returns how many. No
+    /// buffer is touched. Its receives go back to its shared queue if that is listed, and are
+    /// otherwise shown to `strange_receive`.
+    pub(crate) fn purge(
+        &mut self,
+        qp_number: Option<u32>,
+        is_its: impl Fn(&Cqe) -> bool,
+        mut strange_receive: impl FnMut(Entry),
+    ) -> u32 {
+        let ledger = qp_number.and_then(|number| self.receivers.find(number));
+        let ready = (0..self.entries.len()).map_while(|ahead| self.peek(ahead));
+        let mut gone = std::vec::Vec::new();
+        for (entry, fields) in ready.map(|entry| (entry, entry.fields())) {
+            let side = Side::of(fields.tail).ok().filter(|_| is_its(&fields));
+            gone.push(side.is_some());
+            match (side, ledger) {
+                (Some(Side::Receive), None) => strange_receive(entry),
+                (Some(Side::Receive), Some(ledger)) if ledger.header().kind != Kind::Receive => {
+                    if let Some(index) = shared::outstanding_index(ledger, fields.counter()) {
+                        // SAFETY: the ledger is a shared queue's.
+                        unsafe { shared::retire(ledger, index) };
                     }
                 }
+                _ => {}
             }
         }
-        // The buffers of a QP that is going may be gone already.
-        let copy = (self.verbs_rules.as_mut())
-            .map(|rules| core::mem::replace(&mut rules.copy, |_, _, _, _| true));
-        self.detach_sender(qp_number, &mut |_| {});
-        self.detach_receiver(qp_number, &mut |_| {});
-        for side in [Side::Send, Side::Receive] {
-            self.extract(qp_number, side, &mut |_| {});
+        let mut gap = 0;
+        for (ahead, &is_gone) in gone.iter().enumerate().rev() {
+            let index = self.index().wrapping_add(ahead as u32);
+            if is_gone {
+                gap += 1;
+            } else if gap != 0 {
+                // SAFETY: both are among the ready entries, `gap` apart.
+                unsafe { self.entries.move_entry(index, index.wrapping_add(gap)) };
+            }
         }
-        if let Some((rules, copy)) = self.verbs_rules.as_mut().zip(copy) {
-            rules.copy = copy;
-        }
+        // The NIC may write an entry again as soon as it is handed back.
+        crate::arch::flush_stores();
+        self.entries.skip(gap);
+        gap
     }
 
     /// Whether the next entry, which has this tail, is for the caller to deal with.
@@ -183,16 +252,16 @@ impl<'a> CompletionQueue<'a> {
     }
 
     /// The entry at which the last poll stopped, unless queues that have joined since explain it.
-    pub(crate) fn stranger(&mut self) -> Option<&[u8]> {
-        let stops = self.stops_at(self.entries.ready(self.index())?);
+    pub(crate) fn stranger(&mut self) -> Option<Entry> {
+        let entry = self.peek(0);
+        let stranger = entry.filter(|entry| self.stops_at(entry.fields().tail));
         self.verbs_rules.as_mut()?.stopped = false;
-        // SAFETY: the entry is ready, and the borrow keeps it from being handed back.
-        stops.then(|| unsafe { self.entries.whole(self.index()) })
+        stranger
     }
 
-    /// The shared queue and the place in it, if the next entry says that a receive met a page
-    /// fault. The peer then sends its message again, so verbs posts the receive anew.
-    fn faulted(&self) -> Option<(Ledger, u32)> {
+    /// The place in a listed shared queue, if the next entry says that its receive met a page fault.
+    /// The peer then sends its message again, so verbs posts the receive anew.
+    pub(crate) fn faulted(&self) -> Option<u32> {
         const ABORTED_BY_PAGE_FAULT: [u8; 2] = [0x93, 0x22];
         let tail = self.entries.ready(self.index())?;
         // SAFETY: the entry is ready.
@@ -202,23 +271,7 @@ impl<'a> CompletionQueue<'a> {
         }
         let ledger = (self.receivers.find(tail.qp_number()))
             .filter(|ledger| ledger.header().kind != Kind::Receive)?;
-        Some((ledger, shared::outstanding_index(ledger, tail.counter())?))
-    }
-
-    /// Retires the receive of a [stranger](Self::stranger) that met a page fault, and gives its
-    /// QP, its id and its buffers.
-    pub(crate) fn take_faulted(&mut self) -> Option<(u32, u64, std::vec::Vec<Data>)> {
-        let (ledger, entry) = self.faulted()?;
-        let (wqes, qp_number) = (ledger.header().wqes, self.entries.next.tail().qp_number());
-        let buffers = (1..wqes.stride as usize)
-            // SAFETY: the segments are those of an outstanding entry.
-            .map(|at| Data::decode(unsafe { wqes.entry(entry).add(at).read() }.words()))
-            .take_while(|&buffer| buffer != Data::TERMINATOR)
-            .collect();
-        let id = (ledger.slot(entry).id).load(core::sync::atomic::Ordering::Relaxed);
-        // SAFETY: the ledger is a shared queue's.
-        unsafe { shared::retire(ledger, entry) };
-        Some((qp_number, id, buffers))
+        shared::outstanding_index(ledger, tail.counter())
     }
 
     /// Hands back a [stranger](Self::stranger).
@@ -229,10 +282,5 @@ impl<'a> CompletionQueue<'a> {
     /// The index of the next entry.
     pub(crate) fn index(&self) -> u32 {
         self.entries.index
-    }
-
-    /// The entries of the present ring that have been handed back.
-    pub(crate) fn taken(&self) -> u64 {
-        self.entries.taken()
     }
 }

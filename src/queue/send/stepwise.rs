@@ -306,14 +306,8 @@ impl UncheckedQueue {
         true
     }
 
-    /// Rings for whatever has been pushed, in steps or not.
     #[inline(always)]
-    pub fn ring_steps(&self, doorbell: &Doorbell) {
-        self.ring_since(self.last_start(), doorbell);
-    }
-
-    #[inline(always)]
-    fn last_start(&self) -> Position {
+    pub(super) fn last_start(&self) -> Position {
         let head = self.poster.head;
         if head == self.last_end {
             self.last

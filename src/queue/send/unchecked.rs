@@ -2,15 +2,18 @@
 //! that has not been rung can be taken back.
 
 use core::mem::ManuallyDrop;
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::Arc;
 
 use super::encoder::Work;
 use super::op::Operands;
 use super::stepwise::Place;
 use super::{Batch, Poster, SendRing, Signalling};
 use crate::arch::Segment;
-use crate::mlx5::wqe::Data;
+use crate::mlx5::wqe::{Control, Data, opcode};
 use crate::queue::completion::verbs_rules::Listing;
-use crate::queue::ledger::{Audience, Position};
+use crate::queue::ledger::{Audience, Ledger, Position};
 use crate::queue::payload::{Direction, Payload, PayloadLimits, Size};
 use crate::{AttachError, Binding, Doorbell, PostError, RC, RemoteKey, Storage};
 
@@ -63,8 +66,44 @@ pub(crate) struct UncheckedQueue {
     pub(super) last_end: Position,
     /// Where the first request after a ring last found a fence owed.
     fence_owed_at: Option<Position>,
-    /// How many requests had been rung at a recent position, and that position.
-    tally: (u64, Position),
+    pub tally: Arc<Tally>,
+}
+
+/// Counts a queue's requests for any thread, while the queue lives. No post pays for it.
+pub(crate) struct Tally {
+    ledger: Ledger,
+    /// A recent position, and how many requests had been rung there.
+    position: AtomicU64,
+    count: AtomicU64,
+}
+
+// SAFETY: a ledger is shared through atomics.
+unsafe impl Send for Tally {}
+// SAFETY: it only reads the ledger's atomics.
+unsafe impl Sync for Tally {}
+
+impl Tally {
+    /// The requests that have been rung. A post at the same moment can make it a lap too few.
+    pub fn rung(&self) -> u64 {
+        let count = self.count.load(Acquire);
+        let position = Position(self.position.load(Acquire));
+        let since = self.ledger.published().requests_since(position);
+        // It is negative only in the middle of a restart.
+        count + since.cast_signed().max(0) as u64
+    }
+
+    #[inline(always)]
+    fn set(&self, position: Position, count: u64) {
+        self.position.store(position.0, Release);
+        self.count.store(count, Release);
+    }
+
+    /// The poster calls it at least once in each lap.
+    #[inline(always)]
+    fn catch_up(&self, published: Position) {
+        let since = published.requests_since(Position(self.position.load(Relaxed)));
+        self.set(published, self.count.load(Relaxed) + u64::from(since));
+    }
 }
 
 /// Adds requests to an [`UncheckedQueue`].
@@ -102,14 +141,18 @@ impl UncheckedQueue {
             last: poster.head,
             last_end: poster.head,
             fence_owed_at: None,
-            tally: (0, poster.head),
+            tally: Arc::new(Tally {
+                ledger: poster.ledger,
+                position: poster.head.0.into(),
+                count: 0.into(),
+            }),
             poster,
         })
     }
 
     /// Lets the fast paths have the room that the poller has freed, and says whether they gained.
     pub fn top_up(&mut self) -> bool {
-        self.tally = (self.rung(), self.poster.ledger.published());
+        self.tally.catch_up(self.poster.ledger.published());
         let (before, poster) = (self.poster.stop, &mut self.poster);
         if poster.credits.ready {
             poster.credits.catch_up(poster.ledger);
@@ -160,10 +203,11 @@ impl UncheckedQueue {
         doorbell: &Doorbell,
         push: impl FnOnce(&mut Batch<'_>) -> Result<(), PostError>,
     ) -> Result<(), PostError> {
-        self.tally = (self.rung(), self.poster.ledger.published());
+        let rung = self.poster.ledger.published();
+        self.tally.catch_up(rung);
         self.place.is_stale = true;
         let start = self.poster.head;
-        if self.poster.fence_owed && start == self.tally.1 {
+        if self.poster.fence_owed && start == rung {
             self.fence_owed_at = Some(start);
         }
         push(&mut ManuallyDrop::new(Batch::new(
@@ -213,18 +257,42 @@ impl UncheckedQueue {
         }
     }
 
-    /// Rings for whatever has been pushed.
+    /// Where the last request starts. `STEPS` says that requests may have come in steps.
     #[inline(always)]
-    pub fn ring(&self, doorbell: &Doorbell) {
-        self.ring_since(self.last, doorbell);
+    fn last<const STEPS: bool>(&self) -> Position {
+        if STEPS { self.last_start() } else { self.last }
     }
 
+    /// Rings for whatever has been pushed.
     #[inline(always)]
-    pub(super) fn ring_since(&self, last: Position, doorbell: &Doorbell) {
-        let poster = &self.poster;
+    pub fn ring<const STEPS: bool>(&self, doorbell: &Doorbell) {
+        let (poster, last) = (&self.poster, self.last::<STEPS>());
         let start = poster.ledger.published();
         if start != poster.head {
             poster.ring(poster.encoder, doorbell, [start, last, poster.head]);
+        }
+    }
+
+    /// As [`ring`](Self::ring), but only inline data goes by BlueFlame.
+    pub fn ring_sparingly<const STEPS: bool>(&self, doorbell: &Doorbell, is_datagram: bool) {
+        let (poster, last) = (&self.poster, self.last::<STEPS>());
+        if poster.ledger.published() == poster.head {
+            return;
+        }
+        // SAFETY: the address is masked into the ring, which only this side writes.
+        let segment = |at| unsafe { poster.encoder.wqes.segment(last.index(), at).read() }.words();
+        let control = Control::decode(segment(0));
+        let data_at = match control.opcode {
+            _ if is_datagram => 4,
+            opcode::SEND | opcode::SEND_IMMEDIATE | opcode::SEND_INVALIDATE => 1,
+            opcode::WRITE | opcode::WRITE_IMMEDIATE => 2,
+            _ => control.segments,
+        };
+        // The top bit of a length marks inline data.
+        if data_at < control.segments && Data::decode(segment(data_at)).len.cast_signed() < 0 {
+            self.ring::<STEPS>(doorbell);
+        } else {
+            poster.ring_plainly(poster.encoder, doorbell, last, poster.head);
         }
     }
 
@@ -245,16 +313,17 @@ impl UncheckedQueue {
 
     /// Starts again from index 0, as the NIC does after a reset.
     pub fn restart(&mut self) {
-        let rung = self.rung();
+        let rung = self.tally.rung();
         self.poster.restart();
         self.poster.set_ready(true);
-        (self.tally, self.fence_owed_at) = ((rung, self.poster.head), None);
+        self.tally.set(self.poster.head, rung);
+        self.fence_owed_at = None;
         (self.last_end, self.place.is_stale) = (self.poster.head, true);
     }
 
-    /// The requests that have been rung.
-    pub fn rung(&self) -> u64 {
-        let since = self.poster.ledger.published().requests_since(self.tally.1);
-        self.tally.0 + u64::from(since)
+    /// Whether it has as many requests as it may, rung or not.
+    pub fn is_full(&self) -> bool {
+        let ledger = self.poster.ledger;
+        self.poster.head.requests_since(ledger.retired()) >= ledger.header().depth
     }
 }

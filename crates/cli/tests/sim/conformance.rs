@@ -1,7 +1,7 @@
 //! The verbs behave as their man pages say, on libmlx5 and on ringbell's verbs-shaped calls. Each
 //! case is a C function in `verbs/`.
 
-use crate::rig::{Outcome, Running, launcher};
+use crate::rig::{Network, Outcome, Running, launcher, sim};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
@@ -13,6 +13,9 @@ enum Way {
     Run,
     Header,
 }
+
+const HEADERS: &str = concat!("-I", env!("CARGO_MANIFEST_DIR"), "/../../include");
+const LIBRARY: &str = concat!(env!("OUT_DIR"), "/libringbell.so");
 
 fn build(name: &str, options: &[&str]) -> PathBuf {
     let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/sim/verbs");
@@ -35,8 +38,6 @@ fn build(name: &str, options: &[&str]) -> PathBuf {
 }
 
 fn run(case: &str, way: Way, options: &str) -> Outcome {
-    const HEADERS: &str = concat!("-I", env!("CARGO_MANIFEST_DIR"), "/../../include");
-    const LIBRARY: &str = concat!(env!("OUT_DIR"), "/libringbell.so");
     static PLAIN: LazyLock<PathBuf> = LazyLock::new(|| build("verbs-cases", &[]));
     static PORTED: LazyLock<PathBuf> = LazyLock::new(|| {
         build(
@@ -117,6 +118,55 @@ fn the_stats_count_exactly_and_say_what_stayed() {
         .says("through ringbell: 300 sends, 602 receives, 900 completions")
         .says("300 completions that shared a CQ")
         .says("its transport is not RC, UC or UD");
+}
+
+#[test]
+fn qps_are_made_and_served_on_any_machine() {
+    let case = "forty_qps_all_get_a_doorbell";
+    for profile in ["no-write-combining", "few-registers", "no-blueflame"] {
+        let options = format!("--profile {profile}");
+        run(case, Way::Header, &options);
+        let counts = run(case, Way::Run, &options).through_ringbell();
+        assert_eq!(counts, Some([40, 0, 40]));
+    }
+}
+
+#[test]
+fn the_blueflame_variables_leave_qps_with_ringbell() {
+    let outcome = run("the_blueflame_variables_are_obeyed", Way::Run, "");
+    assert_eq!(outcome.through_ringbell(), Some([24, 0, 24]));
+}
+
+#[test]
+fn an_srq_stays_ringbells_whatever_cqs_come_later() {
+    run("an_srq_in_use_takes_qps_on_any_cq", Way::Run, "")
+        .says("through ringbell: 0 sends, 51 receives, 50 completions");
+}
+
+#[test]
+fn raw_ethernet_shares_a_cq() {
+    for case in [
+        "a_flow_tag_is_not_taken_for_a_qp_number",
+        "an_entry_that_is_half_written_survives_the_first_poll",
+    ] {
+        ways(case).for_each(|way| _ = run(case, way, "--profile roce").clean());
+    }
+}
+
+#[test]
+fn the_header_swap_attaches_the_qps_of_rdma_cm() {
+    let program = concat!(env!("CARGO_TARGET_TMPDIR"), "/endpoints");
+    let mut cc = Command::new("cc");
+    cc.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/sim/programs"));
+    cc.args("-Wall -Wextra -Werror endpoints.c -lrdmacm -libverbs -pthread".split(' '));
+    cc.args([HEADERS, LIBRARY, "-o", program]);
+    assert!(cc.status().unwrap().success());
+    for options in ["", "--profile roce,no-write-combining"] {
+        let mut command = sim(options);
+        command.arg(program);
+        let outcome = Network::new().start(command).finish().succeeded();
+        outcome.says("all endpoints were attached");
+    }
 }
 
 fn ways(case: &str) -> impl Iterator<Item = Way> {
@@ -208,6 +258,23 @@ cases! {
     a_reset_waits_for_a_poll_that_posts;
     a_cq_of_a_thread_domain_keeps_its_lock;
     a_batch_survives_a_move_from_rts_to_rts;
+    a_resize_waits_for_a_poll_that_makes_a_first_post;
+    a_reset_waits_for_a_poll_of_libmlx5_that_posts;
+    receives_keep_their_lock_when_libmlx5_has_their_cq;
+
+    closing_a_qp_touches_no_buffer;
+    a_reused_key_names_only_its_new_region;
+    an_srq_in_use_takes_qps_on_any_cq;
+    a_resize_before_the_first_poll_raises_no_event;
+    a_failed_qp_takes_only_what_it_took_before;
+    refusals_come_in_the_order_of_libmlx5;
+    the_nic_fails_what_a_transport_does_not_have says "rule";
+    the_blueflame_variables_are_obeyed;
+    a_shared_register_is_rung_by_one_thread_at_a_time;
+
+    threads_poll_resize_and_churn_and_each_id_comes_once;
+    threads_race_to_the_first_use_of_a_cq;
+    threads_set_up_while_one_forks;
 
     every_operation_crosses_processes;
     atomics_from_several_processes_add_up;

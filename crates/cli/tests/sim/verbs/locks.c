@@ -1,7 +1,9 @@
 /* Which calls wait for which. libmlx5 passes these too. */
 #include "rig.h"
 #include <pthread.h>
+#include <signal.h>
 #include <stdatomic.h>
+#include <sys/mman.h>
 
 /* Long enough for another thread to reach a lock. If it is late, a case proves less but still passes. */
 enum { WHILE = 100000 };
@@ -95,4 +97,82 @@ void a_batch_survives_a_move_from_rts_to_rts(void)
 		if (by_another)
 			pthread_join(other, NULL);
 	}
+}
+
+static void *resize(void *cq)
+{
+	EQUAL(ibv_resize_cq(cq, 1000), 0);
+	return NULL;
+}
+
+/* Leaves a new QP's receive CQ, which libmlx5 polls, in the middle of a poll. */
+static struct ibv_cq_ex *start_polling_by_libmlx5(struct end *end)
+{
+	struct ibv_cq_ex *cq = cq_of_libmlx5(end);
+	add_qp_receiving_on(end, ibv_cq_ex_to_cq(cq));
+	post_receive(end, 4096, 64);
+	post_send(end, 8, 0);
+	EQUAL(next_completion(end).status, IBV_WC_SUCCESS);
+	while (ibv_start_poll(cq, &(struct ibv_poll_cq_attr){0}))
+		;
+	return cq;
+}
+
+void a_resize_waits_for_a_poll_that_makes_a_first_post(void)
+{
+	struct end end = open_device("mlx5_0", 15), fresh = end;
+	add_qp_receiving_on(&fresh, fresh.cq);
+	struct ibv_cq_ex *cq = start_polling_by_libmlx5(&end);
+	pthread_t other;
+	EQUAL(pthread_create(&other, NULL, resize, cq), 0);
+	usleep(WHILE);
+	post(&fresh, IBV_WR_RDMA_WRITE, 8, card_of(&fresh), 0);
+	ibv_end_poll(cq);
+	pthread_join(other, NULL);
+	EQUAL(next_completion(&fresh).status, IBV_WC_SUCCESS);
+}
+
+void a_reset_waits_for_a_poll_of_libmlx5_that_posts(void)
+{
+	struct end end = open_device("mlx5_0", 15);
+	struct ibv_cq_ex *cq = start_polling_by_libmlx5(&end);
+	pthread_t other;
+	EQUAL(pthread_create(&other, NULL, reset, end.qp), 0);
+	usleep(WHILE);
+	EQUAL(ibv_post_send(end.qp, NULL, &(struct ibv_send_wr *){0}), 0);
+	ibv_end_poll(cq);
+	pthread_join(other, NULL);
+	EQUAL(state_of(end.qp), IBV_QPS_RESET);
+}
+
+static atomic_int posters;
+static char *guarded;
+
+/* Holds the first thread in the middle of its post, for long enough that another could come. */
+static void in_a_post(int signal)
+{
+	(void)signal;
+	if (posters++ == 0)
+		usleep(WHILE);
+	mprotect(guarded, 1, PROT_READ);
+}
+
+static void *post_guarded_receive(void *qp)
+{
+	struct ibv_recv_wr *bad, wr = {.sg_list = (struct ibv_sge *)guarded, .num_sge = 1};
+	EQUAL(ibv_post_recv(qp, &wr, &bad), 0);
+	return NULL;
+}
+
+void receives_keep_their_lock_when_libmlx5_has_their_cq(void)
+{
+	struct end end = open_device("mlx5_0", 15);
+	add_qp_receiving_on(&end, ibv_cq_ex_to_cq(cq_of_libmlx5(&end)));
+	guarded = mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	signal(SIGSEGV, in_a_post);
+	pthread_t other;
+	EQUAL(pthread_create(&other, NULL, post_guarded_receive, end.qp), 0);
+	post_guarded_receive(end.qp);
+	pthread_join(other, NULL);
+	EQUAL(posters, 1);
 }

@@ -72,6 +72,50 @@ struct ibv_qp_cap add_extended_qp(struct end *end, enum ibv_qp_type type)
 	return init.cap;
 }
 
+void add_qp_receiving_on(struct end *end, struct ibv_cq *receives)
+{
+	struct ibv_qp_init_attr init = {
+		.send_cq = end->cq, .recv_cq = receives, .srq = end->srq, .cap = {64, 64, 1, 1, 0}, .qp_type = IBV_QPT_RC,
+	};
+	CHECK(end->qp = ibv_create_qp(end->pd, &init));
+	connect_with(end, attributes_for(card_of(end)));
+}
+
+void add_srq(struct end *end, uint32_t depth, bool attached)
+{
+	CHECK(end->srq = ibv_create_srq(end->pd, &(struct ibv_srq_init_attr){.attr = {depth, 1}}));
+#ifdef RINGBELL_REPLACE_VERBS
+	CHECK(!attached || ringbell_ibv_attach_srq(end->srq, 0) == RINGBELL_OK);
+#endif
+	(void)attached;
+}
+
+struct ibv_cq_ex *cq_of_libmlx5(struct end *end)
+{
+	struct ibv_cq_ex *cq = ibv_create_cq_ex(end->context, &(struct ibv_cq_init_attr_ex){.cqe = 15, .wc_flags = IBV_WC_EX_WITH_CVLAN});
+	CHECK(cq);
+	EQUAL(ibv_start_poll(cq, &(struct ibv_poll_cq_attr){0}), ENOENT);
+	return cq;
+}
+
+struct mlx5_cqe64 *ring_of(struct ibv_cq *cq)
+{
+	struct mlx5dv_cq ring = {0};
+	EQUAL(mlx5dv_init_obj(&(struct mlx5dv_obj){.cq = {cq, &ring}}, MLX5DV_OBJ_CQ), 0);
+	EQUAL(ring.cqe_size, sizeof(struct mlx5_cqe64));
+	return ring.buf;
+}
+
+struct ibv_mr *register_at(struct end *end, char *page, uint64_t iova)
+{
+	struct ibv_mr *mr = ibv_reg_mr_iova(end->pd, page, 4096, iova, IBV_ACCESS_LOCAL_WRITE);
+	CHECK(mr);
+#ifdef RINGBELL_REPLACE_VERBS
+	EQUAL(ringbell_ibv_attach_mr(mr, iova, 0), RINGBELL_OK);
+#endif
+	return mr;
+}
+
 struct end open_end(void)
 {
 	struct end end = open_device("mlx5_0", 255);
@@ -109,10 +153,11 @@ int move(struct ibv_qp *qp, struct ibv_qp_attr attr, enum ibv_qp_state state, in
 
 void connect_with(struct end *end, struct ibv_qp_attr attr)
 {
-	bool ud = end->qp->qp_type == IBV_QPT_UD;
+	bool ud = end->qp->qp_type == IBV_QPT_UD, uc = end->qp->qp_type == IBV_QPT_UC;
+	int only_rc = IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
 	EQUAL(move(end->qp, attr, IBV_QPS_INIT, ud ? TO_INIT ^ IBV_QP_ACCESS_FLAGS ^ IBV_QP_QKEY : TO_INIT), 0);
-	EQUAL(move(end->qp, attr, IBV_QPS_RTR, ud ? IBV_QP_STATE : TO_RTR), 0);
-	EQUAL(move(end->qp, attr, IBV_QPS_RTS, ud ? IBV_QP_STATE | IBV_QP_SQ_PSN : TO_RTS), 0);
+	EQUAL(move(end->qp, attr, IBV_QPS_RTR, ud ? IBV_QP_STATE : TO_RTR & ~(uc ? only_rc : 0)), 0);
+	EQUAL(move(end->qp, attr, IBV_QPS_RTS, ud || uc ? IBV_QP_STATE | IBV_QP_SQ_PSN : TO_RTS), 0);
 }
 
 void connect_ends(struct end *a, struct end *b)
@@ -161,14 +206,19 @@ void post_send(struct end *end, uint32_t length, int flags)
 	post(end, IBV_WR_SEND, length, (struct card){0}, flags);
 }
 
-struct ibv_wc next_completion(struct end *end)
+struct ibv_wc next_on(struct ibv_cq *cq)
 {
 	struct ibv_wc wc;
 	int count;
-	while (!(count = ibv_poll_cq(end->cq, 1, &wc)))
+	while (!(count = ibv_poll_cq(cq, 1, &wc)))
 		;
 	EQUAL(count, 1);
 	return wc;
+}
+
+struct ibv_wc next_completion(struct end *end)
+{
+	return next_on(end->cq);
 }
 
 bool is_readable(int fd, int milliseconds)

@@ -56,6 +56,15 @@ struct end open_device(const char *name, int cq_size);
 void add_qp(struct end *end, enum ibv_qp_type type);
 /* With the `ibv_wr_*` calls. Returns its limits. */
 struct ibv_qp_cap add_extended_qp(struct end *end, enum ibv_qp_type type);
+/* An RC QP that is connected to itself. */
+void add_qp_receiving_on(struct end *end, struct ibv_cq *receives);
+/* The header swap attaches it if `attached`. */
+void add_srq(struct end *end, uint32_t depth, bool attached);
+/* A CQ that has been polled, and that reports more than ringbell's usual calls do. */
+struct ibv_cq_ex *cq_of_libmlx5(struct end *end);
+struct mlx5_cqe64 *ring_of(struct ibv_cq *cq);
+/* A page that the NIC knows as `iova`. */
+struct ibv_mr *register_at(struct end *end, char *page, uint64_t iova);
 struct end open_end(void);
 struct card card_of(const struct end *end);
 struct ibv_qp_attr attributes_for(struct card peer);
@@ -69,6 +78,7 @@ void post_receive(struct end *end, size_t offset, uint32_t length);
 /* A signalled request on the start of the buffer, aimed at `peer`. */
 void post(struct end *end, enum ibv_wr_opcode opcode, uint32_t length, struct card peer, int flags);
 void post_send(struct end *end, uint32_t length, int flags);
+struct ibv_wc next_on(struct ibv_cq *cq);
 struct ibv_wc next_completion(struct end *end);
 bool is_readable(int fd, int milliseconds);
 /* Takes and acknowledges the next asynchronous event. */
