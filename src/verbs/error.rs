@@ -269,3 +269,26 @@ pub(crate) fn in_range(
 pub(crate) fn matching(holds: bool, otherwise: &'static str) -> Result<(), Error> {
     holds.then_some(()).ok_or(Error::Mismatch(otherwise))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::string::ToString;
+
+    use super::*;
+
+    #[test]
+    fn only_running_out_is_blamed_on_a_limit() {
+        let text = |errno| {
+            let (call, error) = ("ibv_create_cq", io::Error::from_raw_os_error(errno));
+            Error::Call { call, error }
+                .if_exhausted("of `max_cq`")
+                .to_string()
+        };
+        assert_eq!(
+            text(libc::EAGAIN),
+            "ibv_create_cq failed because of `max_cq`"
+        );
+        assert_eq!(text(libc::ENOMEM), text(libc::EAGAIN));
+        assert!(!text(libc::EINVAL).contains("max_cq"));
+    }
+}

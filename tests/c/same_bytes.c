@@ -156,7 +156,8 @@ static void same_change(uint32_t operation, size_t length, uint32_t access, bool
     ringbell_binding binding;
     ringbell_remote_region remote;
     GIVES(NOT_BINDABLE, ringbell_window_binding(&window, rings.region, 0, 8, 0, &binding, &remote));
-    OK(ringbell_window_binding(&window, region, 16, length, access, &binding, &remote));
+    OK(ringbell_window_binding(&window, region, 16, length,
+                               access | RINGBELL_ACCESS_VIRTUAL_ADDRESS, &binding, &remote));
     EQUAL(remote.key, ibv_inc_rkey(0x4567ff));
 
     struct ibv_mw mw = {.context = it.pd->context, .pd = it.pd, .rkey = 0x4567ff, .type = IBV_MW_TYPE_2};

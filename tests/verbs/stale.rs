@@ -173,21 +173,14 @@ fn a_program_that_never_reaps_gets_the_oldest_outcomes_from_its_polls() {
 }
 
 #[test]
-fn dropped_qps_make_room_on_a_device_that_has_run_out() {
+fn a_create_frees_dropped_qps_before_it_asks_the_device_for_one() {
     let rig = Rig::new(Profile::INFINIBAND);
-    let mut cq = rig.device.completion_queue(1024).unwrap();
-    rig.nic.set_memlock_limit(1 << 20);
-    let create = |cq: &mut _| {
-        rig.device
-            .queue_pair::<RC>()
-            .send_depth(1)
-            .create_sender(cq)
-    };
-    let qps: Vec<_> = std::iter::from_fn(|| create(&mut cq).ok()).collect();
-    assert!(!qps.is_empty());
-    assert_says(create(&mut cq), "mlx5dv_create_qp");
-    drop(qps);
-    create(&mut cq).unwrap();
+    let mut cq = rig.device.completion_queue(256).unwrap();
+    let number = looped(&rig, &mut cq).qp_number();
+    assert!(rig.nic.sim().qp_state(number).is_ok());
+    let refused = rig.device.queue_pair::<RC>().send_depth(0);
+    assert_says(refused.create_sender(&mut cq), "send_depth");
+    assert!(rig.nic.sim().qp_state(number).is_err());
 }
 
 #[test]

@@ -151,10 +151,10 @@ fn a_roce_nic_is_described() {
     let nic = json!({
         "name": "mlx5_0", "mlx5": true, "simulated": true, "pci_address": "0000:51:00.0",
         "board": "RINGBELL_SIM", "firmware": "20.39.1002", "blueflame": true, "dma_buf": true,
-        "timestamps": ["free-running", "real-time"], "error": null,
+        "doorbell": "BlueFlame", "timestamps": ["free-running", "real-time"], "error": null,
         "ports": [{
             "number": 1, "state": "active", "link_layer": "ethernet", "mtu": 4096, "lid": 0,
-            "gids": gids, "default_gid": 3,
+            "gids": gids, "default_gid": 3, "default_pkey": 0xffff, "default_pkey_index": 0,
         }],
     });
     assert_eq!(

@@ -12,7 +12,8 @@ pub struct Host {
     pub rdma_core: Option<String>,
     pub rdma_core_error: Option<String>,
     pub memlock: Memlock,
-    /// Whether registered memory survives a fork. rdma-core before 35 cannot tell.
+    /// Whether registered memory survives a fork. Only a real NIC's kernel modules can tell, and
+    /// only rdma-core 35 or later asks them.
     pub fork_safe: Option<bool>,
 }
 
@@ -47,13 +48,13 @@ fn fork_is_safe() -> Option<bool> {
 }
 
 impl Host {
-    pub fn examine(rdma_core: anyhow::Result<String>) -> Self {
+    pub fn examine(rdma_core: anyhow::Result<String>, has_real_nic: bool) -> Self {
         let limit = getrlimit(Resource::Memlock);
         Self {
             kernel: sysfs::read("/proc/sys/kernel/osrelease"),
             rdma_core_error: rdma_core.as_ref().err().map(ToString::to_string),
             rdma_core: rdma_core.ok(),
-            fork_safe: fork_is_safe(),
+            fork_safe: has_real_nic.then(fork_is_safe).flatten(),
             memlock: Memlock {
                 soft: limit.current,
                 hard: limit.maximum,

@@ -52,7 +52,10 @@ fn examine() -> Machine {
         .flat_map(|gpu| nics.iter().filter_map(|nic| pci::Path::between(gpu, nic)))
         .collect();
     Machine {
-        host: host::Host::examine(library.map(|library| library.version())),
+        host: host::Host::examine(
+            library.map(|library| library.version()),
+            nics.iter().any(|nic| !nic.simulated),
+        ),
         nics,
         cuda,
         gpus,

@@ -67,8 +67,7 @@ impl Examination<'_> {
                 cure,
             );
         }
-        // The sim pins nothing.
-        if host.fork_safe == Some(false) && nics.iter().any(|nic| !nic.simulated) {
+        if host.fork_safe == Some(false) {
             let problem = "on this kernel a fork can take registered pages from under the NIC";
             let cure = "set RDMAV_FORK_SAFE=1 for programs that fork, or use Linux 5.12 or later";
             self.add("fork-unsafe", Warning, problem, cure);
@@ -401,12 +400,10 @@ mod tests {
     }
 
     #[test]
-    fn a_kernel_that_needs_fork_init_is_a_warning_on_a_real_nic() {
+    fn a_kernel_that_needs_fork_init_is_a_warning() {
         let mut machine = with([good()]);
         machine.host.fork_safe = Some(false);
         assert_only(&machine, "fork-unsafe", Warning, "RDMAV_FORK_SAFE=1");
-        machine.nics[0].simulated = true;
-        assert!(find(&machine).is_empty());
     }
 
     #[test]

@@ -33,16 +33,16 @@ fn host(out: &mut impl Write, Machine { host, .. }: &Machine) -> Result {
         "rdma-core",
         host.rdma_core.as_deref().unwrap_or("missing"),
     )?;
-    let mut memlock = host.memlock.soft.map_or("unlimited".into(), size);
-    if host.memlock.exempt && host.memlock.soft.is_some() {
-        memlock += ", which CAP_IPC_LOCK lifts for this process";
-    }
-    row(out, "memlock", &memlock)?;
     let fork = host.fork_safe.map_or("unknown", |safe| match safe {
         true => "safe",
         false => "needs ibv_fork_init, or RDMAV_FORK_SAFE=1",
     });
-    row(out, "fork", fork)
+    row(out, "fork", fork)?;
+    let mut memlock = host.memlock.soft.map_or("unlimited".into(), size);
+    if host.memlock.exempt && host.memlock.soft.is_some() {
+        memlock += ", which CAP_IPC_LOCK lifts for this process";
+    }
+    row(out, "memlock", &memlock)
 }
 
 fn nic(out: &mut impl Write, nic: &Nic) -> Result {
