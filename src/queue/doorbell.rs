@@ -141,14 +141,22 @@ impl Half {
     /// Copies a whole WQE, in ascending order.
     ///
     /// # Safety
-    /// The register [holds](Doorbell::holds) that many blocks.
+    /// The register [holds](Doorbell::holds) that many blocks, which are at least one.
     #[inline(always)]
     pub unsafe fn copy(self, blocks: u32, block: impl Fn(u32) -> [Segment; 4]) {
-        for index in 0..blocks {
+        let copy = |index: u32| {
             let first = index as usize * SEGMENTS_PER_BLOCK as usize;
             for (offset, segment) in block(index).into_iter().enumerate() {
                 // SAFETY: the half is mapped, ours alone and, as the caller says, long enough.
                 unsafe { arch::write_register(self.0.add(first + offset), segment) };
+            }
+        };
+        // A datagram and a short inline message have two blocks, and so need no loop.
+        copy(0);
+        if blocks > 1 {
+            copy(1);
+            if !arch::usually(blocks == 2) {
+                (2..blocks).for_each(copy);
             }
         }
     }

@@ -106,6 +106,23 @@ impl<'a> RegionTable<'a> {
         self.next_lane.fetch_add(1, Relaxed)
     }
 
+    /// The CPU's address of a range, if the entry at `distance` from the key's home holds it.
+    #[inline(always)]
+    fn locate(&self, key: u32, distance: usize, address: u64, len: usize) -> Option<*mut u8> {
+        let entry = self.probe(key, distance)?;
+        let is_listed = entry.state.load(SeqCst) == listed(key);
+        let offset = address.wrapping_sub(entry.address.load(Relaxed));
+        (is_listed && within(offset, len as u64, entry.len.load(Relaxed)))
+            .then(|| entry.host.load(Relaxed).wrapping_add(offset as usize))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn search(&self, key: u32, address: u64, len: usize) -> Option<*mut u8> {
+        (0..self.longest_probe.load(Relaxed))
+            .find_map(|passed| self.locate(key, passed + 1, address, len))
+    }
+
     /// Returns once each copy that had begun is over. Any later one sees what the caller has stored
     /// in `SeqCst` order.
     pub(crate) fn wait_for_copies(&self) {
@@ -128,32 +145,25 @@ impl<'a> RegionTable<'a> {
     ) -> bool {
         // The swap, the loads after it, and their mirror in `wait_for_copies` are SeqCst. So either
         // a withdrawal is seen here, or this copy is seen there.
-        while !arch::usually(!self.lanes[lane % LANES].0.swap(true, SeqCst)) {
+        let Lane(copying) = loop {
+            let free = &self.lanes[lane % LANES];
+            if arch::usually(!free.0.swap(true, SeqCst)) {
+                break free;
+            }
             lane = lane.wrapping_add(1);
-        }
-        let mut distance = 0;
-        let copied = loop {
-            let Some(entry) = self.probe(key, distance) else {
-                break false;
-            };
-            let is_listed = entry.state.load(SeqCst) == listed(key);
-            let offset = address.wrapping_sub(entry.address.load(Relaxed));
-            if is_listed && within(offset, bytes.len() as u64, entry.len.load(Relaxed)) {
-                if !arch::usually(wanted()) {
-                    break false;
-                }
-                let to = entry.host.load(Relaxed).wrapping_add(offset as usize);
-                // SAFETY: the range is within a listed region, whose release waits for us.
-                unsafe { arch::copy_shared(bytes.as_ptr(), to, bytes.len()) };
-                break true;
-            }
-            if distance >= self.longest_probe.load(Relaxed) {
-                break false;
-            }
-            distance += 1;
         };
-        self.lanes[lane % LANES].0.store(false, Release);
-        copied
+        // Nearly every entry is at its home.
+        let to = match self.locate(key, 0, address, bytes.len()) {
+            None => self.search(key, address, bytes.len()),
+            at_home => at_home,
+        };
+        let to = to.filter(|_| arch::usually(wanted()));
+        if let Some(to) = to {
+            // SAFETY: the range is within a listed region, whose release waits for us.
+            unsafe { arch::copy_shared(bytes.as_ptr(), to, bytes.len()) };
+        }
+        copying.store(false, Release);
+        to.is_some()
     }
 }
 

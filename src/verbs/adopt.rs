@@ -143,7 +143,6 @@ impl Device {
             register,
             address,
         } = blueprint;
-        #[expect(clippy::redundant_locals, reason = "it sets the order of drops")]
         let handle = handle;
         let Adoption {
             mut receive_cq,

@@ -105,10 +105,8 @@ impl<T> Handle<T> {
     /// If this fails, the object is still there. Otherwise the pointer dangles.
     pub fn destroy(&mut self) -> io::Result<()> {
         // SAFETY: the object is ours, and after a success `destroy` is not called again.
-        match self
-            .destroy
-            .map_or(0, |destroy| unsafe { destroy(self.raw()) })
-        {
+        let code = (self.destroy).map_or(0, |destroy| unsafe { destroy(self.raw()) });
+        match code {
             0 => self.destroy = None,
             ..0 => return Err(io::Error::last_os_error()),
             errno => return Err(io::Error::from_raw_os_error(errno)),

@@ -167,7 +167,7 @@ CASE(connecting_can_be_tried_again)
 
     ringbell_path path = {.size = sizeof path};
     OK(ringbell_path_init(&path));
-    CHECK(path.timeout == 14 && path.retries == 7 && path.hop_limit == 64);
+    CHECK(path.timeout == 18 && path.retries == 7 && path.hop_limit == 64);
     path.retries = 8;
     GIVES(OUT_OF_RANGE, ringbell_qp_connect(near.qp, &far.address, &path));
 

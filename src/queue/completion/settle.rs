@@ -51,13 +51,19 @@ impl CompletionQueue<'_> {
     #[cold]
     #[inline(never)]
     pub(super) fn take_unusual(&mut self, outcome: &mut Option<Outcome>) -> bool {
-        let tail = self.entries.next.tail();
-        let (pattern, recent) = (tail.pattern().as_plain(), &self.entries);
-        if !usually(pattern == recent.receiver.pattern || pattern == recent.sharer.pattern) {
-            self.remember_receiver(pattern);
-        }
+        // A plain entry of the same queue would have this pattern.
+        let pattern = self.entries.next.tail().pattern().as_plain();
+        let is_shared = loop {
+            if usually(pattern == self.entries.receiver.pattern) {
+                break false;
+            } else if pattern == self.entries.sharer.pattern {
+                break true;
+            } else if !self.remember_receiver(pattern) {
+                return self.take_any(outcome);
+            }
+        };
         // SAFETY: the poll saw the entry's owner bit, and it is handed back only afterwards.
-        if let Some(completion) = unsafe { self.take_small_message() } {
+        if let Some(completion) = unsafe { self.take_small_message(is_shared) } {
             *outcome = Some(Ok(completion));
             self.entries.hand_back_one();
             return true;
@@ -92,18 +98,17 @@ impl CompletionQueue<'_> {
     /// turn it is on a recent queue, that fits its first buffer. If it declines, nothing has changed.
     ///
     /// # Safety
-    /// The next entry has this lap's owner bit.
+    /// The next entry has this lap's owner bit, and is of the recent queue of the kind that
+    /// `is_shared` names.
     #[inline(always)]
-    unsafe fn take_small_message(&self) -> Option<Completion> {
+    unsafe fn take_small_message(&self, is_shared: bool) -> Option<Completion> {
         // SAFETY: passed on to the caller.
         let fields = unsafe { self.entries.next.fields() };
         let (tail, len) = (fields.tail, u32::from_be_bytes(fields.byte_count));
         if !(usually(tail.format() == Format::Payload32) && usually(len <= 32)) {
             return None;
         }
-        // A plain entry of the same queue would have this pattern.
-        let (pattern, recent) = (tail.pattern().as_plain(), &self.entries);
-        let is_shared = pattern != recent.receiver.pattern;
+        let recent = &self.entries;
         let (ledger, index) = if !is_shared {
             // SAFETY: its pattern has matched.
             let ledger = unsafe { recent.receiver.ledger() };
@@ -111,12 +116,10 @@ impl CompletionQueue<'_> {
             let is_due = usually(tail.counter() == index as u16)
                 && usually(index != ledger.published().index());
             is_due.then_some((ledger, index))?
-        } else if pattern == recent.sharer.pattern {
-            // SAFETY: likewise.
+        } else {
+            // SAFETY: its pattern has matched.
             let ledger = unsafe { recent.sharer.ledger() };
             (ledger, shared::outstanding_index(ledger, tail.counter())?)
-        } else {
-            return None;
         };
         let header = ledger.header();
         // SAFETY: the segment is in an outstanding entry, after the link if that has one. The

@@ -10,7 +10,7 @@ use crate::arch::{self, Segment};
 use crate::error::{aligned, geometry};
 use crate::mlx5::wqe::{self, Control, flag, opcode};
 use crate::mlx5::{producer_record, umr};
-use crate::queue::doorbell::Half;
+use crate::queue::doorbell::{Half, Lock};
 use crate::queue::ledger::{Audience, Kind, Ledger, Position, Wqes};
 use crate::queue::payload::{Payload, PayloadLimits};
 use crate::queue::{check_qp_number, check_ring};
@@ -290,14 +290,15 @@ impl Poster {
         let [control, _] = encoder.read_block(last.index())[0].words();
         match doorbell.lock() {
             None => self.hand_over(encoder.ledger, doorbell, head, |half| half.ring(control)),
-            Some(lock) => {
-                arch::rarely();
-                lock.hold(
-                    #[inline(always)]
-                    || self.hand_over(encoder.ledger, doorbell, head, |half| half.ring(control)),
-                );
-            }
+            Some(lock) => self.ring_shared(doorbell, lock, head, control),
         }
+    }
+
+    /// Apart, so that a register of the QP's own pays only the test for it.
+    #[cold]
+    #[inline(never)]
+    fn ring_shared(&self, doorbell: &Doorbell, lock: &Lock, head: Position, control: u64) {
+        lock.hold(|| self.hand_over(self.ledger, doorbell, head, |half| half.ring(control)));
     }
 
     /// Hands the NIC the one request before `head`, which is `block`, by BlueFlame.

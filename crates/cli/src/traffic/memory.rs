@@ -1,6 +1,6 @@
 //! A side's buffers: an outbox and an inbox, each with a window of slots for every QP.
 
-use super::DriverKind;
+use super::message::DriverKind;
 use super::options::{Connection, Test};
 use anyhow::{Result, ensure};
 use ringbell::verbs::{Device, Region};
