@@ -164,6 +164,8 @@ impl Cq {
         let marker = &mut [0; 128][..size];
         marker[size - 1] = cqe::RESIZED;
         self.append(marker, false);
+        // The marker is no completion, and raises no event for those that have been polled.
+        self.has_unreported &= waiting != 0;
         self.setup.ring = ring;
         self.destroyed = self.produced;
         self.stale_record = Some(self.setup.record.load_word(0) & MASK_24);
