@@ -174,6 +174,20 @@ pub unsafe fn modify(
     }
 }
 
+/// Runs `ibv_query_qp`, which changes the public state if the device has failed the QP.
+///
+/// # Safety
+/// The QP is live.
+pub unsafe fn query(qp: *mut ibv_qp, real: impl FnOnce() -> c_int) -> c_int {
+    // SAFETY: the QP is live, and is libmlx5's if its context has been taken.
+    unsafe {
+        if context::is_taken((*qp).context) && (*qp).state != IBV_QPS_ERR {
+            never_opened(qp).store(closed(qp), Relaxed);
+        }
+    }
+    real()
+}
+
 /// Resets a QP that is about to go, so that it makes no more entries.
 ///
 /// # Safety

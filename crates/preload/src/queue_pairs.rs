@@ -154,6 +154,9 @@ hooks! {
         errno
     };
 
+    c"IBVERBS_1.1" fn ibv_query_qp(qp: *mut ibv_qp, attributes: *mut ibv_qp_attr, mask: c_int, created: *mut ibv_qp_init_attr) -> c_int =
+        |real| transitions::query(qp, real);
+
     c"MLX5_1.8" fn mlx5dv_devx_qp_modify(qp: *mut ibv_qp, command: *const [u8; 2], len: usize, out: *mut u8, out_len: usize) -> c_int = |real| {
         if !context::is_taken((*qp).context) {
             return real();
