@@ -78,6 +78,9 @@ table! {
 unsafe fn watch(context: *mut ibv_context) -> *mut ibv_context {
     // SAFETY: the context is null or new, and a device's name is a C string.
     unsafe {
+        if context.is_null() {
+            report::not_opened();
+        }
         // One opening may pass through two hooks.
         if context.is_null() || context::is_taken(context) {
             return context;

@@ -4,10 +4,10 @@
 //! files in a directory of the command's, and from those the command explains any silence. Without
 //! the command, the first process explains its own.
 
-use std::io::Write;
+use std::io::{Error, Write};
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU32};
 
 use crate::libraries::{VERBS, files_like, unnoticed};
 
@@ -24,6 +24,9 @@ static SETTINGS: AtomicPtr<Settings> = AtomicPtr::new(std::ptr::null_mut());
 
 /// The process that opened a device. A child that it forks has only a copy of its counts.
 static OWNER: AtomicU32 = AtomicU32::new(0);
+
+/// The `errno` of the last opening that failed.
+static REFUSAL: AtomicI32 = AtomicI32::new(0);
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -98,6 +101,16 @@ pub fn opened() {
     }
 }
 
+/// The program has failed to open a device, and `errno` says why.
+pub fn not_opened() {
+    let errno = Error::last_os_error().raw_os_error().unwrap_or(0);
+    REFUSAL.store(errno, Relaxed);
+    start();
+    if settings().is_some() {
+        unnoticed(|| mark("refused", &errno.to_string()));
+    }
+}
+
 extern "C" fn end() {
     let Some(settings) = settings() else {
         return;
@@ -123,9 +136,13 @@ extern "C" fn end() {
         mark("verbs", "");
     }
     if settings.is_first {
-        let cause = match has_verbs {
-            true => "loaded libibverbs, but opened no device through ringbell",
-            false => "did not load libibverbs",
+        let cause = match REFUSAL.load(Relaxed) {
+            0 if has_verbs => "loaded libibverbs, but opened no device through ringbell".into(),
+            0 => "did not load libibverbs".into(),
+            errno => format!(
+                "failed to open a device: {}",
+                Error::from_raw_os_error(errno)
+            ),
         };
         let line = format!("nothing was taken over in this process: it {cause}");
         write_to_standard_error(&labelled(&[line]));

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `loaded` | Loaded the library |
 //! | `verbs` | Loaded libibverbs |
+//! | `refused` | Failed to open a device. The file holds `errno`. |
 //! | `opened` | Opened a device |
 //! | `unreported-PID` | Owes its report. If its standard error was closed, the report is in the file. |
 
@@ -84,6 +85,11 @@ impl Marks {
     }
 
     fn why_no_device(&self, program: &OsStr) -> String {
+        let refusal = fs::read_to_string(self.0.join("refused")).unwrap_or_default();
+        if let Ok(errno) = refusal.parse() {
+            let error = std::io::Error::from_raw_os_error(errno);
+            return format!("the program failed to open a device: {error}");
+        }
         if self.has("verbs") {
             return match has_devices() {
                 true => "libibverbs was loaded, but no device was opened through ringbell",

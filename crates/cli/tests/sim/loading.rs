@@ -324,7 +324,14 @@ fn stats_say_once_why_no_device_was_opened() {
         &["; the program was killed by SIGKILL"],
     );
 
+    let refused = ["failed to open a device: Invalid argument"];
+    reports(
+        &bench.run(true, &program, "load fail-to-open").clean(),
+        &refused,
+    );
+
     let bare = |steps| bench.preloading(LIBRARY, &program, steps);
+    reports(&bare("load fail-to-open"), &refused);
     reports(&bare("fork"), &["it did not load libibverbs"]);
     reports(
         &bare("load"),

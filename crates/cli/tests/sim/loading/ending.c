@@ -24,6 +24,8 @@ int main(int argc, char **argv)
 			if (strcmp(*step, "open"))
 				strcpy(device->name, "odd\033[2J\n");
 			CHECK(CALL(ibv_open_device)(device));
+		} else if (!strcmp(*step, "fail-to-open")) {
+			CHECK(!CALL(ibv_import_device)(-1));
 		} else if (**step == '/') {
 			CHECK(dlopen(*step, RTLD_NOW));
 		} else if (!strcmp(*step, "fork")) {
