@@ -3,6 +3,7 @@
 //! `RDMA_PREFIX` names another installation of rdma-core and UCX to use in place of the system's.
 
 mod conformance;
+mod differential;
 mod faults;
 mod launch;
 mod loading;
