@@ -76,7 +76,8 @@ fn compare(program: &Path, seed: u64) -> u64 {
         swapped.status,
         next(&got),
     );
-    assert_eq!(broken_rules(&swapped), broken_rules(&stock), "{again}");
+    let only_ours = &broken_rules(&swapped) - &broken_rules(&stock);
+    assert!(only_ours.is_empty(), "{again} breaks rules {only_ours:?}");
 
     let end = expected[same - 1];
     let made: Vec<u64> = end.split(' ').flat_map(str::parse).collect();

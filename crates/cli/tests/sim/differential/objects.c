@@ -210,7 +210,7 @@ static void move(struct qp *qp, enum ibv_qp_state state)
 	printf("ibv_modify_qp(qp%td, to %s, mask %#x, peer qp%td)\n", qp - world.qps,
 	       (char *[]){"RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"}[state], mask, qp->peer - world.qps);
 	if (!print_result(ibv_modify_qp(qp->qp, &attr, mask)) && state == IBV_QPS_RESET)
-		qp->posted = qp->freed = 0;
+		qp->posted = qp->freed = 0, qp->has_bound = false;
 	settle(qp->posted - qp->freed);
 }
 

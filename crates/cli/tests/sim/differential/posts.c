@@ -110,13 +110,15 @@ static void make_send(struct qp *qp, int position, bool is_batch, struct ibv_sen
 	};
 	uint32_t length = one_in(8) ? below(LONGEST) : one_in(2) ? below(200) : ONE_OF(0, 1, 8, 31, 32, 33, 64, 65);
 	bool fetches = wr->opcode == IBV_WR_RDMA_READ || is_atomic(wr->opcode);
-	if (one_in(3) && ((!fetches && length <= qp->limits.max_inline_data) || careless()))
+	/* When libmlx5 refuses inline data after a bind, it forgets the fence that the next request needs. */
+	bool fits = length <= qp->limits.max_inline_data, may_fail = is_batch || !qp->has_bound;
+	if (one_in(3) && ((fits && !fetches) || (careless() && (fits || may_fail))))
 		wr->send_flags |= IBV_SEND_INLINE;
 	if (is_atomic(wr->opcode) && !careless())
 		wr->num_sge = 1, length = 8;
 	/* These take no data. libmlx5 would append it, and spoil the WQE. */
 	if (wr->opcode == IBV_WR_BIND_MW || wr->opcode == IBV_WR_LOCAL_INV)
-		wr->num_sge = 0;
+		wr->num_sge = 0, qp->has_bound = true;
 	printf("  id %#lx opcode %d flags %#x", wr->wr_id, wr->opcode, wr->send_flags);
 	aim(qp, wr);
 	fill(list, wr->num_sge, length, false);
@@ -259,6 +261,7 @@ void bind_window(void)
 	};
 	printf("ibv_bind_mw(qp%td)\n  id %#lx flags %#x, %lu bytes%s\n", qp - world.qps, bind.wr_id, bind.send_flags,
 	       bind.bind_info.length, bind.bind_info.mr == world.read_only ? " read-only" : "");
+	qp->has_bound = true;
 	int result = ibv_bind_mw(qp->qp, world.old_window, &bind);
 	printf("  result %d\n", result);
 	note_sends(qp, !result);

@@ -35,6 +35,8 @@ struct qp {
 	struct qp *peer;
 	/* The sends that were accepted since its reset, and those that completions have freed. */
 	uint32_t posted, freed;
+	/* It has been asked to bind or invalidate since then. */
+	bool has_bound;
 };
 
 extern struct world {
