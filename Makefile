@@ -1,6 +1,6 @@
 # `make test` runs every check that fits in CI. Files in mk/ add their targets to TESTS or LINTS.
 
-.PHONY: all deps test lint test-cargo test-trace test-examples test-aarch64 lint-rust bindings
+.PHONY: all deps test lint test-cargo test-trace test-examples test-aarch64 lint-rust
 .NOTPARALLEL:
 
 TESTS := test-cargo test-trace test-examples test-aarch64
@@ -50,6 +50,3 @@ test-examples:
 
 test-aarch64:
 	scripts/cross-aarch64.sh
-
-bindings:
-	scripts/verbs-bindings.sh

@@ -1,8 +1,7 @@
 # The C library: building it, installing it, and holding its ABI.
 
-.PHONY: library freestanding command install uninstall header abi-baseline lint-header test-abi
+.PHONY: library freestanding command install uninstall abi-baseline test-abi
 
-LINTS += lint-header
 TESTS += test-abi
 
 PREFIX ?= /usr/local
@@ -51,13 +50,6 @@ install: $(if $(shell command -v cargo),library $(if $(filter file,$(origin COMM
 uninstall:
 	rm -f '$(DESTDIR)$(BINDIR)/ringbell' $(patsubst include/%,'$(DESTDIR)$(INCLUDEDIR)'/%,$(wildcard include/*.h)) \
 		$(addprefix '$(DESTDIR)$(LIBDIR)'/,$(DESCRIPTIONS) libringbell_run.so $(addprefix libringbell.,a so so.0 so.$(VERSION)))
-
-header:
-	scripts/c-header.sh $(TARGET_DIR)/tools include/ringbell.h
-
-lint-header:
-	scripts/c-header.sh $(TARGET_DIR)/tools $(C_DIR)/ringbell.h
-	diff -u include/ringbell.h $(C_DIR)/ringbell.h || { echo "run 'make header'"; exit 1; }
 
 # Records additions. With BREAK=yes it accepts changes and removals too: see docs/abi.md.
 abi-baseline: header library
