@@ -169,8 +169,10 @@ CASE(dc_sends_to_libmlx5_and_receives_from_it)
     struct ibv_mr *mr = ibv_reg_mr(pd, theirs, 500, IBV_ACCESS_LOCAL_WRITE);
     struct ibv_qp_attr attributes = {
         .port_num = 1, .path_mtu = IBV_MTU_4096, .timeout = 14, .max_rd_atomic = 1,
-        .ah_attr = {.dlid = 1, .port_num = 1, .is_global = is_ethernet(), .grh.hop_limit = 1}};
-    EQUAL(ibv_query_gid(context, 1, 0, &attributes.ah_attr.grh.dgid), 0);
+        .ah_attr = {.dlid = 1, .port_num = 1, .is_global = is_ethernet(),
+                    .grh = {.hop_limit = 1, .sgid_index = is_ethernet()}}};
+    /* Slot 1 is RoCE v2, as ours is. */
+    EQUAL(ibv_query_gid(context, 1, attributes.ah_attr.grh.sgid_index, &attributes.ah_attr.grh.dgid), 0);
     struct ibv_ah *path = ibv_create_ah(pd, &attributes.ah_attr);
 
     struct ibv_qp_init_attr_ex shape = {.send_cq = cq, .recv_cq = cq, .srq = srq, .qp_type = IBV_QPT_DRIVER,
