@@ -41,10 +41,10 @@ impl HotRing {
     }
 
     /// # Safety
-    /// As for [`new`](Self::new).
+    /// The ring stays mapped while the result is used.
     pub unsafe fn of(ring: ringbell_sim::Ring) -> Self {
         let start = std::ptr::with_exposed_provenance(ring.address);
-        // SAFETY: passed on to the caller.
+        // SAFETY: the ring stays mapped while the result is used.
         unsafe { Self::new(start, ring.count, ring.stride) }
     }
 

@@ -1,6 +1,5 @@
 //! The cases, and the requests that every path posts for them.
 
-use super::endpoint::CQ_ENTRIES;
 use std::fmt;
 
 /// Distinct requests in a case. With more, verbs' work-request lists would leave the L1 cache.
@@ -9,6 +8,8 @@ pub const TABLE: usize = 64;
 pub const LAPS: usize = 4;
 /// Requests in a round, and the depth of the queues.
 pub const ROUND: usize = TABLE * LAPS;
+/// Entries in each completion ring of a plain case.
+const CQ_ENTRIES: usize = 2 * ROUND;
 /// Bytes of each buffer that belong to one request.
 pub const SLOT: usize = 128;
 /// The most payload that a 64-byte CQE carries.

@@ -5,9 +5,6 @@ use super::meter::Meter;
 use anyhow::Result;
 use ringbell_sim::{Config, Memory, Sim};
 
-/// Entries in each completion ring of a plain case.
-pub const CQ_ENTRIES: usize = 2 * ROUND;
-
 /// Posts a round of requests.
 pub type Post = Box<dyn FnMut(&mut Meter) -> Result<()>>;
 

@@ -20,7 +20,7 @@ static ALLOCATOR: Watched = Watched;
 /// `block` is null, or a live block of `malloc`.
 unsafe fn note(sign: isize, block: *mut u8) -> *mut u8 {
     if let Some(total) = RUST_BYTES.get().filter(|_| !block.is_null()) {
-        // SAFETY: passed on to the caller.
+        // SAFETY: the block is not null, so it is a live one of `malloc`.
         let bytes = unsafe { libc::malloc_usable_size(block.cast()) } + BLOCK_HEADER;
         RUST_BYTES.set(Some(total + sign * bytes as isize));
     }
@@ -29,23 +29,31 @@ unsafe fn note(sign: isize, block: *mut u8) -> *mut u8 {
 
 // SAFETY: each call goes to the system's allocator, which is `malloc`, unchanged.
 unsafe impl GlobalAlloc for Watched {
+    /// # Safety
+    /// The layout is not empty.
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: passed on to the caller.
+        // SAFETY: the layout is not empty, and the result is null or a live block.
         unsafe { note(1, System.alloc(layout)) }
     }
 
+    /// # Safety
+    /// The layout is not empty.
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: passed on to the caller.
+        // SAFETY: the layout is not empty, and the result is null or a live block.
         unsafe { note(1, System.alloc_zeroed(layout)) }
     }
 
+    /// # Safety
+    /// `block` is live, and came from this allocator with `layout`.
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: passed on to the caller.
+        // SAFETY: the block is live, and came from `System` with this layout.
         unsafe { System.dealloc(note(-1, block), layout) }
     }
 
+    /// # Safety
+    /// `block` is live, and came from this allocator with `layout`. `size` is not 0.
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        // SAFETY: passed on to the caller.
+        // SAFETY: the block is live and has this layout, and the result is null or a live block.
         unsafe { note(1, System.realloc(note(-1, block), layout, size)) }
     }
 }

@@ -1,6 +1,6 @@
 //! Measures the timed part of a round.
 
-use super::callgrind;
+use super::valgrind;
 use std::hint::black_box;
 use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
@@ -29,7 +29,7 @@ impl Meter {
         black_box(now());
         let start = now();
         if let Self::Callgrind = self {
-            callgrind::toggle();
+            valgrind::toggle();
         }
         start
     }
@@ -37,7 +37,7 @@ impl Meter {
     #[inline(never)]
     fn stop(&mut self, start: Instant) {
         if let Self::Callgrind = self {
-            return callgrind::toggle();
+            return valgrind::toggle();
         }
         let end = now();
         if let Self::Clock(total) = self {

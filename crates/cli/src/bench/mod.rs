@@ -10,7 +10,9 @@ mod carried;
 mod case;
 mod cpus;
 mod endpoint;
+mod environment;
 mod heap;
+mod job;
 mod libmlx5;
 mod meter;
 mod native;
@@ -21,13 +23,14 @@ mod report;
 mod rig;
 mod timing;
 mod ucx;
+mod valgrind;
 
 use crate::output::{print, save, svg_file};
 use anyhow::{Result, ensure};
 use case::Setting;
 use clap::builder::PossibleValuesParser;
 use path::Path;
-use peers::Peers;
+use peers::{Peers, Wanted};
 use plan::Plan;
 use report::Report;
 use std::path::PathBuf;
@@ -116,7 +119,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut paths = Path::ALL.to_vec();
     paths.retain(|path| allows(&args.path, path.name()) && !(args.no_peers && path.is_peer()));
 
-    let peers = Peers::load(&args.files, &paths, !args.path.is_empty())?;
+    let wanted = Wanted {
+        libmlx5: paths.iter().any(|path| path.needs_libmlx5()),
+        ucx: paths.contains(&Path::Ucx),
+    };
+    let peers = Peers::load(&args.files, wanted, !args.path.is_empty())?;
     let plan = Plan::new(&cases, &paths, peers);
     ensure!(
         !plan.jobs.is_empty(),

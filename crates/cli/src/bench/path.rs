@@ -75,6 +75,12 @@ impl Path {
         self.verbs_calls().is_some()
     }
 
+    /// Whether the driver that it needs is loaded.
+    pub fn can_run(self, peers: &Peers) -> bool {
+        (peers.libmlx5.is_some() || !self.needs_libmlx5())
+            && (peers.ucx.is_some() || self != Self::Ucx)
+    }
+
     /// The libmlx5 path that makes the same calls.
     pub fn stock_twin(self) -> Option<Self> {
         let (interface, locking, _) = self.verbs_calls()?;

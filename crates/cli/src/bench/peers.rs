@@ -1,6 +1,5 @@
 //! The other drivers, which are loaded at run time where they are installed.
 
-use super::path::Path;
 use super::{libmlx5, ucx};
 use anyhow::Result;
 use std::ffi::OsString;
@@ -16,6 +15,12 @@ pub struct Files {
     /// The libuct of the UCX to compare with
     #[arg(long, value_name = "FILE", default_value = "libuct.so.0")]
     ucx: OsString,
+}
+
+/// Which drivers to load.
+pub struct Wanted {
+    pub libmlx5: bool,
+    pub ucx: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -36,13 +41,12 @@ fn optional<T>(loaded: Result<T>, required: bool) -> Result<Option<T>> {
 }
 
 impl Peers {
-    /// Loads what `paths` need.
-    pub fn load(files: &Files, paths: &[Path], required: bool) -> Result<Self> {
-        let load_libmlx5 = || match paths.iter().any(|path| path.needs_libmlx5()) {
+    pub fn load(files: &Files, wanted: Wanted, required: bool) -> Result<Self> {
+        let load_libmlx5 = || match wanted.libmlx5 {
             true => optional(libmlx5::Library::load(&files.libmlx5), required),
             false => Ok(None),
         };
-        let load_ucx = || match paths.contains(&Path::Ucx) {
+        let load_ucx = || match wanted.ucx {
             true => optional(ucx::Library::load(&files.ucx), required),
             false => Ok(None),
         };
@@ -54,23 +58,5 @@ impl Peers {
         }
         let (libmlx5, ucx) = (load_libmlx5()?, load_ucx()?);
         Ok(Self { libmlx5, ucx })
-    }
-
-    pub fn serve(&self, path: Path) -> bool {
-        (self.libmlx5.is_some() || !path.needs_libmlx5())
-            && (self.ucx.is_some() || path != Path::Ucx)
-    }
-}
-
-/// Leaves `settings` as the only environment variables that start with `prefix`.
-pub fn replace_settings(prefix: &str, settings: &[(&str, &str)]) {
-    let names = std::env::vars_os().map(|(name, _)| name);
-    for name in names.filter(|name| name.as_bytes().starts_with(prefix.as_bytes())) {
-        // SAFETY: no other thread of the benchmark reads the environment.
-        unsafe { std::env::remove_var(name) };
-    }
-    for (name, value) in settings {
-        // SAFETY: likewise.
-        unsafe { std::env::set_var(name, value) };
     }
 }

@@ -1,25 +1,12 @@
 //! Which cases are run on which paths.
 
 use super::case::Case;
+use super::job::Job;
 use super::path::Path;
 use super::peers::Peers;
 use super::rig::Rig;
 use anyhow::{Context, Result};
 use rustix::process::{Resource, getrlimit, setrlimit};
-use std::fmt;
-
-/// One cell of the report.
-#[derive(Clone, Copy)]
-pub struct Job {
-    pub case: Case,
-    pub path: Path,
-}
-
-impl fmt::Display for Job {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} on {}", self.case, self.path.name())
-    }
-}
 
 pub struct Plan {
     /// The jobs of one case are neighbours.
@@ -33,7 +20,7 @@ impl Plan {
         let mut jobs = Vec::new();
         for &case in cases {
             for &path in paths {
-                if peers.serve(path) && (case.is_plain() || path.runs_variants()) {
+                if path.can_run(&peers) && (case.is_plain() || path.runs_variants()) {
                     jobs.extend(path.version_of(case).map(|case| Job { case, path }));
                 }
             }

@@ -2,8 +2,9 @@
 
 use super::case::ROUND;
 use super::cpus;
+use super::job::Job;
 use super::meter::Meter;
-use super::plan::{Job, Plan};
+use super::plan::Plan;
 use super::rig::Rig;
 use anyhow::Result;
 use std::time::{Duration, Instant};

@@ -209,7 +209,7 @@ impl Nic {
     /// # Safety
     /// `device` is in a live device list.
     unsafe fn examine(api: &sys::Api, device: *mut sys::ibv_device) -> Self {
-        // SAFETY: passed on to the caller.
+        // SAFETY: the device's list is live, and so is the device.
         let (name, mlx5, opened) = unsafe {
             let (name, mlx5) = (text_of(&(*device).name), api.mlx5dv_is_supported(device));
             (

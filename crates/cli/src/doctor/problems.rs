@@ -1,9 +1,9 @@
 //! What is wrong with a machine, and how to cure it.
 
-use super::Machine;
+use super::machine::Machine;
 use super::nic::{Nic, Port};
 use super::pci::{Distance, Function, Kind};
-use super::text::size;
+use super::size::size;
 use ringbell::verbs::DoorbellKind;
 use serde::Serialize;
 use std::collections::BTreeSet;

@@ -1,17 +1,11 @@
 //! The report for people.
 
+use super::machine::Machine;
 use super::nic::Nic;
 use super::pci::{Distance, Path};
-use super::problems::Severity;
-use super::{Machine, Report};
+use super::problems::{Problem, Severity};
+use super::size::size;
 use std::fmt::{Result, Write};
-
-pub fn size(bytes: u64) -> String {
-    let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
-    let whole = |&(shift, _): &(u32, _)| bytes != 0 && bytes.trailing_zeros() >= shift;
-    let (shift, unit) = units.into_iter().find(whole).unwrap_or((0, "bytes"));
-    format!("{} {unit}", bytes >> shift)
-}
 
 fn row(out: &mut impl Write, label: &str, value: &str) -> Result {
     writeln!(out, "  {label:<16}{value}")
@@ -138,7 +132,7 @@ fn gpus(out: &mut impl Write, machine: &Machine) -> Result {
     Ok(())
 }
 
-pub fn print(out: &mut impl Write, Report { machine, problems }: &Report) -> Result {
+pub fn print(out: &mut impl Write, machine: &Machine, problems: &[Problem]) -> Result {
     host(out, machine)?;
     machine.nics.iter().try_for_each(|it| nic(out, it))?;
     if machine.nics.is_empty() {

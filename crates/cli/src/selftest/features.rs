@@ -2,7 +2,8 @@
 
 use anyhow::{Result, ensure};
 use ringbell::verbs::{
-    CompletionOptions, CompletionQueue, Device, Path, QueuePair, Region, SharedReceiveQueue,
+    CompletionOptions, CompletionQueue, Device, Error, Path, QueuePair, Region, SharedReceiveQueue,
+    internal,
 };
 use ringbell::{
     Access, Completion, DC, Inline, Outcome, RC, Routed, WindowType, XRC, XrcDestination,
@@ -20,6 +21,11 @@ pub fn next(cq: &mut CompletionQueue) -> Result<Outcome> {
         ensure!(start.elapsed() < PATIENCE, "no completion came");
         std::thread::yield_now();
     }
+}
+
+pub fn require_atomics(device: &Device) -> Result<(), Error> {
+    let has_them = internal::attributes(device).atomic_cap != ringbell::verbs::sys::IBV_ATOMIC_NONE;
+    has_them.then_some(()).ok_or(Error::Unsupported("atomics"))
 }
 
 /// The next completions, by id.
@@ -45,7 +51,7 @@ fn every_operation<T: Routed>(
     cq: &mut CompletionQueue,
 ) -> Result<()> {
     const LEN: usize = 5000;
-    let atomics = super::require_atomics(device).is_ok();
+    let atomics = require_atomics(device).is_ok();
     let mut rights = Access::REMOTE_WRITE | Access::REMOTE_READ;
     rights.set(Access::REMOTE_ATOMIC, atomics);
     let (near, far) = (

@@ -45,14 +45,9 @@ impl Tally {
     }
 }
 
-fn require_atomics(device: &Device) -> Result<(), Error> {
-    let has_them = internal::attributes(device).atomic_cap != ringbell::verbs::sys::IBV_ATOMIC_NONE;
-    has_them.then_some(()).ok_or(Error::Unsupported("atomics"))
-}
-
 fn cross(side: Side, drivers: [DriverKind; 2]) -> Result<()> {
     if side.test.operation.is_atomic() {
-        require_atomics(side.device)?;
+        features::require_atomics(side.device)?;
     }
     side.loop_back(&[drivers], &mut |_| Ok(()))
 }

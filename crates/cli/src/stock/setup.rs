@@ -1,6 +1,6 @@
 //! Steps of setting up QPs through libibverbs.
 
-use super::done;
+use super::library::done;
 use anyhow::Result;
 use ringbell::verbs::internal::Masks;
 use ringbell::verbs::sys::*;
@@ -15,7 +15,7 @@ unsafe fn enter(
     mask: u32,
 ) -> Result<()> {
     attributes.qp_state = state;
-    // SAFETY: passed on to the caller.
+    // SAFETY: the QP is live, and the attributes outlive the call.
     done("ibv_modify_qp", unsafe {
         api.ibv_modify_qp(qp, &mut attributes, (mask | IBV_QP_STATE) as _)
     })
@@ -26,7 +26,7 @@ unsafe fn enter(
 /// # Safety
 /// `qp` is live.
 pub unsafe fn initialise(api: &Api, qp: *mut ibv_qp, attributes: ibv_qp_attr) -> Result<()> {
-    // SAFETY: passed on to the caller.
+    // SAFETY: the QP is live.
     unsafe {
         let mask = Masks::of((*qp).qp_type).to_init;
         enter(api, qp, IBV_QPS_INIT, attributes, mask)
@@ -38,7 +38,7 @@ pub unsafe fn initialise(api: &Api, qp: *mut ibv_qp, attributes: ibv_qp_attr) ->
 /// # Safety
 /// `qp` is live.
 pub unsafe fn connect(api: &Api, qp: *mut ibv_qp, attributes: ibv_qp_attr) -> Result<()> {
-    // SAFETY: passed on to the caller.
+    // SAFETY: the QP is live.
     unsafe {
         let masks = Masks::of((*qp).qp_type);
         enter(api, qp, IBV_QPS_RTR, attributes, masks.to_receive)?;

@@ -1,12 +1,13 @@
 //! The libmlx5 paths with many QPs.
 
-use super::library::{Library, done};
+use super::lists::send_lists;
 use super::loops::{self, Request};
 use super::queues::{Context, Qp};
-use super::{Interface, Locking, send_lists};
+use super::variant::{Interface, Locking};
 use crate::bench::case::Case;
 use crate::bench::endpoint::{self, Post};
 use crate::bench::{cache, heap};
+use crate::stock::{Library, done};
 use anyhow::Result;
 use ringbell_sim::verbs::Device;
 use std::hint::black_box;

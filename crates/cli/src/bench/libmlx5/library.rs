@@ -1,8 +1,8 @@
 //! Loads libmlx5, and opens the sim's device through it.
 
-use super::Locking;
-use crate::bench::peers::replace_settings;
-pub use crate::stock::{Library, done, made};
+use super::variant::Locking;
+use crate::bench::environment::replace_settings;
+use crate::stock::{Library, made};
 use anyhow::{Context as _, Result, anyhow};
 use ringbell::verbs::sys::*;
 use ringbell_sim::verbs::Device;

@@ -1,7 +1,5 @@
 //! The timed loops of the libmlx5 paths. Each call goes through the function pointer that the
 //! inline function of the same name in `verbs.h` uses.
-//!
-//! Every function here needs live verbs objects, and requests that name live memory.
 
 use crate::bench::case::QUEUE_KEY;
 use crate::bench::endpoint::{
@@ -23,12 +21,14 @@ fn posted(errno: c_int) -> Posted {
 /// Defines a loop that posts lists which are already linked.
 macro_rules! post_lists {
     ($name:ident, $queue:ty, $request:ty) => {
+        /// # Safety
+        /// The queue is live, and each `size` requests are a list that names live memory.
         #[inline(never)]
         pub unsafe fn $name(queue: *mut $queue, table: &[$request], size: usize) -> Posted {
             let mut refused = null_mut();
             each_batch(table, size, |list| {
                 let first = from_ref(list).cast_mut().cast();
-                // SAFETY: the caller vouches for the queue and the list, which is only read.
+                // SAFETY: the queue is live, and the list names live memory and is only read.
                 posted(unsafe { call!((*(*queue).context).ops.$name, queue, first, &mut refused) })
             })
         }
@@ -60,10 +60,12 @@ pub mod kind {
     pub const DATAGRAM: u8 = 5;
 }
 
+/// # Safety
+/// The QP is live, offers `KIND` and is in a batch. The request names live memory.
 #[inline(always)]
 unsafe fn build<const KIND: u8>(qp: *mut ibv_qp_ex, request: &Request) {
     let (key, remote) = (request.remote_key, request.remote);
-    // SAFETY: the caller vouches for the QP, which was created with these operations.
+    // SAFETY: the QP is live and in a batch, and was created with the calls that `KIND` makes.
     unsafe {
         (*qp).wr_id = request.id;
         (*qp).wr_flags = IBV_SEND_SIGNALED;
@@ -85,9 +87,11 @@ unsafe fn build<const KIND: u8>(qp: *mut ibv_qp_ex, request: &Request) {
     }
 }
 
+/// # Safety
+/// The QP is live and offers `KIND`, and the requests name live memory.
 #[inline(always)]
 unsafe fn build_batch<const KIND: u8>(qp: *mut ibv_qp_ex, requests: &[Request]) -> Posted {
-    // SAFETY: the caller vouches for the QP and the requests.
+    // SAFETY: the QP is live and offers `KIND`, and the requests name live memory.
     unsafe {
         call!((*qp).wr_start, qp);
         for request in requests {
@@ -97,30 +101,36 @@ unsafe fn build_batch<const KIND: u8>(qp: *mut ibv_qp_ex, requests: &[Request]) 
     }
 }
 
+/// # Safety
+/// The QP is live and offers `KIND`, and the requests name live memory.
 #[inline(never)]
 pub unsafe fn wr_lone<const KIND: u8>(qp: *mut ibv_qp_ex, table: &[Request]) -> Posted {
-    // SAFETY: passed on to the caller.
+    // SAFETY: the QP is live and offers `KIND`, and the requests name live memory.
     each_request(table, |request| unsafe {
         build_batch::<KIND>(qp, std::slice::from_ref(request))
     })
 }
 
+/// # Safety
+/// The QP is live and offers `KIND`, and the requests name live memory.
 #[inline(never)]
 pub unsafe fn wr_batches<const KIND: u8>(
     qp: *mut ibv_qp_ex,
     table: &[Request],
     size: usize,
 ) -> Posted {
-    // SAFETY: passed on to the caller.
+    // SAFETY: the QP is live and offers `KIND`, and the requests name live memory.
     each_batch(table, size, |requests| unsafe {
         build_batch::<KIND>(qp, requests)
     })
 }
 
+/// # Safety
+/// The QPs and requests are live, and the requests name live memory.
 #[inline(never)]
 pub unsafe fn post_in_turn(table: &[(*mut ibv_qp, *const ibv_send_wr)], laps: usize) -> Posted {
     let mut refused = null_mut();
-    // SAFETY: the caller vouches for the QPs and the requests, which are only read.
+    // SAFETY: the QPs are live, and the requests name live memory and are only read.
     each_lap(table, laps, |&(qp, request)| unsafe {
         posted(call!(
             (*(*qp).context).ops.post_send,
@@ -131,25 +141,33 @@ pub unsafe fn post_in_turn(table: &[(*mut ibv_qp, *const ibv_send_wr)], laps: us
     })
 }
 
+/// # Safety
+/// The QPs are live and offer WRITE, and the requests name live memory.
 #[inline(never)]
 pub unsafe fn wr_in_turn(table: &[(*mut ibv_qp_ex, Request)], laps: usize) -> Posted {
-    // SAFETY: passed on to the caller.
+    // SAFETY: the QPs are live and offer WRITE, and the requests name live memory.
     each_lap(table, laps, |(qp, request)| unsafe {
         build_batch::<{ kind::WRITE }>(*qp, std::slice::from_ref(request))
     })
 }
 
 /// Fills `out`, and says whether each poll gave a whole batch. Nothing reads the results here.
+///
+/// # Safety
+/// The queue is live.
 #[inline(never)]
 pub unsafe fn poll_cq(cq: *mut ibv_cq, out: &mut [ibv_wc], size: usize) -> bool {
     let wanted = size as c_int;
-    // SAFETY: the caller vouches for the queue, and there is room for a batch.
+    // SAFETY: the queue is live, and there is room for a batch.
     each_poll(out, size, |next| unsafe {
         call!((*(*cq).context).ops.poll_cq, cq, wanted, next) == wanted
     })
 }
 
 /// Fills `out`, and says whether each poll gave a whole batch of successes.
+///
+/// # Safety
+/// The queue is live, and has no poll open. With `RECEIVES`, it reports lengths.
 #[inline(never)]
 pub unsafe fn poll_ex<const RECEIVES: bool, const LONE: bool>(
     cq: *mut ibv_cq_ex,
@@ -158,7 +176,7 @@ pub unsafe fn poll_ex<const RECEIVES: bool, const LONE: bool>(
 ) -> bool {
     let size = if LONE { 1 } else { size };
     let mut attributes = ibv_poll_cq_attr::default();
-    // SAFETY: the caller vouches for the queue, and there is room for a batch.
+    // SAFETY: the queue is live and reports what is read, and there is room for a batch.
     each_poll(out, size, |mut next| unsafe {
         if call!((*cq).start_poll, cq, &mut attributes) != 0 {
             return false;
@@ -183,17 +201,23 @@ pub unsafe fn poll_ex<const RECEIVES: bool, const LONE: bool>(
 }
 
 /// Says whether every poll found nothing.
+///
+/// # Safety
+/// The queue is live.
 #[inline(never)]
 pub unsafe fn poll_cq_empty(cq: *mut ibv_cq) -> bool {
     let mut completion = ibv_wc::default();
-    // SAFETY: the caller vouches for the queue.
+    // SAFETY: the queue is live, and there is room for one completion.
     each_empty_poll(|| unsafe { call!((*(*cq).context).ops.poll_cq, cq, 1, &mut completion) == 0 })
 }
 
 /// Says whether every poll found nothing. If not, the queue is left in the middle of a poll.
+///
+/// # Safety
+/// The queue is live, and has no poll open.
 #[inline(never)]
 pub unsafe fn poll_ex_empty(cq: *mut ibv_cq_ex) -> bool {
     let mut attributes = ibv_poll_cq_attr::default();
-    // SAFETY: the caller vouches for the queue.
+    // SAFETY: the queue is live, and no poll is open.
     each_empty_poll(|| unsafe { call!((*cq).start_poll, cq, &mut attributes) == libc::ENOENT })
 }

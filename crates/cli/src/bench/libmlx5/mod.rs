@@ -2,41 +2,30 @@
 
 mod in_turn;
 mod library;
+mod lists;
 mod loops;
 mod queues;
 mod swap;
+mod variant;
 
+pub use crate::stock::Library;
 pub use in_turn::bookkeeping;
-pub use library::Library;
 pub use swap::Driver;
+pub use variant::{Interface, Locking};
 
 use super::cache::{self, HotRing};
-use super::case::{Case, Form, Operands, Operation, QUEUE_KEY, ROUND, SLOT, Setting};
+use super::case::{Case, Form, Operands, Operation, ROUND, SLOT, Setting};
 use super::endpoint::{self, Delivery, Endpoint, Poll, Post};
 use super::meter::Meter;
+use crate::stock::done;
 use anyhow::{Result, ensure};
-use library::done;
+use lists::{Lists, send_lists};
 use loops::{Posted, Request, kind};
 use queues::{Context, Cq, Qp};
 use ringbell::verbs::sys::*;
 use ringbell_sim::{Memory, verbs::Device};
 use std::hint::black_box;
 use std::ptr::null_mut;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Interface {
-    /// `ibv_post_send`, `ibv_post_recv` and `ibv_poll_cq`.
-    Classic,
-    /// `ibv_wr_*` and `ibv_start_poll`.
-    Extended,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Locking {
-    Locked,
-    /// A thread domain, single-threaded CQs and `MLX5_SINGLE_THREADED=1`.
-    Lockless,
-}
 
 pub fn open(
     library: &'static Library,
@@ -121,82 +110,6 @@ fn entry(region: &ibv_mr, offset: usize, len: usize) -> ibv_sge {
     }
 }
 
-/// Work requests that point to their scatter entries, linked in lists of one batch each.
-struct Lists<W> {
-    requests: Vec<W>,
-    entries: Vec<ibv_sge>,
-}
-
-impl<W: Default + Clone> Lists<W> {
-    /// `build` gets a request's index, its entry and the next request.
-    fn new(
-        mut entries: Vec<ibv_sge>,
-        batch: usize,
-        build: impl Fn(usize, *mut ibv_sge, *mut W) -> W,
-    ) -> Self {
-        let mut requests = vec![W::default(); entries.len()];
-        let (first_entry, first) = (entries.as_mut_ptr(), requests.as_mut_ptr());
-        for (index, request) in requests.iter_mut().enumerate() {
-            let is_last = (index + 1).is_multiple_of(batch);
-            let next = if is_last {
-                null_mut()
-            } else {
-                first.wrapping_add(index + 1)
-            };
-            *request = build(index, first_entry.wrapping_add(index), next);
-        }
-        Self { requests, entries }
-    }
-
-    fn warm(&self) {
-        cache::warm(&self.requests);
-        cache::warm(&self.entries);
-    }
-}
-
-fn send_lists(case: &Case, requests: &[Request]) -> Lists<ibv_send_wr> {
-    let entries = requests.iter().map(|request| request.data).collect();
-    Lists::new(entries, case.post_batch(), |index, sg_list, next| {
-        let request = &requests[index];
-        let (remote_addr, rkey) = (request.remote, request.remote_key);
-        let inline = if case.form == Form::Inline {
-            IBV_SEND_INLINE
-        } else {
-            0
-        };
-        let mut work = ibv_send_wr {
-            wr_id: request.id,
-            next,
-            sg_list,
-            num_sge: 1,
-            opcode: match case.operation {
-                Operation::Write => IBV_WR_RDMA_WRITE,
-                Operation::Read => IBV_WR_RDMA_READ,
-                Operation::FetchAdd => IBV_WR_ATOMIC_FETCH_AND_ADD,
-                Operation::Send | Operation::Datagram => IBV_WR_SEND,
-            },
-            send_flags: IBV_SEND_SIGNALED | inline,
-            ..Default::default()
-        };
-        let operands = &mut work.wr;
-        match case.operation {
-            Operation::Write | Operation::Read => {
-                (operands.rdma.remote_addr, operands.rdma.rkey) = (remote_addr, rkey);
-            }
-            Operation::FetchAdd => {
-                (operands.atomic.remote_addr, operands.atomic.rkey) = (remote_addr, rkey);
-                operands.atomic.compare_add = request.addend;
-            }
-            Operation::Datagram => {
-                operands.ud.ah = request.address_handle;
-                (operands.ud.remote_qpn, operands.ud.remote_qkey) = (request.remote_qp, QUEUE_KEY);
-            }
-            Operation::Send => {}
-        }
-        work
-    })
-}
-
 fn sender(
     case: Case,
     interface: Interface,
@@ -230,7 +143,8 @@ fn sender(
                 // SAFETY: the QP is live, and the lists name the endpoint's buffers.
                 meter.measure(|| unsafe { loops::post_send(qp.qp, table, batch) })
             } else {
-                // SAFETY: likewise, and the QP was made for the case's operation.
+                // SAFETY: the QP is live and was made for the case's operation, and the requests
+                // name the endpoint's buffers.
                 unsafe { extended(qp.extended, &requests[share], batch, meter) }
             };
             posted.or_else(|errno| done("posting a send", errno))?;
@@ -249,7 +163,7 @@ unsafe fn post_extended<const KIND: u8>(
 ) -> Posted {
     cache::warm(table);
     let (table, batch) = black_box((table, batch));
-    // SAFETY: passed on to the caller.
+    // SAFETY: the QP is live and offers `KIND`, and the requests name live memory.
     unsafe {
         match batch {
             1 => meter.measure(|| loops::wr_lone::<KIND>(qp, table)),

@@ -3,11 +3,10 @@
 //! Each case has a context of its own, because only a context's first few QPs get a doorbell
 //! register without a lock. The objects are not destroyed: the process is short.
 
-use super::Locking;
-use super::library::{Library, done, made};
+use super::variant::Locking;
 use crate::bench::cache::HotRing;
 use crate::bench::case::{Case, Operation, QUEUE_KEY, ROUND};
-use crate::stock::{LocklessDomain, connect, initialise};
+use crate::stock::{Library, LocklessDomain, connect, done, initialise, made};
 use anyhow::{Context as _, Result};
 use ringbell::verbs::sys::*;
 use ringbell_sim::{Memory, verbs::Device};
@@ -100,7 +99,7 @@ impl Context {
     /// # Safety
     /// The part of `object` that `kind` names has a live object and a place for the answer.
     unsafe fn describe(&self, kind: mlx5dv_obj_type, mut object: mlx5dv_obj) -> Result<()> {
-        // SAFETY: passed on to the caller.
+        // SAFETY: the part that `kind` names has a live object and a place for the answer.
         done("mlx5dv_init_obj", unsafe {
             self.api.mlx5dv_init_obj(&mut object, kind.into())
         })
@@ -213,7 +212,7 @@ impl Context {
     /// # Safety
     /// `qp` is live.
     unsafe fn connect(&self, qp: *mut ibv_qp) -> Result<()> {
-        // SAFETY: the caller vouches for the QP.
+        // SAFETY: the QP is live.
         let number = unsafe { (*qp).qp_num };
         let attributes = ibv_qp_attr {
             port_num: PORT,
@@ -227,7 +226,7 @@ impl Context {
             timeout: 14,
             ..Default::default()
         };
-        // SAFETY: the caller vouches for the QP.
+        // SAFETY: the QP is live.
         unsafe {
             initialise(self.api, qp, attributes)?;
             connect(self.api, qp, attributes)

@@ -1,7 +1,7 @@
 //! Puts ringbell behind the calls that the libmlx5 paths make.
 
-use super::Library;
 use crate::bench::carried;
+use crate::stock::Library;
 use anyhow::{Result, ensure};
 use ringbell::verbs::sys::*;
 use std::ffi::{c_int, c_uint};
@@ -47,7 +47,7 @@ pub unsafe fn attach(
     const BLUEFLAME: c_uint = 2;
     let attach = |name: &str, object: *mut (), flags| {
         type Attach = unsafe extern "C" fn(*mut (), c_uint) -> c_int;
-        // SAFETY: the three calls have this type, and the caller vouches for the object.
+        // SAFETY: the three calls have this type, and the object is new and live.
         let result = unsafe { carried::ringbell()?.get::<Attach>(name.as_bytes())?(object, flags) };
         ensure!(result == 0, "{name} gave the ringbell_result {result}");
         Ok(())

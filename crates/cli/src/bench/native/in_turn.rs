@@ -54,7 +54,7 @@ unsafe fn post(
         laps,
         #[inline(always)]
         |(queue, request)| {
-            // SAFETY: passed on to the caller.
+            // SAFETY: the queue is live, and this is the only reference to it.
             let queue = unsafe { &mut **queue };
             forget_contents(queue);
             let mut batch = queue.batch();

@@ -80,7 +80,7 @@ impl<const LEN: usize> Request for InlineWrite<LEN> {
     #[inline(always)]
     fn push(&self, batch: &mut Batch<'_>, _: &Regions) -> Posted {
         let len = if LEN == 0 { self.data.len() } else { LEN };
-        // SAFETY: the constructor checked the length, and its caller vouched for the bytes.
+        // SAFETY: the constructor checked the length, and nothing writes or frees the bytes now.
         let bytes = unsafe { std::slice::from_raw_parts(self.data.cast(), len) };
         batch.write(Inline(bytes), self.to).signal(self.id).push()
     }

@@ -1,6 +1,6 @@
 //! The results as a picture: a bar for each row and driver.
 
-use super::{Cell, Driver, Report, same_case};
+use super::results::{Cell, Driver, Report, same_case};
 use crate::bench::case::Setting;
 use anyhow::Result;
 use plotters::coord::Shift;

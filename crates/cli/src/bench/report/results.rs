@@ -1,82 +1,79 @@
-//! The results. They are printed as JSON, CSV or [`text`], and drawn by [`plot`].
+//! The results, in the shape of their JSON.
 
-mod plot;
-mod text;
-
-use super::callgrind::Counts;
-use super::case::Setting;
-use super::cpus;
-use super::path::Path;
-use super::plan::Plan;
-use super::timing::{self, Timings};
+use crate::bench::callgrind::Counts;
+use crate::bench::case::Setting;
+use crate::bench::cpus;
+use crate::bench::path::Path;
+use crate::bench::plan::Plan;
+use crate::bench::timing::{self, Timings};
 use anyhow::Result;
 use serde::{Serialize, Serializer};
 
-const NOTICE: &str = "These are CPU costs on a software NIC. The doorbell page is ordinary memory, \
+pub const NOTICE: &str = "These are CPU costs on a software NIC. The doorbell page is ordinary memory, \
 so PCIe and write combining\nare in no figure. Rings are in cache, except in the rows named \
 other-core and qps.";
 
 /// What one path costs for each request of one case.
 #[derive(Clone, Serialize)]
-struct Cell {
-    case: &'static str,
-    batch: usize,
+pub struct Cell {
+    pub case: &'static str,
+    pub batch: usize,
     #[serde(serialize_with = "name")]
-    path: Path,
+    pub path: Path,
     /// The best sample.
-    ns: f64,
+    pub ns: f64,
     #[serde(flatten)]
-    spread: Option<Spread>,
+    pub spread: Option<Spread>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    instructions: Option<f64>,
+    pub instructions: Option<f64>,
     /// The fastest libmlx5's time over this one's.
     #[serde(skip_serializing_if = "Option::is_none")]
-    speedup: Option<f64>,
+    pub speedup: Option<f64>,
     /// UCX's time over this one's.
     #[serde(skip_serializing_if = "Option::is_none")]
-    speedup_ucx: Option<f64>,
+    pub speedup_ucx: Option<f64>,
     /// The SIMD level that ringbell used when it was timed, and when it was counted.
     #[serde(skip_serializing_if = "Option::is_none")]
-    simd: Option<String>,
+    pub simd: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    instructions_simd: Option<String>,
-    qps: usize,
+    pub instructions_simd: Option<String>,
+    pub qps: usize,
     #[serde(skip)]
-    setting: Setting,
+    pub setting: Setting,
 }
 
 #[derive(Clone, Copy, Serialize)]
-struct Spread {
-    median_ns: f64,
-    p90_ns: f64,
+pub struct Spread {
+    pub median_ns: f64,
+    pub p90_ns: f64,
 }
 
 /// What a driver keeps for each send-only QP, beside the ring and the doorbell record.
 #[derive(Serialize)]
-struct Bookkeeping {
+pub struct Bookkeeping {
     #[serde(serialize_with = "name")]
-    path: Path,
-    send_depth: u32,
-    bytes_per_qp: usize,
+    pub path: Path,
+    pub send_depth: u32,
+    pub bytes_per_qp: usize,
 }
 
 #[derive(Serialize)]
 pub struct Report {
-    notice: String,
-    cpu: Option<String>,
-    pinned_to: Option<usize>,
+    pub notice: String,
+    pub cpu: Option<String>,
+    pub pinned_to: Option<usize>,
     /// Where the sim ran in the other-core rows.
-    other_cpu: Option<usize>,
-    optimised: bool,
-    libmlx5: Option<String>,
-    ucx: Option<String>,
-    samples: usize,
-    requests_per_sample: usize,
-    clock_ns: f64,
-    cases: Vec<Cell>,
+    pub other_cpu: Option<usize>,
+    pub optimised: bool,
+    pub libmlx5: Option<String>,
+    pub ucx: Option<String>,
+    pub samples: usize,
+    pub requests_per_sample: usize,
+    pub clock_ns: f64,
+    pub cases: Vec<Cell>,
     /// A lone WRITE's cost, as `build`, `doorbell` and `poll`.
-    parts: Vec<Cell>,
-    bookkeeping: Vec<Bookkeeping>,
+    pub parts: Vec<Cell>,
+    pub bookkeeping: Vec<Bookkeeping>,
 }
 
 fn name<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
@@ -89,13 +86,13 @@ fn cpu_model() -> Option<String> {
     Some(line.split_once(':')?.1.trim().to_owned())
 }
 
-fn same_case(a: &Cell, b: &Cell) -> bool {
+pub fn same_case(a: &Cell, b: &Cell) -> bool {
     (a.case, a.batch) == (b.case, b.batch)
 }
 
 /// A driver, which may have several paths.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Driver {
+pub enum Driver {
     Ringbell,
     Libmlx5,
     Ucx,
@@ -103,7 +100,7 @@ enum Driver {
 
 impl Driver {
     /// The driver's cell of a row that has the least `figure`, and that figure.
-    fn best(self, row: &[Cell], figure: impl Fn(&Cell) -> Option<f64>) -> Option<(&Cell, f64)> {
+    pub fn best(self, row: &[Cell], figure: impl Fn(&Cell) -> Option<f64>) -> Option<(&Cell, f64)> {
         let own = row.iter().filter(|cell| match self {
             Self::Ringbell => cell.path == Path::Ringbell,
             Self::Libmlx5 => cell.path.is_libmlx5(),

@@ -1,6 +1,6 @@
 //! The results as tables.
 
-use super::{Cell, Driver, NOTICE, Report, same_case};
+use super::results::{Bookkeeping, Cell, Driver, NOTICE, Report, same_case};
 use crate::bench::case::Setting;
 use crate::bench::path::Path;
 use std::fmt::{self, Formatter};
@@ -189,7 +189,7 @@ impl Report {
                 "\nBytes of bookkeeping per QP, with {} sends and no receives, without ring and doorbell record\n",
                 first.send_depth
             )?;
-            let column = |kept: &super::Bookkeeping| {
+            let column = |kept: &Bookkeeping| {
                 [&title(kept.path)[..], &[kept.bytes_per_qp.to_string()]].concat()
             };
             columns(f, &self.bookkeeping.iter().map(column).collect::<Vec<_>>())?;

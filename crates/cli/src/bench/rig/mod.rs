@@ -6,9 +6,9 @@ use super::case::{
 };
 use super::cpus;
 use super::endpoint::{Delivery, Endpoint};
+use super::job::Job;
 use super::meter::Meter;
 use super::path::Path;
-use super::plan::Job;
 use anyhow::{Context, Result, bail, ensure};
 use ringbell_sim::Memory;
 

@@ -1,7 +1,7 @@
 //! Loads UCX.
 
 use super::abi::{self, Functions, Handle, Status};
-use crate::bench::peers::replace_settings;
+use crate::bench::environment::replace_settings;
 use crate::stock::real_file;
 use anyhow::{Result, anyhow, bail, ensure};
 use std::ffi::{CStr, OsStr};

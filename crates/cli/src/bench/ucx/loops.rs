@@ -26,7 +26,7 @@ pub struct Ticket {
 /// # Safety
 /// `completion` is in a [`Ticket`], whose cursor has room.
 pub unsafe extern "C" fn deliver(completion: *mut Completion) {
-    // SAFETY: passed on to the caller.
+    // SAFETY: a completion is the first field of its ticket, whose cursor has room.
     unsafe {
         let Ticket { id, cursor, .. } = *completion.cast();
         (**cursor).id = id;
@@ -45,7 +45,8 @@ macro_rules! post_loop {
             each_lap(table, laps, |$request| {
                 let $ticket = next.cast::<Completion>();
                 next = next.wrapping_add(1);
-                // SAFETY: passed on to the caller.
+                // SAFETY: the endpoint and the memory are live, and this ticket is the request's
+                // own.
                 let status = unsafe { ((*(*$request.ep).iface).$name)($request.ep, $($argument),*) };
                 if status < 0 { Err(status) } else { Ok(()) }
             })
@@ -102,16 +103,16 @@ post_loop!(
 /// The interface is open, and its callbacks may run.
 #[inline(never)]
 pub unsafe fn poll_all(iface: *mut Iface) {
-    // SAFETY: passed on to the caller.
+    // SAFETY: the interface is open, and its callbacks may run.
     while unsafe { ((*iface).progress)(iface) } != 0 {}
 }
 
 /// Says whether every poll found nothing.
 ///
 /// # Safety
-/// As for [`poll_all`].
+/// The interface is open, and its callbacks may run.
 #[inline(never)]
 pub unsafe fn poll_empty(iface: *mut Iface) -> bool {
-    // SAFETY: passed on to the caller.
+    // SAFETY: the interface is open, and its callbacks may run.
     each_empty_poll(|| unsafe { ((*iface).progress)(iface) } == 0)
 }

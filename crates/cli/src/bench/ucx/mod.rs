@@ -178,6 +178,8 @@ struct Inbox {
     received: RefCell<Vec<Delivery>>,
 }
 
+/// # Safety
+/// `inbox` is a live [`Inbox`], and `data` has `len` bytes.
 unsafe extern "C" fn take_message(inbox: Handle, data: *const u8, len: usize, _: c_uint) -> Status {
     // SAFETY: the argument is the inbox, and UCX lends the message for this call.
     let (inbox, data) = unsafe {

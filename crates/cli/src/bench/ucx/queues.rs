@@ -5,7 +5,7 @@
 use super::abi::{self, Ep, Handle, Iface, MessageHandler, RemoteKey};
 use super::library::Library;
 use crate::bench::case::{Case, ROUND, SLOT};
-use crate::bench::peers::replace_settings;
+use crate::bench::environment::replace_settings;
 use anyhow::{Context as _, Result};
 use ringbell_sim::{Memory, verbs::Device};
 use std::ffi::{CStr, CString};
@@ -168,7 +168,7 @@ impl Interface {
     /// `handler` may be called with `argument` in any later poll.
     pub unsafe fn receive(&self, handler: MessageHandler, argument: Handle) -> Result<()> {
         let iface = self.iface;
-        // SAFETY: the interface is open, and the caller vouches for the handler.
+        // SAFETY: the interface is open, and the handler can take `argument` for as long as it is.
         unsafe {
             ((*iface).progress_enable)(iface, abi::PROGRESS_SEND_AND_RECEIVE);
             call!(
