@@ -60,9 +60,10 @@ impl<'a> Log<'a> {
         regions: &'a RegionTable<'a>,
         memory: &'a mut Memory,
     ) -> Result<Self, AttachError> {
-        // SAFETY: the caller vouches for the rings.
+        // SAFETY: the CQ's ring is new, outlives the log, and has no other user.
         let mut cq = unsafe { CompletionQueue::attach(rings.1, regions, &mut memory.completions) }?;
-        // SAFETY: likewise.
+        // SAFETY: the QP's ring is new and completes on this CQ, outlives the log, and has no other
+        // user.
         let queue = unsafe { cq.attach_send(rings.0, doorbell, &mut memory.sends) }?;
         Ok(Self {
             cq,

@@ -21,7 +21,8 @@ impl InChild {
 
     pub fn register(&self) {
         if !self.registered.swap(true, Ordering::Relaxed) {
-            // SAFETY: `new`'s caller vouched for the handler.
+            // SAFETY: the handler may run in the child of a process with threads, as `new`
+            // requires.
             unsafe { libc::pthread_atfork(None, None, Some(self.handler)) };
         }
     }

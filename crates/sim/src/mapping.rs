@@ -57,7 +57,8 @@ impl Mapping {
     }
 
     pub fn shared(file: &OwnedFd, offset: u64, len: usize) -> Result<Self> {
-        // SAFETY: as in `inaccessible`; the mapping lives as long as `usable` is offered.
+        // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing, and it lives
+        // as long as `usable` is offered.
         unsafe {
             let address = mmap(
                 ptr::null_mut(),

@@ -187,7 +187,7 @@ impl<'a> Run<'a> {
             // SAFETY: no NIC reads the ring.
             unsafe { self.cq.reset_receive(&mut self.own, report) }.unwrap();
         } else {
-            // SAFETY: likewise.
+            // SAFETY: no NIC reads the ring.
             unsafe { self.cq.reset_send(&mut self.senders[queue], report) }.unwrap();
             self.senders[queue].set_ready(true);
         }

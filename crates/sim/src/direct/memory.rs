@@ -166,7 +166,8 @@ impl Sim {
         access: Access,
     ) -> Result<Mr> {
         let mut state = self.lock();
-        // SAFETY: the caller vouches for the range.
+        // SAFETY: the range stays mapped until it is deregistered, and no reference covers what the
+        // device changes.
         let memory = state
             .arena
             .device_backing(address, len)?

@@ -89,7 +89,8 @@ impl Dma {
     /// # Safety
     /// The range has memory. One pointer is from `at`, and the other is valid for `len` bytes.
     unsafe fn copy(self, from: *const u8, to: *mut u8, len: usize) {
-        // SAFETY: passed on to the caller, and `new`'s caller vouched for the range.
+        // SAFETY: one pointer is inside this range, which is mapped, and the other is valid for
+        // `len` bytes.
         unsafe {
             if self.is_on_real_gpu() {
                 let (to, from) = (to.expose_provenance(), from.expose_provenance());
@@ -108,7 +109,7 @@ impl Dma {
         if self.backing == Backing::Nothing {
             return into.fill(0);
         }
-        // SAFETY: `at` checked the bounds, and `new`'s caller vouched for the range.
+        // SAFETY: `at` checks the bounds, and the range stays mapped while `self` is used.
         unsafe { self.copy(self.at(offset, into.len()), into.as_mut_ptr(), into.len()) }
     }
 
@@ -120,7 +121,8 @@ impl Dma {
             return self.read(0, &mut bytes[start..]);
         }
         bytes.reserve(self.len);
-        // SAFETY: as in `read`; the copy initialises the reserved bytes that the length takes in.
+        // SAFETY: `at` checks the bounds, and the range stays mapped while `self` is used. The copy
+        // initialises the reserved bytes that the length takes in.
         unsafe {
             ptr::copy(
                 self.at(0, self.len),
@@ -141,7 +143,7 @@ impl Dma {
         if self.backing == Backing::Nothing {
             return;
         }
-        // SAFETY: as in `read`.
+        // SAFETY: `at` checks the bounds, and the range stays mapped while `self` is used.
         unsafe { self.copy(bytes.as_ptr(), self.at(offset, bytes.len()), bytes.len()) }
     }
 
@@ -152,7 +154,8 @@ impl Dma {
         fence(Ordering::Release);
         let offset = offset + body.len();
         match <[u8; 8]>::try_from(tail) {
-            // SAFETY: as in `read`. One store, so that a polled word never tears.
+            // SAFETY: `at` checks the bounds, and the range stays mapped while `self` is used. One
+            // store, so that a polled word never tears.
             Ok(word) if self.backing == Backing::Host => unsafe {
                 self.at::<u64>(offset, 8)
                     .write_unaligned(u64::from_ne_bytes(word))
@@ -163,14 +166,15 @@ impl Dma {
 
     /// Stores one byte after everything written before it.
     pub fn release_byte(self, offset: usize, byte: u8) {
-        // SAFETY: as in `read`; a byte is always aligned.
+        // SAFETY: `at` checks the bounds, and the range stays mapped while `self` is used. A byte
+        // is always aligned.
         unsafe { AtomicU8::from_ptr(self.at(offset, 1)) }.store(byte, Ordering::Release);
     }
 
     fn word(&self, index: usize) -> &AtomicU32 {
         let word = self.at::<u32>(4 * index, 4);
         assert!(word.is_aligned(), "a doorbell record is misaligned");
-        // SAFETY: as in `read`, and the alignment was just checked.
+        // SAFETY: the word is in bounds and aligned, and stays mapped while `self` is used.
         unsafe { AtomicU32::from_ptr(word) }
     }
 
@@ -196,7 +200,7 @@ impl Dma {
     pub fn update(self, change: impl Fn(u64) -> u64) -> u64 {
         let word = self.at::<u64>(0, 8);
         if word.is_aligned() && self.backing == Backing::Host {
-            // SAFETY: as in `read`, and the word is aligned.
+            // SAFETY: the word is in bounds and aligned, and stays mapped while `self` is used.
             let word = unsafe { AtomicU64::from_ptr(word) };
             let (Ok(old) | Err(old)) =
                 word.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |old| Some(change(old)));

@@ -22,7 +22,7 @@ struct Driver {
 /// # Safety
 /// `library` stays loaded, and `F` is the function's type.
 unsafe fn function<F>(library: Handle, name: &CStr) -> Option<F> {
-    // SAFETY: passed on to the caller.
+    // SAFETY: the library is loaded, and the address is that of a function of type `F`.
     unsafe {
         let address = libc::dlsym(library, name.as_ptr());
         (!address.is_null()).then(|| std::mem::transmute_copy(&address))
@@ -99,7 +99,7 @@ impl Driver {
     /// Copies on a stream of its own, so that it waits for none of the program's kernels.
     ///
     /// # Safety
-    /// As for [`copy`].
+    /// `context` is live. Of `to` and `from`, the host's address is valid for `len` bytes.
     unsafe fn copy_in(
         &self,
         context: Handle,
@@ -109,7 +109,8 @@ impl Driver {
     ) -> Result<(), i32> {
         const NON_BLOCKING: u32 = 1;
         let mut stream = null_mut();
-        // SAFETY: passed on to the caller. The stream is ours, and the pop undoes the push.
+        // SAFETY: the host's side has `len` bytes, and the driver checks the GPU's. The stream is
+        // ours, and the pop undoes the push.
         unsafe {
             check((self.push)(context))?;
             let result = check((self.create_stream)(&mut stream, NON_BLOCKING)).and_then(|()| {
@@ -124,10 +125,11 @@ impl Driver {
     }
 
     /// # Safety
-    /// As for [`copy`].
+    /// `on_gpu` is `to` or `from`, and the other is valid for `len` bytes.
     unsafe fn copy_at(&self, on_gpu: usize, to: usize, from: usize, len: usize) -> Result<(), i32> {
         let mut place = self.locate(on_gpu)?;
-        // SAFETY: passed on to the caller. The release undoes the retain.
+        // SAFETY: the host's side has `len` bytes, and the context is live. The release undoes the
+        // retain.
         unsafe {
             if !place.context.is_null() {
                 return self.copy_in(place.context, to, from, len);
@@ -156,7 +158,7 @@ pub(super) unsafe fn copy(on_gpu: usize, to: usize, from: usize, len: usize) {
     let Some(driver) = driver().filter(|_| len > 0) else {
         return;
     };
-    // SAFETY: passed on to the caller. The driver checks the GPU's side.
+    // SAFETY: the host's side has `len` bytes, and the driver checks the GPU's.
     if let Err(code) = unsafe { driver.copy_at(on_gpu, to, from, len) } {
         report::print(format_args!(
             "CUDA error {code} lost {len} bytes at {on_gpu:#x}: was registered GPU memory freed?"

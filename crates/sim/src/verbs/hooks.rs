@@ -1,9 +1,5 @@
 //! The libc calls through which libibverbs reaches the kernel. Each passes on to the next
 //! definition unless it concerns a simulated device.
-//!
-//! # Safety
-//! Every unsafe function here has the contract of the libc function that it stands in for.
-#![allow(clippy::missing_safety_doc)]
 
 use super::{cm, host};
 use crate::Error;
@@ -39,21 +35,26 @@ macro_rules! libc_hooks {
                 socket => socket(domain: c_int, kind: c_int, protocol: c_int);
             }
 
+            /// # Safety
+            /// `bytes` has `len` bytes.
             #[unsafe(no_mangle)]
             unsafe extern "C" fn write(fd: c_int, bytes: *const c_void, len: usize) -> isize {
                 use $crate::verbs::hooks;
                 static NEXT: hooks::Next = hooks::Next::new("write\0", $preloaded);
-                // SAFETY: the caller keeps the contract of the libc function.
+                // SAFETY: `NEXT` names `write`, and `bytes` has `len` bytes.
                 unsafe { hooks::write(&NEXT, fd, bytes, len) }
             }
         };
     };
     (@each $preloaded:literal $($symbol:ident => $hook:ident($($name:ident: $type:ty),*);)*) => {$(
+        /// # Safety
+        /// The arguments are valid for the libc function of this name.
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $symbol($($name: $type),*) -> c_int {
             use $crate::verbs::hooks;
             static NEXT: hooks::Next = hooks::Next::new(concat!(stringify!($symbol), "\0"), $preloaded);
-            // SAFETY: the caller keeps the contract of the libc function.
+            // SAFETY: `NEXT` names this symbol, whose type and arguments are those that the hook
+            // expects.
             unsafe { hooks::$hook(&NEXT, $($name),*) }
         }
     )*};
@@ -75,6 +76,7 @@ impl Next {
         }
     }
 
+    /// # Safety
     /// `F` is the function's pointer type.
     unsafe fn get<F: Copy>(&self) -> Option<F> {
         let mut address = self.address.load(Relaxed);
@@ -83,7 +85,7 @@ impl Next {
             address = unsafe { libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr().cast()) };
             self.address.store(address, Relaxed);
         }
-        // SAFETY: the caller names the right type, and null becomes `None`.
+        // SAFETY: `F` is a function pointer of the right type, and null becomes `None`.
         unsafe { std::mem::transmute_copy(&address) }
     }
 
@@ -92,6 +94,9 @@ impl Next {
     }
 
     /// The result of `open`, if `path` names the connection manager of a simulated device.
+    ///
+    /// # Safety
+    /// `path` is null or a C string.
     unsafe fn open_manager(&self, path: *const c_char) -> Option<c_int> {
         // SAFETY: the path is a C string.
         let named =
@@ -102,6 +107,9 @@ impl Next {
 
     /// The simulated device that `path` names, if any, and the path to pass on. `/dev/null` plays
     /// each device node: it is a character device, and the simulated sysfs gives its number.
+    ///
+    /// # Safety
+    /// `path` is null or a C string.
     unsafe fn redirect(&self, path: *const c_char) -> (Option<u32>, *const c_char) {
         // SAFETY: the path is a C string.
         let text = (!path.is_null()).then(|| unsafe { CStr::from_ptr(path) }.to_bytes());
@@ -128,68 +136,80 @@ fn fail(errno: c_int) -> c_int {
 
 macro_rules! pass_on {
     ($next:ident as fn($($type:tt)*), $($argument:expr),*) => {
-        // SAFETY: the type is that of the libc function, and the arguments are its caller's.
+        // SAFETY: `next` names a libc function of this type, for which the arguments are valid.
         unsafe { $next.get::<unsafe extern "C" fn($($type)*) -> c_int>().map(|next| next($($argument),*)) }
     };
 }
 
-fn opened(minor: Option<u32>, fd: Option<c_int>) -> c_int {
-    let fd = fd.unwrap_or_else(|| fail(libc::ENOSYS));
+/// Opens `path`, or what stands in for it, with `open_file`.
+///
+/// # Safety
+/// `path` is null or a C string.
+unsafe fn open_with(
+    next: &Next,
+    path: *const c_char,
+    open_file: impl FnOnce(*const c_char) -> Option<c_int>,
+) -> c_int {
+    // SAFETY: the path is null or a C string.
+    let (minor, path) = unsafe {
+        if let Some(fd) = next.open_manager(path) {
+            return fd;
+        }
+        next.redirect(path)
+    };
+    let fd = open_file(path).unwrap_or_else(|| fail(libc::ENOSYS));
     if let Some(minor) = minor.filter(|_| fd >= 0) {
         host::opened(fd, minor);
     }
     fd
 }
 
+/// # Safety
+/// `next` names `open` or `open64`, and `path` is null or a C string.
 pub unsafe fn open(next: &Next, path: *const c_char, flags: c_int, mode: c_uint) -> c_int {
-    // SAFETY: the path is the caller's C string.
-    let (minor, path) = unsafe {
-        if let Some(fd) = next.open_manager(path) {
-            return fd;
-        }
-        next.redirect(path)
-    };
-    opened(
-        minor,
-        pass_on!(next as fn(*const c_char, c_int, ...), path, flags, mode),
-    )
+    let open_file = |path| pass_on!(next as fn(*const c_char, c_int, ...), path, flags, mode);
+    // SAFETY: the path is null or a C string.
+    unsafe { open_with(next, path, open_file) }
 }
 
+/// # Safety
+/// `next` names `__open_2` or `__open64_2`, and `path` is null or a C string.
 pub unsafe fn open_checked(next: &Next, path: *const c_char, flags: c_int) -> c_int {
-    // SAFETY: the path is the caller's C string.
-    let (minor, path) = unsafe {
-        if let Some(fd) = next.open_manager(path) {
-            return fd;
-        }
-        next.redirect(path)
-    };
-    opened(
-        minor,
-        pass_on!(next as fn(*const c_char, c_int), path, flags),
-    )
+    let open_file = |path| pass_on!(next as fn(*const c_char, c_int), path, flags);
+    // SAFETY: the path is null or a C string.
+    unsafe { open_with(next, path, open_file) }
 }
 
 /// glibc offers `stat` from 2.33 on, and `__xstat` only before.
+///
+/// # Safety
+/// `path` is null or a C string, and `status` has room for a `struct stat`.
 unsafe fn stat_directly(path: *const c_char, status: *mut c_void) -> c_int {
-    // SAFETY: the arguments are those of `stat`.
+    // SAFETY: the path is null or a C string, and `status` has room for a `struct stat`.
     unsafe { libc::fstatat(libc::AT_FDCWD, path, status.cast(), 0) }
 }
 
+/// # Safety
+/// `next` names `stat` or `stat64`, `path` is null or a C string, and `status` has room for a
+/// `struct stat`.
 pub unsafe fn stat(next: &Next, path: *const c_char, status: *mut c_void) -> c_int {
-    // SAFETY: the path is the caller's C string.
+    // SAFETY: the path is null or a C string.
     let (_, path) = unsafe { next.redirect(path) };
     let result = pass_on!(next as fn(*const c_char, *mut c_void), path, status);
-    // SAFETY: the arguments are the caller's.
+    // SAFETY: the path is null or a C string, and `status` has room for a `struct stat`.
     result.unwrap_or_else(|| unsafe { stat_directly(path, status) })
 }
 
+/// # Safety
+/// `next` names `__xstat` or `__xstat64`, `path` is null or a C string, and `status` has room for a
+/// `struct stat`.
 pub unsafe fn versioned_stat(
     next: &Next,
     version: c_int,
     path: *const c_char,
     status: *mut c_void,
 ) -> c_int {
-    // SAFETY: the path is the caller's C string.
+    // SAFETY: the path is null or a C string.
     let (_, path) = unsafe { next.redirect(path) };
     let result = pass_on!(
         next as fn(c_int, *const c_char, *mut c_void),
@@ -197,13 +217,16 @@ pub unsafe fn versioned_stat(
         path,
         status
     );
-    // SAFETY: the arguments are the caller's.
+    // SAFETY: the path is null or a C string, and `status` has room for a `struct stat`.
     result.unwrap_or_else(|| unsafe { stat_directly(path, status) })
 }
 
 /// librdmacm insists that an event channel is a character device.
+///
+/// # Safety
+/// `status` has room for a `struct stat`.
 pub unsafe fn fstat(_: &Next, fd: c_int, status: *mut c_void) -> c_int {
-    // SAFETY: the arguments are the caller's.
+    // SAFETY: `status` has room for a `struct stat`.
     unsafe {
         match fd {
             ..0 => fail(libc::EBADF),
@@ -213,19 +236,24 @@ pub unsafe fn fstat(_: &Next, fd: c_int, status: *mut c_void) -> c_int {
     }
 }
 
+/// # Safety
+/// `status` has room for a `struct stat`.
 pub unsafe fn versioned_fstat(
     next: &Next,
     _version: c_int,
     fd: c_int,
     status: *mut c_void,
 ) -> c_int {
-    // SAFETY: the arguments are the caller's.
+    // SAFETY: `status` has room for a `struct stat`.
     unsafe { fstat(next, fd, status) }
 }
 
+/// # Safety
+/// `next` names `write`, and `bytes` has `len` bytes. On an event channel they are a command, whose
+/// addresses are valid.
 pub unsafe fn write(next: &Next, fd: c_int, bytes: *const c_void, len: usize) -> isize {
     if bytes.is_null() || !host::is_manager(fd) {
-        // SAFETY: the type is that of `write`, and the arguments are its caller's.
+        // SAFETY: `next` names `write`, which has this type, and `bytes` has `len` bytes.
         let written = unsafe {
             (next.get::<unsafe extern "C" fn(c_int, *const c_void, usize) -> isize>())
                 .map(|next| next(fd, bytes, len))
@@ -255,12 +283,16 @@ pub unsafe fn write(next: &Next, fd: c_int, bytes: *const c_void, len: usize) ->
     }
 }
 
+/// # Safety
+/// `next` names `access`, and `path` is null or a C string.
 pub unsafe fn access(next: &Next, path: *const c_char, mode: c_int) -> c_int {
-    // SAFETY: the path is the caller's C string.
+    // SAFETY: the path is null or a C string.
     let (_, path) = unsafe { next.redirect(path) };
     pass_on!(next as fn(*const c_char, c_int), path, mode).unwrap_or_else(|| fail(libc::ENOSYS))
 }
 
+/// # Safety
+/// `next` names `ioctl`, and `argument` is what `request` takes.
 pub unsafe fn ioctl(next: &Next, fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
     // Callers may have widened the request from a signed int.
     if request as u32 == super::ioctl::REQUEST && host::watches(fd) {
@@ -276,6 +308,8 @@ pub unsafe fn ioctl(next: &Next, fd: c_int, request: c_ulong, argument: *mut c_v
         .unwrap_or_else(|| fail(libc::ENOSYS))
 }
 
+/// # Safety
+/// `next` names `close`, and nothing else owns `fd`.
 pub unsafe fn close(next: &Next, fd: c_int) -> c_int {
     if host::watches(fd) {
         host::closing(fd);
@@ -283,6 +317,8 @@ pub unsafe fn close(next: &Next, fd: c_int) -> c_int {
     pass_on!(next as fn(c_int), fd).unwrap_or_else(|| fail(libc::ENOSYS))
 }
 
+/// # Safety
+/// `next` names `socket`.
 pub unsafe fn socket(next: &Next, domain: c_int, kind: c_int, protocol: c_int) -> c_int {
     // If RDMA netlink answers, libibverbs never looks at sysfs.
     if (domain, protocol) == (libc::AF_NETLINK, libc::NETLINK_RDMA) && next.is_active() {

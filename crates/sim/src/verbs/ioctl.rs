@@ -80,7 +80,7 @@ impl Call {
 
     /// The object and the method.
     pub fn method(&self) -> (u32, u32) {
-        // SAFETY: `new`'s caller vouched for the header.
+        // SAFETY: the header is valid for as long as the call lasts, as `new` requires.
         unsafe {
             (
                 (*self.header).object_id.into(),

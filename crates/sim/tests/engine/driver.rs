@@ -21,7 +21,7 @@ pub fn poke(address: usize, bytes: &[u8]) {
 }
 
 pub fn peek(address: usize, len: usize) -> Vec<u8> {
-    // SAFETY: as in `poke`.
+    // SAFETY: the tests pass addresses inside the rings and records of a live sim.
     unsafe { std::slice::from_raw_parts(address as *const u8, len) }.to_vec()
 }
 
