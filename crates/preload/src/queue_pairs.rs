@@ -74,6 +74,10 @@ pub unsafe fn create(
         else {
             return real();
         };
+        if obstacle.is_none() {
+            // It asks the kernel, so it must not be left to an attach under the lock.
+            let _met_again_by_attach = context::prepare(context);
+        }
         let ours = || create::create(context, request, mlx5);
         let created = if obstacle.is_none() && !in_thread_domain {
             create_for_ringbell(request, ours)

@@ -26,7 +26,7 @@ unsafe fn watch_cq(
                 exposed: false,
                 closing: None,
             };
-            cq::defer(cq);
+            cq::defer(cq, single_threaded);
             device.cqs.insert(cq, record);
         });
     }
@@ -40,9 +40,7 @@ pub unsafe fn watch_extended_cq(
     request: &ibv_cq_init_attr_ex,
     obstacle: Option<&'static str>,
 ) -> *mut ibv_cq_ex {
-    let has = |field| request.comp_mask & field != 0;
-    let single_threaded =
-        has(IBV_CQ_INIT_ATTR_MASK_FLAGS) && request.flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0;
+    let single_threaded = cq::is_single_threaded(request);
     // SAFETY: an extended CQ starts with a plain one.
     unsafe { watch_cq(cq.cast(), single_threaded, obstacle) }.cast()
 }

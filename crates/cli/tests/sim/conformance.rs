@@ -260,6 +260,7 @@ cases! {
     a_batch_survives_a_move_from_rts_to_rts;
     a_resize_waits_for_a_poll_that_makes_a_first_post;
     a_reset_waits_for_a_poll_of_libmlx5_that_posts;
+    a_cq_of_one_thread_lets_a_qp_go_in_the_middle_of_a_poll;
     receives_keep_their_lock_when_libmlx5_has_their_cq;
 
     closing_a_qp_touches_no_buffer;

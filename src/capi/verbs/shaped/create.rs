@@ -34,11 +34,11 @@ fn unsupported<T>() -> *mut T {
 
 /// # Safety
 /// The CQ is null or new.
-unsafe fn deferred(cq: *mut ibv_cq) -> *mut ibv_cq {
+unsafe fn deferred(cq: *mut ibv_cq, single_threaded: bool) -> *mut ibv_cq {
     // SAFETY: nothing else uses the CQ yet, and its context has been taken if it is ours.
     unsafe {
         if !cq.is_null() && is_ours((*cq).context) {
-            cq::defer(cq);
+            cq::defer(cq, single_threaded);
         }
     }
     cq
@@ -59,7 +59,10 @@ pub unsafe extern "C" fn ringbell_ibv_create_cq(
             channel => *mut ibv_comp_channel, vector => c_int
         ) -> *mut ibv_cq);
         api().map_or_else(null_for, |api| {
-            deferred(api.ibv_create_cq(context, entries, user, channel, vector))
+            deferred(
+                api.ibv_create_cq(context, entries, user, channel, vector),
+                false,
+            )
         })
     }
 }
@@ -73,7 +76,11 @@ pub unsafe extern "C" fn ringbell_ibv_create_cq_ex(
     unsafe {
         let create = (*extended(context)).create_cq_ex;
         create.map_or_else(unsupported, |create| {
-            deferred(create(context, request).cast()).cast()
+            deferred(
+                create(context, request).cast(),
+                cq::is_single_threaded(&*request),
+            )
+            .cast()
         })
     }
 }

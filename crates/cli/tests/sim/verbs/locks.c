@@ -176,3 +176,22 @@ void receives_keep_their_lock_when_libmlx5_has_their_cq(void)
 	pthread_join(other, NULL);
 	EQUAL(posters, 1);
 }
+
+void a_cq_of_one_thread_lets_a_qp_go_in_the_middle_of_a_poll(void)
+{
+	struct end end = open_device("mlx5_0", 1);
+	struct ibv_cq_init_attr_ex init = {.cqe = 15, .comp_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS, .flags = IBV_CREATE_CQ_ATTR_SINGLE_THREADED};
+	struct ibv_cq_ex *cq = ibv_create_cq_ex(end.context, &init);
+	end.cq = ibv_cq_ex_to_cq(cq);
+	struct end going = end;
+	add_qp_receiving_on(&going, end.cq);
+	add_qp_receiving_on(&end, end.cq);
+	post(&end, IBV_WR_RDMA_WRITE, 9, card_of(&end), 0);
+	while (ibv_start_poll(cq, &(struct ibv_poll_cq_attr){0}))
+		;
+	EQUAL(cq->wr_id, 9);
+	/* libmlx5 takes the CQ's lock here, but not in `ibv_start_poll`. */
+	EQUAL(ibv_destroy_qp(going.qp), 0);
+	EQUAL(ibv_next_poll(cq), ENOENT);
+	ibv_end_poll(cq);
+}
