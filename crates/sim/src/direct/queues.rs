@@ -316,11 +316,6 @@ impl Sim {
         Ok(())
     }
 
-    /// Destroys an SRQ that no QP uses.
-    pub fn destroy_srq(&self, srqn: u32) -> Result<()> {
-        self.lock().engine.destroy_srq(srqn)
-    }
-
     /// A queue pair in the INIT state, its rings full of junk.
     pub fn create_qp(&self, config: QpConfig) -> Result<Qp> {
         let QpConfig {
