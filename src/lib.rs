@@ -41,16 +41,16 @@ mod clock;
 #[allow(unsafe_code)]
 pub mod cuda;
 mod error;
+#[cfg(feature = "ibv-compat")]
+#[allow(unsafe_code)]
+#[doc(hidden)]
+pub mod ibv_compat;
 mod mlx5;
 mod more;
 #[allow(unsafe_code)]
 mod queue;
 #[allow(unsafe_code)]
 mod region;
-#[cfg(feature = "shaped")]
-#[allow(unsafe_code)]
-#[doc(hidden)]
-pub mod shaped;
 mod storage;
 #[cfg(feature = "verbs")]
 #[allow(unsafe_code)]

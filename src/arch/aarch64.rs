@@ -55,7 +55,7 @@ impl Segment {
     ///
     /// # Safety
     /// That segment is readable.
-    #[cfg(feature = "shaped")]
+    #[cfg(feature = "ibv-compat")]
     #[inline(always)]
     pub(crate) unsafe fn read_by_words<const NTH: usize>(from: *const Self) -> Self {
         let first = from.wrapping_add(NTH).cast::<u64>();

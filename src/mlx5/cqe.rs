@@ -46,7 +46,7 @@ pub(crate) struct Cqe {
     pub checks: u8,
     _unused_29: [u8; 3],
     /// The low 24 bits are the queue's user index, or under CQE version 0 the SRQ's number.
-    #[cfg_attr(not(any(feature = "shaped", feature = "xrc")), allow(dead_code))]
+    #[cfg_attr(not(any(feature = "ibv-compat", feature = "xrc")), allow(dead_code))]
     user_index: [u8; 4],
     /// The immediate, or the key that was invalidated.
     pub immediate: [u8; 4],
@@ -81,7 +81,7 @@ impl Cqe {
         &DECOYS[usize::from(owner != 0)]
     }
 
-    #[cfg(any(feature = "shaped", feature = "xrc"))]
+    #[cfg(any(feature = "ibv-compat", feature = "xrc"))]
     #[inline(always)]
     pub fn user_index(&self) -> u32 {
         u32::from_be_bytes(self.user_index) & super::MASK_24

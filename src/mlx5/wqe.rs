@@ -20,7 +20,7 @@ pub(crate) mod opcode {
     pub const WRITE_IMMEDIATE: u8 = 0x09;
     pub const SEND: u8 = 0x0a;
     pub const SEND_IMMEDIATE: u8 = 0x0b;
-    #[cfg(feature = "shaped")]
+    #[cfg(feature = "ibv-compat")]
     pub const TSO: u8 = 0x0e;
     pub const READ: u8 = 0x10;
     pub const COMPARE_SWAP: u8 = 0x11;
@@ -86,7 +86,7 @@ impl Control {
 }
 
 /// A control segment's first word, for a WQE of another size.
-#[cfg(feature = "shaped")]
+#[cfg(feature = "ibv-compat")]
 #[inline(always)]
 pub(crate) const fn with_size(low: u64, segments: u32) -> u64 {
     low << 8 >> 8 | (segments as u64) << 56

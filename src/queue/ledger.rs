@@ -41,7 +41,7 @@ impl Position {
     }
 
     /// Undoes [`after`](Self::after).
-    #[cfg(feature = "shaped")]
+    #[cfg(feature = "ibv-compat")]
     #[inline(always)]
     pub fn before(self, entries: u32) -> Self {
         Self(self.0.wrapping_sub(1 << 32 | u64::from(entries)))

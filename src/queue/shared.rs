@@ -254,14 +254,14 @@ impl<'a> SharedReceiveQueue<'a> {
     }
 
     /// The entry that the next post fills.
-    #[cfg(feature = "shaped")]
+    #[cfg(feature = "ibv-compat")]
     pub(crate) fn next_entry(&self) -> u32 {
         entry_of(self.ledger, self.posted as u32)
     }
 
     /// Keeps the last `count` entries of a new ring with `several_cqs` out of use, until
     /// [`repost`](Self::repost) brings them in. The others must exceed the depth.
-    #[cfg(feature = "shaped")]
+    #[cfg(feature = "ibv-compat")]
     pub(crate) fn set_aside(&mut self, count: u32) {
         let entries = self.wqes.mask + 1;
         for entry in entries - count..entries {
@@ -279,7 +279,7 @@ impl<'a> SharedReceiveQueue<'a> {
     /// # Safety
     /// The caller polled a CQE for `entry`, which has not been retired. `stand_in` is that entry, or
     /// one that is out of use.
-    #[cfg(feature = "shaped")]
+    #[cfg(feature = "ibv-compat")]
     pub(crate) unsafe fn repost(&mut self, entry: u32, stand_in: u32) {
         let slot = self.ledger.slot(entry);
         let (id, from) = (slot.id.load(Relaxed), self.wqes.entry(entry));

@@ -8,7 +8,7 @@
 mod rig;
 
 mod completions;
-#[cfg(feature = "shaped")]
+#[cfg(feature = "ibv-compat")]
 mod page_faults;
 mod receives;
 mod sends;

@@ -1,4 +1,4 @@
-//! A page fault on an SRQ: libmlx5 hides it and posts the receive again, as do the verbs-shaped calls.
+//! A page fault on an SRQ: libmlx5 hides it and posts the receive again, as does `ibv_compat`.
 
 use ringbell::RC;
 use ringbell::verbs::sys::*;
@@ -56,13 +56,13 @@ impl Nic {
 
 #[test]
 fn a_receive_that_met_a_page_fault_is_posted_again_unreported() {
-    for is_shaped in [false, true] {
+    for is_attached in [false, true] {
         let mut setup = Setup::nth::<RC>(8, &mut seeded());
         (setup.limits.max_recv_wr, setup.limits.max_recv_sge) = (7, 3);
-        println!("shaped: {is_shaped}");
+        println!("attached: {is_attached}");
         let stock = Stock::new::<RC>(&setup);
-        if is_shaped {
-            stock.shape_receives();
+        if is_attached {
+            stock.attach_receives();
         }
         let mut nic = Nic { stock, next: 0 };
         for round in 1..=20_u8 {
@@ -87,13 +87,13 @@ fn a_receive_that_met_a_page_fault_is_posted_again_unreported() {
 /// The kernel reads the entry to find its pages, at some time after the CQE.
 #[test]
 fn an_entry_that_met_a_page_fault_waits_before_it_is_written_again() {
-    for is_shaped in [false, true] {
+    for is_attached in [false, true] {
         let mut setup = Setup::nth::<RC>(8, &mut seeded());
         (setup.limits.max_recv_wr, setup.limits.max_recv_sge) = (7, 1);
-        println!("shaped: {is_shaped}");
+        println!("attached: {is_attached}");
         let stock = Stock::new::<RC>(&setup);
-        if is_shaped {
-            stock.shape_receives();
+        if is_attached {
+            stock.attach_receives();
         }
         let (mut nic, mut faulted) = (Nic { stock, next: 0 }, Vec::new());
         let mut ring = nic.stock.srq.unwrap().ring;

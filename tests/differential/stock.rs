@@ -256,14 +256,14 @@ impl Stock {
         }
     }
 
-    /// Has the verbs-shaped calls serve the CQ and the SRQ from here on.
-    #[cfg(feature = "shaped")]
-    pub fn shape_receives(&self) {
+    /// Has `ibv_compat` serve the CQ and the SRQ from here on.
+    #[cfg(feature = "ibv-compat")]
+    pub fn attach_receives(&self) {
         let (_, cq, srq) = self.objects();
         // SAFETY: both are live and unused, and this QP alone joins them.
         unsafe {
-            ringbell::shaped::cq::attach(cq, false).unwrap();
-            ringbell::shaped::srq::attach(srq, false, &[(cq, self.qp.qpn)]).unwrap();
+            ringbell::ibv_compat::objects::cq::attach(cq, false).unwrap();
+            ringbell::ibv_compat::objects::srq::attach(srq, false, &[(cq, self.qp.qpn)]).unwrap();
         }
     }
 

@@ -1,7 +1,7 @@
-//! The lock of the verbs-shaped calls.
+//! The lock of `ibv_compat`.
 
 #[allow(dead_code)]
-#[path = "../../src/shaped/lock.rs"]
+#[path = "../../src/ibv_compat/lock.rs"]
 mod real;
 
 /// What the lock is built from.

@@ -1,9 +1,11 @@
 //! Whose a queue is. That is settled at its first post or poll, so that one which the program drives
 //! itself is never touched.
 
-use ringbell::shaped::context::{self, Undecided};
-use ringbell::shaped::qp::Settings;
-use ringbell::shaped::{all_single_threaded, cq, create, qp, srq};
+use ringbell::ibv_compat::all_single_threaded;
+use ringbell::ibv_compat::attach::create;
+use ringbell::ibv_compat::objects::context::{self, Undecided};
+use ringbell::ibv_compat::objects::qp::{self, Settings};
+use ringbell::ibv_compat::objects::{cq, srq};
 use ringbell::verbs::Error;
 use ringbell::verbs::sys::*;
 use std::ffi::c_void;

@@ -1,6 +1,6 @@
 //! Opening and closing devices, and their domains.
 
-use ringbell::shaped::{context, cq, memory};
+use ringbell::ibv_compat::objects::{context, cq, memory};
 use ringbell::verbs::sys::*;
 use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::mem::offset_of;

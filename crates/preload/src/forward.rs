@@ -108,7 +108,7 @@ impl<T> Failure for *mut T {
 }
 
 pub fn refuse<R: Failure>(error: ringbell::verbs::Error) -> R {
-    R::of(ringbell::shaped::errno_of(&error))
+    R::of(ringbell::ibv_compat::errno_of(&error))
 }
 
 /// Exports each function under its version. In its body, the closure that is named between bars calls

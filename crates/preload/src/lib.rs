@@ -1,5 +1,5 @@
 //! The library that `ringbell run` preloads. It watches a program create its verbs objects, and
-//! attaches each to the verbs-shaped calls just before its first post or poll.
+//! attaches each to ringbell's verbs calls just before its first post or poll.
 //!
 //! Every unsafe function keeps the rules of the verbs call that it stands for.
 #![allow(clippy::missing_safety_doc)]

@@ -1,7 +1,9 @@
 //! QPs, from creation to destruction.
 
-use ringbell::shaped::create::{self, create_for_ringbell};
-use ringbell::shaped::{Register, context, cq, memory, qp, transitions, user_index};
+use ringbell::ibv_compat::attach::create::{self, create_for_ringbell};
+use ringbell::ibv_compat::attach::{transitions, user_index};
+use ringbell::ibv_compat::objects::doorbell::Register;
+use ringbell::ibv_compat::objects::{context, cq, memory, qp};
 use ringbell::verbs::Error;
 use ringbell::verbs::sys::*;
 use std::ffi::c_int;

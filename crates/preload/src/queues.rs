@@ -1,6 +1,8 @@
 //! Completion queues, shared receive queues and WQs, from creation to destruction.
 
-use ringbell::shaped::{all_single_threaded, context, cq, srq, user_index};
+use ringbell::ibv_compat::all_single_threaded;
+use ringbell::ibv_compat::attach::user_index;
+use ringbell::ibv_compat::objects::{context, cq, srq};
 use ringbell::verbs::sys::*;
 use std::ffi::{c_int, c_void};
 

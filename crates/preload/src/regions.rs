@@ -1,6 +1,6 @@
 //! Learning at registration which regions the CPU can write.
 
-use ringbell::shaped::{context, memory};
+use ringbell::ibv_compat::objects::{context, memory};
 use ringbell::verbs::sys::*;
 use std::ffi::{c_int, c_uint, c_void};
 

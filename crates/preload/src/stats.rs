@@ -1,6 +1,6 @@
 //! What `--stats` prints. The counts come from ring positions, so no post or poll pays for them.
 
-use ringbell::shaped::{cq, qp, srq};
+use ringbell::ibv_compat::objects::{cq, qp, srq};
 use std::collections::BTreeMap;
 use std::fmt::Write;
 

@@ -3,8 +3,8 @@
 //! No call that can wait is made under the lock. An address may be given out again as soon as its
 //! object has gone, so a record is removed before that, or by its ticket.
 
-use ringbell::shaped::Register;
-use ringbell::shaped::create::Home;
+use ringbell::ibv_compat::attach::create::QpDomain;
+use ringbell::ibv_compat::objects::doorbell::Register;
 use ringbell::verbs::sys::*;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -56,7 +56,7 @@ impl Cq {
 pub struct Qp {
     pub fate: Fate,
     /// Absent if it is in a thread domain of the program's, or needs no register of ringbell's.
-    pub home: Option<Home>,
+    pub home: Option<QpDomain>,
     pub in_thread_domain: bool,
     pub created: (ibv_qp_cap, bool),
     /// Keeps its register from BlueFlame, while libmlx5 rings that too.
@@ -119,7 +119,7 @@ unsafe impl Send for Watched {}
 // SAFETY: a shared one gives only counts, which any thread may read.
 unsafe impl Sync for Watched {}
 
-ringbell::shaped_table! {
+ringbell::fork_safe_table! {
     pub static WATCHED: Watched = Watched {
         devices: BTreeMap::new(),
         totals: Totals::NONE,

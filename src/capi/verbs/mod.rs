@@ -25,7 +25,7 @@ mod events;
 mod extras;
 
 /// cbindgen:ignore
-mod shaped;
+mod ibv_compat;
 
 fn leak<T>(value: T) -> NonNull<T> {
     Box::leak(Box::new(value)).into()

@@ -74,7 +74,7 @@ pub(super) struct Entries {
     /// `next` is a decoy, which sends a poll to its slow path at no cost to the fast one.
     is_diverted: bool,
     /// Null, or where other threads find an index of this lap in 64 bits. It outlives this.
-    #[cfg(feature = "shaped")]
+    #[cfg(feature = "ibv-compat")]
     pub tally: *const core::sync::atomic::AtomicU64,
 }
 
@@ -116,7 +116,7 @@ impl Entries {
             len: ring.entries,
             burst: ring.entries,
             is_diverted: false,
-            #[cfg(feature = "shaped")]
+            #[cfg(feature = "ibv-compat")]
             tally: core::ptr::null(),
         };
         entries.plan_run();
@@ -156,7 +156,7 @@ impl Entries {
     ///
     /// # Safety
     /// The entry is ready, and is not handed back while the result is in use.
-    #[cfg(feature = "shaped")]
+    #[cfg(feature = "ibv-compat")]
     pub unsafe fn whole(&self, index: u32) -> &[u8] {
         arch::after_owner_read();
         // SAFETY: passed on to the caller.
@@ -208,7 +208,7 @@ impl Entries {
     #[cold]
     #[inline(never)]
     fn plan_run(&mut self) {
-        #[cfg(feature = "shaped")]
+        #[cfg(feature = "ibv-compat")]
         // SAFETY: whoever set it keeps it alive.
         if let Some(tally) = unsafe { self.tally.as_ref() } {
             let before = tally.load(Relaxed);

@@ -12,7 +12,7 @@ pub(crate) mod owner;
 mod poll;
 mod retire;
 mod settle;
-#[cfg(feature = "shaped")]
+#[cfg(feature = "ibv-compat")]
 pub(crate) mod verbs_rules;
 #[cfg(feature = "xrc")]
 pub(crate) mod xrc;
@@ -99,7 +99,7 @@ pub struct CompletionQueue<'a> {
     reserved: u32,
     alarm: Alarm,
     ownership: Ownership,
-    #[cfg(feature = "shaped")]
+    #[cfg(feature = "ibv-compat")]
     verbs_rules: Option<verbs_rules::VerbsRules>,
     storage: PhantomData<&'a mut [Storage]>,
 }
@@ -154,7 +154,7 @@ impl<'a> CompletionQueue<'a> {
             reserved: 0,
             alarm,
             ownership: Ownership::none(),
-            #[cfg(feature = "shaped")]
+            #[cfg(feature = "ibv-compat")]
             verbs_rules: None,
             storage: PhantomData,
         }

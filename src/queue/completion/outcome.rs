@@ -43,7 +43,7 @@ impl Completion {
         }
     }
 
-    #[cfg(feature = "shaped")]
+    #[cfg(feature = "ibv-compat")]
     pub(crate) const BLANK: Self = Self {
         id: 0,
         timestamp: [0; 8],
@@ -56,7 +56,7 @@ impl Completion {
         received: false,
     };
 
-    #[cfg(feature = "shaped")]
+    #[cfg(feature = "ibv-compat")]
     #[inline(always)]
     pub(crate) fn of_side(self, received: bool) -> Self {
         Self { received, ..self }

@@ -71,7 +71,7 @@ impl CompletionQueue<'_> {
     }
 
     /// Whether the next entry is not ready. Some that are not fail this quick test.
-    #[cfg(any(feature = "capi", feature = "shaped"))]
+    #[cfg(any(feature = "capi", feature = "ibv-compat"))]
     #[inline(always)]
     pub(crate) fn seems_empty(&self) -> bool {
         !(self.entries.next.tail()).on_lap_of(self.entries.sender.pattern)
@@ -79,7 +79,7 @@ impl CompletionQueue<'_> {
 
     /// Takes the next entry if it is a plain success of the send or receive queue that completed
     /// last, and says whether it was one. It calls nothing, so its caller needs no stack frame.
-    #[cfg(any(feature = "capi", feature = "shaped"))]
+    #[cfg(any(feature = "capi", feature = "ibv-compat"))]
     #[inline(always)]
     pub(crate) fn poll_usual(&mut self, mut deliver: impl FnMut(Completion)) -> bool {
         let entries = &mut self.entries;

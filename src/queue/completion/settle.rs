@@ -80,7 +80,7 @@ impl CompletionQueue<'_> {
         let Some(tail) = self.entries.ready(self.entries.index) else {
             return false;
         };
-        #[cfg(feature = "shaped")]
+        #[cfg(feature = "ibv-compat")]
         if self.stops_at(tail) {
             return false;
         }
@@ -151,7 +151,7 @@ impl CompletionQueue<'_> {
 
     #[inline(always)]
     fn copy_to(&self, buffer: Data, bytes: &[u8], is_open: impl Fn() -> bool) -> bool {
-        #[cfg(feature = "shaped")]
+        #[cfg(feature = "ibv-compat")]
         if let Some(rules) = &self.verbs_rules {
             return rules.null_key == Some(buffer.key)
                 || (rules.copy)(rules.device, buffer.key, buffer.address, bytes);

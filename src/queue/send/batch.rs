@@ -98,7 +98,7 @@ impl<'q, T> Batch<'q, T> {
     }
 
     /// Rings for the one request that has been pushed, with nothing before it waiting.
-    #[cfg(any(feature = "capi", feature = "shaped"))]
+    #[cfg(any(feature = "capi", feature = "ibv-compat"))]
     #[inline(always)]
     pub(super) fn ring_lone(&self) {
         let (start, head) = (self.start, self.head.position);

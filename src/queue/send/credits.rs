@@ -63,7 +63,7 @@ impl Credits {
         self.period_start = head;
     }
 
-    #[cfg(feature = "shaped")]
+    #[cfg(feature = "ibv-compat")]
     pub fn catch_up(&mut self, ledger: Ledger) {
         self.retired = ledger.retired();
     }

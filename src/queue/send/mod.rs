@@ -20,10 +20,10 @@ mod request;
 #[cfg(any(feature = "dc", feature = "xrc"))]
 pub(crate) mod routed;
 mod series;
-#[cfg(feature = "shaped")]
+#[cfg(feature = "ibv-compat")]
 pub(crate) mod stepwise;
 mod together;
-#[cfg(feature = "shaped")]
+#[cfg(feature = "ibv-compat")]
 pub(crate) mod unchecked;
 mod window;
 #[cfg(feature = "xrc")]

@@ -320,7 +320,7 @@ impl Poster {
     }
 
     /// Rings for all that is waiting, of which the last request starts at `last`.
-    #[cfg(any(feature = "capi", feature = "shaped"))]
+    #[cfg(any(feature = "capi", feature = "ibv-compat"))]
     #[inline(never)]
     pub(super) fn ring_from(&self, last: Position, doorbell: &Doorbell) {
         let start = self.ledger.published();

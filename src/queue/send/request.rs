@@ -68,7 +68,7 @@ impl<'b, 'q, T, O: Op, P: Payload> Request<'b, 'q, T, O, P> {
     }
 
     /// Sets the control segment's flags all at once.
-    #[cfg(any(feature = "capi", feature = "shaped"))]
+    #[cfg(any(feature = "capi", feature = "ibv-compat"))]
     #[inline(always)]
     pub(crate) fn flags(mut self, flags: u8) -> Self {
         self.work.flags = flags;

@@ -1,4 +1,4 @@
-//! The verbs behave as their man pages say, on libmlx5 and on ringbell's verbs-shaped calls. Each
+//! The verbs behave as their man pages say, on libmlx5 and on ringbell's verbs calls. Each
 //! case is a C function in `verbs/`.
 
 use crate::rig::{Network, Outcome, Running, launcher, sim};

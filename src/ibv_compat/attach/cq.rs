@@ -1,0 +1,312 @@
+//! Whose a completion queue is: deferring that choice, and attaching, leaving or detaching the queue.
+
+use core::cell::UnsafeCell;
+use core::ffi::c_int;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, Mutex};
+
+use crate::ibv_compat::attach::user_index;
+use crate::ibv_compat::calls::{careful, cq_ex};
+use crate::ibv_compat::lock::Lock;
+use crate::ibv_compat::objects::context::{self, Undecided, call};
+use crate::ibv_compat::objects::cq::{
+    APART, CAREFUL, CAREFUL_APART, Cq, DEFERRED, DEFERRED_WITH_OTHERS, LEFT, Poller, QUICK,
+    deciding, is_attached, mark, place, ring_of, state,
+};
+use crate::ibv_compat::objects::memory;
+use crate::ibv_compat::{all_single_threaded, locked};
+use crate::mlx5::{MASK_24, consumer_record};
+use crate::queue::completion::verbs_rules::VerbsRules;
+use crate::verbs::error::matching;
+use crate::verbs::handle::Lines;
+use crate::verbs::{Error, sys};
+use crate::{AttachError, CompletionQueue, CompletionRing};
+
+/// Whether an extended CQ that is created so takes no lock.
+pub fn is_single_threaded(request: &sys::ibv_cq_init_attr_ex) -> bool {
+    request.comp_mask & sys::IBV_CQ_INIT_ATTR_MASK_FLAGS != 0
+        && request.flags & sys::IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0
+}
+
+/// Why libmlx5 polls a CQ faster, if it does.
+///
+/// # Safety
+/// The CQ is a live one of libmlx5, and is not attached.
+pub unsafe fn obstacle(cq: *mut sys::ibv_cq) -> Option<&'static str> {
+    // SAFETY: libmlx5 makes every CQ an extended one.
+    careful::has_extras(unsafe { &*cq.cast() })
+        .then_some("it reports tag matching, VLANs, flow tags or wall-clock times")
+}
+
+/// Has the first poll of a new CQ decide whose it is. Until then libmlx5 is not polling it, so it can
+/// be attached whatever other threads do.
+///
+/// # Safety
+/// The CQ is a new one of a context that has been taken.
+pub unsafe fn defer(cq: *mut sys::ibv_cq, single_threaded: bool) {
+    let extended = cq.cast::<sys::ibv_cq_ex>();
+    // SAFETY: nothing else uses the CQ yet, and its `status` and `wr_id` mean nothing before a poll.
+    unsafe {
+        (*extended).status = single_threaded.into();
+        (*extended).wr_id = core::mem::transmute::<StartPoll, u64>((*extended).start_poll);
+        (*extended).start_poll = (*extended).start_poll.and(Some(first_start_poll));
+        mark(cq).store(DEFERRED, Release);
+    }
+}
+
+type StartPoll =
+    Option<unsafe extern "C" fn(*mut sys::ibv_cq_ex, *mut sys::ibv_poll_cq_attr) -> c_int>;
+
+/// libmlx5's `start_poll`.
+///
+/// # Safety
+/// The CQ is a live one of libmlx5 and is not attached, and the caller holds [`deciding`].
+unsafe fn stock_start_poll(cq: *mut sys::ibv_cq) -> StartPoll {
+    let extended = cq.cast::<sys::ibv_cq_ex>();
+    // SAFETY: the mark says whether `defer` has put the call away.
+    unsafe {
+        match mark(cq).load(Relaxed) {
+            DEFERRED | DEFERRED_WITH_OTHERS => {
+                core::mem::transmute::<u64, StartPoll>((*extended).wr_id)
+            }
+            _ => (*extended).start_poll,
+        }
+    }
+}
+
+/// # Safety
+/// As for `ibv_start_poll`, on a CQ that was [deferred](defer).
+unsafe extern "C" fn first_start_poll(
+    cq: *mut sys::ibv_cq_ex,
+    attributes: *mut sys::ibv_poll_cq_attr,
+) -> c_int {
+    // SAFETY: the CQ is libmlx5's, and has its lasting calls once no thread is deciding.
+    unsafe {
+        decided(cq.cast());
+        drop(deciding());
+        call!((*cq).start_poll, cq, attributes)
+    }
+}
+
+/// Says that a work queue that libmlx5 drives completes on a CQ.
+///
+/// # Safety
+/// The CQ is null, or a live one of libmlx5.
+pub unsafe fn note_other_queue(cq: *mut sys::ibv_cq) {
+    if !cq.is_null() {
+        // SAFETY: the CQ is libmlx5's.
+        let mark = unsafe { mark(cq) };
+        let _decided = mark.compare_exchange(DEFERRED, DEFERRED_WITH_OTHERS, Relaxed, Relaxed);
+    }
+}
+
+/// Whether a deferred CQ has had [such a queue](note_other_queue).
+///
+/// # Safety
+/// The CQ is a live one of libmlx5.
+pub unsafe fn has_other_queues(cq: *mut sys::ibv_cq) -> bool {
+    // SAFETY: the CQ is libmlx5's.
+    unsafe { mark(cq) }.load(Relaxed) == DEFERRED_WITH_OTHERS
+}
+
+/// The state of a CQ that is about to be used, once its owner is settled.
+///
+/// # Safety
+/// The CQ is a live one of a context that has been taken.
+pub(crate) unsafe fn decided<'c>(cq: *mut sys::ibv_cq) -> Option<&'c Cq> {
+    // SAFETY: the CQ is libmlx5's, and libmlx5 is not polling one that is deferred.
+    unsafe {
+        let mark = mark(cq).load(Acquire);
+        if matches!(mark, DEFERRED | DEFERRED_WITH_OTHERS) {
+            match context::of((*cq).context).decide {
+                Some(decide) => decide(Undecided::Cq(cq)),
+                None if mark == DEFERRED && attach_unless_left(cq) => {}
+                None => leave(cq),
+            }
+        }
+        Cq::of(cq)
+    }
+}
+
+/// Takes over polling, unless that has been done.
+///
+/// # Safety
+/// The CQ is live. Unless it is [deferred](defer), nothing else uses it during the call.
+pub unsafe fn attach(cq: *mut sys::ibv_cq, single_threaded: bool) -> Result<(), Error> {
+    // SAFETY: the CQ keeps its context open, and `take` shows that both are libmlx5's.
+    unsafe {
+        context::take((*cq).context, None)?;
+        context::prepare((*cq).context)?;
+        let _deciding = deciding();
+        attach_now(cq, single_threaded)
+    }
+}
+
+/// Attaches a CQ unless it is better off with libmlx5, and says whether it is attached now.
+///
+/// # Safety
+/// As for [`attach`], and the context has been taken.
+pub unsafe fn attach_unless_left(cq: *mut sys::ibv_cq) -> bool {
+    // SAFETY: the CQ is libmlx5's, and cannot change hands while it is looked at.
+    unsafe {
+        let (is_prepared, _deciding) = (context::prepare((*cq).context).is_ok(), deciding());
+        let mark = mark(cq).load(Relaxed);
+        let single_threaded = matches!(mark, DEFERRED | DEFERRED_WITH_OTHERS)
+            && (*cq.cast::<sys::ibv_cq_ex>()).status != 0;
+        state(cq).is_some()
+            || is_prepared
+                && mark != LEFT
+                && obstacle(cq).is_none()
+                && attach_now(cq, single_threaded || all_single_threaded()).is_ok()
+    }
+}
+
+/// # Safety
+/// As for [`attach`]. The context is prepared, and the caller holds [`deciding`].
+unsafe fn attach_now(cq: *mut sys::ibv_cq, single_threaded: bool) -> Result<(), Error> {
+    // SAFETY: the ring is as libmlx5 described it. The storage and the tally are kept with the core,
+    // and the context outlives its CQ.
+    unsafe {
+        if state(cq).is_some() {
+            return Ok(());
+        }
+        let (context, calls) = (context::of((*cq).context), cq.cast::<sys::ibv_cq_ex>());
+        let ring = ring_of(cq, context.probed().private_index.of(cq).load(Relaxed))?;
+        // Arming goes by the record, which libmlx5 leaves behind in a resize. A program that polls the
+        // ring by itself has it ahead.
+        let recorded = u32::from_be(ring.record.read_volatile());
+        if ring.first_index.wrapping_sub(recorded) & MASK_24 < 1 << 16 {
+            ring.record
+                .write_volatile(consumer_record(ring.first_index));
+        }
+        let rules = VerbsRules {
+            copy: memory::deliver,
+            device: (*cq).context.expose_provenance(),
+            null_key: context.probed().null_key,
+            stopped: false,
+        };
+        let (room, first) = (8, u64::from(ring.first_index));
+        let (storage, tally) = (
+            Lines::new(CompletionRing::lines(room)),
+            Arc::new(first.into()),
+        );
+        let regions = &context.no_regions;
+        let poller = Poller {
+            core: CompletionQueue::resume(
+                &ring,
+                rules,
+                Arc::as_ptr(&tally),
+                regions,
+                storage.lend(),
+            )?,
+            current: Default::default(),
+            storage,
+            room,
+            shadow_cq: None,
+        };
+        let (stock, user_indices) = (
+            sys::ibv_cq_ex {
+                start_poll: stock_start_poll(cq),
+                ..calls.read()
+            },
+            user_index::replace(cq, Default::default()),
+        );
+        let kind = match careful::has_extras(&stock) || !user_indices.is_empty() {
+            _ if stock.read_tm_info.is_some() => CAREFUL_APART,
+            true => CAREFUL,
+            false => QUICK,
+        };
+        let state = Arc::new(Cq {
+            lock: Lock::new(!single_threaded),
+            poller: UnsafeCell::new(poller),
+            arrivals: Mutex::default(),
+            sharers: Mutex::default(),
+            user_indices: user_indices.into(),
+            lent: Mutex::default(),
+            keeps_entries: false.into(),
+            record: ring.record,
+            tally,
+            passed_over: first.into(),
+            by_libmlx5: 0.into(),
+            stock,
+        });
+        if kind == CAREFUL_APART {
+            APART.write().insert(cq.addr(), state);
+            cq_ex::install_readers::<false>(calls);
+        } else {
+            place(cq).write(Arc::into_raw(state));
+            cq_ex::install_readers::<true>(calls);
+        }
+        mark(cq).store(kind, Release);
+        match kind {
+            QUICK => cq_ex::install(calls),
+            _ => careful::install(calls),
+        }
+    }
+    Ok(())
+}
+
+/// Has an attached CQ polled [with care](careful) from now on.
+///
+/// # Safety
+/// The CQ is attached.
+pub(crate) unsafe fn make_careful(cq: *mut sys::ibv_cq) {
+    // SAFETY: the CQ is attached, and a poll may go on through either set of calls.
+    unsafe {
+        let deciding = deciding();
+        if (mark(cq).compare_exchange(QUICK, CAREFUL, Release, Relaxed)).is_ok() {
+            careful::install(cq.cast());
+            drop(deciding);
+            // Another thread may be in the hot loop.
+            let lock = &Cq::in_place(cq).lock;
+            if lock.is_needed() && lock.take_patiently() {
+                lock.release();
+            }
+        }
+    }
+}
+
+/// Leaves a CQ to libmlx5 for good, unless it is attached.
+///
+/// # Safety
+/// The CQ is a live one of a context that has been taken.
+pub unsafe fn leave(cq: *mut sys::ibv_cq) {
+    let _deciding = deciding();
+    // SAFETY: the CQ is libmlx5's, and cannot change hands meanwhile.
+    unsafe {
+        if state(cq).is_none() {
+            (*cq.cast::<sys::ibv_cq_ex>()).start_poll = stock_start_poll(cq);
+            mark(cq).store(LEFT, Release);
+        }
+    }
+}
+
+/// Gives an attached CQ back to libmlx5, with the entries that have not been polled.
+///
+/// # Safety
+/// The CQ is live, and nothing else uses it during the call.
+pub unsafe fn detach(cq: *mut sys::ibv_cq) -> Result<(), Error> {
+    // SAFETY: nothing else uses the CQ, which gets its calls back and gives up its state.
+    unsafe {
+        let kept = is_attached(cq).then(|| Cq::keep(cq)).flatten();
+        let kept = kept.ok_or(AttachError::NotAttached)?;
+        matching(
+            Arc::strong_count(&kept) == 2 && locked(&kept.sharers).is_empty(),
+            "the CQ still has attached QPs: detach or destroy them first",
+        )?;
+        let private = context::of((*cq).context).probed().private_index.of(cq);
+        private.store(kept.poller().core.index(), Relaxed);
+        let deciding = deciding();
+        user_index::replace(cq, core::mem::take(&mut locked(&kept.user_indices)));
+        mark(cq).store(0, Release);
+        let (first, all) = (
+            core::mem::offset_of!(sys::ibv_cq_ex, start_poll),
+            size_of_val(&kept.stock),
+        );
+        let stock = (&raw const kept.stock).cast::<u8>();
+        (cq.cast::<u8>().add(first)).copy_from_nonoverlapping(stock.add(first), all - first);
+        drop(deciding);
+        kept.release(cq);
+    }
+    Ok(())
+}

@@ -1,0 +1,383 @@
+//! The `ibv_wr_*` calls. An operation's call begins a request, and the call that gives its data
+//! ends it.
+
+use core::ffi::{c_int, c_void};
+use core::sync::atomic::Ordering::Release;
+
+use crate::RemoteKey;
+use crate::arch::usually;
+use crate::ibv_compat::attach::transitions::takes_sends;
+use crate::ibv_compat::objects::doorbell::Register;
+use crate::ibv_compat::objects::qp::Qp;
+use crate::ibv_compat::objects::request::{self, Checked, is_usual, list};
+use crate::ibv_compat::objects::sq::Sq;
+use crate::mlx5::wqe::{self, Control, Data, opcode, remote_address};
+use crate::queue::send::stepwise::{Begun, Words};
+use crate::queue::send::unchecked::Head;
+use crate::verbs::sys::*;
+
+/// What the calls since `wr_start` have left, beside the requests.
+pub(crate) struct Draft {
+    /// The first refusal. It makes `wr_complete` take everything back.
+    errno: c_int,
+    /// There is a refusal, or the register needs care: one test then finds both.
+    needs_care: bool,
+    /// A datagram has been begun and not ended. Its address may come before or after its data.
+    lacks_data: bool,
+}
+
+impl Draft {
+    pub fn new(register: &Register) -> Self {
+        Self {
+            errno: 0,
+            needs_care: register.needs_care,
+            lacks_data: false,
+        }
+    }
+}
+
+/// Each call here is made between `wr_start` and its end, so the lock is held and the queue knows
+/// its place.
+#[inline(always)]
+unsafe fn sq<'q>(qp: *mut ibv_qp_ex) -> &'q mut Sq {
+    // SAFETY: only a QP with an attached send queue has these calls.
+    unsafe { Qp::sq_of(qp.cast()).get() }
+}
+
+impl Sq {
+    fn note(&mut self, errno: c_int) {
+        if self.draft.errno == 0 && errno != 0 {
+            (self.draft.errno, self.draft.needs_care) = (errno, true);
+        }
+    }
+
+    /// Ends the request that has been begun, with any data.
+    #[inline(never)]
+    unsafe fn end(&mut self, data: Result<Checked<'_>, c_int>) {
+        // SAFETY: the caller is between `wr_start` and its end.
+        let begun = unsafe { self.queue.begun() };
+        let Begun { id, control, .. } = begun;
+        let [first, second, _] = begun.operands;
+        let errno = match (data, begun.operand_count) {
+            (Err(errno), _) => errno,
+            (Ok(data), 0) => self.push(id, Head(control, []), data),
+            (Ok(data), 1) => self.push(id, Head(control, [first]), data),
+            (Ok(data), 2) => self.push(id, Head(control, [first, second]), data),
+            (Ok(data), _) => self.push(id, Head(control, begun.operands), data),
+        };
+        self.draft.lacks_data = false;
+        self.note(errno);
+        self.queue.find_place();
+    }
+}
+
+/// `immediate` is as the wire has it.
+#[inline(always)]
+unsafe fn begin<const N: usize>(
+    qp: *mut ibv_qp_ex,
+    opcode: u8,
+    immediate: u32,
+    operands: &[Words],
+) {
+    let control = Control {
+        opcode,
+        immediate: u32::from_be(immediate),
+        ..Control::default()
+    };
+    // SAFETY: passed on to the caller.
+    unsafe {
+        let (sq, [low, high]) = (sq(qp), control.encode());
+        let flags = sq.rules.flag_word((*qp).wr_flags);
+        (sq.queue).begin::<N>((*qp).wr_id, [low, high | flags], operands);
+    }
+}
+
+#[inline(always)]
+unsafe fn begin_message<const DATAGRAM: bool>(qp: *mut ibv_qp_ex, opcode: u8, immediate: u32) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        if DATAGRAM {
+            sq(qp).draft.lacks_data = true;
+            begin::<3>(qp, opcode, immediate, &[]);
+        } else {
+            begin::<0>(qp, opcode, immediate, &[]);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn begin_atomic(qp: *mut ibv_qp_ex, opcode: u8, operands: [Words; 2]) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        if !usually(sq(qp).rules.atomics) {
+            sq(qp).note(libc::EOPNOTSUPP);
+        }
+        begin::<2>(qp, opcode, 0, &operands);
+    }
+}
+
+unsafe fn change_key(qp: *mut ibv_qp_ex, change: Result<crate::Binding<'_>, RemoteKey>) {
+    // SAFETY: passed on to the caller.
+    let (sq, id, flags) = unsafe { (sq(qp), (*qp).wr_id, (*qp).wr_flags) };
+    let errno = sq.change_key(id, flags, change);
+    sq.note(errno);
+    sq.queue.find_place();
+}
+
+/// Defines the calls, and `replace_calls` to put them in place of those that a QP has.
+macro_rules! calls {
+    ($(fn $name:ident($qp:ident $(, $argument:ident: $type:ty)*) $(-> $result:ty)? $body:block)*) => {
+        $(unsafe extern "C" fn $name<const DATAGRAM: bool>($qp: *mut ibv_qp_ex $(, $argument: $type)*) $(-> $result)? {
+            // SAFETY: the caller keeps the rules of the verbs call, which include holding the lock.
+            unsafe { $body }
+        })*
+
+        unsafe fn replace_calls<const DATAGRAM: bool>(qp: *mut ibv_qp_ex) {
+            // SAFETY: the caller gives a live QP.
+            unsafe { $((*qp).$name = (*qp).$name.and(Some($name::<DATAGRAM>));)* }
+        }
+    };
+}
+
+calls! {
+    fn wr_send(qp) {
+        begin_message::<DATAGRAM>(qp, opcode::SEND, 0)
+    }
+    fn wr_send_imm(qp, value: u32) {
+        begin_message::<DATAGRAM>(qp, opcode::SEND_IMMEDIATE, value)
+    }
+    fn wr_send_inv(qp, key: u32) {
+        begin_message::<DATAGRAM>(qp, opcode::SEND_INVALIDATE, key.to_be())
+    }
+    fn wr_rdma_write(qp, key: u32, address: u64) {
+        begin::<1>(qp, opcode::WRITE, 0, &[remote_address(address, key)])
+    }
+    fn wr_rdma_write_imm(qp, key: u32, address: u64, value: u32) {
+        begin::<1>(qp, opcode::WRITE_IMMEDIATE, value, &[remote_address(address, key)])
+    }
+    fn wr_rdma_read(qp, key: u32, address: u64) {
+        begin::<1>(qp, opcode::READ, 0, &[remote_address(address, key)])
+    }
+    fn wr_atomic_cmp_swp(qp, key: u32, address: u64, compare: u64, swap: u64) {
+        begin_atomic(qp, opcode::COMPARE_SWAP, [remote_address(address, key), wqe::atomic(swap, compare)])
+    }
+    fn wr_atomic_fetch_add(qp, key: u32, address: u64, addend: u64) {
+        begin_atomic(qp, opcode::FETCH_ADD, [remote_address(address, key), wqe::atomic(addend, 0)])
+    }
+    fn wr_local_inv(qp, key: u32) {
+        change_key(qp, Err(RemoteKey(key)))
+    }
+    fn wr_bind_mw(qp, window: *mut ibv_mw, key: u32, info: *const ibv_mw_bind_info) {
+        match request::binding(window, key, &*info) {
+            // libmlx5 binds only this type here.
+            Ok(binding) => change_key(qp, Ok(crate::Binding { kind: crate::WindowType::Two, ..binding })),
+            Err(errno) => sq(qp).note(errno),
+        }
+    }
+    fn wr_set_ud_addr(qp, handle: *mut ibv_ah, qp_number: u32, key: u32) {
+        let (sq, address) = (sq(qp), request::address(handle, qp_number, key));
+        match sq.draft.lacks_data {
+            true => sq.queue.address(address),
+            false => sq.queue.readdress(address),
+        }
+    }
+    fn wr_set_sge(qp, key: u32, address: u64, len: u32) {
+        let (sq, data) = (sq(qp), Data { len, key, address });
+        let ended = usually(is_usual(len)) && match DATAGRAM {
+            true => sq.draft.lacks_data && sq.queue.end_with_pointer::<2>(data),
+            false => sq.queue.end_with_pointer::<1>(data),
+        };
+        if !ended {
+            set_any_entry::<DATAGRAM>(qp, key, address, len);
+        } else if DATAGRAM {
+            sq.draft.lacks_data = false;
+        }
+    }
+    fn wr_set_sge_list(qp, count: usize, first: *const ibv_sge) {
+        match list(first, count) {
+            _ if count > sq(qp).rules.max_entries => sq(qp).note(libc::ENOMEM),
+            [only] => wr_set_sge::<DATAGRAM>(qp, only.lkey, only.addr, only.length),
+            entries => sq(qp).end(Checked::entries(entries)),
+        }
+    }
+    fn wr_set_inline_data(qp, first: *mut c_void, len: usize) {
+        if !usually(len.wrapping_sub(1) < sq(qp).rules.max_inline) {
+            set_any_bytes::<DATAGRAM>(qp, first, len);
+        } else if DATAGRAM || !sq(qp).queue.end_with_few_bytes(list(first.cast(), len)) {
+            set_bytes::<DATAGRAM>(qp, first, len);
+        }
+    }
+    fn wr_set_inline_data_list(qp, count: usize, first: *const ibv_data_buf) {
+        let (sq, buffers) = (sq(qp), list(first, count));
+        let len = buffers.iter().fold(0, |sum, buffer| buffer.length.saturating_add(sum));
+        let fits = len <= sq.rules.max_inline;
+        sq.end(fits.then_some(Checked::InlineBuffers(buffers, len)).ok_or(libc::ENOMEM));
+    }
+    fn wr_complete(qp) -> c_int {
+        let side = Qp::sq_of(qp.cast());
+        let sq = side.get();
+        let is_done = usually(!sq.draft.needs_care)
+            && usually((*qp).qp_base.state == IBV_QPS_RTS)
+            && sq.queue.ring_if_usual(sq.register.doorbell());
+        if !is_done {
+            return complete_any(qp);
+        }
+        side.lock.release();
+        0
+    }
+    fn wr_abort(qp) {
+        refuse(qp);
+    }
+}
+
+// These are apart, so that the usual calls need no stack frame.
+
+#[inline(never)]
+unsafe extern "C" fn set_any_entry<const DATAGRAM: bool>(
+    qp: *mut ibv_qp_ex,
+    lkey: u32,
+    addr: u64,
+    length: u32,
+) {
+    let entry = ibv_sge { addr, length, lkey };
+    // SAFETY: passed on to the caller.
+    unsafe {
+        if DATAGRAM || !is_usual(length) || !sq(qp).queue.end_at_limit(request::data(&entry)) {
+            sq(qp).end(Checked::entries(&[entry]));
+        }
+    }
+}
+
+/// There are some, and they are within the limit.
+#[inline(never)]
+unsafe extern "C" fn set_bytes<const DATAGRAM: bool>(
+    qp: *mut ibv_qp_ex,
+    first: *mut c_void,
+    len: usize,
+) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        if DATAGRAM {
+            sq(qp).draft.lacks_data = false;
+        }
+        if !(sq(qp).queue).end_with_bytes(core::slice::from_raw_parts(first.cast(), len)) {
+            set_any_bytes::<DATAGRAM>(qp, first, len);
+        }
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn set_any_bytes<const DATAGRAM: bool>(
+    qp: *mut ibv_qp_ex,
+    addr: *mut c_void,
+    length: usize,
+) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        if length.wrapping_sub(1) < sq(qp).rules.max_inline && sq(qp).queue.widen_place() {
+            return set_bytes::<DATAGRAM>(qp, addr, length);
+        }
+        wr_set_inline_data_list::<DATAGRAM>(qp, 1, &ibv_data_buf { addr, length });
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn complete_any(qp: *mut ibv_qp_ex) -> c_int {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        let side = Qp::sq_of(qp.cast());
+        if !(usually(side.get().draft.errno == 0) && usually(takes_sends(qp.cast()))) {
+            return refuse(qp);
+        }
+        side.get().ring::<true>();
+        side.lock.release();
+    }
+    0
+}
+
+/// Takes back all since `wr_start`, and releases the lock.
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn refuse(qp: *mut ibv_qp_ex) -> c_int {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        let side = Qp::sq_of(qp.cast());
+        let sq = side.get();
+        let errno = core::mem::replace(&mut sq.draft, Draft::new(&sq.register)).errno;
+        sq.queue.take_back();
+        side.lock.release();
+        if takes_sends(qp.cast()) {
+            errno
+        } else {
+            libc::EINVAL
+        }
+    }
+}
+
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn start_contended<const DATAGRAM: bool>(qp: *mut ibv_qp_ex) {
+    // SAFETY: as for `wr_start`.
+    unsafe {
+        Qp::sq_of(qp.cast()).lock.take();
+        started::<DATAGRAM>(qp);
+    }
+}
+
+/// The lock has just been taken.
+#[inline(always)]
+unsafe fn started<const DATAGRAM: bool>(qp: *mut ibv_qp_ex) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        let queue = &mut sq(qp).queue;
+        // libmlx5 puts its own back whenever the QP's state changes.
+        (*qp).wr_complete = Some(wr_complete::<DATAGRAM>);
+        if !usually(!queue.needs_place()) {
+            queue.find_place();
+        }
+    }
+}
+
+unsafe extern "C" fn wr_start<const DATAGRAM: bool>(qp: *mut ibv_qp_ex) {
+    // SAFETY: only a QP with an attached send queue has this call.
+    unsafe {
+        if !Qp::sq_of(qp.cast()).lock.try_take() {
+            return start_contended::<DATAGRAM>(qp);
+        }
+        started::<DATAGRAM>(qp);
+    }
+}
+
+/// Replaces the `ibv_wr_*` calls that libmlx5 gave the QP, if it gave any.
+pub(crate) unsafe fn install(qp: *mut ibv_qp_ex) {
+    unsafe fn replace_all<const DATAGRAM: bool>(qp: *mut ibv_qp_ex) {
+        // SAFETY: the caller gives a live QP. A thread that sees the first call sees the others.
+        unsafe {
+            replace_calls::<DATAGRAM>(qp);
+            core::sync::atomic::fence(Release);
+            (*qp).wr_start = Some(wr_start::<DATAGRAM>);
+        }
+    }
+    // SAFETY: passed on to the caller.
+    unsafe {
+        match ((*qp).wr_start, (*qp).qp_base.qp_type) {
+            (None, _) => {}
+            (_, IBV_QPT_UD) => replace_all::<true>(qp),
+            _ => replace_all::<false>(qp),
+        }
+    }
+}
+
+/// Puts `wr_complete` back, after libmlx5 has replaced it on a change of state.
+///
+/// # Safety
+/// The QP's send queue is attached.
+pub(crate) unsafe fn restore_complete(qp: *mut ibv_qp_ex) {
+    // SAFETY: libmlx5 makes every QP an extended one.
+    unsafe {
+        (*qp).wr_complete = (*qp).wr_complete.and(Some(match (*qp).qp_base.qp_type {
+            IBV_QPT_UD => wr_complete::<true>,
+            _ => wr_complete::<false>,
+        }));
+    }
+}
