@@ -34,7 +34,7 @@ pub struct Args {
     ///   stall:N[:TIME]     request N and its QP wait, by default for ever
     ///   delay:TIME[:TIME]  each request waits for this time, or a random one in this range
     ///   cut:N[:TIME]       the link goes down at request N, by default for ever
-    ///   move-gid:N         at request N a RoCE port's addresses move to other GID slots
+    ///   move-gid:N         at request N the port's GIDs move to other slots, or to another prefix
     ///   reset:N            the device is reset at request N
     #[arg(long, value_name = "FAULT", verbatim_doc_comment)]
     fault: Vec<Fault>,

@@ -3,7 +3,7 @@
 use crate::direct::Arena;
 use crate::engine::Engine;
 use crate::error::{Result, require};
-use crate::{Config, Event, Fault, LinkLayer, QpSettings, QpState, Status, TraceEvent, Violation};
+use crate::{Config, Event, Fault, QpSettings, QpState, Status, TraceEvent, Violation};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -265,14 +265,12 @@ impl Sim {
     /// Slots 0 to 3 go to 4, 5, 3 and 6, so the IPv4 address's RoCE v1 entry takes the slot of its
     /// v2 entry. The next call moves them back, and leaves 4 to 6 empty. A connected QP keeps the
     /// GID that it has; an address handle sends from whatever its slot now holds.
+    ///
+    /// An InfiniBand port keeps its LID and its slot, and changes between the subnet prefixes
+    /// `fe80::` and `fec0::`. Packets to either reach it.
     pub fn move_gids(&self, device: u8) -> Result<()> {
         self.drive(|engine| {
             engine.check_device(device)?;
-            let link_layer = engine.shared.config.profile.link_layer;
-            require!(
-                link_layer == LinkLayer::Roce,
-                "only the GIDs of a RoCE port move"
-            );
             engine.shared.move_gids(device);
             Ok(())
         })
@@ -280,8 +278,8 @@ impl Sim {
 
     /// Resets a device, and raises [`Event::DeviceFatal`]. Its QPs never complete anything again.
     ///
-    /// A context that was open can only destroy its objects and move QPs to ERR or RESET, which
-    /// flushes nothing. Other commands fail with `ENOLINK`. A new context works.
+    /// A context that was open loses its objects, and each of its commands fails with `EIO`, even one
+    /// that destroys something. A new context works.
     pub fn reset_device(&self, device: u8) -> Result<()> {
         self.drive(|engine| {
             engine.check_device(device)?;

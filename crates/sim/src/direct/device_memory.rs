@@ -8,7 +8,7 @@ use crate::mapping::{memory_file, page_size};
 use rustix::fs::{Stat, fstat, fstatfs};
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-/// What the machine can do with [device memory](Sim::device_memory), and with a real GPU's.
+/// What the machine's kernel offers, mostly for [device memory](Sim::device_memory) and a real GPU's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Platform {
     /// `ibv_reg_dmabuf_mr` works, as it does by default.
@@ -18,6 +18,8 @@ pub struct Platform {
     /// Writes land only at a [flush](Sim::flush_device_writes), or when the NIC reads device
     /// memory. Their completions come at once. Off by default.
     pub hold_writes: bool,
+    /// DevX answers the query of capabilities, as it does by default. Nothing else gives DC's limits.
+    pub capability_query: bool,
 }
 
 impl Default for Platform {
@@ -26,6 +28,7 @@ impl Default for Platform {
             dma_buf: true,
             peer_memory: true,
             hold_writes: false,
+            capability_query: true,
         }
     }
 }

@@ -1,8 +1,8 @@
 //! What changes about one device while it runs: its link, its GID table and its health.
 
 use super::{Engine, Event, Shared};
+use crate::QpState;
 use crate::wire::address::{GidEntry, GidTable, Port};
-use crate::{LinkLayer, QpState};
 
 /// Shows a GID table to programs.
 pub(crate) type GidPublisher = Box<dyn Fn(&GidTable) + Send>;
@@ -68,12 +68,9 @@ impl Shared {
         }
     }
 
-    /// Switches between the two layouts of a RoCE port's table.
+    /// Switches between the two layouts of a port's table.
     pub fn move_gids(&mut self, device: u8) {
         let port = self.port(device);
-        if port.link_layer != LinkLayer::Roce {
-            return;
-        }
         let adapter = self.adapter(device);
         adapter.gids_moved ^= true;
         adapter.gids = port.gids(adapter.gids_moved);

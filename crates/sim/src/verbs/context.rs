@@ -163,19 +163,20 @@ impl Context {
         let sim = self.node.sim.clone();
         let state = &mut *sim.lock();
         let was_reset = state.engine.shared.adapter(self.node.device).resets != self.resets_at_open;
-        let handler = match was_reset {
-            true => super::commands::after_reset::handler(call, handler),
-            false => handler,
+        let mut command = Command {
+            context: self,
+            engine: &mut state.engine,
+            arena: &state.arena,
+            channels,
         };
-        let result = handler(
-            &mut Command {
-                context: self,
-                engine: &mut state.engine,
-                arena: &state.arena,
-                channels,
-            },
-            call,
-        );
+        // Linux's recovery removes the device from each open context (`uverbs_destroy_ufile_hw`).
+        let result = if was_reset {
+            command.destroy_all();
+            let cause = "the device has been reset; close it and open it again";
+            Err(Error::new(libc::EIO, cause))
+        } else {
+            handler(&mut command, call)
+        };
         match &result {
             Err(error) if error.is_probe() => state
                 .engine
@@ -193,7 +194,7 @@ impl Context {
     }
 }
 
-/// Closing the device destroys what the program left behind, users before what they use.
+/// Closing the device destroys what the program left behind.
 impl Drop for Context {
     fn drop(&mut self) {
         let sim = self.node.sim.clone();
@@ -204,20 +205,12 @@ impl Drop for Context {
             .report
             .listeners
             .remove(&(Subject::Port(self.node.device), self.fd));
-        let mut handles: Vec<_> = self
-            .objects
-            .iter()
-            .map(|(handle, object)| (object.teardown_order(), *handle))
-            .collect();
-        handles.sort_unstable();
         let mut command = Command {
             context: self,
             engine: &mut state.engine,
             arena: &state.arena,
             channels: &mut Channels::new(),
         };
-        for (_, handle) in handles {
-            let _ = command.destroy(handle);
-        }
+        command.destroy_all();
     }
 }

@@ -44,6 +44,11 @@ impl Port {
         (0xfe80 << 112 | u128::from(self.guid())).to_be_bytes()
     }
 
+    /// An InfiniBand port's GID once its subnet has another prefix.
+    fn site_local(self) -> Gid {
+        (0xfec0 << 112 | u128::from(self.guid())).to_be_bytes()
+    }
+
     pub fn ipv4(self) -> Gid {
         (0xffff_c000_0201 + u128::from(self.device)).to_be_bytes()
     }
@@ -58,9 +63,13 @@ impl Port {
             (LinkLayer::Roce, false) => &[0, 1, 2, 3],
             (LinkLayer::Roce, true) => &[4, 5, 3, 6],
         };
+        let first = match (self.link_layer, moved) {
+            (LinkLayer::InfiniBand, true) => self.site_local(),
+            _ => self.link_local(),
+        };
         for (nth, &slot) in slots.iter().enumerate() {
             table[slot] = Some(GidEntry {
-                gid: [self.link_local(), self.ipv4()][nth / 2],
+                gid: [first, self.ipv4()][nth / 2],
                 roce_v2: nth % 2 == 1,
             });
         }
@@ -71,7 +80,10 @@ impl Port {
     pub fn is_end_of(self, path: &Path) -> bool {
         let is_link_local = path.gid == self.link_local();
         match self.link_layer {
-            LinkLayer::InfiniBand => path.lid == self.lid() && (!path.global || is_link_local),
+            LinkLayer::InfiniBand => {
+                path.lid == self.lid()
+                    && (!path.global || is_link_local || path.gid == self.site_local())
+            }
             LinkLayer::Roce => is_link_local || path.gid == self.ipv4(),
         }
     }

@@ -87,7 +87,7 @@ fn an_srq_tells_of_its_limit_and_a_destroyed_qp_takes_its_events_along() {
 }
 
 #[test]
-fn after_a_reset_nothing_completes_and_only_teardown_works() {
+fn after_a_reset_nothing_completes_and_the_kernel_has_released_everything() {
     for by_fault in [false, true] {
         let machine = Machine::new(Profile {
             devices: 2,
@@ -110,7 +110,8 @@ fn after_a_reset_nothing_completes_and_only_teardown_works() {
             [vec![DEVICE_FATAL], vec![]]
         );
         let [ours, theirs] = &pair.ends;
-        assert_eq!(ours.fail(), Ok(()));
+        assert_eq!(ours.fail(), Err(libc::EIO));
+        assert_eq!(sim.doorbell_pages_used(0), Ok(0));
         theirs.post(
             WRITE,
             pair.regions[1].part(0, 8),
@@ -129,7 +130,7 @@ fn after_a_reset_nothing_completes_and_only_teardown_works() {
             user.end(Kind::Rc).err(),
             user.limits().err(),
         ];
-        assert_eq!(refused, [Some(libc::ENOLINK); 3]);
+        assert_eq!(refused, [Some(libc::EIO); 3]);
 
         let [ours, _] = pair.ends;
         assert_eq!(
@@ -138,7 +139,7 @@ fn after_a_reset_nothing_completes_and_only_teardown_works() {
                 pair.regions[0].deregister(),
                 user.dealloc_pd()
             ],
-            [Ok(()); 3]
+            [Err(libc::EIO); 3]
         );
         assert!(
             User::open(machine.device.name())

@@ -18,7 +18,9 @@ const QP_DEPTHS: usize = 14;
 
 pub(crate) fn query(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
     let [opcode, modifier] = call.read::<[u32; 2]>(INPUT).map(u32::from_be);
-    if (opcode >> 16, modifier & 0xffff) != (QUERY_HCA_CAP, CURRENT_GENERAL_CAPABILITIES) {
+    let is_query =
+        (opcode >> 16, modifier & 0xffff) == (QUERY_HCA_CAP, CURRENT_GENERAL_CAPABILITIES);
+    if !is_query || !command.arena.platform.capability_query {
         return Err(unsupported("DevX"));
     }
     let limits = command.limits();

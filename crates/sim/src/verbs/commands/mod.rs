@@ -1,7 +1,6 @@
 //! The kernel's commands, one module for each kind of object.
 
 pub(super) mod address;
-pub(super) mod after_reset;
 pub(super) mod capabilities;
 pub(super) mod cq;
 pub(super) mod device;
@@ -62,7 +61,7 @@ pub(super) enum Object {
 }
 
 impl Object {
-    pub fn teardown_order(&self) -> u8 {
+    fn teardown_order(&self) -> u8 {
         match self {
             Self::Qp(..) => 0,
             Self::Srq(..) | Self::Window(_) => 1,
@@ -154,6 +153,17 @@ impl Command<'_> {
             .listeners
             .insert((subject, self.context.fd), Box::new(listener));
         subscription
+    }
+
+    /// Destroys every object of the context, users before what they use.
+    pub fn destroy_all(&mut self) {
+        let mut handles: Vec<_> = (self.context.objects.iter())
+            .map(|(handle, object)| (object.teardown_order(), *handle))
+            .collect();
+        handles.sort_unstable();
+        for (_, handle) in handles {
+            let _ = self.destroy(handle);
+        }
     }
 
     /// Destroys an object, unless another one still uses it.
