@@ -48,7 +48,7 @@ pub enum PostError {
     FrameNotHeld,
     /// The process has given its windows every address that it may, and never uses one twice.
     OutOfAddresses,
-    /// The window was closed for good, because a region that it held was dropped.
+    /// The window was closed for good, because it or a region that it held was dropped.
     WindowClosed,
 }
 
@@ -98,7 +98,7 @@ impl PostError {
             }
             Self::OutOfAddresses => "the process has used every address that a window may have",
             Self::WindowClosed => {
-                "the window was closed when a region that it held was dropped: allocate another"
+                "the window, or a region that it held, has been dropped: allocate another"
             }
             Self::FrameTooShort => "an Ethernet frame has at least 14 bytes",
             Self::FrameNotHeld => "the frame is another queue's, or has been released already",

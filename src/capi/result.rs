@@ -71,7 +71,7 @@ pub enum ringbell_result {
     RINGBELL_FRAME_NOT_HELD = 124,
     /// The process has given its windows every address that it may, and never uses one twice.
     RINGBELL_OUT_OF_ADDRESSES = 125,
-    /// The window was closed for good, because a region that it held was released.
+    /// The window was closed for good, because it was destroyed or a region that it held was released.
     RINGBELL_WINDOW_CLOSED = 126,
 
     /// A description breaks one of its rules.

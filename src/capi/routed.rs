@@ -11,19 +11,58 @@ use super::request::*;
 use super::result::ringbell_result::{self, *};
 use super::rq::ringbell_rq;
 use super::sq::ringbell_sq;
+use crate::arch::Segment;
 use crate::mlx5::MASK_24;
 use crate::{DcDestination, RemoteKey, Routed, XrcDestination};
+
+/// A destination that C keeps in a `ringbell_destination`.
+pub(super) trait Packed {
+    fn unpack(packed: &ringbell_destination) -> Self;
+}
+
+impl Packed for XrcDestination {
+    #[inline(always)]
+    fn unpack(packed: &ringbell_destination) -> Self {
+        // SAFETY: any bytes are a destination.
+        *unsafe { inside(packed) }
+    }
+}
+
+/// C's struct has room only for the vector, so `is_shallow` lies in a reserved bit of its second
+/// segment (`mlx5_wqe_av::reserved0`).
+const SHALLOW: u64 = 1;
+
+impl Packed for DcDestination {
+    #[inline(always)]
+    fn unpack(packed: &ringbell_destination) -> Self {
+        let mut vector = *packed.get();
+        let [reserved, rest] = vector.segments[1].words();
+        vector.segments[1] = Segment::new([reserved & !SHALLOW, rest]);
+        let is_shallow = reserved & SHALLOW != 0;
+        Self { vector, is_shallow }
+    }
+}
+
+pub(super) fn pack_dc(destination: DcDestination, packed: &mut MaybeUninit<ringbell_destination>) {
+    let DcDestination {
+        mut vector,
+        is_shallow,
+    } = destination;
+    let [reserved, rest] = vector.segments[1].words();
+    vector.segments[1] = Segment::new([reserved & !SHALLOW | u64::from(is_shallow), rest]);
+    hide(vector, packed);
+}
 
 /// # Safety
 /// As for `dispatch`, and the queue's transport is `T`.
 #[inline(never)]
-pub(super) unsafe fn push<T: Routed>(
+pub(super) unsafe fn push<T: Routed<Destination: Packed>>(
     sq: &mut ringbell_sq,
     request: &ringbell_request,
     data: Data<'_>,
 ) -> Result<(), ringbell_result> {
-    // SAFETY: passed on to the caller. Any bytes are a destination.
-    let to: &T::Destination = unsafe { inside(given(request.destination.as_ref())?) };
+    // SAFETY: the caller vouches for the request's pointers.
+    let to = &T::Destination::unpack(given(unsafe { request.destination.as_ref() })?);
     // SAFETY: passed on to the caller.
     let remote = || unsafe { request.remote() };
     (sq.sender).push::<T, _>(|batch| push_reliable!(batch.to(to), request, data, remote))
@@ -42,7 +81,7 @@ pub unsafe extern "C" fn ringbell_destination_init_dc(
         // SAFETY: the caller vouches for the bytes.
         let vector = *given(unsafe { address_vector.cast::<[u8; 48]>().as_ref() })?;
         require(target <= MASK_24, RINGBELL_BAD_ARGUMENT)?;
-        hide(
+        pack_dc(
             DcDestination::new(vector, target, access_key),
             given(destination)?,
         );

@@ -111,6 +111,11 @@ pub trait Payload: Copy {
         }
     }
 
+    #[inline(always)]
+    fn as_binding(&self) -> Option<&crate::Binding<'_>> {
+        None
+    }
+
     /// Yields as many segments as `measure` counted, given that it counted some.
     fn encode(self, put: impl FnMut(Segment));
 }

@@ -23,12 +23,18 @@ pub enum WindowType {
 pub struct Window {
     key: RemoteKey,
     kind: WindowType,
+    /// Tells it from other windows that have had its key, or is 0.
+    pub(crate) serial: u64,
 }
 
 impl Window {
     /// Wraps a window that the device has allocated, given its key (`ibv_mw::rkey`).
     pub fn new(key: RemoteKey, kind: WindowType) -> Self {
-        Self { key, kind }
+        Self {
+            key,
+            kind,
+            serial: 0,
+        }
     }
 
     /// The key of its latest [`binding`](Self::binding), or before that the one it was made with.
@@ -78,6 +84,7 @@ impl Window {
             old_key,
             key,
             kind: self.kind,
+            serial: self.serial,
             start,
             access: access & (writes | Access::REMOTE_READ),
             memory,
@@ -92,6 +99,8 @@ pub struct Binding<'r> {
     pub(crate) old_key: RemoteKey,
     pub(crate) key: RemoteKey,
     pub(crate) kind: WindowType,
+    #[cfg_attr(not(feature = "verbs"), expect(dead_code))]
+    pub(crate) serial: u64,
     pub(crate) start: u64,
     pub(crate) access: Access,
     pub(crate) memory: Data,

@@ -14,8 +14,9 @@ use crate::capi::boundary::{Growable, Refusal, given, read_options, set_up};
 use crate::capi::clock::ringbell_clock;
 use crate::capi::cq::ringbell_cq;
 use crate::capi::ethernet::ringbell_frame_queue;
-use crate::capi::region::{hide, ringbell_destination, ringbell_region};
+use crate::capi::region::{ringbell_destination, ringbell_region};
 use crate::capi::result::ringbell_result::{self, *};
+use crate::capi::routed::pack_dc;
 use crate::capi::rq::ringbell_rq;
 use crate::capi::window::ringbell_window;
 use crate::verbs::cores::HasCore;
@@ -169,7 +170,7 @@ pub unsafe extern "C" fn ringbell_qp_dc_destination(
                 &"this call needs a DC QP",
             ));
         };
-        hide(
+        pack_dc(
             qp.as_ref()
                 .destination(&target, access_key, &read_path(path)?)?,
             destination,

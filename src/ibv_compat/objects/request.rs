@@ -108,6 +108,7 @@ pub(crate) unsafe fn binding<'b>(
             key: region.map_or(0, |region| region.lkey),
             address: info.addr,
         },
+        serial: 0,
         region: PhantomData,
     })
 }

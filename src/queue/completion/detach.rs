@@ -33,6 +33,7 @@ impl<'a> CompletionQueue<'a> {
             return Err(queue);
         }
         ledger.publish(queue.poster.head);
+        self.extract(qp_number, Side::Send, &mut report);
         self.detach_sender(qp_number, &mut report);
         // SAFETY: the storage was lent for 'a, the poller has let go, and the poster is consumed.
         Ok(unsafe { ledger.into_storage() })
@@ -47,6 +48,7 @@ impl<'a> CompletionQueue<'a> {
         if self.receivers.find(queue.qp_number()) != Some(queue.ledger) {
             return Err(queue);
         }
+        self.extract(queue.qp_number(), Side::Receive, &mut report);
         self.detach_receiver(queue.qp_number(), &mut report);
         // SAFETY: the storage was lent for 'a, the poller has let go, and the poster is consumed.
         Ok(unsafe { queue.ledger.into_storage() })
@@ -64,7 +66,8 @@ impl<'a> CompletionQueue<'a> {
     ) -> Result<(), AttachError> {
         match self.receivers.find(qp_number) {
             Some(ledger) if ledger.header().kind != Kind::Receive => {
-                self.detach_receiver(qp_number, &mut report);
+                self.extract(qp_number, Side::Receive, &mut report);
+                self.unlist_shared(qp_number, None);
                 Ok(())
             }
             _ => Err(AttachError::NotAttached),
@@ -88,7 +91,8 @@ impl<'a> CompletionQueue<'a> {
             return Err(AttachError::NotAttached);
         }
         ledger.publish(queue.poster.head);
-        self.finish_sends(qp_number, ledger, &mut report);
+        self.extract(qp_number, Side::Send, &mut report);
+        abandon_sends(qp_number, ledger, &mut report);
         queue.poster.restart();
         Ok(())
     }
@@ -106,46 +110,37 @@ impl<'a> CompletionQueue<'a> {
         if self.receivers.find(queue.qp_number()) != Some(queue.ledger) {
             return Err(AttachError::NotAttached);
         }
-        self.finish_receives(queue.qp_number(), queue.ledger, &mut report);
+        self.extract(queue.qp_number(), Side::Receive, &mut report);
+        abandon_receives(queue.qp_number(), queue.ledger, &mut report);
         queue.restart();
         Ok(())
     }
 
-    /// Lets go of a QP's send queue, if one is attached. Its poster must have stopped.
+    /// Lets go of a QP's send queue, if one is attached. Its poster must have stopped, and its
+    /// entries been [extracted](Self::extract_all).
     pub(crate) fn detach_sender(&mut self, qp_number: u32, report: &mut dyn FnMut(Outcome)) {
         if let Some(ledger) = self.senders.find(qp_number) {
-            self.finish_sends(qp_number, ledger, report);
+            abandon_sends(qp_number, ledger, report);
             self.senders.remove(qp_number);
             self.unreserve(ledger);
         }
     }
 
-    /// Lets go of a QP's receive queue, its own or a shared one, if one is attached.
+    /// As [`detach_sender`](Self::detach_sender), for a QP's own receive queue.
     pub(crate) fn detach_receiver(&mut self, qp_number: u32, report: &mut dyn FnMut(Outcome)) {
-        let Some(ledger) = self.receivers.find_key(qp_number) else {
-            return;
-        };
-        if ledger.header().kind == Kind::Receive {
-            self.finish_receives(qp_number, ledger, report);
+        if let Some(ledger) = self.receivers.find(qp_number) {
+            abandon_receives(qp_number, ledger, report);
             self.receivers.remove(qp_number);
             self.unreserve(ledger);
-        } else {
-            self.unlist_shared(qp_number, None, report);
         }
     }
 
-    /// Undoes [`list_shared`](Self::list_shared). `is_last` says, if the caller knows, that nothing
-    /// else here uses the queue.
-    pub(crate) fn unlist_shared(
-        &mut self,
-        key: u32,
-        is_last: Option<bool>,
-        report: &mut dyn FnMut(Outcome),
-    ) {
+    /// Undoes [`list_shared`](Self::list_shared), once the key's entries have been extracted.
+    /// `is_last` says, if the caller knows, that nothing else here uses the queue.
+    pub(crate) fn unlist_shared(&mut self, key: u32, is_last: Option<bool>) {
         let Some(ledger) = self.receivers.find_key(key) else {
             return;
         };
-        self.extract(key, Side::Receive, report);
         self.receivers.remove(key);
         if is_last.unwrap_or_else(|| !self.receivers.contains(ledger)) {
             self.unreserve(ledger);
@@ -153,55 +148,42 @@ impl<'a> CompletionQueue<'a> {
         }
     }
 
-    /// Whether an entry is of the queue that is listed under `key`.
+    /// Whether an entry is of a chosen queue.
     ///
     /// # Safety
     /// The entry is ready, and has not been handed back.
-    pub(super) unsafe fn is_of(&self, key: u32, side: Side, entry: EntryRef) -> bool {
-        // SAFETY: passed on to the caller.
+    unsafe fn is_of(&self, chosen: Chosen<'_>, entry: EntryRef) -> bool {
+        // SAFETY: the caller saw the entry ready, and it is not handed back during this call.
         let fields = unsafe { entry.fields() };
-        let named = fields.tail.qp_number() == key;
-        #[cfg(feature = "xrc")]
-        let named = named
-            || super::xrc::key_of(fields.user_index()) == key
-                && self.receivers.find(fields.tail.qp_number()).is_none();
-        named && Side::of(fields.tail) == Ok(side)
+        Side::of(fields.tail).is_ok_and(|side| {
+            let named = chosen(fields.tail.qp_number(), side);
+            #[cfg(feature = "xrc")]
+            let named = named
+                || chosen(super::xrc::key_of(fields.user_index()), side)
+                    && self.receivers.find(fields.tail.qp_number()).is_none();
+            named
+        })
     }
 
-    fn finish_sends(&mut self, qp_number: u32, ledger: Ledger, report: &mut dyn FnMut(Outcome)) {
-        self.extract(qp_number, Side::Send, report);
-        let published = ledger.published();
-        while let index = ledger.retired().index()
-            && index != published.index()
-            && let Some(sent) = ledger.slot(index).sent(index)
-        {
-            let operation = Operation::of_request(control_at(ledger, index));
-            ledger.retire(sent.end);
-            if sent.audience != Audience::Drain {
-                report(abandoned(sent.id, qp_number, operation));
-            }
-        }
-    }
-
-    fn finish_receives(&mut self, qp_number: u32, ledger: Ledger, report: &mut dyn FnMut(Outcome)) {
-        self.extract(qp_number, Side::Receive, report);
-        let published = ledger.published();
-        while let index = ledger.retired().index()
-            && index != published.index()
-        {
-            let id = ledger.slot(index).id.load(Relaxed);
-            receive::retire(ledger, index);
-            report(abandoned(id, qp_number, Operation::Receive));
-        }
-    }
-
-    /// Reports one queue's ready entries, and closes the gaps that they leave among the others.
     pub(super) fn extract(&mut self, key: u32, side: Side, report: &mut dyn FnMut(Outcome)) {
-        // The queue is about to go, and its ledger with it.
+        let is_shared = |ledger: Ledger| ledger.header().kind != Kind::Receive;
+        let shared = side == Side::Receive && self.receivers.find_key(key).is_some_and(is_shared);
+        self.extract_all(&|its, of| (its, of) == (key, side), shared, report);
+    }
+
+    /// Reports the chosen queues' ready entries, and closes the gaps that they leave among the
+    /// others. `shared` says whether any is a shared receive queue.
+    pub(crate) fn extract_all(
+        &mut self,
+        chosen: Chosen<'_>,
+        shared: bool,
+        report: &mut dyn FnMut(Outcome),
+    ) {
+        // The queues are about to go, and their ledgers with them.
         self.entries.forget_recent();
         let (first, mut seen) = (self.entries.index, 0);
-        // A shared queue may be refilled at once, so entries are handed back in a poll's bursts.
-        let burst = self.entries.len() - self.reserved;
+        // A shared queue may be refilled at once, so its entries are handed back in a poll's bursts.
+        let burst = self.entries.len() - if shared { self.reserved } else { 0 };
         let mut settled = 0;
         while seen < self.entries.len()
             && let index = first.wrapping_add(seen)
@@ -209,30 +191,30 @@ impl<'a> CompletionQueue<'a> {
         {
             seen += 1;
             // SAFETY: the entry is ready.
-            if unsafe { self.is_of(key, side, self.entries.at(index)) } {
+            if unsafe { self.is_of(chosen, self.entries.at(index)) } {
                 // SAFETY: the entry is ready, and only those before it have been handed back.
                 let outcome = unsafe { self.settle(self.entries.at(index), tail) };
-                let on_panic = Remove(self, first.wrapping_add(seen), key, side);
+                let on_panic = Remove(self, first.wrapping_add(seen), chosen);
                 outcome.into_iter().for_each(&mut *report);
                 core::mem::forget(on_panic);
                 settled += 1;
                 if settled == burst {
-                    self.remove_before(first.wrapping_add(seen), key, side);
+                    self.remove_before(first.wrapping_add(seen), chosen);
                     settled = 0;
                 }
             }
         }
-        self.remove_before(first.wrapping_add(seen), key, side);
+        self.remove_before(first.wrapping_add(seen), chosen);
     }
 
-    /// Hands back one queue's entries among those before `end`, which are all ready.
-    fn remove_before(&mut self, end: u32, key: u32, side: Side) {
+    /// Hands back the chosen entries among those before `end`, which are all ready.
+    fn remove_before(&mut self, end: u32, chosen: Chosen<'_>) {
         crate::arch::after_owner_read();
         let (first, mut gap) = (self.entries.index, 0);
         for ahead in (0..end.wrapping_sub(first)).rev() {
             let index = first.wrapping_add(ahead);
             // SAFETY: the entry is ready.
-            if unsafe { self.is_of(key, side, self.entries.at(index)) } {
+            if unsafe { self.is_of(chosen, self.entries.at(index)) } {
                 gap += 1;
             } else if gap != 0 {
                 // SAFETY: both are among the ready entries, `gap` apart.
@@ -243,12 +225,40 @@ impl<'a> CompletionQueue<'a> {
     }
 }
 
+/// Picks queues, by the key that each is listed under.
+type Chosen<'c> = &'c dyn Fn(u32, Side) -> bool;
+
 /// Removes the entries that have been settled.
-struct Remove<'q, 'a>(&'q mut CompletionQueue<'a>, u32, u32, Side);
+struct Remove<'q, 'a>(&'q mut CompletionQueue<'a>, u32, Chosen<'q>);
 
 impl Drop for Remove<'_, '_> {
     fn drop(&mut self) {
-        self.0.remove_before(self.1, self.2, self.3);
+        self.0.remove_before(self.1, self.2);
+    }
+}
+
+fn abandon_sends(qp_number: u32, ledger: Ledger, report: &mut dyn FnMut(Outcome)) {
+    let published = ledger.published();
+    while let index = ledger.retired().index()
+        && index != published.index()
+        && let Some(sent) = ledger.slot(index).sent(index)
+    {
+        let operation = Operation::of_request(control_at(ledger, index));
+        ledger.retire(sent.end);
+        if sent.audience != Audience::Drain {
+            report(abandoned(sent.id, qp_number, operation));
+        }
+    }
+}
+
+pub(super) fn abandon_receives(qp_number: u32, ledger: Ledger, report: &mut dyn FnMut(Outcome)) {
+    let published = ledger.published();
+    while let index = ledger.retired().index()
+        && index != published.index()
+    {
+        let id = ledger.slot(index).id.load(Relaxed);
+        receive::retire(ledger, index);
+        report(abandoned(id, qp_number, Operation::Receive));
     }
 }
 

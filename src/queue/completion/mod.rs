@@ -11,7 +11,7 @@ mod outcome;
 pub(crate) mod owner;
 mod poll;
 mod retire;
-mod settle;
+pub(crate) mod settle;
 #[cfg(feature = "ibv-compat")]
 pub(crate) mod verbs_rules;
 #[cfg(feature = "xrc")]

@@ -2,7 +2,7 @@
 //! other threads than the poller's.
 
 use core::ptr::NonNull;
-use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::SeqCst;
 
 use super::{CompletionQueue, Outcome};
@@ -16,18 +16,34 @@ pub(crate) trait Owner {
     fn next_overdue(&self) -> Option<Outcome>;
 }
 
+/// Counts the QPs that have closed and are still attached, so that the others seldom need a look-up.
+#[repr(C)]
+pub(crate) struct Closed {
+    pub all: AtomicU32,
+    /// By the low byte of the key.
+    pub by_key: [AtomicU32; 256],
+}
+
+impl Closed {
+    pub const fn none() -> Self {
+        Self {
+            all: AtomicU32::new(0),
+            by_key: [const { AtomicU32::new(0) }; 256],
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Ownership {
-    /// How many QPs have closed and are still attached.
-    closed: NonNull<AtomicUsize>,
+    closed: NonNull<Closed>,
     owner: Option<NonNull<dyn Owner>>,
 }
 
 impl Ownership {
     pub fn none() -> Self {
-        static ZERO: AtomicUsize = AtomicUsize::new(0);
+        static NONE: Closed = Closed::none();
         Self {
-            closed: NonNull::from(&ZERO),
+            closed: NonNull::from(&NONE),
             owner: None,
         }
     }
@@ -37,16 +53,48 @@ impl Ownership {
         self.owner.map(|owner| unsafe { owner.as_ref() })
     }
 
-    /// Ask within [`copy_in`](crate::RegionTable::copy_in), which a closing QP waits for.
     #[inline(always)]
-    pub fn all_are_open(&self) -> bool {
+    fn closed(&self) -> &Closed {
         // SAFETY: it is the static, or `set_owner` requires it to outlive the queue.
-        unsafe { self.closed.as_ref() }.load(SeqCst) == 0
+        unsafe { self.closed.as_ref() }
     }
 
-    /// As [`all_are_open`](Self::all_are_open), for the QP of one entry.
+    /// A quick test for an entry that names its own QP, as XRC's do not. Ask within
+    /// [`copy_in`](crate::RegionTable::copy_in), which a closing QP waits for.
+    #[inline(always)]
+    pub fn is_surely_open(&self, entry: &Cqe) -> bool {
+        let closed = self.closed();
+        crate::arch::usually(closed.all.load(SeqCst) == 0)
+            || closed.by_key[entry.tail.qp_number() as u8 as usize].load(SeqCst) == 0
+    }
+
+    /// The exact answer, for any entry.
     pub fn is_open(&self, entry: &Cqe) -> bool {
-        self.all_are_open() || !self.owner().is_some_and(|owner| owner.has_closed(entry))
+        self.closed().all.load(SeqCst) == 0
+            || !self.owner().is_some_and(|owner| owner.has_closed(entry))
+    }
+}
+
+/// A receive queue that has been detached, and whose poster may go on.
+#[cfg(feature = "verbs")]
+#[derive(Clone, Copy)]
+pub(crate) struct Leftovers(u32, crate::queue::ledger::Ledger);
+
+#[cfg(feature = "verbs")]
+impl Leftovers {
+    /// Reports each receive that has been posted since.
+    ///
+    /// # Safety
+    /// The queue's storage is live, and nothing else retires its receives.
+    pub unsafe fn abandon(self, report: &mut dyn FnMut(Outcome)) {
+        super::detach::abandon_receives(self.0, self.1, report);
+    }
+}
+
+#[cfg(feature = "verbs")]
+impl crate::ReceiveQueue<'_> {
+    pub(crate) fn leftovers(&self) -> Leftovers {
+        Leftovers(self.qp_number(), self.ledger)
     }
 }
 
@@ -57,7 +105,7 @@ impl CompletionQueue<'_> {
     /// # Safety
     /// Both outlive this queue, and the owner may be used on whichever thread has the queue.
     #[cfg(feature = "verbs")]
-    pub(crate) unsafe fn set_owner(&mut self, owner: &(dyn Owner + 'static), closed: &AtomicUsize) {
+    pub(crate) unsafe fn set_owner(&mut self, owner: &(dyn Owner + 'static), closed: &Closed) {
         self.ownership = Ownership {
             closed: closed.into(),
             owner: Some(owner.into()),

@@ -15,7 +15,7 @@ use crate::{Operation, Status};
 
 /// The work queue of a QP that an entry is about.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Side {
+pub(crate) enum Side {
     Send,
     Receive,
 }
@@ -131,7 +131,8 @@ impl CompletionQueue<'_> {
                 self.entries.next.bytes(0, len as usize),
             )
         };
-        if len > buffer.len || !self.copy_to(buffer, payload, || self.ownership.all_are_open()) {
+        let is_open = || self.ownership.is_surely_open(fields);
+        if len > buffer.len || !self.copy_to(buffer, payload, is_open) {
             return None;
         }
         let id = ledger.slot(index).id.load(Relaxed);

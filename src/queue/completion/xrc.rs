@@ -1,6 +1,7 @@
 //! XRC receive queues. Their entries name whichever target QP the message came through, which may
 //! be another process's, so they are listed among the receivers under their user index instead.
 
+use super::settle::Side;
 use super::{CompletionQueue, Outcome};
 use crate::error::geometry;
 use crate::mlx5::MASK_24;
@@ -47,7 +48,8 @@ impl<'a> CompletionQueue<'a> {
         if user_index > MASK_24 || self.receivers.find_key(key_of(user_index)).is_none() {
             return Err(AttachError::NotAttached);
         }
-        self.detach_receiver(key_of(user_index), &mut report);
+        self.extract(key_of(user_index), Side::Receive, &mut report);
+        self.unlist_shared(key_of(user_index), None);
         Ok(())
     }
 

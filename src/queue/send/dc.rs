@@ -30,7 +30,11 @@ impl Routed for DC {
 
 /// A DC target, ready to be copied into requests.
 #[derive(Clone, Copy)]
-pub struct DcDestination(Destination);
+pub struct DcDestination {
+    pub(crate) vector: Destination,
+    /// The target answers fewer READs and atomics at once than the initiator would send.
+    pub(crate) is_shallow: bool,
+}
 
 impl DcDestination {
     /// Joins an address handle's vector (`*mlx5dv_ah::av`) with a target's number and access key.
@@ -38,7 +42,10 @@ impl DcDestination {
         // A datagram's vector differs only in the key, which is its first word.
         let mut vector = Destination::new(address_vector, target, 0);
         vector.segments[0] = vector.segments[0].or(Segment::new([access_key.to_be(), 0]));
-        Self(vector)
+        Self {
+            vector,
+            is_shallow: false,
+        }
     }
 }
 
@@ -46,13 +53,18 @@ impl Route for DcDestination {
     const SEGMENTS: u32 = 3;
 
     #[inline(always)]
+    fn fences_fetches(&self) -> bool {
+        self.is_shallow
+    }
+
+    #[inline(always)]
     fn encode(&self, put: impl FnMut(Segment)) {
-        self.0.segments.into_iter().for_each(put);
+        self.vector.segments.into_iter().for_each(put);
     }
 }
 
 impl fmt::Debug for DcDestination {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Dc{:?}", self.0)
+        write!(f, "Dc{:?}", self.vector)
     }
 }

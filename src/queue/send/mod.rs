@@ -25,7 +25,7 @@ pub(crate) mod stepwise;
 mod together;
 #[cfg(feature = "ibv-compat")]
 pub(crate) mod unchecked;
-mod window;
+pub(crate) mod window;
 #[cfg(feature = "xrc")]
 pub(crate) mod xrc;
 

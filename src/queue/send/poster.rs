@@ -6,6 +6,7 @@ use super::SendRing;
 use super::credits::{Credits, Signalling};
 use super::encoder::{Encoder, Work, Wrap};
 use super::op::{self, Limits, Operands};
+use super::window::{Posted, Warden};
 use crate::arch::{self, Segment};
 use crate::error::{aligned, geometry};
 use crate::mlx5::wqe::{self, Control, flag, opcode};
@@ -32,6 +33,7 @@ pub(in crate::queue) struct Poster {
     /// What the caller last said. `credits` is ready if this is, and no fence is owed.
     pub(super) ready: bool,
     pub(super) fence_owed: bool,
+    pub(super) warden: Option<core::ptr::NonNull<dyn Warden>>,
 }
 
 // SAFETY: the ring is tied to no thread, and the ledger is shared through atomics.
@@ -126,6 +128,7 @@ impl Poster {
             qp_number: ring.qp_number,
             ready: true,
             fence_owed: false,
+            warden: None,
         })
     }
 
@@ -161,6 +164,11 @@ impl Poster {
         } else {
             (work.flags & flag::SIGNAL != 0).then_some(Audience::Caller)
         };
+        if let Some((binding, warden)) = work.payload.as_binding().zip(self.warden) {
+            let mut push = || (self.push_for(work, asked)).map(|()| Posted(self.ledger, self.head));
+            // SAFETY: `set_warden` requires it to outlive the queue.
+            return unsafe { warden.as_ref() }.post(binding, &mut push);
+        }
         self.push_for(work, asked)
     }
 

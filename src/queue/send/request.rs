@@ -67,11 +67,11 @@ impl<'b, 'q, T, O: Op, P: Payload> Request<'b, 'q, T, O, P> {
         self
     }
 
-    /// Sets the control segment's flags all at once.
+    /// Adds to the control segment's flags.
     #[cfg(any(feature = "capi", feature = "ibv-compat"))]
     #[inline(always)]
     pub(crate) fn flags(mut self, flags: u8) -> Self {
-        self.work.flags = flags;
+        self.work.flags |= flags;
         self
     }
 

@@ -22,6 +22,12 @@ pub trait Routed: Transport {
 pub trait Route {
     const SEGMENTS: u32;
 
+    /// Whether each READ and atomic must wait for the one before.
+    #[inline(always)]
+    fn fences_fetches(&self) -> bool {
+        false
+    }
+
     /// Yields `SEGMENTS` segments.
     fn encode(&self, put: impl FnMut(Segment));
 }
@@ -85,7 +91,11 @@ type Open<'b, 'q, T, O, P> = Request<'b, 'q, T, To<'b, <T as Routed>::Destinatio
 impl<'b, 'q, T: Routed> Addressed<'b, 'q, T> {
     #[inline(always)]
     fn start<O: Op, P: Payload>(self, opcode: u8, operands: O, data: P) -> Open<'b, 'q, T, O, P> {
-        Request::new(self.batch, opcode, To(self.to, operands), data)
+        let request = Request::new(self.batch, opcode, To(self.to, operands), data);
+        match O::DIRECTION == Direction::In && self.to.fences_fetches() {
+            true => request.fence(),
+            false => request,
+        }
     }
 
     /// As [`Batch::send`].

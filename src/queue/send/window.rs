@@ -10,6 +10,7 @@ use super::request::Request;
 use crate::arch::Segment;
 use crate::mlx5::umr::{self, Change};
 use crate::mlx5::wqe::{Control, flag, opcode};
+use crate::queue::ledger::{Ledger, Position};
 use crate::queue::payload::{Direction, Estimate, Payload, PayloadLimits, Size};
 use crate::{Binding, BindsWindows, Connected, Inline, PostError, RemoteKey, Source};
 
@@ -118,8 +119,45 @@ impl Payload for Binding<'_> {
     }
 
     #[inline(always)]
+    fn as_binding(&self) -> Option<&Binding<'_>> {
+        Some(self)
+    }
+
+    #[inline(always)]
     fn encode(self, put: impl FnMut(Segment)) {
         (umr::list(self.memory).into_iter().map(Segment::new)).for_each(put);
+    }
+}
+
+/// The layer that allocates windows, and knows which still exist.
+pub(crate) trait Warden {
+    /// Runs `push`, unless the binding's window has gone.
+    fn post(
+        &self,
+        binding: &Binding<'_>,
+        push: &mut dyn FnMut() -> Result<Posted, PostError>,
+    ) -> Result<(), PostError>;
+}
+
+/// The end of a request in its queue.
+#[cfg_attr(not(feature = "verbs"), expect(dead_code))]
+pub(crate) struct Posted(pub(super) Ledger, pub(super) Position);
+
+#[cfg(feature = "verbs")]
+impl Posted {
+    /// # Safety
+    /// The queue's storage is live.
+    pub unsafe fn is_outstanding(&self) -> bool {
+        (1..=self.0.header().depth).contains(&self.1.requests_since(self.0.retired()))
+    }
+}
+
+#[cfg(feature = "verbs")]
+impl<T, D> crate::SendQueue<'_, T, D> {
+    /// # Safety
+    /// `warden` outlives this queue, and may be used on whichever thread has it.
+    pub(crate) unsafe fn set_warden(&mut self, warden: &(dyn Warden + 'static)) {
+        self.poster.warden = Some(warden.into());
     }
 }
 
