@@ -416,7 +416,7 @@ typedef enum ringbell_result {
   RINGBELL_FRAME_NOT_HELD = 124,
   // The process has given its windows every address that it may, and never uses one twice.
   RINGBELL_OUT_OF_ADDRESSES = 125,
-  // The window was closed for good, because a region that it held was released.
+  // The window was closed for good, because it was destroyed or a region that it held was released.
   RINGBELL_WINDOW_CLOSED = 126,
   // A description breaks one of its rules.
   RINGBELL_BAD_GEOMETRY = 200,
@@ -1073,8 +1073,8 @@ typedef struct ringbell_gpu_info {
 typedef struct ringbell_gpu_region_info {
   // `sizeof` this struct, set by the caller.
   size_t size;
-  // Why dma-buf, which is tried first, did not work. Empty if it did. It lasts as long as the
-  // region.
+  // Why dma-buf was not used, or empty if it was. It is tried first, unless the region has
+  // `RINGBELL_ACCESS_WINDOWS`. The text lasts as long as the region.
   const char *why_not_dma_buf;
   // The GPU's number.
   uint32_t gpu;

@@ -79,8 +79,8 @@ pub extern "C" fn ringbell_window_binding(
             ringbell_window::kind_of(window.kind)?,
         );
         #[cfg(feature = "capi-all")]
-        if let Some(slot) = (region.registered()).and_then(|it| it.device().window_of(core.key())) {
-            slot.bind_to(region.view.registration())?;
+        if let Some(registered) = region.registered() {
+            registered.device().identify(&mut core)?;
         }
         let mut binding = core.binding(&region.view, offset..end, rights)?;
         if access & RINGBELL_ACCESS_ZERO_BASED != 0 {

@@ -22,7 +22,8 @@ pub enum Route {
     DmaBuf,
     /// Through nvidia-peermem.
     PeerMemory {
-        /// Why dma-buf, which is tried first, did not work.
+        /// Why dma-buf was not used. It is tried first, unless the region is for
+        /// [windows](crate::Access::WINDOWS).
         dma_buf: String,
     },
 }

@@ -1,4 +1,4 @@
-//! Registering GPU memory: by dma-buf if possible, and otherwise through nvidia-peermem.
+//! Registering GPU memory: by dma-buf or through nvidia-peermem.
 
 use std::format;
 use std::os::fd::AsFd;
@@ -130,6 +130,17 @@ impl Device {
         len: usize,
         access: Access,
     ) -> Result<(DeviceRegion, Route), Error> {
+        // SAFETY: it is GPU memory, which the caller keeps.
+        let by_peer_memory = || unsafe { self.register_peer_memory(pointer, len, access) };
+        let mut refused = None;
+        if access.contains(Access::WINDOWS) {
+            let dma_buf =
+                "the region was registered for windows, which a dma-buf takes none of".into();
+            match by_peer_memory() {
+                Ok(registered) => return Ok((registered, Route::PeerMemory { dma_buf })),
+                Err(error) => refused = Some(error),
+            }
+        }
         let dma_buf = if home.gpu.supports_dma_buf() {
             let by_dma_buf = home.export(pointer, len).and_then(|(fd, offset)| {
                 Ok(self.register_dma_buf(fd.as_fd(), offset, len, pointer, access)?)
@@ -144,8 +155,7 @@ impl Device {
              CUDA 11.7 or later"
                 .into()
         };
-        // SAFETY: it is GPU memory, which the caller keeps.
-        match unsafe { self.register_peer_memory(pointer, len, access) } {
+        match refused.map_or_else(by_peer_memory, Err) {
             Ok(registered) => Ok((registered, Route::PeerMemory { dma_buf })),
             Err(error @ verbs::Error::ScatterToCqe) => Err(error.into()),
             Err(_) if home.gpu.supports_gpudirect() && !home.rdma_capable => {

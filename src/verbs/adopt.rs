@@ -10,7 +10,8 @@ use super::error::matching;
 use super::handle::{Handle, Lines, expose};
 use super::queue_pair::{QpParts, query};
 use super::registers::Register;
-use super::roster::{Closer, Receives};
+use super::roster::{Closer, Lingering, Receives};
+use super::window::Binder;
 use super::{
     Address, CompletionQueue, Device, DoorbellKind, Error, Path, QueuePair, ReceiveQueue,
     SharedReceiveQueue, sys,
@@ -199,11 +200,16 @@ impl Device {
             ..Default::default()
         };
         let (doorbell, doorbell_kind) = doorbell(rings.bf.reg.cast(), rings.bf.size as usize)?;
+        let send_storage = Arc::new(Lines::new(SendRing::lines(send_ring.blocks)));
         let parts = Arc::new(QpParts {
             handle,
             number: made.qp_num,
-            send_storage: Lines::new(SendRing::lines(send_ring.blocks)),
-            receive_storage: Lines::new(ReceiveRing::lines(receive_ring.entries)),
+            binder: Binder {
+                device: self.clone(),
+                ledger: Arc::downgrade(&send_storage),
+            },
+            send_storage,
+            receive_storage: Arc::new(Lines::new(ReceiveRing::lines(receive_ring.entries))),
             shared: shared.map(|srq| srq.parts.clone()),
             _register: register,
             _counted: self.0.qps.clone(),
@@ -211,10 +217,12 @@ impl Device {
             device: self.clone(),
         });
 
-        // SAFETY: libmlx5 described the rings. `parts` keeps them and the storage, and each handle
+        // SAFETY: libmlx5 described the rings. `parts` keeps them, the storage and the binder, and each handle
         // and completion queue that uses them keeps `parts`.
         let (mut core, receives) = unsafe {
-            let core = (cq.core).attach_send(&send_ring, doorbell, parts.send_storage.lend())?;
+            let mut core =
+                (cq.core).attach_send(&send_ring, doorbell, parts.send_storage.lend())?;
+            core.set_warden(&parts.binder);
             let receiver = receive_cq.as_deref_mut().unwrap_or(cq);
             let receives = match shared {
                 Some(srq) => receiver.attach_shared(parts.number, srq).map(|()| None),
@@ -231,7 +239,10 @@ impl Device {
         let mut closer = Closer::new(self);
         let source = match (shared, &receives) {
             (Some(srq), _) => Receives::Shared(srq.parts.clone()),
-            (None, Some(_)) => Receives::Own,
+            (None, Some(own)) => Receives::Own(Lingering {
+                receives: own.leftovers(),
+                storage: parts.receive_storage.clone(),
+            }),
             (None, None) => Receives::Elsewhere,
         };
         let mut join = |cq: &CompletionQueue, queues| {
@@ -260,6 +271,7 @@ impl Device {
             },
             doorbell_kind,
             path: Path::default(),
+            reads_are_chosen: false,
             _scatters: None,
             parts,
             _closer: closer,

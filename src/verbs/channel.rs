@@ -1,7 +1,7 @@
 //! The descriptor on which one completion queue's events arrive.
 
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 
 use super::error::status;
 use super::handle::Handle;
@@ -44,6 +44,17 @@ impl Channel {
         match io::Error::last_os_error().kind() {
             io::ErrorKind::WouldBlock => Ok(false),
             _ => Err(Error::last("ibv_get_cq_event")),
+        }
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // A queue that could not be destroyed, as after a reset, makes libibverbs keep the channel.
+        if self.handle.destroy().is_err() {
+            // SAFETY: the descriptor is open, and nothing uses it after the handle is given up.
+            unsafe { libc::close(self.fd().as_raw_fd()) };
+            self.handle.disown();
         }
     }
 }

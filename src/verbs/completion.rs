@@ -162,7 +162,7 @@ impl CompletionQueue {
         let core = unsafe {
             let regions = device.0.regions_unbounded();
             let mut core = crate::CompletionQueue::attach(&ring, regions, storage.lend())?;
-            core.set_owner(&*roster, &roster.closed_count);
+            core.set_owner(&*roster, &roster.counts);
             core
         };
         let device = device.clone();
@@ -264,6 +264,7 @@ impl CompletionQueue {
     /// those of a shared receive queue, and the oldest of the rest once 65,536 are waiting.
     pub fn reap(&mut self, mut report: impl FnMut(Outcome)) {
         self.free_closed();
+        self.roster.abandon_late_receives();
         while let Some(outcome) = self.roster.next_outcome() {
             report(outcome);
         }

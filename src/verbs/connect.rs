@@ -143,6 +143,11 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
             if !is_dc || error.errno() != Some(libc::EINVAL) || attributes.max_rd_atomic <= 1 {
                 return Err(error);
             }
+            matching(
+                !self.reads_are_chosen,
+                "the device allows a DC initiator fewer READs in flight: lower `max_reads`, or \
+                 leave it at its default",
+            )?;
             attributes.max_rd_atomic /= 2;
             self.address.max_reads = attributes.max_rd_atomic;
         }

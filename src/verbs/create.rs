@@ -334,7 +334,7 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
         // SAFETY: the QP is new and ours alone, and was created with these limits.
         let (mut qp, receives) =
             unsafe { device.take_over(handle, blueprint, cq, adoption, doorbell) }?;
-        qp.path = shape.path;
+        (qp.path, qp.reads_are_chosen) = (shape.path, shape.max_reads.is_some());
         qp.offer_ece();
         // The NIC never puts a datagram in its CQE.
         qp._scatters = by_default.filter(|_| !T::DATAGRAM);

@@ -2,7 +2,7 @@
 
 use core::borrow::Borrow;
 
-use super::error::{OTHER_DEVICE, in_range, matching};
+use super::error::{OTHER_DEVICE, matching};
 use super::handle::Handle;
 use super::roster::{Closer, Receives};
 use super::{Address, CompletionQueue, Device, Error, Path, QueuePair, SharedReceiveQueue, sys};
@@ -160,6 +160,9 @@ impl<D: Borrow<Doorbell>> QueuePair<DC, D> {
     /// `path` chooses the `traffic_class` and `hop_limit`. Its other fields are the
     /// [initiator's](super::QueuePairBuilder::path), and are refused if they are set to anything
     /// else. A field at its default is the initiator's too.
+    ///
+    /// If the target's `max_reads` is below this QP's, each READ and atomic to it is fenced, so
+    /// that one is in flight at a time. An initiator created with the target's has no such wait.
     pub fn destination(
         &self,
         target: &Address,
@@ -189,14 +192,10 @@ impl<D: Borrow<Doorbell>> QueuePair<DC, D> {
             "a DC initiator and its target need the same MTU: create the one that has the larger \
              with the other's `mtu`",
         )?;
-        let answered = target.max_reads.max(1).into();
-        in_range(
-            "the DC initiator's `max_reads`, for this target,",
-            own.max_reads,
-            0,
-            answered,
-        )?;
         let vector = device.address_vector(route)?;
-        Ok(DcDestination::new(vector, target.qp_number, access_key))
+        Ok(DcDestination {
+            is_shallow: target.max_reads < own.max_reads,
+            ..DcDestination::new(vector, target.qp_number, access_key)
+        })
     }
 }

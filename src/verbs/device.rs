@@ -83,6 +83,18 @@ impl Context {
         (self.limits.atomic_cap != sys::IBV_ATOMIC_NONE).then_some(AtomicOrder::Host)
     }
 
+    /// Whether the kernel has taken the device from this context, as after a reset or an unbind. It
+    /// has then released every object itself, and answers `EIO` to every command.
+    pub fn is_gone(&self) -> bool {
+        // Firmware can answer `EIO` too, and is never asked for a channel.
+        // SAFETY: the context is open, and the channel is ours alone.
+        let channel = unsafe {
+            let channel = self.api.ibv_create_comp_channel(self.handle.raw());
+            Handle::own(channel, self.api.ibv_destroy_comp_channel)
+        };
+        channel.is_none() && std::io::Error::last_os_error().raw_os_error() == Some(libc::EIO)
+    }
+
     /// # Safety
     /// The result is not used after this context drops.
     pub unsafe fn regions_unbounded(&self) -> &'static RegionTable<'static> {
@@ -231,7 +243,7 @@ impl Device {
             pd,
             handle,
         };
-        if !context.handle.is_foreign() {
+        if context.handle.is_owned() {
             context.become_event_reader()?;
         }
         Ok(Self(Arc::new(context)))

@@ -126,7 +126,7 @@ impl State {
     fn keep(&mut self, event: Event) {
         let is_full = self.kept.len() >= MOST_KEPT;
         match (event, self.kept.back_mut()) {
-            (Event::QpLastWqeReached(qp), _) if self.closing.contains_key(&qp) => {
+            (Event::QpLastWqeReached(qp), _) if self.closing.get(&qp) == Some(&false) => {
                 self.closing.insert(qp, true);
             }
             (_, Some(Event::Missed(count))) if is_full => *count = count.saturating_add(1),
@@ -248,6 +248,8 @@ impl Context {
         // Another thread may read the event, and then the descriptor does not wake this one.
         const NAP_MILLISECONDS: i32 = 1;
         let state = || locked(&self.events.state);
+        // Only the event that `fail` causes is ours.
+        self.keep_events();
         state().closing.insert(qp_number, false);
         let (is_due, start) = (fail(), Instant::now());
         while self.keep_events()

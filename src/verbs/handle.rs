@@ -91,15 +91,14 @@ impl<T> Handle<T> {
         self.object.as_ptr()
     }
 
-    pub fn is_foreign(&self) -> bool {
-        self.destroy.is_none()
+    /// Whether the object is ours, and has not been destroyed.
+    pub fn is_owned(&self) -> bool {
+        self.destroy.is_some()
     }
 
-    /// Destroys the object now, and says whether that worked.
-    pub fn close(mut self) -> bool {
-        let closed = self.destroy().is_ok();
+    /// Gives the object up without destroying it.
+    pub fn disown(&mut self) {
         self.destroy = None;
-        closed
     }
 
     /// If this fails, the object is still there. Otherwise the pointer dangles.

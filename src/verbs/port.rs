@@ -235,14 +235,14 @@ impl Context {
         }
     }
 
-    /// The port with its present LID and MTU, or while it is down the last that it had.
+    /// The port with its present LID, prefix and MTU, or while it is down the last that it had.
     pub fn current_port(&self) -> Port {
         let tables = self.tables();
         let now = (tables.attributes().ok()).filter(|now| now.state == sys::IBV_PORT_ACTIVE);
         let mut latest = locked(&self.latest_port);
         if let Some(now) = now {
-            // A new subnet manager may have given the port another prefix too.
-            if now.lid != latest.lid && latest.link_layer == LinkLayer::InfiniBand {
+            // A new subnet manager may have given the port another prefix, and the same LID.
+            if latest.link_layer == LinkLayer::InfiniBand {
                 latest.gid = tables.gid(latest.gid_index).map_or(latest.gid, |it| it.gid);
             }
             (latest.lid, latest.mtu) = (now.lid, mtu_of(&now));

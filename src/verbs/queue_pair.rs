@@ -12,6 +12,7 @@ use super::receive::SrqParts;
 use super::registers::Register;
 use super::roster::Closer;
 use super::scatter::ByDefault;
+use super::window::Binder;
 use super::{Address, Device, DoorbellKind, Error, Path, sys};
 use crate::{Batch, Doorbell, RC, SendQueue, Signalling, Simd, Transport};
 
@@ -54,8 +55,9 @@ impl QpState {
 pub(super) struct QpParts {
     pub handle: Handle<sys::ibv_qp>,
     pub number: u32,
-    pub send_storage: Lines,
-    pub receive_storage: Lines,
+    pub send_storage: Arc<Lines>,
+    pub receive_storage: Arc<Lines>,
+    pub binder: Binder,
     pub shared: Option<Arc<SrqParts>>,
     pub _register: Option<Register>,
     pub _counted: Arc<()>,
@@ -77,19 +79,13 @@ impl QpParts {
 
     /// Fails the QP, and waits until it has completed each receive that it took from its SRQ.
     fn return_shared_receives(&self) {
-        // A QP that had failed already raised its event then, and it may have been read since.
-        let was_running = self
-            .state()
-            .is_ok_and(|state| !matches!(state, QpState::Reset | QpState::Init | QpState::Error));
-        let fail = || {
-            self.modify(
-                "ibv_modify_qp to ERR",
-                sys::IBV_QPS_ERR,
-                Default::default(),
-                0,
-            )
-        };
-        (self.device.0).await_last_wqe(self.number, || fail().is_ok() && was_running);
+        // It has taken none yet, or raised its event when it failed.
+        if let Ok(QpState::Reset | QpState::Init | QpState::Error) = self.state() {
+            return;
+        }
+        let (call, state) = ("ibv_modify_qp to ERR", sys::IBV_QPS_ERR);
+        let fail = || self.modify(call, state, Default::default(), 0).is_ok();
+        self.device.0.await_last_wqe(self.number, fail);
     }
 
     fn state(&self) -> Result<QpState, Error> {
@@ -147,6 +143,8 @@ pub struct QueuePair<T: Transport = RC, D: Borrow<Doorbell> = Doorbell> {
     pub(super) doorbell_kind: DoorbellKind,
     /// What a DC initiator was created with.
     pub(super) path: Path,
+    /// `max_reads` was set, so it may not be lowered.
+    pub(super) reads_are_chosen: bool,
     pub(super) _scatters: Option<ByDefault>,
     pub(super) parts: Arc<QpParts>,
     /// It drops once the NIC has been stopped.

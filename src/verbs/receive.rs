@@ -15,7 +15,8 @@ use crate::{AttachError, PostError, ReceiveBatch, SharedReceiveBatch, SharedRece
 
 /// The receive side of a [`QueuePair`](super::QueuePair), which may be used on another thread.
 ///
-/// Once the QP is dropped, receives posted here never complete.
+/// Once the QP is dropped, each [`reap`](super::CompletionQueue::reap) reports the receives that
+/// have been posted here since as [`Abandoned`](crate::Status::Abandoned).
 pub struct ReceiveQueue {
     pub(super) core: crate::ReceiveQueue<'static>,
     pub(super) _parts: Arc<QpParts>,

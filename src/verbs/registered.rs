@@ -96,17 +96,21 @@ impl Registered {
 
     /// If this fails, the NIC can still reach the memory. After it has worked, it does nothing.
     pub fn deregister(&mut self) -> Result<(), Error> {
-        let Err(refusal) = self.handle.destroy() else {
-            return Ok(());
-        };
-        // ibv_dereg_mr(3) allows a refusal while a window is bound to the region.
-        let may_be_bound = self.registration.access.contains(Access::WINDOWS)
-            && matches!(refusal.raw_os_error(), Some(libc::EBUSY | libc::EINVAL));
-        let retry = || self.handle.destroy().is_ok();
-        if may_be_bound && (self.device.0.windows).close_until(&self.registration, retry) {
+        if !self.handle.is_owned() {
             return Ok(());
         }
-        Err(Error::StillRegistered(refusal))
+        let (device, handle) = (&self.device, &mut self.handle);
+        let result = match self.registration.access.contains(Access::WINDOWS) {
+            true => device.release_from_windows(self.registration.local_key, || handle.destroy()),
+            false => handle.destroy(),
+        };
+        match result {
+            Err(refusal) if refusal.raw_os_error() == Some(libc::EIO) && device.0.is_gone() => {
+                handle.disown();
+                Ok(())
+            }
+            result => result.map_err(Error::StillRegistered),
+        }
     }
 }
 

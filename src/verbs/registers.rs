@@ -118,7 +118,7 @@ impl Register {
             kind => kind,
         };
         let libmlx5_may_copy = self.domain.is_none()
-            && device.0.handle.is_foreign()
+            && !device.0.handle.is_owned()
             && !device.0.registers.shut_up
             && half_bytes != 0;
         if libmlx5_may_copy {

@@ -4,17 +4,18 @@
 //! buffers. The thread that has the completion queue detaches it later, and keeps its outcomes.
 
 use core::sync::atomic::Ordering::SeqCst;
-use core::sync::atomic::{AtomicBool, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicU32};
 use std::boxed::Box;
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex};
 use std::vec::Vec;
 
-use super::handle::locked;
+use super::handle::{Lines, locked};
 use super::receive::SrqParts;
 use super::{Device, SharedReceiveQueue};
 use crate::mlx5::cqe::Cqe;
-use crate::queue::completion::owner::Owner;
+use crate::queue::completion::owner::{Closed, Leftovers, Owner};
+use crate::queue::completion::settle::Side;
 use crate::{AttachError, CompletionError, CompletionQueue, Failure, Outcome};
 
 /// How many outcomes wait for a reap. Polls report any more, or a program that never reaps would
@@ -28,9 +29,20 @@ pub(super) type Keep = Box<dyn Send + Sync>;
 #[derive(Clone)]
 pub(super) enum Receives {
     Elsewhere,
-    Own,
+    Own(Lingering),
     Shared(Arc<SrqParts>),
 }
+
+/// A QP's own receive queue, whose handle may outlive the QP and go on posting.
+#[derive(Clone)]
+pub(super) struct Lingering {
+    pub receives: Leftovers,
+    /// The queue's ledger. The handle keeps it too.
+    pub storage: Arc<Lines>,
+}
+
+// SAFETY: a ledger is shared through atomics, and this keeps its storage.
+unsafe impl Send for Lingering {}
 
 /// A QP, a DC target or an XRC receive queue.
 struct Member {
@@ -75,24 +87,56 @@ struct State {
     overdue: VecDeque<Kept>,
     /// For the next reap.
     kept: VecDeque<Kept>,
+    /// Receive queues that have been detached, and whose handles may live.
+    lingering: Vec<Lingering>,
+    /// How many of those were left when they were last looked at.
+    lingered: usize,
 }
 
-#[derive(Default)]
+impl State {
+    fn abandon_late_receives(&mut self) {
+        self.lingering.retain_mut(|queue| {
+            // Asked first, so that the handle's last post is seen below.
+            let is_held = Arc::get_mut(&mut queue.storage).is_none();
+            let mut keep = |outcome: Outcome| self.kept.push_back(outcome.into());
+            // SAFETY: `queue` keeps the storage, and the core has let go of it.
+            unsafe { queue.receives.abandon(&mut keep) };
+            is_held
+        });
+        self.lingered = self.lingering.len();
+    }
+}
+
 pub(super) struct Roster {
     /// Only the thread that has the completion queue locks this, so it never waits.
     state: Mutex<State>,
-    /// The keys of the members that have closed, and how many are still attached.
+    /// The keys of the members that have closed, and are still attached.
     closed: Mutex<Vec<u32>>,
-    pub closed_count: AtomicUsize,
+    pub counts: Closed,
+}
+
+impl Default for Roster {
+    fn default() -> Self {
+        Self {
+            state: Mutex::default(),
+            closed: Mutex::default(),
+            counts: Closed::none(),
+        }
+    }
 }
 
 impl Owner for Roster {
     fn has_closed(&self, entry: &Cqe) -> bool {
+        let keys = [
+            entry.tail.qp_number(),
+            #[cfg(feature = "xrc")]
+            crate::queue::completion::xrc::key_of(entry.user_index()),
+        ];
+        if keys.iter().all(|&key| self.count_of(key).load(SeqCst) == 0) {
+            return false;
+        }
         let members = &locked(&self.state).members;
-        let member = members.get(&entry.tail.qp_number());
-        #[cfg(feature = "xrc")]
-        let member = member
-            .or_else(|| members.get(&crate::queue::completion::xrc::key_of(entry.user_index())));
+        let member = keys.iter().find_map(|key| members.get(key));
         member.is_some_and(|member| member.is_closed.load(SeqCst))
     }
 
@@ -102,6 +146,10 @@ impl Owner for Roster {
 }
 
 impl Roster {
+    fn count_of(&self, key: u32) -> &AtomicU32 {
+        &self.counts.by_key[usize::from(key as u8)]
+    }
+
     pub fn len(&self) -> usize {
         locked(&self.state).members.len()
     }
@@ -143,12 +191,17 @@ impl Roster {
     /// Detaches the members that have closed, which frees them, and keeps their outcomes.
     pub fn detach_closed(&self, core: &mut CompletionQueue<'static>) {
         let closed = core::mem::take(&mut *locked(&self.closed));
+        self.detach(core, &closed);
         for &key in &closed {
-            self.detach(core, key);
+            self.count_of(key).fetch_sub(1, SeqCst);
+            self.counts.all.fetch_sub(1, SeqCst);
         }
-        self.closed_count.fetch_sub(closed.len(), SeqCst);
 
         let state = &mut *locked(&self.state);
+        // For a program that never reaps, and seldom enough that a create costs the same.
+        if state.lingering.len() > 2 * state.lingered {
+            state.abandon_late_receives();
+        }
         let excess = state.kept.len().saturating_sub(MOST_KEPT);
         state.overdue.extend(state.kept.drain(..excess));
         if !state.overdue.is_empty() {
@@ -156,27 +209,59 @@ impl Roster {
         }
     }
 
-    fn detach(&self, core: &mut CompletionQueue<'static>, key: u32) {
-        let describe = |member: &Member| (member.sends, member.receives.clone());
-        let Some((sends, receives)) = locked(&self.state).members.get(&key).map(describe) else {
-            return;
+    /// Keeps an outcome for each receive that was posted after its queue had been detached.
+    pub fn abandon_late_receives(&self) {
+        locked(&self.state).abandon_late_receives();
+    }
+
+    /// Goes through the ring at most twice, however many members leave.
+    fn detach(&self, core: &mut CompletionQueue<'static>, keys: &[u32]) {
+        let describe = |&key: &u32| {
+            let state = locked(&self.state);
+            let member = state.members.get(&key)?;
+            Some((key, (member.sends, member.receives.clone())))
         };
+        let leaving: HashMap<_, _> = keys.iter().filter_map(describe).collect();
+        let is_shared = |receives: &Receives| matches!(receives, Receives::Shared(_));
         // The core asks `has_closed` meanwhile, so the lock is taken for each outcome.
         let mut keep = |outcome: Outcome| locked(&self.state).kept.push_back(outcome.into());
-        if sends {
-            core.detach_sender(key, &mut keep);
+        if !leaving.is_empty() {
+            let is_own = |key, side| {
+                leaving
+                    .get(&key)
+                    .is_some_and(|(sends, receives)| match side {
+                        Side::Send => *sends,
+                        Side::Receive => matches!(receives, Receives::Own(_)),
+                    })
+            };
+            core.extract_all(&is_own, false, &mut keep);
         }
-        match receives {
-            Receives::Elsewhere => {}
-            Receives::Own => core.detach_receiver(key, &mut keep),
+        if leaving.values().any(|(_, receives)| is_shared(receives)) {
+            let is_sharer = |key, side| {
+                side == Side::Receive && leaving.get(&key).is_some_and(|it| is_shared(&it.1))
+            };
             // These are the outcomes of a queue that lives on, whose user waits for them in a poll.
-            Receives::Shared(parts) => {
-                core.unlist_shared(key, Some(self.leave(&parts)), &mut |outcome| {
-                    locked(&self.state).overdue.push_back(outcome.into());
-                });
+            core.extract_all(&is_sharer, true, &mut |outcome| {
+                locked(&self.state).overdue.push_back(outcome.into());
+            });
+        }
+        drop(leaving);
+        for key in keys {
+            let Some(member) = locked(&self.state).members.remove(key) else {
+                continue;
+            };
+            if member.sends {
+                core.detach_sender(*key, &mut keep);
+            }
+            match member.receives {
+                Receives::Elsewhere => {}
+                Receives::Own(queue) => {
+                    core.detach_receiver(*key, &mut keep);
+                    locked(&self.state).lingering.push(queue);
+                }
+                Receives::Shared(parts) => core.unlist_shared(*key, Some(self.leave(&parts))),
             }
         }
-        let _freed_after_unlocking = locked(&self.state).members.remove(&key);
     }
 
     /// Counts one user fewer of a shared receive queue, and says whether it was the last.
@@ -199,9 +284,7 @@ impl Roster {
         let sharers: Vec<u32> = (locked(&self.state).members.iter())
             .filter_map(|(&key, member)| is_sharer(member).then_some(key))
             .collect();
-        for key in sharers {
-            self.detach(core, key);
-        }
+        self.detach(core, &sharers);
         let _freed_after_unlocking = core::mem::take(&mut *locked(&self.state));
     }
 }
@@ -236,7 +319,8 @@ impl Drop for Closer {
             // Whoever gets the key next finds this member listed as closed.
             let mut closed = locked(&roster.closed);
             self.object = None;
-            roster.closed_count.fetch_add(1, SeqCst);
+            roster.count_of(*key).fetch_add(1, SeqCst);
+            roster.counts.all.fetch_add(1, SeqCst);
             closed.push(*key);
         }
         self.device.0.regions.wait_for_copies();
@@ -246,5 +330,29 @@ impl Drop for Closer {
 impl core::fmt::Debug for Closer {
     fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
         f.write_str("..")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_open_qp_needs_no_look_up_beside_a_closed_one() {
+        let (roster, entry) = (Roster::default(), Cqe::decoy(0));
+        let own = entry.tail.qp_number();
+        let member = Member {
+            sends: true,
+            receives: Receives::Elsewhere,
+            is_closed: Arc::new(true.into()),
+            _rings: Arc::new(()),
+        };
+        // Only a look-up could find this, since it is not counted yet.
+        locked(&roster.state).members.insert(own, member);
+        roster.count_of(own ^ 1).fetch_add(1, SeqCst);
+        roster.counts.all.fetch_add(1, SeqCst);
+        assert!(!roster.has_closed(entry));
+        roster.count_of(own).fetch_add(1, SeqCst);
+        assert!(roster.has_closed(entry));
     }
 }

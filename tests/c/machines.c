@@ -1,6 +1,7 @@
 // What keeps a program right on a real machine: addresses, doorbells, paths, states and events.
 
 #include "link.h"
+#include <infiniband/mlx5dv.h>
 #include <poll.h>
 
 static ringbell_qp_info info_of(ringbell_qp *qp)
@@ -86,6 +87,35 @@ CASE(releasing_a_region_closes_the_window_that_holds_it)
     GIVES(WINDOW_CLOSED, ringbell_window_binding(&window, regions[1], 0, 64, rights, &binding, &remote));
     ringbell_object_destroy(owner);
     ringbell_region_release(regions[1]);
+    close_end(&near);
+    close_end(&far);
+}
+
+CASE(a_destroyed_windows_binding_is_refused)
+{
+    struct end near, far;
+    open_link(&near, &far, (ringbell_qp_options){0});
+    const uint32_t rights = RINGBELL_ACCESS_REMOTE_WRITE | RINGBELL_ACCESS_WINDOWS;
+    ringbell_region *region;
+    ringbell_window window;
+    ringbell_object *owner;
+    ringbell_binding stale, fresh;
+    ringbell_remote_region remote;
+    OK(ringbell_region_allocate(device(), 64, rights, &region));
+    OK(ringbell_window_create(device(), 1, &window, &owner));
+    OK(ringbell_window_binding(&window, region, 0, 64, rights, &stale, &remote));
+    ringbell_object_destroy(owner);
+    OK(ringbell_window_create(device(), 1, &window, &owner));
+    OK(ringbell_window_binding(&window, region, 0, 64, rights, &fresh, &remote));
+
+    ringbell_request bind = SIZED(ringbell_request, .operation = RINGBELL_OP_BIND, .id = 1,
+                                  .flags = RINGBELL_SIGNAL, .binding = &stale);
+    GIVES(WINDOW_CLOSED, ringbell_post(far.sq, &bind));
+    bind.binding = &fresh;
+    OK(ringbell_post(far.sq, &bind));
+    succeeds(far.cq, 1, RINGBELL_OP_BIND);
+    ringbell_object_destroy(owner);
+    OK(ringbell_region_deregister(region));
     close_end(&near);
     close_end(&far);
 }
@@ -188,4 +218,38 @@ CASE(a_dc_path_is_given_at_creation)
     ringbell_object_destroy(target);
     OK(ringbell_srq_destroy(srq));
     OK(ringbell_cq_destroy(cq));
+}
+
+CASE(only_reads_of_a_dc_target_that_answers_fewer_are_fenced)
+{
+    enum { MAX_READS_BYTE = 17, FLAGS_BYTE = 11, RESERVED_BYTE = 32, WQE_BYTES = 128 };
+    struct end end = open_end((ringbell_qp_options){.transport = RINGBELL_DC}, 0);
+    ringbell_rq *srq;
+    ringbell_object *target;
+    ringbell_address address;
+    ringbell_destination to;
+    ringbell_slice slice;
+    ringbell_remote_address at;
+    OK(ringbell_srq_create(device(), 1, 0, 0, &srq));
+    OK(ringbell_dc_target_create(device(), srq, end.cq, 7, &address, &target));
+    OK(ringbell_region_slice(end.region, 0, 8, &slice));
+    OK(ringbell_remote_at(&end.remote, 8, &at));
+    struct mlx5dv_qp rings = {0};
+    EQUAL(mlx5dv_init_obj(&(struct mlx5dv_obj){.qp = {ringbell_qp_verbs(end.qp), &rings}}, MLX5DV_OBJ_QP), 0);
+
+    for (int nth = 0; nth < 3; nth++) {
+        const uint32_t operation = nth < 2 ? RINGBELL_OP_READ : RINGBELL_OP_WRITE;
+        if (nth == 1)
+            address.bytes[MAX_READS_BYTE] = 1;
+        OK(ringbell_qp_dc_destination(end.qp, &address, 7, NULL, &to));
+        OK(ringbell_post(end.sq, &SIZED(ringbell_request, .operation = operation, .id = nth, .flags = RINGBELL_SIGNAL,
+                                        .slices = &slice, .slice_count = 1, .remote = &at, .destination = &to)));
+        succeeds(end.cq, nth, operation);
+        const uint8_t *wqe = (uint8_t *)rings.sq.buf + nth * WQE_BYTES;
+        EQUAL(wqe[FLAGS_BYTE] & MLX5_WQE_CTRL_FENCE, nth == 1 ? MLX5_WQE_CTRL_FENCE : 0);
+        EQUAL(wqe[RESERVED_BYTE], 0);
+    }
+    ringbell_object_destroy(target);
+    close_end(&end);
+    OK(ringbell_srq_destroy(srq));
 }

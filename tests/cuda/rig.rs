@@ -160,9 +160,9 @@ impl Rig {
         (self.device).allocate_gpu(&Gpu::open(0)?, len, self.access())
     }
 
-    /// Every right. The sim can find the memory of a real GPU's dma-buf only by its pointer.
+    /// Every right that a dma-buf takes. The sim can find a real GPU's only by its pointer.
     pub fn access(&self) -> Access {
-        let mut access = Access::all();
+        let mut access = Access::all() - Access::WINDOWS;
         access.set(Access::VIRTUAL_ADDRESS, self.is_real_gpu_on_sim);
         access
     }

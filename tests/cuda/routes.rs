@@ -1,10 +1,11 @@
 //! dma-buf first, then nvidia-peermem, then an error that explains both.
 
-use ringbell::cuda::{Error, Route};
+use ringbell::cuda::{Error, Gpu, Route};
+use ringbell::{Access, Inline, PostError, WindowType};
 use ringbell_sim::verbs::GpuCalls;
 use ringbell_sim::{Platform, Profile, Sim};
 
-use crate::rig::{Rig, alone, contents, count, on_stand_in, reset_stand_in, stand_in};
+use crate::rig::{Loop, Rig, alone, contents, count, on_stand_in, reset_stand_in, stand_in};
 
 fn platform(dma_buf: bool, peer_memory: bool) -> Platform {
     Platform {
@@ -31,6 +32,42 @@ fn dma_buf_comes_first() {
             assert_ne!(region.remote().address, region.pointer());
             rig.assert_reaches(&region);
         }
+    });
+}
+
+#[test]
+fn a_region_for_windows_takes_peer_memory_where_there_is_that() {
+    on_stand_in(&[""], |rig| {
+        for peer_memory in [true, false] {
+            rig.sim().set_platform(platform(true, peer_memory));
+            let gpu = Gpu::open(0).unwrap();
+            let region = rig.device.allocate_gpu(&gpu, 64, Access::all()).unwrap();
+            assert_eq!(region.route() != &Route::DmaBuf, peer_memory);
+            let mut window = rig.device.window(WindowType::One).unwrap();
+            let binding = window.binding(&region, .., Access::REMOTE_WRITE);
+            if !peer_memory {
+                assert_eq!(binding.unwrap_err(), PostError::NotBindable);
+                continue;
+            }
+            let (binding, Loop { mut qp, mut cq, .. }) = (binding.unwrap(), rig.looped(None));
+            qp.batch().bind(binding).push().unwrap();
+            let to = binding.remote().at(0).unwrap();
+            (qp.batch().write(Inline(b"window"), to).signal(1).push()).unwrap();
+            let [done] = rig.wait(&mut cq);
+            done.unwrap();
+            region.flush().unwrap();
+            assert_eq!(&contents(&region)[..6], b"window");
+        }
+    });
+}
+
+#[test]
+fn a_region_is_freed_after_a_reset_of_the_nic() {
+    on_stand_in(&["", "dma_buf=0"], |rig| {
+        let region = rig.allocate(64).unwrap();
+        rig.sim().reset_device(0).unwrap();
+        drop(region);
+        assert_eq!(count("leaks"), 0);
     });
 }
 

@@ -115,6 +115,49 @@ fn a_shared_queue_says_when_it_runs_low_and_when_a_qp_has_left_it() {
 }
 
 #[test]
+fn closing_a_qp_hides_only_the_event_that_it_causes() {
+    let rig = Rig::new(Profile::INFINIBAND);
+    let shared = (rig.device.shared_receive_queue(&Default::default())).unwrap();
+    let mut cq = rig.device.completion_queue(1024).unwrap();
+    let [failed, running] = [0; 2].map(|_| on_shared(&rig, &shared, &mut cq));
+    let unconnected = rig.device.queue_pair::<RC>().create_on(&shared, &mut cq);
+    let number = failed.qp_number();
+    rig.nic.sim().fail_qp(number).unwrap();
+    rig.nic.sim().run();
+    drop((failed, running, unconnected.unwrap()));
+    assert_eq!(
+        events(&rig.device),
+        [Event::QpFatal(number), Event::QpLastWqeReached(number)]
+    );
+}
+
+#[test]
+fn a_reset_of_the_device_lets_go_of_its_regions_and_descriptors() {
+    let rig = Rig::new(Profile::INFINIBAND);
+    let regions =
+        [Access::all(), Access::LOCAL_WRITE].map(|it| rig.device.allocate(8, it).unwrap());
+    let options = ringbell::verbs::CompletionOptions {
+        events: true,
+        ..Default::default()
+    };
+    let cq = rig.device.completion_queue_with(8, &options).unwrap();
+    let fd = cq.event_fd().unwrap().as_raw_fd();
+    let file = || std::fs::read_link(format!("/proc/self/fd/{fd}")).ok();
+    let channel = file();
+    rig.nic.sim().reset_device(0).unwrap();
+    let refused = rig.device.allocate(8, Access::all()).unwrap_err();
+    assert!(
+        refused.to_string().contains("Input/output error"),
+        "{refused}"
+    );
+    for region in regions {
+        region.deregister().unwrap();
+    }
+    drop(cq);
+    assert_ne!(file(), channel);
+}
+
+#[test]
 fn an_overrun_names_its_completion_queue() {
     let rig = Rig::new(Profile::INFINIBAND);
     // SAFETY: the context is open, and the new queue is used only through ringbell.

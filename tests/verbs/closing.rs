@@ -36,6 +36,54 @@ fn reaping_gives_each_request_of_a_dropped_qp_one_outcome() {
 }
 
 #[test]
+fn a_receive_that_is_posted_after_its_qp_was_reaped_has_an_outcome() {
+    let rig = Rig::new(Profile::INFINIBAND);
+    let mut cq = rig.device.completion_queue(256).unwrap();
+    let (qp, mut receives) = rig.device.queue_pair::<RC>().create(&mut cq).unwrap();
+    let mut reap = || {
+        let mut ids = Vec::new();
+        cq.reap(|outcome| match outcome {
+            Err(CompletionError::Failed(it)) if it.status == Status::Abandoned => ids.push(it.id),
+            other => panic!("{other:?}"),
+        });
+        ids
+    };
+    receives.batch().push(&[], 1).unwrap();
+    let mut open = receives.batch();
+    open.push(&[], 2).unwrap();
+    drop(qp);
+    assert_eq!(reap(), [1]);
+    open.ring();
+    assert_eq!((reap(), reap()), (vec![2], vec![]));
+    receives.batch().push(&[], 3).unwrap();
+    drop(receives);
+    assert_eq!((reap(), reap()), (vec![3], vec![]));
+}
+
+/// A pass for each QP would group the completions by QP.
+#[test]
+fn dropped_qps_leave_the_ring_in_one_pass() {
+    let rig = Rig::new(Profile::INFINIBAND);
+    let mut cq = rig.device.completion_queue(1024).unwrap();
+    let mut qps = [0; 4].map(|_| {
+        let builder = rig.device.queue_pair::<RC>();
+        let mut qp = builder.create_sender(&mut cq).unwrap();
+        qp.connect(&qp.address()).unwrap();
+        qp
+    });
+    for id in 0..12 {
+        qps[id % 4].batch().nop().signal(id as u64).push().unwrap();
+        rig.nic.sim().run();
+    }
+    let [a, _open, b, c] = qps;
+    drop((c, a, b));
+    let mut ids = Vec::new();
+    cq.reap(|outcome| ids.push(outcome.unwrap().id()));
+    assert_eq!(ids, [0, 2, 3, 4, 6, 7, 8, 10, 11]);
+    assert_eq!(rig.succeeded(&mut cq), [1, 5, 9]);
+}
+
+#[test]
 fn closing_qps_with_work_pending_loses_no_shared_receive_and_no_capacity() {
     let rig = Rig::new(Profile::INFINIBAND);
     let mut cq = rig.device.completion_queue(300).unwrap();

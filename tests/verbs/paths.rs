@@ -377,29 +377,43 @@ mod dc {
         let builder = || rig.device.queue_pair::<DC>();
         let reach = |qp: &QueuePair<DC>| qp.destination(&target.address(), 7, &Path::default());
         assert_says(reach(&builder().create_sender(&mut cq).unwrap()), "`mtu`");
-        let deep = builder().mtu(1024).create_sender(&mut cq).unwrap();
-        assert_says(
-            reach(&deep),
-            "`max_reads`, for this target, is 8, but must be from 0 to 2",
-        );
-
-        let mut qp = builder()
-            .mtu(1024)
-            .max_reads(2)
-            .create_sender(&mut cq)
-            .unwrap();
-        let to = reach(&qp).unwrap();
         let [near, far] = [&rig.device, &small].map(|it| it.allocate(4096, Access::all()).unwrap());
-        for id in 0..16 {
-            let (into, from) = (near.slice(..).unwrap(), far.remote().at(0).unwrap());
-            qp.batch()
-                .to(&to)
-                .read(into, from)
-                .signal(id)
-                .push()
-                .unwrap();
+        for builder in [builder(), builder().max_reads(2)] {
+            let mut qp = builder.mtu(1024).create_sender(&mut cq).unwrap();
+            let (to, from) = (reach(&qp).unwrap(), far.remote().at(0).unwrap());
+            let (into, mut batch) = (near.slice(..8).unwrap(), qp.batch());
+            for id in 0..24 {
+                let pushed = match id / 8 {
+                    0 => batch.to(&to).read(into, from).signal(id).push(),
+                    1 => batch.to(&to).fetch_add(into, from, 1).signal(id).push(),
+                    _ => batch.to(&to).write(into, from).signal(id).push(),
+                };
+                pushed.unwrap();
+            }
+            batch.ring();
+            assert_eq!(rig.succeeded(&mut cq).len(), 24);
         }
-        assert_eq!(rig.succeeded(&mut cq).len(), 16);
+    }
+
+    #[test]
+    fn a_depth_that_only_the_kernel_limits_is_lowered_unless_it_was_chosen() {
+        let rig = Rig::new(UNEQUAL);
+        rig.nic.sim().set_platform(ringbell_sim::Platform {
+            capability_query: false,
+            ..Default::default()
+        });
+        let mut cq = rig.device.completion_queue(1024).unwrap();
+        let builder = || rig.device.queue_pair::<DC>();
+        let depth = |qp: QueuePair<DC>| qp.address().max_reads;
+        assert_eq!(depth(builder().create_sender(&mut cq).unwrap()), 8);
+        assert_eq!(
+            depth(builder().max_reads(4).create_sender(&mut cq).unwrap()),
+            4
+        );
+        assert_says(
+            builder().max_reads(16).create_sender(&mut cq),
+            "lower `max_reads`",
+        );
     }
 }
 
@@ -423,4 +437,43 @@ fn the_two_ends_of_an_xrc_connection_take_a_whole_path_between_them() {
     );
     let got = near.retries;
     assert_eq!([got.timeout, got.retry_count, got.rnr_retry], [20, 3, 0]);
+}
+
+#[test]
+fn a_new_qp_has_the_ports_new_subnet_prefix() {
+    let rig = Rig::new(Profile::INFINIBAND);
+    let before = sender::<RC>(&rig.device).0.address();
+    rig.nic.sim().move_gids(0).unwrap();
+    let after = sender::<RC>(&rig.device).0.address();
+    assert_eq!(after.lid, before.lid);
+    assert_eq!(
+        [before, after].map(|it| it.gid.segments()[0]),
+        [0xfe80, 0xfec0]
+    );
+}
+
+/// These bytes never change: peers that run other versions write and read them.
+#[test]
+fn addresses_and_regions_keep_their_bytes() {
+    let bytes = b"RBA1\0\x01\x02\x03\0\x04\x05\x06\x11\x11\x11\x11\x02\x10\0\0\0\x01\x10\0\
+                  \xfe\x80\0\0\0\0\0\0\0\x02\xc9\xff\xfe\x51\0\x01";
+    let rig = Rig::new(Profile::INFINIBAND);
+    let address = Address {
+        qp_number: 0x01_0203,
+        first_psn: 0x04_0506,
+        ..sender::<RC>(&rig.device).0.address()
+    };
+    assert_eq!(&address.to_bytes(), bytes);
+    assert_eq!(Address::from_bytes(bytes).unwrap(), address);
+
+    let bytes = b"\x40\x01\x02\x03\x04\x05\x06\x07\0\0\0\0\0\0\x01\0\x0a\x0b\x0c\x0d\0\0\0\x1f";
+    let options = Access::RELAXED_ORDERING | Access::VIRTUAL_ADDRESS;
+    let region = rig.device.allocate(256, Access::all() | options).unwrap();
+    let remote = ringbell::RemoteRegion {
+        address: 0x4001_0203_0405_0607,
+        key: ringbell::RemoteKey(0x0a0b_0c0d),
+        ..region.remote()
+    };
+    assert_eq!(&remote.to_bytes(), bytes);
+    assert_eq!(ringbell::RemoteRegion::from_bytes(bytes), remote);
 }

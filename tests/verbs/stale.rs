@@ -292,27 +292,123 @@ fn dropping_a_region_closes_the_windows_that_hold_it_and_no_other() {
     }
 }
 
+/// A window that ringbell knows nothing of, and the call that frees it.
+fn foreign_window(rig: &Rig) -> (ringbell::Window, impl FnOnce()) {
+    // SAFETY: the domain is live, and so is the window until the closure frees it.
+    unsafe {
+        let calls = (*(*rig.device.as_raw()).context).ops;
+        let theirs = calls.alloc_mw.unwrap()(rig.device.as_raw(), 1);
+        let window = ringbell::Window::new(ringbell::RemoteKey((*theirs).rkey), WindowType::One);
+        (window, move || {
+            assert_eq!(calls.dealloc_mw.unwrap()(theirs), 0)
+        })
+    }
+}
+
+#[test]
+fn a_region_spares_the_windows_that_were_never_bound_to_it() {
+    let rig = Rig::new(Profile::INFINIBAND);
+    let mut cq = rig.device.completion_queue(256).unwrap();
+    let mut qp = looped(&rig, &mut cq);
+    let [gone, kept] = [0; 2].map(|_| rig.device.allocate(8, Access::all()).unwrap());
+    let [mut unused, mut other] = [0; 2].map(|_| rig.device.window(WindowType::One).unwrap());
+    let open = other.binding(&kept, .., Access::all()).unwrap();
+    qp.batch().bind(open).push().unwrap();
+    assert!(other.binding(&gone, ..9, Access::all()).is_err());
+    let _never_posted = other.binding(&gone, .., Access::all()).unwrap();
+    let (mut theirs, free) = foreign_window(&rig);
+    let holds = theirs.binding(&gone, .., Access::all()).unwrap();
+    qp.batch().bind(holds).push().unwrap();
+    rig.settle(&mut cq);
+
+    let (_, gone) = gone.deregister().unwrap_err();
+    assert_eq!(write_to(&rig, open.remote().at(0).unwrap()), Ok(()));
+    assert!(unused.binding(&kept, .., Access::all()).is_ok());
+    free();
+    gone.deregister().unwrap();
+}
+
+#[test]
+fn a_window_whose_next_bind_is_still_queued_lets_go_of_its_region() {
+    let rig = Rig::new(Profile::INFINIBAND);
+    let mut cq = rig.device.completion_queue(256).unwrap();
+    let mut qp = looped(&rig, &mut cq);
+    let [first, second] = [0; 2].map(|_| rig.device.allocate(8, Access::all()).unwrap());
+    let mut window = rig.device.window(WindowType::One).unwrap();
+    for region in [&first, &second] {
+        let binding = window.binding(region, .., Access::all()).unwrap();
+        qp.batch().bind(binding).push().unwrap();
+        rig.settle(&mut cq);
+        rig.nic.sim().stall(qp.qp_number()).unwrap();
+    }
+    first.deregister().unwrap();
+}
+
+#[test]
+fn a_dropped_windows_binding_is_refused_though_another_has_its_key() {
+    let rig = Rig::new(Profile::INFINIBAND);
+    let mut cq = rig.device.completion_queue(256).unwrap();
+    let mut qp = looped(&rig, &mut cq);
+    let region = rig.device.allocate(8, Access::all()).unwrap();
+    let mut window = rig.device.window(WindowType::One).unwrap();
+    let key = window.key();
+    let stale = window.binding(&region, .., Access::all()).unwrap();
+    drop(window);
+    assert_eq!(qp.batch().bind(stale).push(), Err(PostError::WindowClosed));
+    let mut heir = rig.device.window(WindowType::One).unwrap();
+    assert_eq!(heir.key(), key);
+    assert_eq!(qp.batch().bind(stale).push(), Err(PostError::WindowClosed));
+    let fresh = heir.binding(&region, .., Access::all()).unwrap();
+    qp.batch().bind(fresh).signal(1).push().unwrap();
+    assert_eq!(rig.succeeded(&mut cq), [1]);
+}
+
+#[test]
+fn a_bind_that_outlives_its_window_fails_and_then_frees_the_key() {
+    let rig = Rig::new(Profile::INFINIBAND);
+    let mut cq = rig.device.completion_queue(512).unwrap();
+    let [mut slow, mut qp] = [0; 2].map(|_| looped(&rig, &mut cq));
+    let region = rig.device.allocate(8, Access::all()).unwrap();
+    let mut window = rig.device.window(WindowType::One).unwrap();
+    let key = window.key();
+    let [open, late] = [0; 2].map(|_| window.binding(&region, .., Access::all()).unwrap());
+    qp.batch().bind(open).push().unwrap();
+    rig.settle(&mut cq);
+    rig.nic.sim().stall(slow.qp_number()).unwrap();
+    slow.batch().bind(late).signal(1).push().unwrap();
+    drop(window);
+    let fails = |to: ringbell::Binding| write_to(&rig, to.remote().at(0).unwrap()).is_err();
+    assert!(fails(open));
+
+    let mut heir = rig.device.window(WindowType::One).unwrap();
+    let fresh = heir.binding(&region, .., Access::all()).unwrap();
+    qp.batch().bind(fresh).push().unwrap();
+    rig.settle(&mut cq);
+    rig.nic.sim().resume(slow.qp_number()).unwrap();
+    rig.nic.sim().run();
+    rig.nic.sim().take_violations();
+    assert_eq!(cq.poll_one().unwrap().unwrap_err().id(), Some(1));
+    assert!(fails(late) && !fails(fresh));
+
+    drop(qp);
+    cq.reap(drop);
+    assert_eq!(rig.device.window(WindowType::One).unwrap().key(), key);
+}
+
 #[test]
 fn a_region_that_the_device_will_not_let_go_of_comes_back() {
     let rig = Rig::new(Profile::INFINIBAND);
     let mut cq = rig.device.completion_queue(256).unwrap();
     let mut qp = looped(&rig, &mut cq);
     let region = rig.device.allocate(8, Access::all()).unwrap();
-    // SAFETY: the domain is live.
-    let (calls, theirs) = unsafe {
-        let calls = &(*(*rig.device.as_raw()).context).ops;
-        (calls, calls.alloc_mw.unwrap()(rig.device.as_raw(), 1))
-    };
-    // SAFETY: the window is live until it is freed below.
-    let key = ringbell::RemoteKey(unsafe { (*theirs).rkey });
-    let binding = ringbell::Window::new(key, WindowType::One).binding(&region, .., Access::all());
+    let (mut theirs, free) = foreign_window(&rig);
+    let binding = theirs.binding(&region, .., Access::all());
     qp.batch().bind(binding.unwrap()).push().unwrap();
     rig.settle(&mut cq);
 
     let (error, region) = region.deregister().unwrap_err();
     assert_says(Err::<(), _>(error), "can still reach");
-    // SAFETY: this is its last use.
-    assert_eq!(unsafe { calls.dealloc_mw.unwrap()(theirs) }, 0);
+    free();
     region.deregister().unwrap();
 }
 

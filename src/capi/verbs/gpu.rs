@@ -53,8 +53,8 @@ unsafe impl Growable for ringbell_gpu_info {
 pub struct ringbell_gpu_region_info {
     /// `sizeof` this struct, set by the caller.
     pub size: usize,
-    /// Why dma-buf, which is tried first, did not work. Empty if it did. It lasts as long as the
-    /// region.
+    /// Why dma-buf was not used, or empty if it was. It is tried first, unless the region has
+    /// `RINGBELL_ACCESS_WINDOWS`. The text lasts as long as the region.
     pub why_not_dma_buf: *const c_char,
     /// The GPU's number.
     pub gpu: u32,
