@@ -25,6 +25,8 @@ pub(crate) fn copy(address: u64, bytes: &[u8]) -> bool {
     }
 }
 
+/// # Safety
+/// `driver` is libcuda.
 unsafe fn copy_in_context(driver: &Library, address: u64, bytes: &[u8]) -> Option<()> {
     /// The attributes that give an address's context, its kind of memory and its GPU.
     const WANTED: [c_int; 3] = [1, 2, 9];
@@ -61,6 +63,9 @@ unsafe fn copy_in_context(driver: &Library, address: u64, bytes: &[u8]) -> Optio
 }
 
 /// The default stream would wait for the program's kernels, which may be waiting for these bytes.
+///
+/// # Safety
+/// `driver` is libcuda, and a context that can write `address` is current.
 unsafe fn copy_on_own_stream(driver: &Library, address: u64, bytes: &[u8]) -> Option<()> {
     const NON_BLOCKING: c_uint = 1;
     let mut stream: Handle = null_mut();

@@ -1,41 +1,44 @@
-//! The private words of libmlx5 that ringbell reads, or keeps in step with its own.
+//! The private words of libmlx5 that ringbell reads or keeps in step with its own, and the spare
+//! ones that it borrows. docs/libmlx5.md says where each comes from.
 //!
-//! No call sets them. Each lies beside values that `mlx5dv_init_obj` reveals, and is used only once
-//! a trial has shown that libmlx5 really does follow it.
+//! No call sets the private ones. Those that ringbell writes lie beside values that
+//! `mlx5dv_init_obj` reveals, and are used only once a probe has shown that libmlx5 follows them.
 
-use core::sync::atomic::AtomicU32;
+use core::mem::offset_of;
 use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize};
 
-use crate::ibv_compat::objects::context::call;
-use crate::ibv_compat::objects::cq::ring_of;
+use crate::ibv_compat::stock::{call, cq_ring, srq_rings};
 use crate::mlx5::consumer_record;
-use crate::verbs::error::matching;
-use crate::verbs::handle::{Handle, api};
-use crate::verbs::{Error, sys};
+use crate::verbs::error::{Error, matching};
+use crate::verbs::handle::{Handle, api, expose};
+use crate::verbs::sys;
 
 const UNKNOWN: &str = "this release of libmlx5 keeps its CQs in a form that ringbell does not know: \
                        use the calls of ringbell.h, which need none of that";
 
-/// An object's kind and its number, four bytes each, come before its verbs struct.
+/// `mlx5_resource`, an object's kind and its number, comes before its verbs struct.
 const BEFORE: usize = 8;
 
-/// The offset in a CQ of the consumer index, with which libmlx5 arms and resizes it.
+/// The offset of `mlx5_cq.cons_index`, with which libmlx5 arms and resizes a CQ.
 #[derive(Clone, Copy)]
 pub(crate) struct PrivateIndex(usize);
 
 impl PrivateIndex {
+    /// # Safety
+    /// The context is an open one of libmlx5, and `stock` is libmlx5's table for it.
     pub unsafe fn find(
         context: *mut sys::ibv_context,
         stock: &sys::ibv_context_ops,
     ) -> Result<Self, Error> {
-        const TRIAL: u32 = 0x12_3456;
+        const PROBE: u32 = 0x12_3456;
         let (api, none) = (api()?, core::ptr::null_mut());
         // SAFETY: the scratch CQ is ours alone. It is a block from `calloc`, and is read within it.
         unsafe {
             let cq = api.ibv_create_cq(context, 1, none, none.cast(), 0);
             let _scratch =
                 Handle::own(cq, api.ibv_destroy_cq).ok_or_else(|| Error::last("ibv_create_cq"))?;
-            let ring = ring_of(cq, 0)?;
+            let ring = cq_ring(cq, 0)?;
             let fits = |&at: &usize| {
                 cq.byte_add(at - 4).cast::<[u32; 2]>().read() == [ring.cq_number, 0]
                     && Self(at).record_of(cq).read() == ring.record
@@ -46,13 +49,16 @@ impl PrivateIndex {
 
             // Even a poll that finds nothing writes the index to the doorbell record.
             let poll = || call!(stock.poll_cq, cq, 1, &mut Default::default());
-            let (_, told) = found.poll_unseen(cq, TRIAL, poll);
-            matching(told == consumer_record(TRIAL), UNKNOWN).map(|()| found)
+            let (_, told) = found.poll_unseen(cq, PROBE, poll);
+            matching(told == consumer_record(PROBE), UNKNOWN).map(|()| found)
         }
     }
 
-    /// Lets libmlx5 `poll` a CQ that nothing else uses from `index`, unseen by the NIC, and gives
-    /// what it would have told the NIC too.
+    /// Lets libmlx5 `poll` a CQ from `index`, unseen by the NIC, and gives what it would have told
+    /// the NIC too.
+    ///
+    /// # Safety
+    /// The CQ is a live one of libmlx5, and nothing else uses it during the call.
     pub unsafe fn poll_unseen<R>(
         self,
         cq: *mut sys::ibv_cq,
@@ -76,20 +82,19 @@ impl PrivateIndex {
             .cast()
     }
 
+    /// # Safety
+    /// The CQ is a live one of the libmlx5 in which the offset was found.
     pub unsafe fn of<'c>(self, cq: *mut sys::ibv_cq) -> &'c AtomicU32 {
         // SAFETY: every CQ of one libmlx5 has the same layout.
         unsafe { AtomicU32::from_ptr(cq.byte_add(self.0).cast()) }
     }
 }
 
-pub(crate) unsafe fn srq_rings(srq: *mut sys::ibv_srq) -> Result<sys::mlx5dv_srq, Error> {
-    let (mut request, mut exposed) = (sys::mlx5dv_obj::default(), sys::mlx5dv_srq::default());
-    (request.srq.in_, request.srq.out) = (srq, &raw mut exposed);
-    // SAFETY: the queue is live, and the output is zeroed.
-    unsafe { crate::verbs::handle::expose(request, sys::MLX5DV_OBJ_SRQ) }.map(|()| exposed)
-}
-
-/// Where a new SRQ keeps the next entry to fill, which `mlx5dv_init_obj` reports to whoever asks.
+/// Where a new SRQ keeps `mlx5_srq.head`, the next entry to fill, which `mlx5dv_init_obj` reports
+/// to whoever asks.
+///
+/// # Safety
+/// The SRQ is a new one of libmlx5, and nothing else uses it during the call.
 pub(crate) unsafe fn srq_head(srq: *mut sys::ibv_srq, tail: u32) -> Option<*mut u32> {
     const BASIC_SRQ: u32 = 2;
     // SAFETY: nothing else uses the queue. It lies in a block from `calloc`, and is read within it.
@@ -125,4 +130,106 @@ pub(crate) unsafe fn has_wait_queue(head: *mut u32, entries: u32) -> bool {
 pub(crate) unsafe fn user_index<T>(queue: *mut T) -> u32 {
     // SAFETY: libmlx5 starts both kinds with the same two words.
     unsafe { queue.byte_sub(BEFORE).cast::<u32>().add(1).read() }
+}
+
+/// Where libmlx5 keeps the address vector of a handle.
+///
+/// # Safety
+/// The handle is a live one of libmlx5.
+#[inline(always)]
+pub(crate) unsafe fn address_vector(handle: *mut sys::ibv_ah) -> *const [u8; 48] {
+    /// It is the same in every handle.
+    static OFFSET: AtomicUsize = AtomicUsize::new(0);
+    /// # Safety
+    /// The handle is a live one of libmlx5.
+    #[cold]
+    unsafe fn ask(handle: *mut sys::ibv_ah) -> usize {
+        let (mut request, mut exposed) = (sys::mlx5dv_obj::default(), sys::mlx5dv_ah::default());
+        (request.ah.in_, request.ah.out) = (handle, &raw mut exposed);
+        // SAFETY: the handle is live, and the output is zeroed.
+        let exposing = unsafe { expose(request, sys::MLX5DV_OBJ_AH) };
+        exposing.expect("libmlx5 has been loaded, and exposes any handle of its own");
+        OFFSET.store(exposed.av.addr() - handle.addr(), Relaxed);
+        exposed.av.addr() - handle.addr()
+    }
+    // SAFETY: the handle is libmlx5's, and the vector is within it.
+    unsafe {
+        let offset = match OFFSET.load(Relaxed) {
+            0 => ask(handle),
+            known => known,
+        };
+        handle.byte_add(offset).cast()
+    }
+}
+
+// The places where ringbell keeps its own state, so that no call needs a lookup.
+
+/// Two entries of a context's table that libibverbs no longer calls through.
+///
+/// # Safety
+/// The context is open.
+#[inline(always)]
+pub(crate) unsafe fn context_spares<'c, T>(
+    context: *mut sys::ibv_context,
+) -> [&'c AtomicPtr<T>; 2] {
+    // SAFETY: both fields are aligned pointers within the context.
+    unsafe {
+        let table = &raw mut (*context).ops;
+        [
+            AtomicPtr::from_ptr((&raw mut (*table)._compat_async_event).cast()),
+            AtomicPtr::from_ptr((&raw mut (*table)._compat_detach_mcast).cast()),
+        ]
+    }
+}
+
+/// `comp_mask`, which libmlx5 leaves at 0. It makes every CQ an extended one.
+///
+/// # Safety
+/// The CQ is a live one of libmlx5.
+#[inline(always)]
+pub(crate) unsafe fn cq_mark<'c>(cq: *mut sys::ibv_cq) -> &'c AtomicU32 {
+    // SAFETY: the field is within every CQ of libmlx5.
+    unsafe { AtomicU32::from_ptr(&raw mut (*cq.cast::<sys::ibv_cq_ex>()).comp_mask) }
+}
+
+/// The place of `read_tm_info`, which is spare in a CQ with no tag matching.
+#[inline(always)]
+pub(crate) fn cq_spare<T>(cq: *mut sys::ibv_cq) -> *mut *const T {
+    (cq.wrapping_byte_add(offset_of!(sys::ibv_cq_ex, read_tm_info))).cast()
+}
+
+/// `comp_mask`, which libmlx5 leaves at 0. It makes every QP an extended one.
+///
+/// # Safety
+/// The QP is a live one of libmlx5.
+#[inline(always)]
+pub(crate) unsafe fn qp_spare<'q, T>(qp: *mut sys::ibv_qp) -> &'q AtomicPtr<T> {
+    // SAFETY: the field is within every QP of libmlx5, and has a pointer's size.
+    unsafe { AtomicPtr::from_ptr((&raw mut (*qp.cast::<sys::ibv_qp_ex>()).comp_mask).cast()) }
+}
+
+/// The padding at the end of an `ibv_qp`, which libmlx5 allocates as zeros.
+///
+/// # Safety
+/// The QP is a live one of libmlx5.
+#[inline(always)]
+pub(crate) unsafe fn qp_padding<'q>(qp: *mut sys::ibv_qp) -> &'q AtomicU32 {
+    const PADDING: usize = offset_of!(sys::ibv_qp, events_completed) + 4;
+    const { assert!(PADDING + 4 == size_of::<sys::ibv_qp>()) };
+    // SAFETY: it is aligned and within the struct, and nothing else uses it.
+    unsafe { AtomicU32::from_ptr(qp.byte_add(PADDING).cast()) }
+}
+
+/// The padding after two fields of an `ibv_srq`, which libmlx5 allocates as zeros.
+///
+/// # Safety
+/// The SRQ is a live one of libmlx5.
+#[inline(always)]
+pub(crate) unsafe fn srq_padding<'s>(srq: *mut sys::ibv_srq) -> [&'s AtomicU32; 2] {
+    const LOW: usize = offset_of!(sys::ibv_srq, handle) + 4;
+    const HIGH: usize = offset_of!(sys::ibv_srq, events_completed) + 4;
+    const { assert!(LOW + 4 == offset_of!(sys::ibv_srq, mutex)) };
+    const { assert!(HIGH + 4 == size_of::<sys::ibv_srq>()) };
+    // SAFETY: both are aligned and within the struct, and nothing else uses them.
+    [LOW, HIGH].map(|at| unsafe { AtomicU32::from_ptr(srq.byte_add(at).cast()) })
 }

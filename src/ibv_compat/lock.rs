@@ -1,6 +1,6 @@
 //! A spin lock that a queue of one thread does without, as libmlx5's queues do.
 
-use crate::ibv_compat::spinning::{AtomicBool, SPINS, yield_now};
+use super::spinning::{AtomicBool, SPINS, yield_now};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// It has no guard, since verbs takes a lock in one call and releases it in another.

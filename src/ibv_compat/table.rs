@@ -5,8 +5,8 @@ use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError};
 
-/// A value behind a lock, which a child never inherits locked. [`fork_safe_table`](crate::fork_safe_table)
-/// declares one.
+/// A value behind a lock, which a child never inherits locked.
+/// [`fork_safe_table`](crate::fork_safe_table) declares one.
 ///
 /// A fork does not wait for it, since that could deadlock with another library's fork handler. A
 /// table that was being changed starts empty in the child: all that it knew is the parent's.

@@ -259,11 +259,14 @@ impl Stock {
     /// Has `ibv_compat` serve the CQ and the SRQ from here on.
     #[cfg(feature = "ibv-compat")]
     pub fn attach_receives(&self) {
+        use ringbell::ibv_compat::attach;
+
         let (_, cq, srq) = self.objects();
         // SAFETY: both are live and unused, and this QP alone joins them.
         unsafe {
-            ringbell::ibv_compat::objects::cq::attach(cq, false).unwrap();
-            ringbell::ibv_compat::objects::srq::attach(srq, false, &[(cq, self.qp.qpn)]).unwrap();
+            attach::context_ops::take((*cq).context).unwrap();
+            attach::cq::attach(cq, false).unwrap();
+            attach::srq::attach(srq, false, &[(cq, self.qp.qpn)]).unwrap();
         }
     }
 

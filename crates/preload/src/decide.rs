@@ -1,18 +1,18 @@
 //! Whose a queue is. That is settled at its first post or poll, so that one which the program drives
 //! itself is never touched.
 
-use ringbell::ibv_compat::all_single_threaded;
-use ringbell::ibv_compat::attach::create;
-use ringbell::ibv_compat::objects::context::{self, Undecided};
-use ringbell::ibv_compat::objects::qp::{self, Settings};
-use ringbell::ibv_compat::objects::{cq, srq};
+use ringbell::ibv_compat::attach::qp::{self, Settings};
+use ringbell::ibv_compat::attach::{cq, create, srq};
+use ringbell::ibv_compat::environment::all_single_threaded;
+use ringbell::ibv_compat::objects::context::{self, FirstUse};
 use ringbell::verbs::Error;
 use ringbell::verbs::sys::*;
 use std::ffi::c_void;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::watched::{Device, Fate, with_device};
+use crate::records::{Device, Fate};
+use crate::watched::with_device;
 
 /// As [`with_device`], for work that may attach a CQ.
 ///
@@ -25,31 +25,44 @@ unsafe fn deciding<R>(context: *mut ibv_context, work: impl FnOnce(&mut Device) 
 }
 
 /// An object that is not watched stays with libmlx5.
-///
+pub const FIRST_USE: FirstUse = FirstUse {
+    cq: first_poll,
+    qp: Some(first_post),
+    srq: Some(first_shared_post),
+};
+
 /// # Safety
-/// The object is a live one of a context that has been taken.
-pub unsafe fn decide(object: Undecided) {
-    // SAFETY: the object is live, and any other thread that wants it waits for the lock.
+/// The QP is a live one of a context that has been taken.
+unsafe fn first_post(qp: *mut ibv_qp) {
+    // SAFETY: the QP is live, and any other thread that wants it waits for the lock.
     unsafe {
-        match object {
-            Undecided::Qp(qp) => {
-                deciding((*qp).context, |device| device.decide_qp(qp));
-                if !qp::sends_through_ringbell(qp) {
-                    restore_wr_start(qp.cast());
-                }
-                if !qp::is_attached(qp) {
-                    qp::leave(qp);
-                }
-            }
-            Undecided::Cq(cq) => {
-                deciding((*cq).context, |device| device.decide_cq(cq));
-                cq::leave(cq);
-            }
-            Undecided::Srq(srq) => {
-                deciding((*srq).context, |device| device.decide_srq(srq));
-                srq::leave(srq);
-            }
+        deciding((*qp).context, |device| device.decide_qp(qp));
+        if !qp::sends_through_ringbell(qp) {
+            restore_wr_start(qp.cast());
         }
+        if !qp::is_attached(qp) {
+            qp::leave(qp);
+        }
+    }
+}
+
+/// # Safety
+/// The CQ is a live one of a context that has been taken.
+unsafe fn first_poll(cq: *mut ibv_cq) {
+    // SAFETY: the CQ is live, and any other thread that wants it waits for the lock.
+    unsafe {
+        deciding((*cq).context, |device| device.decide_cq(cq));
+        cq::leave(cq);
+    }
+}
+
+/// # Safety
+/// The SRQ is a live one of a context that has been taken.
+unsafe fn first_shared_post(srq: *mut ibv_srq) {
+    // SAFETY: the SRQ is live, and any other thread that wants it waits for the lock.
+    unsafe {
+        deciding((*srq).context, |device| device.decide_srq(srq));
+        srq::leave(srq);
     }
 }
 
@@ -84,7 +97,7 @@ unsafe fn restore_wr_start(qp: *mut ibv_qp_ex) {
 unsafe extern "C" fn first_wr_start(qp: *mut ibv_qp_ex) {
     // SAFETY: the QP is live, and the decision replaces this call.
     unsafe {
-        decide(Undecided::Qp(qp.cast()));
+        first_post(qp.cast());
         (*qp).wr_start.inspect(|start| start(qp));
     }
 }
@@ -173,7 +186,7 @@ impl Device {
                 }
                 let settings = Settings {
                     single_threaded: record.in_thread_domain || all_single_threaded(),
-                    register: create::register(qp, record.home.as_ref())?,
+                    register: create::register(qp, record.domain.as_ref())?,
                     created: Some(record.created),
                 };
                 qp::attach(qp, settings)

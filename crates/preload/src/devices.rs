@@ -1,6 +1,7 @@
 //! Opening and closing devices, and their domains.
 
-use ringbell::ibv_compat::objects::{context, cq, memory};
+use ringbell::ibv_compat::attach::{context_ops, cq};
+use ringbell::ibv_compat::objects::{context, memory};
 use ringbell::verbs::sys::*;
 use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::mem::offset_of;
@@ -75,6 +76,8 @@ table! {
         |real| crate::regions::watch(real(), |region| memory::note_device(region, 0));
 }
 
+/// # Safety
+/// The context is null, or has just been opened.
 unsafe fn watch(context: *mut ibv_context) -> *mut ibv_context {
     // SAFETY: the context is null or new, and a device's name is a C string.
     unsafe {
@@ -88,7 +91,7 @@ unsafe fn watch(context: *mut ibv_context) -> *mut ibv_context {
         report::opened();
         WATCHED.write().note_opening();
         let errno = *libc::__errno_location();
-        match context::take(context, Some(decide::decide)) {
+        match context_ops::take_with(context, decide::FIRST_USE) {
             Ok(()) => {
                 replace_calls(context);
                 let earlier = WATCHED.write().devices.insert(context, Default::default());
@@ -144,6 +147,6 @@ unsafe fn abandon(context: *mut ibv_context) {
     unsafe { watched.totals.add_device(&device) };
     drop(watched);
     // A QP's domains cannot be freed before it is.
-    (device.qps.into_values()).for_each(|record| std::mem::forget(record.home));
-    context::forget(context);
+    (device.qps.into_values()).for_each(|record| std::mem::forget(record.domain));
+    context_ops::forget(context);
 }

@@ -9,12 +9,11 @@ use std::ffi::{CStr, c_void};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use crate::libraries::{self, Address};
+use crate::libraries::{self, Address, Symbol};
 
-/// One version of one function of libibverbs or libmlx5.
+/// What stands in front of one function.
 pub struct Hook {
-    pub name: &'static CStr,
-    pub version: &'static CStr,
+    pub symbol: Symbol,
     pub direct: Address,
     /// By [`Entry`], what it goes on to. Threads that race find the same, so no lock is needed.
     real: [AtomicPtr<c_void>; 2],
@@ -41,8 +40,7 @@ impl Hook {
             panic!("the name is no C string");
         };
         Self {
-            name,
-            version,
+            symbol: Symbol { name, version },
             direct,
             real: [const { AtomicPtr::new(std::ptr::null_mut()) }; 2],
         }
@@ -66,8 +64,8 @@ impl Hook {
         let mut real = known.load(Acquire);
         if real.is_null() {
             real = libraries::unnoticed(|| match entry {
-                Entry::Exported => libraries::next(self),
-                Entry::Direct => libraries::stock(self),
+                Entry::Exported => libraries::next(self.symbol),
+                Entry::Direct => libraries::stock(self.symbol),
             });
             if real.is_null() {
                 return R::of(libc::EOPNOTSUPP);
@@ -108,7 +106,7 @@ impl<T> Failure for *mut T {
 }
 
 pub fn refuse<R: Failure>(error: ringbell::verbs::Error) -> R {
-    R::of(ringbell::ibv_compat::errno_of(&error))
+    R::of(ringbell::ibv_compat::errors::errno_of(&error))
 }
 
 /// Exports each function under its version. In its body, the closure that is named between bars calls
@@ -117,6 +115,8 @@ macro_rules! hooks {
     ($(
         $version:literal fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = |$real:ident| $body:expr;
     )*) => {$(
+        /// # Safety
+        /// The rules of the verbs call.
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name($($argument: $type),*) -> $result {
             use $crate::forward::{Entry, Hook};

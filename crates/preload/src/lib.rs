@@ -1,8 +1,5 @@
 //! The library that `ringbell run` preloads. It watches a program create its verbs objects, and
 //! attaches each to ringbell's verbs calls just before its first post or poll.
-//!
-//! Every unsafe function keeps the rules of the verbs call that it stands for.
-#![allow(clippy::missing_safety_doc)]
 
 mod decide;
 mod devices;
@@ -13,6 +10,7 @@ mod lookups;
 mod mappings;
 mod queue_pairs;
 mod queues;
+mod records;
 mod regions;
 mod report;
 mod stats;

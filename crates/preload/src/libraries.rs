@@ -3,10 +3,16 @@
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::ptr::{NonNull, null_mut};
 
-use crate::forward::Hook;
 use crate::link_map::{self, Library};
 
 pub type Address = *mut c_void;
+
+/// One version of one function of libibverbs or libmlx5.
+#[derive(Clone, Copy)]
+pub struct Symbol {
+    pub name: &'static CStr,
+    pub version: &'static CStr,
+}
 
 pub const VERBS: &CStr = c"libibverbs.so.1";
 const MLX5: &CStr = c"libmlx5.so.1";
@@ -35,44 +41,48 @@ pub fn files_like(soname: &CStr) -> Vec<CString> {
     (paths.filter(|path| stem.is_some_and(|stem| file_name(path).starts_with(stem)))).collect()
 }
 
-fn soname(hook: &Hook) -> &'static CStr {
-    match hook.version.to_bytes().starts_with(b"MLX5") {
+fn soname(symbol: Symbol) -> &'static CStr {
+    match symbol.version.to_bytes().starts_with(b"MLX5") {
         true => MLX5,
         false => VERBS,
     }
 }
 
 /// The function in a loaded library, which then stays loaded because its address is kept.
-fn in_library(file: &CStr, hook: &Hook) -> Address {
+fn in_library(file: &CStr, symbol: Symbol) -> Address {
     // SAFETY: all three are C strings, and no constructor runs.
     unsafe {
         match libc::dlopen(file.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) {
             library if library.is_null() => null_mut(),
-            library => libc::dlvsym(library, hook.name.as_ptr(), hook.version.as_ptr()),
+            library => libc::dlvsym(library, symbol.name.as_ptr(), symbol.version.as_ptr()),
         }
     }
 }
 
 /// The function in the rdma-core that ringbell itself calls, or null if that is not loaded or is
 /// too old.
-pub fn stock(hook: &Hook) -> Address {
-    in_library(soname(hook), hook)
+pub fn stock(symbol: Symbol) -> Address {
+    in_library(soname(symbol), symbol)
 }
 
 /// What a linked call would reach without this library, or null.
-pub fn next(hook: &Hook) -> Address {
+pub fn next(symbol: Symbol) -> Address {
     // SAFETY: both are C strings.
     let (exact, any) = unsafe {
         (
-            libc::dlvsym(libc::RTLD_NEXT, hook.name.as_ptr(), hook.version.as_ptr()),
-            libc::dlsym(libc::RTLD_NEXT, hook.name.as_ptr()),
+            libc::dlvsym(
+                libc::RTLD_NEXT,
+                symbol.name.as_ptr(),
+                symbol.version.as_ptr(),
+            ),
+            libc::dlsym(libc::RTLD_NEXT, symbol.name.as_ptr()),
         )
     };
     // A caller that was loaded privately brought its library along, in a Python wheel under
     // another name.
-    let renamed = std::iter::once_with(|| files_like(soname(hook))).flatten();
-    let renamed = renamed.map(|file| in_library(&file, hook));
-    let mut candidates = [exact, stock(hook)].into_iter().chain(renamed);
+    let renamed = std::iter::once_with(|| files_like(soname(symbol))).flatten();
+    let renamed = renamed.map(|file| in_library(&file, symbol));
+    let mut candidates = [exact, stock(symbol)].into_iter().chain(renamed);
     let exact = candidates.find(|it| !it.is_null()).unwrap_or(null_mut());
     // A linked call also binds to a wrapper that has no versions, which `dlvsym` passes over.
     match any.is_null() || object_of(any) == object_of(exact) {

@@ -116,7 +116,7 @@ impl Lookup {
                 .and_then(|_| {
                     Hook::all()
                         .iter()
-                        .find(|hook| is_named(self.name, hook.name))
+                        .find(|hook| is_named(self.name, hook.symbol.name))
                 })
                 .and_then(|hook| self.answer(hook, caller));
             answer.map_or_else(
@@ -135,7 +135,7 @@ impl Lookup {
     /// # Safety
     /// The fields are valid arguments.
     unsafe fn answer(self, hook: &Hook, caller: Address) -> Option<Address> {
-        let stock = libraries::unnoticed(|| libraries::stock(hook));
+        let stock = libraries::unnoticed(|| libraries::stock(hook.symbol));
         // SAFETY: only the handle changes, to one that is valid too.
         let look_in = |handle| unsafe { self.on(handle).ask(Resolver::Glibc) };
         let nothing_behind = || look_in(libc::RTLD_NEXT).is_null();

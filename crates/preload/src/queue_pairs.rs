@@ -1,16 +1,17 @@
 //! QPs, from creation to destruction.
 
 use ringbell::ibv_compat::attach::create::{self, create_for_ringbell};
-use ringbell::ibv_compat::attach::{transitions, user_index};
+use ringbell::ibv_compat::attach::{cq, qp, transitions};
 use ringbell::ibv_compat::objects::doorbell::Register;
-use ringbell::ibv_compat::objects::{context, cq, memory, qp};
+use ringbell::ibv_compat::objects::{context, memory};
 use ringbell::verbs::Error;
 use ringbell::verbs::sys::*;
 use std::ffi::c_int;
 
 use crate::decide;
 use crate::forward::{hooks, refuse};
-use crate::watched::{Device, Fate, Qp, WATCHED, with_device};
+use crate::records::{Device, Fate, Qp};
+use crate::watched::{WATCHED, with_device};
 
 impl Device {
     /// Why a QP that is about to be created must stay with libmlx5, and whether it is in a thread
@@ -93,28 +94,26 @@ pub unsafe fn create(
             }
             Ok((qp, obstacle.map_or(Ok(None), |it| Err(Error::Mismatch(it)))))
         };
-        let (qp, home) = match created {
+        let (qp, domain) = match created {
             Ok(created) => created,
             Err(cause) => return refuse(cause),
         };
         let mut record = Qp {
             fate: Fate::Undecided,
-            home: None,
+            domain: None,
             in_thread_domain,
             created: ((*request).cap, (*request).sq_sig_all != 0),
             _shared_register: None,
         };
-        match home {
-            Ok(home) => {
-                record.home = home;
+        match domain {
+            Ok(domain) => {
+                record.domain = domain;
                 decide::defer_wr_start(qp.cast());
             }
             Err(cause) => {
                 record.fate = Fate::Left(cause.to_string());
                 qp::leave(qp);
-                cq::note_other_queue((*qp).send_cq);
-                cq::note_other_queue((*qp).recv_cq);
-                user_index::count_qp(qp, 1);
+                qp::note_unattached(qp);
                 let is_dc_target = mlx5.comp_mask & u64::from(MLX5DV_QP_INIT_ATTR_MASK_DC) != 0
                     && mlx5.dc_init_attr.dc_type == MLX5DV_DCTYPE_DCT;
                 let has_register =
@@ -190,7 +189,7 @@ hooks! {
             transitions::stop(qp);
         }
         let record = with_device(context, |device| device.unlist(qp)).flatten();
-        let errno = transitions::destroy(qp, record.as_ref().and_then(|it| it.home.as_ref()), real);
+        let errno = transitions::destroy(qp, record.as_ref().and_then(|it| it.domain.as_ref()), real);
         match record {
             Some(record) if errno != 0 => _ = with_device(context, |device| device.list(qp, record)),
             Some(record) => WATCHED.write().totals.add_qp(number, counts, &record.fate),

@@ -1,13 +1,14 @@
 //! Completion queues, shared receive queues and WQs, from creation to destruction.
 
-use ringbell::ibv_compat::all_single_threaded;
-use ringbell::ibv_compat::attach::user_index;
-use ringbell::ibv_compat::objects::{context, cq, srq};
+use ringbell::ibv_compat::attach::{cq, raw_queues, srq};
+use ringbell::ibv_compat::environment::all_single_threaded;
+use ringbell::ibv_compat::objects::context;
 use ringbell::verbs::sys::*;
 use std::ffi::{c_int, c_void};
 
 use crate::forward::{hooks, refuse};
-use crate::watched::{Cq, Fate, Srq, WATCHED, with_device};
+use crate::records::{Cq, Fate, Srq};
+use crate::watched::{WATCHED, with_device};
 
 /// # Safety
 /// The CQ is null or new.
@@ -16,9 +17,9 @@ unsafe fn watch_cq(
     single_threaded: bool,
     obstacle: Option<&'static str>,
 ) -> *mut ibv_cq {
-    // SAFETY: nothing else uses the CQ yet, and only libmlx5's contexts are watched.
+    // SAFETY: the CQ is null or live.
     if let Some(context) = unsafe { cq.as_ref() }.map(|cq| cq.context) {
-        // SAFETY: as above.
+        // SAFETY: nothing else uses the CQ yet, and only libmlx5's contexts are watched.
         with_device(context, |device| unsafe {
             let record = Cq {
                 fate: Fate::Undecided,
@@ -136,7 +137,7 @@ hooks! {
     c"MLX5_1.3" fn mlx5dv_create_wq(context: *mut ibv_context, request: *mut ibv_wq_init_attr, mlx5: *mut c_void) -> *mut ibv_wq = |real| {
         let wq = real();
         if !wq.is_null() && context::is_taken(context) {
-            user_index::note_wq(wq);
+            raw_queues::note_wq(wq);
         }
         wq
     };

@@ -6,6 +6,10 @@ use std::ffi::{c_int, c_uint, c_void};
 
 use crate::forward::hooks;
 
+/// Calls `note` with a new region, if its context is one of libmlx5's.
+///
+/// # Safety
+/// The region is null or live.
 pub unsafe fn watch(region: *mut ibv_mr, note: impl FnOnce(*mut ibv_mr)) -> *mut ibv_mr {
     // SAFETY: the region is null or live.
     if !region.is_null() && unsafe { context::is_taken((*region).context) } {
@@ -27,8 +31,11 @@ pub struct RegionRequest {
 }
 
 /// libmlx5 copies a small message to the iova, which works where the buffer is mapped there.
+///
+/// # Safety
+/// The region is live.
 unsafe fn note_dma_buf(region: *mut ibv_mr, fd: c_int, offset: u64, iova: u64) {
-    // SAFETY: the caller gives a live region.
+    // SAFETY: the region is live, and only the kernel reads `first`.
     unsafe {
         let (first, len) = (
             std::ptr::without_provenance(iova as usize),

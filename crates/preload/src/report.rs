@@ -118,7 +118,7 @@ extern "C" fn end() {
     let process = std::process::id();
     if OWNER.load(Relaxed) == process {
         let locked = || vec!["no counts: the exit interrupted a verbs call".into()];
-        let text = labelled(&crate::stats::lines().unwrap_or_else(locked));
+        let text = labelled(&crate::watched::report_lines().unwrap_or_else(locked));
         let unreported = format!("unreported-{process}");
         match write_to_standard_error(&text) {
             true => _ = path_of(&unreported).map(std::fs::remove_file),

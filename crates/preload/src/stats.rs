@@ -1,10 +1,10 @@
 //! What `--stats` prints. The counts come from ring positions, so no post or poll pays for them.
 
-use ringbell::ibv_compat::objects::{cq, qp, srq};
+use ringbell::ibv_compat::attach::{cq, qp, srq};
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use crate::watched::{Device, Fate, WATCHED};
+use crate::records::{Device, Fate};
 
 #[derive(Clone, Default)]
 pub struct Totals {
@@ -82,7 +82,7 @@ impl Totals {
         }
     }
 
-    fn lines(&self) -> Vec<String> {
+    pub fn lines(&self) -> Vec<String> {
         let Self {
             sends,
             receives,
@@ -120,21 +120,4 @@ impl Totals {
         }
         lines
     }
-}
-
-/// The report on this process. None if the tables stay locked.
-pub fn lines() -> Option<Vec<String>> {
-    // The exit may come from a signal handler, in a thread that holds the lock.
-    let watched = (0..100).find_map(|_| {
-        WATCHED.try_read().or_else(|| {
-            std::thread::sleep(std::time::Duration::from_millis(10));
-            None
-        })
-    })?;
-    let mut totals = watched.totals.clone();
-    for device in watched.devices.values() {
-        // SAFETY: a context is listed only while it is open, and the lock is held.
-        unsafe { totals.add_device(device) };
-    }
-    Some(totals.lines())
 }

@@ -5,11 +5,11 @@ use core::ptr::{NonNull, null_mut};
 
 use crate::capi::boundary::{Refusal, given, known_flags, set_up};
 use crate::capi::result::ringbell_result::{self, *};
-use crate::ibv_compat::attach::transitions;
-use crate::ibv_compat::errno_of;
+use crate::ibv_compat::attach::qp::{self, Settings};
+use crate::ibv_compat::attach::{context_ops, cq, srq, transitions};
+use crate::ibv_compat::errors::errno_of;
 use crate::ibv_compat::objects::doorbell::Register;
-use crate::ibv_compat::objects::qp::{self, Settings};
-use crate::ibv_compat::objects::{context, cq, memory, srq};
+use crate::ibv_compat::objects::memory;
 use crate::verbs::Error;
 use crate::verbs::handle::api;
 use crate::verbs::sys::*;
@@ -54,21 +54,31 @@ macro_rules! under_run {
 
 mod create;
 
+/// # Safety
+/// The CQ is null or live, and nothing else uses it during the call.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_ibv_attach_cq(cq: *mut ibv_cq, flags: c_uint) -> ringbell_result {
     on_object(cq, || {
         let has = known_flags(flags, SINGLE_THREADED)?;
-        // SAFETY: the caller vouches for the CQ.
-        Ok(unsafe { cq::attach(cq, has(SINGLE_THREADED)) }?)
+        // SAFETY: the CQ is live and unused, and its context is taken first.
+        unsafe {
+            context_ops::take((*cq).context)?;
+            Ok(cq::attach(cq, has(SINGLE_THREADED))?)
+        }
     })
 }
 
+/// # Safety
+/// The CQ is null or live, and nothing else uses it during the call.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_ibv_detach_cq(cq: *mut ibv_cq) -> ringbell_result {
-    // SAFETY: the caller vouches for the CQ.
+    // SAFETY: `on_object` has refused null, and nothing else uses the CQ.
     on_object(cq, || Ok(unsafe { cq::detach(cq) }?))
 }
 
+/// # Safety
+/// The SRQ is null or live, and nothing else uses it during the call. Nothing has been posted to
+/// it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_ibv_attach_srq(
     srq: *mut ibv_srq,
@@ -76,23 +86,31 @@ pub unsafe extern "C" fn ringbell_ibv_attach_srq(
 ) -> ringbell_result {
     on_object(srq, || {
         let has = known_flags(flags, SINGLE_THREADED)?;
-        // SAFETY: the caller vouches for the SRQ.
-        Ok(unsafe { srq::attach(srq, has(SINGLE_THREADED), &[]) }?)
+        // SAFETY: the SRQ is live and unused, and its context is taken first.
+        unsafe {
+            context_ops::take((*srq).context)?;
+            Ok(srq::attach(srq, has(SINGLE_THREADED), &[])?)
+        }
     })
 }
 
+/// # Safety
+/// The SRQ is null or live, and nothing else uses it during the call.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_ibv_detach_srq(srq: *mut ibv_srq) -> ringbell_result {
-    // SAFETY: the caller vouches for the SRQ.
+    // SAFETY: `on_object` has refused null, and nothing else uses the SRQ.
     on_object(srq, || Ok(unsafe { srq::detach(srq) }?))
 }
 
+/// # Safety
+/// The QP is null or live, and nothing else uses it during the call. Nothing has been posted to it,
+/// and with `BLUEFLAME` libmlx5 does not ring its register.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_ibv_attach_qp(qp: *mut ibv_qp, flags: c_uint) -> ringbell_result {
     // SAFETY: the caller vouches for the QP, and says who else rings its register.
     on_object(qp, || unsafe {
         let has = known_flags(flags, SINGLE_THREADED | BLUEFLAME)?;
-        context::take((*qp).context, None)?;
+        context_ops::take((*qp).context)?;
         let cqs = [(*qp).send_cq, (*qp).recv_cq];
         if !qp::serves((*qp).qp_type) || cqs.contains(&null_mut()) {
             return Err(Refusal::new(
@@ -118,30 +136,36 @@ pub unsafe extern "C" fn ringbell_ibv_attach_qp(qp: *mut ibv_qp, flags: c_uint) 
     })
 }
 
+/// # Safety
+/// The QP is null or live, and nothing else uses it during the call.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_ibv_detach_qp(qp: *mut ibv_qp) -> ringbell_result {
-    // SAFETY: the caller vouches for the QP.
+    // SAFETY: `on_object` has refused null, and nothing else uses the QP.
     on_object(qp, || Ok(unsafe { transitions::detach(qp) }?))
 }
 
+/// # Safety
+/// The QP is null or live.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_ibv_is_attached(qp: *mut ibv_qp) -> bool {
-    // SAFETY: the caller vouches for the QP.
+    // SAFETY: it is not null, and so is live.
     !qp.is_null() && unsafe { qp::is_attached(qp) }
 }
 
+/// # Safety
+/// The region is null or live.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_ibv_attach_mr(
     region: *mut ibv_mr,
     iova: u64,
     flags: c_uint,
 ) -> ringbell_result {
-    // SAFETY: the caller vouches for the region.
+    // SAFETY: `on_object` has refused null, and the region keeps its context open.
     on_object(region, || unsafe {
         let on_device = known_flags(flags, DEVICE_MEMORY)?(DEVICE_MEMORY);
         // Taking a context forgets its address's notes. One that cannot be taken needs none.
         match on_device {
-            _ if context::take((*region).context, None).is_err() => {}
+            _ if context_ops::take((*region).context).is_err() => {}
             true => memory::note_device(region, iova),
             false => memory::note(region, iova, IBV_ACCESS_LOCAL_WRITE),
         }
@@ -149,10 +173,12 @@ pub unsafe extern "C" fn ringbell_ibv_attach_mr(
     })
 }
 
+/// # Safety
+/// The region is null or live.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_ibv_detach_mr(region: *mut ibv_mr) -> ringbell_result {
     on_object(region, || {
-        // SAFETY: the caller vouches for the region.
+        // SAFETY: `on_object` has refused null, so the region is live.
         unsafe { memory::replace(region, None) };
         Ok(())
     })
@@ -163,13 +189,16 @@ fn with_api(call: impl FnOnce(&'static Api) -> c_int) -> c_int {
     api().map_or_else(refuse, call)
 }
 
+/// # Safety
+/// As for `ibv_modify_qp`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_ibv_modify_qp(
     qp: *mut ibv_qp,
     attributes: *mut ibv_qp_attr,
     mask: c_int,
 ) -> c_int {
-    // SAFETY: the caller vouches for both.
+    // SAFETY: the QP is live, the attributes are readable, and `run` defines that name with this
+    // type.
     unsafe {
         under_run!(c"ibv_modify_qp"(qp => *mut ibv_qp, attributes => *mut ibv_qp_attr, mask => c_int) -> c_int);
         let target = transitions::target(attributes, mask);
@@ -177,45 +206,55 @@ pub unsafe extern "C" fn ringbell_ibv_modify_qp(
     }
 }
 
+/// # Safety
+/// As for `ibv_destroy_qp`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
-    // SAFETY: the caller vouches for the QP.
+    // SAFETY: the QP is live, and `run` defines that name with this type.
     unsafe {
         under_run!(c"ibv_destroy_qp"(qp => *mut ibv_qp) -> c_int);
         with_api(|api| transitions::destroy(qp, None, || api.ibv_destroy_qp(qp)))
     }
 }
 
+/// # Safety
+/// As for `ibv_resize_cq`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_ibv_resize_cq(cq: *mut ibv_cq, entries: c_int) -> c_int {
-    // SAFETY: the caller vouches for the CQ.
+    // SAFETY: the CQ is live, and `run` defines that name with this type.
     unsafe {
         under_run!(c"ibv_resize_cq"(cq => *mut ibv_cq, entries => c_int) -> c_int);
         with_api(|api| cq::resize(cq, || api.ibv_resize_cq(cq, entries)).unwrap_or_else(refuse))
     }
 }
 
+/// # Safety
+/// As for `ibv_destroy_cq`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_ibv_destroy_cq(cq: *mut ibv_cq) -> c_int {
-    // SAFETY: the caller vouches for the CQ.
+    // SAFETY: the CQ is live, and `run` defines that name with this type.
     unsafe {
         under_run!(c"ibv_destroy_cq"(cq => *mut ibv_cq) -> c_int);
         with_api(|api| cq::destroy(cq, || api.ibv_destroy_cq(cq)))
     }
 }
 
+/// # Safety
+/// As for `ibv_destroy_srq`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_ibv_destroy_srq(srq: *mut ibv_srq) -> c_int {
-    // SAFETY: the caller vouches for the SRQ.
+    // SAFETY: the SRQ is live, and `run` defines that name with this type.
     unsafe {
         under_run!(c"ibv_destroy_srq"(srq => *mut ibv_srq) -> c_int);
         with_api(|api| srq::destroy(srq, || api.ibv_destroy_srq(srq)))
     }
 }
 
+/// # Safety
+/// As for `ibv_dereg_mr`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_ibv_dereg_mr(region: *mut ibv_mr) -> c_int {
-    // SAFETY: the caller vouches for the region.
+    // SAFETY: the region is live, and `run` defines that name with this type.
     unsafe {
         under_run!(c"ibv_dereg_mr"(region => *mut ibv_mr) -> c_int);
         with_api(|api| memory::deregister(region, || api.ibv_dereg_mr(region)))

@@ -1,25 +1,26 @@
-//! Whose a completion queue is: deferring that choice, and attaching, leaving or detaching the queue.
+//! Whose a completion queue is: deferring that choice, attaching, leaving or detaching the queue,
+//! and following a resize or its destruction.
 
 use core::cell::UnsafeCell;
 use core::ffi::c_int;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex};
 
-use crate::ibv_compat::attach::user_index;
 use crate::ibv_compat::calls::{careful, cq_ex};
+use crate::ibv_compat::environment::all_single_threaded;
+use crate::ibv_compat::libmlx5_layout::{cq_mark, cq_spare};
 use crate::ibv_compat::lock::Lock;
-use crate::ibv_compat::objects::context::{self, Undecided, call};
 use crate::ibv_compat::objects::cq::{
     APART, CAREFUL, CAREFUL_APART, Cq, DEFERRED, DEFERRED_WITH_OTHERS, LEFT, Poller, QUICK,
-    deciding, is_attached, mark, place, ring_of, state,
+    deciding, state,
 };
-use crate::ibv_compat::objects::memory;
-use crate::ibv_compat::{all_single_threaded, locked};
+use crate::ibv_compat::objects::{context, memory, user_index};
+use crate::ibv_compat::stock::{call, cq_ring};
 use crate::mlx5::{MASK_24, consumer_record};
 use crate::queue::completion::verbs_rules::VerbsRules;
-use crate::verbs::error::matching;
-use crate::verbs::handle::Lines;
-use crate::verbs::{Error, sys};
+use crate::verbs::error::{Error, matching};
+use crate::verbs::handle::{Lines, locked};
+use crate::verbs::sys;
 use crate::{AttachError, CompletionQueue, CompletionRing};
 
 /// Whether an extended CQ that is created so takes no lock.
@@ -50,7 +51,7 @@ pub unsafe fn defer(cq: *mut sys::ibv_cq, single_threaded: bool) {
         (*extended).status = single_threaded.into();
         (*extended).wr_id = core::mem::transmute::<StartPoll, u64>((*extended).start_poll);
         (*extended).start_poll = (*extended).start_poll.and(Some(first_start_poll));
-        mark(cq).store(DEFERRED, Release);
+        cq_mark(cq).store(DEFERRED, Release);
     }
 }
 
@@ -65,7 +66,7 @@ unsafe fn stock_start_poll(cq: *mut sys::ibv_cq) -> StartPoll {
     let extended = cq.cast::<sys::ibv_cq_ex>();
     // SAFETY: the mark says whether `defer` has put the call away.
     unsafe {
-        match mark(cq).load(Relaxed) {
+        match cq_mark(cq).load(Relaxed) {
             DEFERRED | DEFERRED_WITH_OTHERS => {
                 core::mem::transmute::<u64, StartPoll>((*extended).wr_id)
             }
@@ -82,7 +83,7 @@ unsafe extern "C" fn first_start_poll(
 ) -> c_int {
     // SAFETY: the CQ is libmlx5's, and has its lasting calls once no thread is deciding.
     unsafe {
-        decided(cq.cast());
+        Cq::decided(cq.cast());
         drop(deciding());
         call!((*cq).start_poll, cq, attributes)
     }
@@ -95,7 +96,7 @@ unsafe extern "C" fn first_start_poll(
 pub unsafe fn note_other_queue(cq: *mut sys::ibv_cq) {
     if !cq.is_null() {
         // SAFETY: the CQ is libmlx5's.
-        let mark = unsafe { mark(cq) };
+        let mark = unsafe { cq_mark(cq) };
         let _decided = mark.compare_exchange(DEFERRED, DEFERRED_WITH_OTHERS, Relaxed, Relaxed);
     }
 }
@@ -106,36 +107,30 @@ pub unsafe fn note_other_queue(cq: *mut sys::ibv_cq) {
 /// The CQ is a live one of libmlx5.
 pub unsafe fn has_other_queues(cq: *mut sys::ibv_cq) -> bool {
     // SAFETY: the CQ is libmlx5's.
-    unsafe { mark(cq) }.load(Relaxed) == DEFERRED_WITH_OTHERS
+    unsafe { cq_mark(cq) }.load(Relaxed) == DEFERRED_WITH_OTHERS
 }
 
-/// The state of a CQ that is about to be used, once its owner is settled.
+/// Attaches a deferred CQ at its first use, unless libmlx5 serves it better.
 ///
 /// # Safety
-/// The CQ is a live one of a context that has been taken.
-pub(crate) unsafe fn decided<'c>(cq: *mut sys::ibv_cq) -> Option<&'c Cq> {
+/// The CQ is a live one of a context that has been taken, and was [deferred](defer).
+pub(crate) unsafe fn decide_by_default(cq: *mut sys::ibv_cq) {
     // SAFETY: the CQ is libmlx5's, and libmlx5 is not polling one that is deferred.
     unsafe {
-        let mark = mark(cq).load(Acquire);
-        if matches!(mark, DEFERRED | DEFERRED_WITH_OTHERS) {
-            match context::of((*cq).context).decide {
-                Some(decide) => decide(Undecided::Cq(cq)),
-                None if mark == DEFERRED && attach_unless_left(cq) => {}
-                None => leave(cq),
-            }
+        if has_other_queues(cq) || !attach_unless_left(cq) {
+            leave(cq);
         }
-        Cq::of(cq)
     }
 }
 
 /// Takes over polling, unless that has been done.
 ///
 /// # Safety
-/// The CQ is live. Unless it is [deferred](defer), nothing else uses it during the call.
+/// The CQ is a live one of a context that has been taken. Unless it is [deferred](defer), nothing
+/// else uses it during the call.
 pub unsafe fn attach(cq: *mut sys::ibv_cq, single_threaded: bool) -> Result<(), Error> {
-    // SAFETY: the CQ keeps its context open, and `take` shows that both are libmlx5's.
+    // SAFETY: the CQ keeps its context open, and the lock keeps it from changing hands meanwhile.
     unsafe {
-        context::take((*cq).context, None)?;
         context::prepare((*cq).context)?;
         let _deciding = deciding();
         attach_now(cq, single_threaded)
@@ -145,12 +140,12 @@ pub unsafe fn attach(cq: *mut sys::ibv_cq, single_threaded: bool) -> Result<(), 
 /// Attaches a CQ unless it is better off with libmlx5, and says whether it is attached now.
 ///
 /// # Safety
-/// As for [`attach`], and the context has been taken.
+/// As for [`attach`].
 pub unsafe fn attach_unless_left(cq: *mut sys::ibv_cq) -> bool {
     // SAFETY: the CQ is libmlx5's, and cannot change hands while it is looked at.
     unsafe {
         let (is_prepared, _deciding) = (context::prepare((*cq).context).is_ok(), deciding());
-        let mark = mark(cq).load(Relaxed);
+        let mark = cq_mark(cq).load(Relaxed);
         let single_threaded = matches!(mark, DEFERRED | DEFERRED_WITH_OTHERS)
             && (*cq.cast::<sys::ibv_cq_ex>()).status != 0;
         state(cq).is_some()
@@ -171,7 +166,7 @@ unsafe fn attach_now(cq: *mut sys::ibv_cq, single_threaded: bool) -> Result<(), 
             return Ok(());
         }
         let (context, calls) = (context::of((*cq).context), cq.cast::<sys::ibv_cq_ex>());
-        let ring = ring_of(cq, context.probed().private_index.of(cq).load(Relaxed))?;
+        let ring = cq_ring(cq, context.probed().private_index.of(cq).load(Relaxed))?;
         // Arming goes by the record, which libmlx5 leaves behind in a resize. A program that polls the
         // ring by itself has it ahead.
         let recorded = u32::from_be(ring.record.read_volatile());
@@ -234,10 +229,10 @@ unsafe fn attach_now(cq: *mut sys::ibv_cq, single_threaded: bool) -> Result<(), 
             APART.write().insert(cq.addr(), state);
             cq_ex::install_readers::<false>(calls);
         } else {
-            place(cq).write(Arc::into_raw(state));
+            cq_spare::<Cq>(cq).write(Arc::into_raw(state));
             cq_ex::install_readers::<true>(calls);
         }
-        mark(cq).store(kind, Release);
+        cq_mark(cq).store(kind, Release);
         match kind {
             QUICK => cq_ex::install(calls),
             _ => careful::install(calls),
@@ -254,7 +249,7 @@ pub(crate) unsafe fn make_careful(cq: *mut sys::ibv_cq) {
     // SAFETY: the CQ is attached, and a poll may go on through either set of calls.
     unsafe {
         let deciding = deciding();
-        if (mark(cq).compare_exchange(QUICK, CAREFUL, Release, Relaxed)).is_ok() {
+        if (cq_mark(cq).compare_exchange(QUICK, CAREFUL, Release, Relaxed)).is_ok() {
             careful::install(cq.cast());
             drop(deciding);
             // Another thread may be in the hot loop.
@@ -276,7 +271,7 @@ pub unsafe fn leave(cq: *mut sys::ibv_cq) {
     unsafe {
         if state(cq).is_none() {
             (*cq.cast::<sys::ibv_cq_ex>()).start_poll = stock_start_poll(cq);
-            mark(cq).store(LEFT, Release);
+            cq_mark(cq).store(LEFT, Release);
         }
     }
 }
@@ -298,7 +293,7 @@ pub unsafe fn detach(cq: *mut sys::ibv_cq) -> Result<(), Error> {
         private.store(kept.poller().core.index(), Relaxed);
         let deciding = deciding();
         user_index::replace(cq, core::mem::take(&mut locked(&kept.user_indices)));
-        mark(cq).store(0, Release);
+        cq_mark(cq).store(0, Release);
         let (first, all) = (
             core::mem::offset_of!(sys::ibv_cq_ex, start_poll),
             size_of_val(&kept.stock),
@@ -309,4 +304,91 @@ pub unsafe fn detach(cq: *mut sys::ibv_cq) -> Result<(), Error> {
         kept.release(cq);
     }
     Ok(())
+}
+
+/// Whether a CQ of any device is attached.
+///
+/// # Safety
+/// The CQ is null or live.
+pub unsafe fn is_attached(cq: *mut sys::ibv_cq) -> bool {
+    // SAFETY: the CQ is null or live.
+    unsafe { Cq::of_any(cq) }.is_some()
+}
+
+/// Stops removing the entries of QPs that go, as libmlx5 does once a program has asked for the ring.
+///
+/// # Safety
+/// The CQ is live.
+pub unsafe fn keep_entries(cq: *mut sys::ibv_cq) {
+    // SAFETY: the CQ is live.
+    unsafe { Cq::of_any(cq) }.inspect(|state| state.keeps_entries.store(true, Relaxed));
+}
+
+/// The completions that a queue has given.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counts {
+    /// Those that ringbell read.
+    pub ours: u64,
+    /// Those of QPs that libmlx5 drives.
+    pub libmlx5: u64,
+}
+
+/// What a CQ has given since it was attached. It takes no lock, so that a program can exit in mid-poll.
+///
+/// # Safety
+/// The CQ is live.
+pub unsafe fn counts(cq: *mut sys::ibv_cq) -> Counts {
+    // SAFETY: the CQ is live.
+    let Some(state) = (unsafe { Cq::of_any(cq) }) else {
+        return Counts::default();
+    };
+    let recent = state.tally.load(Acquire);
+    // SAFETY: the record is as much a device's memory as ours, and lives as long as the CQ.
+    let index = u32::from_be(unsafe { state.record.read_volatile() });
+    let all = recent + u64::from(index.wrapping_sub(recent as u32) & MASK_24);
+    Counts {
+        ours: all.saturating_sub(state.passed_over.load(Relaxed)),
+        libmlx5: state.by_libmlx5.load(Relaxed),
+    }
+}
+
+/// Destroys any CQ by `real`. If that fails, nothing has changed.
+///
+/// # Safety
+/// As for `ibv_destroy_cq`.
+pub unsafe fn destroy(cq: *mut sys::ibv_cq, real: impl FnOnce() -> c_int) -> c_int {
+    // SAFETY: the CQ is live until the call, and its state is released only if it has gone.
+    unsafe {
+        let (kept, errno) = (is_attached(cq).then(|| Cq::keep(cq)).flatten(), real());
+        if let Some(state) = kept.filter(|_| errno == 0) {
+            state.release(cq);
+        }
+        errno
+    }
+}
+
+/// Resizes any CQ by `real`.
+///
+/// # Safety
+/// As for `ibv_resize_cq`.
+pub unsafe fn resize(cq: *mut sys::ibv_cq, real: impl FnOnce() -> c_int) -> Result<c_int, Error> {
+    // SAFETY: the CQ is live. libmlx5 moves the waiting entries from the index that it is given.
+    unsafe {
+        // Once that is settled, no other thread attaches it in the middle of the resize.
+        let taken = context::is_taken((*cq).context);
+        let Some(state) = taken.then(|| Cq::decided(cq)).flatten() else {
+            return Ok(real());
+        };
+        state.lock.hold(|| {
+            let (core, _lent) = (&mut state.poller().core, locked(&state.lent));
+            let private = context::of((*cq).context).probed().private_index.of(cq);
+            private.store(core.index(), Relaxed);
+            let errno = real();
+            let ring = cq_ring(cq, private.load(Relaxed))?;
+            let skipped = ring.first_index.wrapping_sub(core.index());
+            core.move_to(&ring)?;
+            state.passed_over.fetch_add(skipped.into(), Relaxed);
+            Ok(errno)
+        })
+    }
 }

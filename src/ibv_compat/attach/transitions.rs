@@ -1,72 +1,22 @@
 //! Modifying, resetting, detaching and destroying QPs, attached or not.
 
 use core::ffi::c_int;
-use core::mem::offset_of;
-use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 use std::boxed::Box;
 
 use crate::AttachError;
-use crate::ibv_compat::attach::create::QpDomain;
-use crate::ibv_compat::attach::user_index;
+use crate::ibv_compat::attach::{raw_queues, srq};
 use crate::ibv_compat::calls::wr;
+use crate::ibv_compat::libmlx5_layout::qp_padding;
+use crate::ibv_compat::objects::context;
 use crate::ibv_compat::objects::cq::Cq;
+use crate::ibv_compat::objects::domain::QpDomain;
 use crate::ibv_compat::objects::qp::{Qp, attached};
-use crate::ibv_compat::objects::{context, srq};
-use crate::verbs::Error;
-use crate::verbs::error::matching;
+use crate::ibv_compat::objects::qp_state::closed;
+use crate::ibv_compat::objects::user_index::QueueId;
+use crate::verbs::error::{Error, matching};
 use crate::verbs::handle::api;
 use crate::verbs::sys::*;
-
-/// libmlx5 opens a send queue at RTS and a receive queue at INIT, and closes both at RESET. These
-/// say what a QP in the error state never opened.
-const NO_SENDS: u32 = 1;
-const NO_RECEIVES: u32 = 2;
-
-/// Where those are kept: in the padding at the end of an `ibv_qp`, which libmlx5 allocates as zeros.
-///
-/// # Safety
-/// The QP is a live one of libmlx5.
-#[inline(always)]
-unsafe fn never_opened<'q>(qp: *mut ibv_qp) -> &'q AtomicU32 {
-    const PADDING: usize = offset_of!(ibv_qp, events_completed) + 4;
-    const { assert!(PADDING + 4 == size_of::<ibv_qp>()) };
-    // SAFETY: it is aligned and within the struct, and nothing else uses it.
-    unsafe { AtomicU32::from_ptr(qp.byte_add(PADDING).cast()) }
-}
-
-/// The work queues to which libmlx5 would refuse to post.
-///
-/// # Safety
-/// The QP is a live one of libmlx5.
-#[inline(always)]
-unsafe fn closed(qp: *mut ibv_qp) -> u32 {
-    // SAFETY: the QP is live.
-    unsafe {
-        match (*qp).state {
-            IBV_QPS_RESET => NO_SENDS | NO_RECEIVES,
-            IBV_QPS_INIT | IBV_QPS_RTR => NO_SENDS,
-            IBV_QPS_ERR => never_opened(qp).load(Relaxed),
-            _ => 0,
-        }
-    }
-}
-
-/// # Safety
-/// The QP is a live one of libmlx5.
-#[inline(always)]
-pub(crate) unsafe fn takes_sends(qp: *mut ibv_qp) -> bool {
-    // SAFETY: the QP is live.
-    unsafe { (*qp).state == IBV_QPS_RTS || closed(qp) & NO_SENDS == 0 }
-}
-
-/// # Safety
-/// The QP is a live one of libmlx5.
-#[inline(always)]
-pub(crate) unsafe fn takes_receives(qp: *mut ibv_qp) -> bool {
-    // SAFETY: the QP is live.
-    unsafe { closed(qp) & NO_RECEIVES == 0 }
-}
 
 /// Those of a QP's CQs that are attached, each once.
 ///
@@ -89,7 +39,7 @@ unsafe fn purge(qp: *mut ibv_qp) {
     // SAFETY: the QP keeps its SRQ and its CQs alive.
     unsafe {
         let on_stock_srq = !(*qp).srq.is_null() && !srq::is_attached((*qp).srq);
-        attached_cqs(qp).for_each(|cq| cq.purge(user_index::owner(qp), on_stock_srq));
+        attached_cqs(qp).for_each(|cq| cq.purge(QueueId::of_qp(qp), on_stock_srq));
     }
 }
 
@@ -99,16 +49,16 @@ unsafe fn purge(qp: *mut ibv_qp) {
 /// # Safety
 /// The QP is live.
 unsafe fn keeping_calls(qp: *mut ibv_qp, may_wait: bool, change: impl FnOnce() -> c_int) -> c_int {
-    // SAFETY: the QP is live, and its send queue is attached if it has a side.
+    // SAFETY: the QP is live, and its send queue is attached if it has an `sq`.
     unsafe {
-        let Some(side) = attached(qp).and_then(|state| state.send.as_ref()) else {
+        let Some(sq) = attached(qp).and_then(|state| state.sq.as_ref()) else {
             return change();
         };
-        let is_held = may_wait && side.lock.take_patiently();
+        let is_held = may_wait && sq.lock.take_patiently();
         let errno = change();
         wr::restore_complete(qp.cast());
         if is_held {
-            side.lock.release();
+            sq.lock.release();
         }
         errno
     }
@@ -152,7 +102,7 @@ pub unsafe fn modify(
                 // libmlx5 waits for a poll of a CQ of its own, and that thread may be about to post.
                 let errno = keeping_calls(qp, Cq::of_any((*qp).recv_cq).is_some(), real);
                 if errno == 0 {
-                    never_opened(qp).store(0, Relaxed);
+                    qp_padding(qp).store(0, Relaxed);
                     purge(qp);
                     attached(qp).inspect(|state| state.restart());
                 }
@@ -160,9 +110,9 @@ pub unsafe fn modify(
             }
             Some(IBV_QPS_RTS) => sparing_batch(qp, real),
             Some(IBV_QPS_ERR) => {
-                let (before, errno) = (never_opened(qp).swap(closed(qp), Relaxed), real());
+                let (before, errno) = (qp_padding(qp).swap(closed(qp), Relaxed), real());
                 if errno != 0 {
-                    never_opened(qp).store(before, Relaxed);
+                    qp_padding(qp).store(before, Relaxed);
                 }
                 errno
             }
@@ -184,7 +134,7 @@ pub unsafe fn query(qp: *mut ibv_qp, real: impl FnOnce() -> c_int) -> c_int {
     // SAFETY: the QP is live, and is libmlx5's if its context has been taken.
     unsafe {
         if context::is_taken((*qp).context) && (*qp).state != IBV_QPS_ERR {
-            never_opened(qp).store(closed(qp), Relaxed);
+            qp_padding(qp).store(closed(qp), Relaxed);
         }
     }
     real()
@@ -205,7 +155,7 @@ pub unsafe fn stop(qp: *mut ibv_qp) {
         let is_target = (*qp).qp_type == IBV_QPT_DRIVER && (*qp).state <= IBV_QPS_RTR;
         if let Some(api) = (api().ok()).filter(|_| !is_target && (*qp).state != IBV_QPS_RESET) {
             api.ibv_modify_qp(qp, &mut reset, IBV_QP_STATE as _);
-            never_opened(qp).store(0, Relaxed);
+            qp_padding(qp).store(0, Relaxed);
         }
     }
 }
@@ -233,7 +183,10 @@ pub unsafe fn detach(qp: *mut ibv_qp) -> Result<(), Error> {
     // SAFETY: the QP is attached, so it has an attached CQ, and expelling it resets it.
     unsafe {
         matching(
-            attached(qp).ok_or(AttachError::NotAttached)?.home.is_none(),
+            attached(qp)
+                .ok_or(AttachError::NotAttached)?
+                .domain
+                .is_none(),
             "libmlx5 cannot go on with a QP that has a register from ringbell: destroy it instead",
         )?;
         expel(qp);
@@ -242,14 +195,14 @@ pub unsafe fn detach(qp: *mut ibv_qp) -> Result<(), Error> {
     Ok(())
 }
 
-/// Destroys any QP by `real`. `home` is from its creation, unless the QP keeps that itself. If the
+/// Destroys any QP by `real`. `domain` is from its creation, unless the QP keeps that itself. If the
 /// call fails, the QP may have been reset.
 ///
 /// # Safety
 /// As for `ibv_destroy_qp`.
 pub unsafe fn destroy(
     qp: *mut ibv_qp,
-    home: Option<&QpDomain>,
+    domain: Option<&QpDomain>,
     real: impl FnOnce() -> c_int,
 ) -> c_int {
     // SAFETY: the QP is used only before the call, or after one that failed. Once it has gone, its
@@ -260,14 +213,14 @@ pub unsafe fn destroy(
         }
         // Afterwards would be too late: the rings are freed, and the number is given out again.
         expel(qp);
-        user_index::count_qp(qp, -1);
+        raw_queues::count_qp(qp, -1);
         let state = Qp::boxed(qp);
-        let errno = match home.or(state.as_ref().and_then(|state| state.home.as_ref())) {
-            Some(home) => home.lend(&raw mut (*qp).pd, real, |&errno| errno != 0),
+        let errno = match domain.or(state.as_ref().and_then(|state| state.domain.as_ref())) {
+            Some(domain) => domain.lend(&raw mut (*qp).pd, real, |&errno| errno != 0),
             None => real(),
         };
         if errno != 0 {
-            user_index::count_qp(qp, 1);
+            raw_queues::count_qp(qp, 1);
             srq::join(qp);
             if let Some(state) = state.as_ref() {
                 state.restart();

@@ -8,12 +8,12 @@ use core::sync::atomic::Ordering::Release;
 
 use crate::Outcome;
 use crate::ibv_compat::calls::cq_ex::state;
-use crate::ibv_compat::calls::poll_cq;
-use crate::ibv_compat::errno_of;
-use crate::ibv_compat::objects::context::call;
+use crate::ibv_compat::errors::errno_of;
 use crate::ibv_compat::objects::cq::Cq;
+use crate::ibv_compat::objects::wc::describe;
+use crate::ibv_compat::stock::call;
 use crate::mlx5::cqe::opcode;
-use crate::verbs::Error;
+use crate::verbs::error::Error;
 use crate::verbs::sys::*;
 
 /// Whether a CQ with these calls reports tag matching, VLANs, flow tags or wall-clock times.
@@ -64,7 +64,7 @@ unsafe fn next(state: &Cq, theirs: *mut ibv_wc, extended: bool) -> Result<Found,
 }
 
 /// # Safety
-/// As for `ibv_poll_cq`.
+/// `out` has room for `max`, and this thread does not hold the lock.
 pub(crate) unsafe fn poll(state: &Cq, max: c_int, out: *mut ibv_wc) -> c_int {
     state.lock.hold(|| {
         for filled in 0..max {
@@ -72,7 +72,7 @@ pub(crate) unsafe fn poll(state: &Cq, max: c_int, out: *mut ibv_wc) -> c_int {
             unsafe {
                 let out = out.add(filled as usize);
                 match next(state, out, false) {
-                    Ok(Found::Ours(outcome)) => poll_cq::describe(out, outcome),
+                    Ok(Found::Ours(outcome)) => describe(out, outcome),
                     Ok(Found::Theirs) => {}
                     Err(error) if filled == 0 => return -errno_of(&error),
                     Ok(Found::Nothing) | Err(_) => return filled,
@@ -125,8 +125,10 @@ unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
 pub(crate) unsafe fn install(cq: *mut ibv_cq_ex) {
     macro_rules! extras {
         ($($name:ident($($argument:ident: $type:ty)?) -> $result:ty;)*) => {$(
+            /// # Safety
+            /// The CQ is attached, and a poll of it has a current completion.
             unsafe extern "C" fn $name(cq: *mut ibv_cq_ex $(, $argument: $type)?) -> $result {
-                // SAFETY: a reader is called during a poll, so the lock is held, and the shadow_cq
+                // SAFETY: a reader is called during a poll, so the lock is held, and the shadow CQ
                 // has seen the current entry. It has the readers that the CQ had.
                 unsafe {
                     let shadow_cq = state::<false>(cq).poller().shadow_cq.as_ref();

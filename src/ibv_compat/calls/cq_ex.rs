@@ -1,102 +1,15 @@
-//! The calls of an extended CQ.
+//! The calls of an extended CQ: `ibv_start_poll`, `ibv_next_poll`, `ibv_end_poll` and the readers.
 
 use core::ffi::c_int;
 use core::sync::atomic::Ordering::Release;
 
 use crate::arch::rarely;
-use crate::ibv_compat::calls::poll_cq::{report, succeed};
-use crate::ibv_compat::errno_of;
+use crate::ibv_compat::errors::errno_of;
 use crate::ibv_compat::objects::cq::Cq;
 use crate::verbs::sys::*;
-use crate::{Completion, Outcome};
 
-/// What the extended calls report. A success is decoded only as far as they ask.
-pub(crate) struct Current {
-    kind: Kind,
-    success: Completion,
-    other: ibv_wc,
-    pub other_timestamp: [u8; 8],
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Kind {
-    /// `success` has only the fields that a send has.
-    Sent,
-    Received,
-    Other,
-}
-
-impl Default for Current {
-    fn default() -> Self {
-        Self {
-            kind: Kind::Other,
-            success: Completion::BLANK,
-            other: ibv_wc::default(),
-            other_timestamp: [0; 8],
-        }
-    }
-}
-
-impl Current {
-    #[inline(always)]
-    fn success(&self) -> Option<Completion> {
-        (self.kind != Kind::Other).then(|| self.success.of_side(self.kind == Kind::Received))
-    }
-
-    #[inline(always)]
-    fn decode(&self) -> ibv_wc {
-        self.success().map_or(self.other, |done| {
-            let mut out = ibv_wc {
-                byte_len: u32::from_be_bytes(done.byte_count),
-                ..Default::default()
-            };
-            // SAFETY: `out` is ours.
-            unsafe { succeed(&mut out, &done) };
-            out
-        })
-    }
-
-    #[inline(always)]
-    unsafe fn set(&mut self, cq: *mut ibv_cq_ex, done: Completion) {
-        let last = &mut self.success;
-        if done.is_receive() {
-            (*last, self.kind) = (done, Kind::Received);
-        } else {
-            (last.timestamp, last.tail) = (done.timestamp, done.tail);
-            (last.byte_count, self.kind) = (done.byte_count, Kind::Sent);
-        }
-        // SAFETY: the caller gives a live CQ.
-        unsafe { ((*cq).wr_id, (*cq).status) = (done.id(), IBV_WC_SUCCESS) };
-    }
-
-    /// # Safety
-    /// The CQ is live, and this is its current completion.
-    #[inline(always)]
-    pub unsafe fn set_outcome(&mut self, cq: *mut ibv_cq_ex, outcome: Outcome) {
-        // SAFETY: the CQ is live, and `other` is writable.
-        unsafe {
-            match outcome {
-                Ok(done) => self.set(cq, done),
-                Err(error) => {
-                    self.kind = Kind::Other;
-                    report(&mut self.other, &{ error });
-                    ((*cq).wr_id, (*cq).status) = (self.other.wr_id, self.other.status);
-                }
-            }
-        }
-    }
-
-    /// Makes a completion that libmlx5 read the current one.
-    ///
-    /// # Safety
-    /// The CQ is live, and this is its current completion.
-    pub unsafe fn set_other(&mut self, cq: *mut ibv_cq_ex, theirs: ibv_wc) {
-        (self.kind, self.other) = (Kind::Other, theirs);
-        // SAFETY: the CQ is live.
-        unsafe { ((*cq).wr_id, (*cq).status) = (theirs.wr_id, theirs.status) };
-    }
-}
-
+/// # Safety
+/// As for `ibv_start_poll`. The CQ has its state [in place](Cq::in_place).
 unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attributes: *mut ibv_poll_cq_attr) -> c_int {
     // SAFETY: only an attached CQ has this call. The lock is held until `end_poll`, or a failure.
     unsafe {
@@ -116,20 +29,25 @@ unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attributes: *mut ibv_poll_cq
     }
 }
 
+/// # Safety
+/// The CQ has its state [in place](Cq::in_place).
 #[cold]
 #[inline(never)]
 unsafe extern "C" fn start_contended(cq: *mut ibv_cq_ex) -> c_int {
-    // SAFETY: as for `start_poll`.
+    // SAFETY: the state is in place, and the lock is taken before the poller is used.
     unsafe {
         Cq::in_place(cq.cast()).lock.take();
         advance::<true>(cq)
     }
 }
 
-/// Makes the next completion the current one. The lock is held.
+/// Makes the next completion the current one. If there is none, a `FIRST` call releases the lock.
+///
+/// # Safety
+/// The CQ has its state [in place](Cq::in_place), and the caller holds its lock.
 #[inline(never)]
 unsafe extern "C" fn advance<const FIRST: bool>(cq: *mut ibv_cq_ex) -> c_int {
-    // SAFETY: as for `start_poll`.
+    // SAFETY: the state is in place, and the lock is held.
     unsafe {
         let poller = Cq::in_place(cq.cast()).poller();
         let found = poller.core.poll_usual(
@@ -140,9 +58,11 @@ unsafe extern "C" fn advance<const FIRST: bool>(cq: *mut ibv_cq_ex) -> c_int {
     }
 }
 
+/// # Safety
+/// The CQ has its state [in place](Cq::in_place), and the caller holds its lock.
 #[inline(never)]
 unsafe extern "C" fn advance_slowly(cq: *mut ibv_cq_ex, first: bool) -> c_int {
-    // SAFETY: as for `start_poll`.
+    // SAFETY: the state is in place, the lock is held, and `theirs` is writable.
     unsafe {
         let state = Cq::in_place(cq.cast());
         let refusal = loop {
@@ -191,8 +111,10 @@ pub(crate) unsafe fn state<'c, const IN_PLACE: bool>(cq: *mut ibv_cq_ex) -> &'c 
     }
 }
 
+/// # Safety
+/// The CQ is attached, and a poll of it has begun.
 unsafe extern "C" fn end_poll<const IN_PLACE: bool>(cq: *mut ibv_cq_ex) {
-    // SAFETY: as for `start_poll`.
+    // SAFETY: the CQ is attached.
     unsafe { state::<IN_PLACE>(cq) }.lock.release();
 }
 
@@ -203,8 +125,10 @@ unsafe extern "C" fn end_poll<const IN_PLACE: bool>(cq: *mut ibv_cq_ex) {
 pub(crate) unsafe fn install_readers<const IN_PLACE: bool>(cq: *mut ibv_cq_ex) {
     macro_rules! readers {
         ($($name:ident -> $type:ty: |$poller:ident| $value:expr,)*) => {$(
+            /// # Safety
+            /// The CQ is attached, and a poll of it has a current completion.
             unsafe extern "C" fn $name<const IN_PLACE: bool>(cq: *mut ibv_cq_ex) -> $type {
-                // SAFETY: as for `start_poll`. A union's members here are all integers.
+                // SAFETY: a poll holds the lock. A union's members here are all integers.
                 unsafe {
                     let $poller = &state::<IN_PLACE>(cq).poller().current;
                     $value
@@ -221,12 +145,11 @@ pub(crate) unsafe fn install_readers<const IN_PLACE: bool>(cq: *mut ibv_cq_ex) {
         read_imm_data -> u32: |it| it.decode().__bindgen_anon_1.imm_data,
         read_qp_num -> u32: |it| it.decode().qp_num,
         read_src_qp -> u32: |it| it.decode().src_qp,
-        // Only `ibv_poll_cq` marks a send that had an immediate.
-        read_wc_flags -> u32: |it| if it.kind == Kind::Sent { 0 } else { it.decode().wc_flags },
+        read_wc_flags -> u32: |it| it.flags(),
         read_slid -> u32: |it| it.decode().slid.into(),
         read_sl -> u8: |it| it.decode().sl,
         read_dlid_path_bits -> u8: |it| it.decode().dlid_path_bits,
-        read_completion_ts -> u64: |it| u64::from_be_bytes(it.success().map_or(it.other_timestamp, |done| done.timestamp)),
+        read_completion_ts -> u64: |it| it.timestamp(),
     }
     // SAFETY: the caller gives a live CQ.
     unsafe { (*cq).end_poll = (*cq).end_poll.and(Some(end_poll::<IN_PLACE>)) };

@@ -1,12 +1,15 @@
-//! The fast paths of `ibv_post_send`: one for each operation on one entry, inline or not.
+//! `ibv_post_send` and `ibv_bind_mw`. Each operation on one entry, inline or not, has a fast path.
 
 use core::ffi::c_int;
 
-use crate::arch::{Segment, usually};
+use crate::arch::usually;
+use crate::ibv_compat::objects::context;
 use crate::ibv_compat::objects::qp::Qp;
-use crate::ibv_compat::objects::request::{self, Bytes, control, is_usual, list, remote};
-use crate::ibv_compat::objects::sq::{Rules, Sq, post_list};
-use crate::mlx5::wqe::{self, Data, opcode};
+use crate::ibv_compat::objects::qp_state::takes_sends;
+use crate::ibv_compat::objects::request::{self, Bytes, OPCODES, is_usual, list, with_head};
+use crate::ibv_compat::objects::sq::{FastPath, Rules, Sq};
+use crate::ibv_compat::stock::call;
+use crate::mlx5::wqe::Data;
 use crate::queue::payload::Payload;
 use crate::queue::send::unchecked::{Head, Pointer, Pusher};
 use crate::verbs::sys::*;
@@ -17,66 +20,195 @@ const INLINE: u32 = IBV_SEND_INLINE;
 const DATAGRAM: u32 = 2 * INLINE;
 
 #[inline(always)]
-pub(crate) fn kind_of(request: &ibv_send_wr) -> Option<usize> {
+fn kind_of(request: &ibv_send_wr) -> Option<usize> {
     (request.opcode < INLINE).then_some((request.opcode | request.send_flags & INLINE) as usize)
 }
 
-/// The fast paths of one kind. Both run under the QP's lock.
-#[derive(Clone, Copy)]
-pub(crate) struct FastPath {
-    /// Finishes an `ibv_post_send` of one request.
-    pub lone: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int,
-    /// Pushes requests while they are usual ones of its kind, and gives the next, or null.
-    pub run: unsafe fn(&mut Sq, *mut ibv_send_wr) -> *mut ibv_send_wr,
+/// # Safety
+/// As for `ibv_post_send`, on a context that has been taken.
+pub(crate) unsafe extern "C" fn post_send(
+    qp: *mut ibv_qp,
+    first: *mut ibv_send_wr,
+    refused: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: the caller vouches for the QP and the list. The queue is used under its lock.
+    unsafe {
+        let Some(wq) = Qp::of(qp).and_then(|state| state.sq.as_ref()) else {
+            return post_unattached(qp, first, refused);
+        };
+        if !(usually((*qp).state == IBV_QPS_RTS) && usually(wq.lock.try_take())) {
+            return post_after_waiting(qp, first, refused);
+        }
+        if let Some(request) = first.as_ref()
+            && request.next.is_null()
+            && let Some(kind) = kind_of(request)
+        {
+            return (wq.get().fast_paths[kind].lone)(qp, first, refused);
+        }
+        post_list(qp, first, refused)
+    }
 }
 
-impl FastPath {
-    const NONE: Self = Self {
-        lone: post_list,
-        run: |_, first| first,
-    };
+/// # Safety
+/// As for `ibv_post_send`, on a QP whose send queue is attached.
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn post_after_waiting(
+    qp: *mut ibv_qp,
+    first: *mut ibv_send_wr,
+    refused: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: `first` is null or a request, `refused` is writable, and the lock is taken before the
+    // post.
+    unsafe {
+        if !takes_sends(qp) && !first.is_null() {
+            *refused = first;
+            // libmlx5 allows no entries yet, and answers as it does to too many.
+            let is_known = ((*first).opcode as usize) < OPCODES.len();
+            return if is_known { libc::ENOMEM } else { libc::EINVAL };
+        }
+        Qp::sq_of(qp).lock.take();
+        post_list(qp, first, refused)
+    }
+}
 
-    const fn of<const KIND: u32>() -> Self {
-        Self {
+/// Posts any list, and releases the lock.
+///
+/// # Safety
+/// As for `ibv_post_send`. The QP's send queue is attached, and the caller holds its lock.
+#[inline(never)]
+unsafe extern "C" fn post_list(
+    qp: *mut ibv_qp,
+    mut next: *mut ibv_send_wr,
+    refused: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: the lock is held, and each request of the list is readable.
+    unsafe {
+        let wq = Qp::sq_of(qp);
+        let (sq, mut errno) = (wq.get(), 0);
+        while let Some(request) = next.as_ref() {
+            let fast = kind_of(request).filter(|_| request.num_sge == 1);
+            let rest = fast.map_or(next, |kind| (sq.fast_paths[kind].run)(sq, next));
+            if rest != next {
+                next = rest;
+            } else if fast.is_some() && sq.queue.top_up() {
+                continue;
+            } else if let Err(refusal) = sq.push_any(request) {
+                (*refused, errno) = (next, refusal);
+                break;
+            } else {
+                next = request.next;
+            }
+        }
+        sq.ring::<false>();
+        wq.lock.release();
+        errno
+    }
+}
+
+/// # Safety
+/// As for `ibv_post_send`, on a context that has been taken.
+#[inline(never)]
+unsafe extern "C" fn post_unattached(
+    qp: *mut ibv_qp,
+    first: *mut ibv_send_wr,
+    refused: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: the QP is libmlx5's, and either call gets the arguments of `ibv_post_send`.
+    unsafe {
+        match Qp::decided(qp).is_some_and(|state| state.sq.is_some()) {
+            true => post_send(qp, first, refused),
+            false => call!(
+                context::of((*qp).context).stock.post_send,
+                qp,
+                first,
+                refused
+            ),
+        }
+    }
+}
+
+/// # Safety
+/// As for `ibv_bind_mw`, on a context that has been taken.
+pub(crate) unsafe extern "C" fn bind_mw(
+    qp: *mut ibv_qp,
+    window: *mut ibv_mw,
+    bind: *mut ibv_mw_bind,
+) -> c_int {
+    // SAFETY: the caller vouches for all three.
+    unsafe {
+        if Qp::decided(qp).is_none_or(|state| state.sq.is_none()) {
+            return call!(context::of((*qp).context).stock.bind_mw, qp, window, bind);
+        }
+        if (*bind).bind_info.mw_access_flags & IBV_ACCESS_ZERO_BASED != 0 {
+            return libc::EINVAL;
+        }
+        let key = (*window).rkey & !0xff | (*window).rkey.wrapping_add(1) & 0xff;
+        let mut request = ibv_send_wr {
+            wr_id: (*bind).wr_id,
+            opcode: IBV_WR_BIND_MW,
+            send_flags: (*bind).send_flags,
+            ..Default::default()
+        };
+        let operands = &mut request.__bindgen_anon_2.bind_mw;
+        (operands.mw, operands.rkey, operands.bind_info) = (window, key, (*bind).bind_info);
+        let errno = post_send(qp, &mut request, &mut core::ptr::null_mut());
+        if errno == 0 {
+            (*window).rkey = key;
+        }
+        errno
+    }
+}
+
+/// The paths of each kind on a QP. A lone request rings with no thought for the register.
+pub(crate) fn fast_paths(
+    rules: &Rules,
+    register_needs_care: bool,
+) -> [FastPath; 2 * INLINE as usize] {
+    fn of<const KIND: u32>() -> FastPath {
+        FastPath {
             lone: lone::<KIND>,
             run: run::<KIND>,
         }
     }
-
-    /// The paths of each kind on a QP. A lone request rings with no thought for the register.
-    pub fn table(rules: &Rules, register_needs_care: bool) -> [Self; 2 * INLINE as usize] {
-        let mut table = [Self::NONE; 2 * INLINE as usize];
-        macro_rules! offer {
-            ($offered:expr, $mark:expr; $($kind:expr),*) => {
-                if $offered && rules.max_entries != 0 {
-                    $(table[$kind as usize] = Self::of::<{ $kind | $mark }>();)*
-                }
-            };
-        }
-        const SEND: u32 = IBV_WR_SEND;
-        const SEND_IMMEDIATE: u32 = IBV_WR_SEND_WITH_IMM;
-        const WRITE: u32 = IBV_WR_RDMA_WRITE;
-        const WRITE_IMMEDIATE: u32 = IBV_WR_RDMA_WRITE_WITH_IMM;
-        let datagram = rules.transport == IBV_QPT_UD;
-        offer!(datagram, DATAGRAM; SEND, SEND_IMMEDIATE, SEND | INLINE, SEND_IMMEDIATE | INLINE);
-        offer!(!datagram, 0; SEND, SEND_IMMEDIATE, SEND | INLINE, SEND_IMMEDIATE | INLINE);
-        offer!(!datagram, 0; WRITE, WRITE_IMMEDIATE, WRITE | INLINE, WRITE_IMMEDIATE | INLINE);
-        offer!(rules.transport == IBV_QPT_RC, 0; IBV_WR_RDMA_READ);
-        offer!(rules.atomics, 0; IBV_WR_ATOMIC_CMP_AND_SWP, IBV_WR_ATOMIC_FETCH_AND_ADD);
-        if register_needs_care {
-            table.iter_mut().for_each(|quick| quick.lone = post_list);
-        }
-        table
+    let none = FastPath {
+        lone: post_list,
+        run: |_, first| first,
+    };
+    let mut table = [none; 2 * INLINE as usize];
+    macro_rules! offer {
+        ($offered:expr, $mark:expr; $($kind:expr),*) => {
+            if $offered && rules.max_entries != 0 {
+                $(table[$kind as usize] = of::<{ $kind | $mark }>();)*
+            }
+        };
     }
+    const SEND: u32 = IBV_WR_SEND;
+    const SEND_IMMEDIATE: u32 = IBV_WR_SEND_WITH_IMM;
+    const WRITE: u32 = IBV_WR_RDMA_WRITE;
+    const WRITE_IMMEDIATE: u32 = IBV_WR_RDMA_WRITE_WITH_IMM;
+    let datagram = rules.transport == IBV_QPT_UD;
+    offer!(datagram, DATAGRAM; SEND, SEND_IMMEDIATE, SEND | INLINE, SEND_IMMEDIATE | INLINE);
+    offer!(!datagram, 0; SEND, SEND_IMMEDIATE, SEND | INLINE, SEND_IMMEDIATE | INLINE);
+    offer!(!datagram, 0; WRITE, WRITE_IMMEDIATE, WRITE | INLINE, WRITE_IMMEDIATE | INLINE);
+    offer!(rules.transport == IBV_QPT_RC, 0; IBV_WR_RDMA_READ);
+    offer!(rules.atomics, 0; IBV_WR_ATOMIC_CMP_AND_SWP, IBV_WR_ATOMIC_FETCH_AND_ADD);
+    if register_needs_care {
+        table.iter_mut().for_each(|fast| fast.lone = post_list);
+    }
+    table
 }
 
 /// Pushes a request of this kind, and says whether it was a usual one.
+///
+/// # Safety
+/// The request is one of this kind that `ibv_post_send` may be given.
 #[inline(always)]
 unsafe fn push<const KIND: u32>(pusher: &mut Pusher, rules: &Rules, request: &ibv_send_wr) -> bool {
     if !usually(request.num_sge == 1) {
         return false;
     }
-    // SAFETY: the caller vouches for the request.
+    // SAFETY: the request has one entry, whose bytes are readable if they go inline.
     unsafe {
         let entry = &*request.sg_list;
         if KIND & INLINE != 0 {
@@ -102,6 +234,8 @@ unsafe fn push<const KIND: u32>(pusher: &mut Pusher, rules: &Rules, request: &ib
     }
 }
 
+/// # Safety
+/// The request is one of this kind that `ibv_post_send` may be given.
 #[inline(always)]
 unsafe fn push_with<const KIND: u32>(
     pusher: &mut Pusher,
@@ -109,56 +243,22 @@ unsafe fn push_with<const KIND: u32>(
     request: &ibv_send_wr,
     data: impl Payload,
 ) -> bool {
+    // UC has fast paths only for the opcodes that it shares with RC.
+    let transport = if KIND & DATAGRAM != 0 {
+        IBV_QPT_UD
+    } else {
+        IBV_QPT_RC
+    };
+    let (id, flags) = (request.wr_id, rules.flags(request.send_flags));
     // SAFETY: each opcode reads only its own operands.
     unsafe {
-        let (id, value, operands) = (
-            request.wr_id,
-            &request.__bindgen_anon_1.imm_data,
-            &request.wr,
-        );
-        let start = rules.flags(request.send_flags).or(match KIND % INLINE {
-            IBV_WR_RDMA_WRITE => control(opcode::WRITE, 0),
-            IBV_WR_RDMA_WRITE_WITH_IMM => control(opcode::WRITE_IMMEDIATE, *value),
-            IBV_WR_SEND => control(opcode::SEND, 0),
-            IBV_WR_SEND_WITH_IMM => control(opcode::SEND_IMMEDIATE, *value),
-            IBV_WR_RDMA_READ => control(opcode::READ, 0),
-            IBV_WR_ATOMIC_CMP_AND_SWP => control(opcode::COMPARE_SWAP, 0),
-            _ => control(opcode::FETCH_ADD, 0),
-        });
-        match KIND % INLINE {
-            _ if KIND & DATAGRAM != 0 => {
-                let to = request::address(
-                    operands.ud.ah,
-                    operands.ud.remote_qpn,
-                    operands.ud.remote_qkey,
-                );
-                pusher.push_if_usual(id, Head(start, to), data)
-            }
-            IBV_WR_SEND | IBV_WR_SEND_WITH_IMM => pusher.push_if_usual(id, Head(start, []), data),
-            verb @ (IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD) => {
-                let atomic = &operands.atomic;
-                let values = Segment::new(match verb {
-                    IBV_WR_ATOMIC_CMP_AND_SWP => wqe::atomic(atomic.swap, atomic.compare_add),
-                    _ => wqe::atomic(atomic.compare_add, 0),
-                });
-                pusher.push_if_usual(
-                    id,
-                    Head(start, [remote(atomic.remote_addr, atomic.rkey), values]),
-                    data,
-                )
-            }
-            _ => pusher.push_if_usual(
-                id,
-                Head(
-                    start,
-                    [remote(operands.rdma.remote_addr, operands.rdma.rkey)],
-                ),
-                data,
-            ),
-        }
+        with_head!(request, KIND % INLINE, transport, flags, |head| pusher
+            .push_if_usual(id, head, data))
     }
 }
 
+/// # Safety
+/// As for [`post_list`], and the list is one request of this kind.
 unsafe extern "C" fn lone<const KIND: u32>(
     qp: *mut ibv_qp,
     request: *mut ibv_send_wr,
@@ -166,13 +266,13 @@ unsafe extern "C" fn lone<const KIND: u32>(
 ) -> c_int {
     // SAFETY: the caller vouches for the QP and the request, and holds the lock.
     unsafe {
-        let side = Qp::sq_of(qp);
+        let wq = Qp::sq_of(qp);
         let Sq {
             queue,
             rules,
             register,
             ..
-        } = side.get();
+        } = wq.get();
         let posted = queue.post_lone(
             register.doorbell(),
             #[inline(always)]
@@ -181,11 +281,13 @@ unsafe extern "C" fn lone<const KIND: u32>(
         if !posted {
             return post_list(qp, request, refused);
         }
-        side.lock.release();
+        wq.lock.release();
         0
     }
 }
 
+/// # Safety
+/// `next` is a list that `ibv_post_send` may be given, and starts with a request of this kind.
 unsafe fn run<const KIND: u32>(sq: &mut Sq, mut next: *mut ibv_send_wr) -> *mut ibv_send_wr {
     let rules = &sq.rules;
     sq.queue.quickly(

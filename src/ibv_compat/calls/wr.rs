@@ -1,46 +1,28 @@
 //! The `ibv_wr_*` calls. An operation's call begins a request, and the call that gives its data
 //! ends it.
+//!
+//! A QP is *in a batch* from `wr_start` until `wr_complete` or `wr_abort`. Its send queue is then
+//! attached, this thread holds the lock, and the queue knows where the next request goes.
 
 use core::ffi::{c_int, c_void};
 use core::sync::atomic::Ordering::Release;
 
-use crate::RemoteKey;
 use crate::arch::usually;
-use crate::ibv_compat::attach::transitions::takes_sends;
-use crate::ibv_compat::objects::doorbell::Register;
 use crate::ibv_compat::objects::qp::Qp;
+use crate::ibv_compat::objects::qp_state::takes_sends;
 use crate::ibv_compat::objects::request::{self, Checked, is_usual, list};
-use crate::ibv_compat::objects::sq::Sq;
+use crate::ibv_compat::objects::sq::{Draft, Sq};
 use crate::mlx5::wqe::{self, Control, Data, opcode, remote_address};
 use crate::queue::send::stepwise::{Begun, Words};
 use crate::queue::send::unchecked::Head;
 use crate::verbs::sys::*;
+use crate::{Binding, RemoteKey, WindowType};
 
-/// What the calls since `wr_start` have left, beside the requests.
-pub(crate) struct Draft {
-    /// The first refusal. It makes `wr_complete` take everything back.
-    errno: c_int,
-    /// There is a refusal, or the register needs care: one test then finds both.
-    needs_care: bool,
-    /// A datagram has been begun and not ended. Its address may come before or after its data.
-    lacks_data: bool,
-}
-
-impl Draft {
-    pub fn new(register: &Register) -> Self {
-        Self {
-            errno: 0,
-            needs_care: register.needs_care,
-            lacks_data: false,
-        }
-    }
-}
-
-/// Each call here is made between `wr_start` and its end, so the lock is held and the queue knows
-/// its place.
+/// # Safety
+/// The QP is in a batch, and the caller uses no earlier result.
 #[inline(always)]
 unsafe fn sq<'q>(qp: *mut ibv_qp_ex) -> &'q mut Sq {
-    // SAFETY: only a QP with an attached send queue has these calls.
+    // SAFETY: in a batch the send queue is attached, and its lock is held.
     unsafe { Qp::sq_of(qp.cast()).get() }
 }
 
@@ -52,9 +34,12 @@ impl Sq {
     }
 
     /// Ends the request that has been begun, with any data.
+    ///
+    /// # Safety
+    /// The QP is in a batch, and a request has been begun.
     #[inline(never)]
     unsafe fn end(&mut self, data: Result<Checked<'_>, c_int>) {
-        // SAFETY: the caller is between `wr_start` and its end.
+        // SAFETY: in a batch the queue knows its place.
         let begun = unsafe { self.queue.begun() };
         let Begun { id, control, .. } = begun;
         let [first, second, _] = begun.operands;
@@ -72,6 +57,9 @@ impl Sq {
 }
 
 /// `immediate` is as the wire has it.
+///
+/// # Safety
+/// The QP is in a batch.
 #[inline(always)]
 unsafe fn begin<const N: usize>(
     qp: *mut ibv_qp_ex,
@@ -84,7 +72,7 @@ unsafe fn begin<const N: usize>(
         immediate: u32::from_be(immediate),
         ..Control::default()
     };
-    // SAFETY: passed on to the caller.
+    // SAFETY: in a batch the lock is held, and the queue knows its place.
     unsafe {
         let (sq, [low, high]) = (sq(qp), control.encode());
         let flags = sq.rules.flag_word((*qp).wr_flags);
@@ -92,9 +80,11 @@ unsafe fn begin<const N: usize>(
     }
 }
 
+/// # Safety
+/// The QP is in a batch.
 #[inline(always)]
 unsafe fn begin_message<const DATAGRAM: bool>(qp: *mut ibv_qp_ex, opcode: u8, immediate: u32) {
-    // SAFETY: passed on to the caller.
+    // SAFETY: in a batch the lock is held, and the queue knows its place.
     unsafe {
         if DATAGRAM {
             sq(qp).draft.lacks_data = true;
@@ -105,9 +95,11 @@ unsafe fn begin_message<const DATAGRAM: bool>(qp: *mut ibv_qp_ex, opcode: u8, im
     }
 }
 
+/// # Safety
+/// The QP is in a batch.
 #[inline(always)]
 unsafe fn begin_atomic(qp: *mut ibv_qp_ex, opcode: u8, operands: [Words; 2]) {
-    // SAFETY: passed on to the caller.
+    // SAFETY: in a batch the lock is held, and the queue knows its place.
     unsafe {
         if !usually(sq(qp).rules.atomics) {
             sq(qp).note(libc::EOPNOTSUPP);
@@ -116,8 +108,10 @@ unsafe fn begin_atomic(qp: *mut ibv_qp_ex, opcode: u8, operands: [Words; 2]) {
     }
 }
 
-unsafe fn change_key(qp: *mut ibv_qp_ex, change: Result<crate::Binding<'_>, RemoteKey>) {
-    // SAFETY: passed on to the caller.
+/// # Safety
+/// The QP is in a batch.
+unsafe fn change_key(qp: *mut ibv_qp_ex, change: Result<Binding<'_>, RemoteKey>) {
+    // SAFETY: the QP is live, and in a batch its lock is held.
     let (sq, id, flags) = unsafe { (sq(qp), (*qp).wr_id, (*qp).wr_flags) };
     let errno = sq.change_key(id, flags, change);
     sq.note(errno);
@@ -127,11 +121,17 @@ unsafe fn change_key(qp: *mut ibv_qp_ex, change: Result<crate::Binding<'_>, Remo
 /// Defines the calls, and `replace_calls` to put them in place of those that a QP has.
 macro_rules! calls {
     ($(fn $name:ident($qp:ident $(, $argument:ident: $type:ty)*) $(-> $result:ty)? $body:block)*) => {
-        $(unsafe extern "C" fn $name<const DATAGRAM: bool>($qp: *mut ibv_qp_ex $(, $argument: $type)*) $(-> $result)? {
-            // SAFETY: the caller keeps the rules of the verbs call, which include holding the lock.
+        $(
+        /// # Safety
+        /// As for the `ibv_wr_*` call of this name: the QP is in a batch.
+        unsafe extern "C" fn $name<const DATAGRAM: bool>($qp: *mut ibv_qp_ex $(, $argument: $type)*) $(-> $result)? {
+            // SAFETY: in a batch the lock is held, and the queue knows its place. Verbs
+            // has data follow its operation, and each pointer be valid.
             unsafe { $body }
         })*
 
+        /// # Safety
+        /// The QP's send queue is attached.
         unsafe fn replace_calls<const DATAGRAM: bool>(qp: *mut ibv_qp_ex) {
             // SAFETY: the caller gives a live QP.
             unsafe { $((*qp).$name = (*qp).$name.and(Some($name::<DATAGRAM>));)* }
@@ -170,7 +170,7 @@ calls! {
     fn wr_bind_mw(qp, window: *mut ibv_mw, key: u32, info: *const ibv_mw_bind_info) {
         match request::binding(window, key, &*info) {
             // libmlx5 binds only this type here.
-            Ok(binding) => change_key(qp, Ok(crate::Binding { kind: crate::WindowType::Two, ..binding })),
+            Ok(binding) => change_key(qp, Ok(Binding { kind: WindowType::Two, ..binding })),
             Err(errno) => sq(qp).note(errno),
         }
     }
@@ -214,15 +214,15 @@ calls! {
         sq.end(fits.then_some(Checked::InlineBuffers(buffers, len)).ok_or(libc::ENOMEM));
     }
     fn wr_complete(qp) -> c_int {
-        let side = Qp::sq_of(qp.cast());
-        let sq = side.get();
+        let wq = Qp::sq_of(qp.cast());
+        let sq = wq.get();
         let is_done = usually(!sq.draft.needs_care)
             && usually((*qp).qp_base.state == IBV_QPS_RTS)
             && sq.queue.ring_if_usual(sq.register.doorbell());
         if !is_done {
             return complete_any(qp);
         }
-        side.lock.release();
+        wq.lock.release();
         0
     }
     fn wr_abort(qp) {
@@ -232,6 +232,8 @@ calls! {
 
 // These are apart, so that the usual calls need no stack frame.
 
+/// # Safety
+/// The QP is in a batch, and a request has been begun.
 #[inline(never)]
 unsafe extern "C" fn set_any_entry<const DATAGRAM: bool>(
     qp: *mut ibv_qp_ex,
@@ -240,7 +242,8 @@ unsafe extern "C" fn set_any_entry<const DATAGRAM: bool>(
     length: u32,
 ) {
     let entry = ibv_sge { addr, length, lkey };
-    // SAFETY: passed on to the caller.
+    // SAFETY: in a batch the lock is held, and the queue knows its place. Only a request of one
+    // block, with data, ends at the limit.
     unsafe {
         if DATAGRAM || !is_usual(length) || !sq(qp).queue.end_at_limit(request::data(&entry)) {
             sq(qp).end(Checked::entries(&[entry]));
@@ -248,14 +251,17 @@ unsafe extern "C" fn set_any_entry<const DATAGRAM: bool>(
     }
 }
 
-/// There are some, and they are within the limit.
+/// # Safety
+/// The QP is in a batch, and a request has been begun. The bytes are readable, there are some, and
+/// they are within the limit.
 #[inline(never)]
 unsafe extern "C" fn set_bytes<const DATAGRAM: bool>(
     qp: *mut ibv_qp_ex,
     first: *mut c_void,
     len: usize,
 ) {
-    // SAFETY: passed on to the caller.
+    // SAFETY: in a batch the lock is held, and the queue knows its place. The bytes are as
+    // `end_with_bytes` needs them.
     unsafe {
         if DATAGRAM {
             sq(qp).draft.lacks_data = false;
@@ -266,13 +272,16 @@ unsafe extern "C" fn set_bytes<const DATAGRAM: bool>(
     }
 }
 
+/// # Safety
+/// The QP is in a batch, a request has been begun, and the bytes are readable.
 #[inline(never)]
 unsafe extern "C" fn set_any_bytes<const DATAGRAM: bool>(
     qp: *mut ibv_qp_ex,
     addr: *mut c_void,
     length: usize,
 ) {
-    // SAFETY: passed on to the caller.
+    // SAFETY: in a batch the lock is held, and the queue knows its place. The length is checked
+    // before `set_bytes` gets it.
     unsafe {
         if length.wrapping_sub(1) < sq(qp).rules.max_inline && sq(qp).queue.widen_place() {
             return set_bytes::<DATAGRAM>(qp, addr, length);
@@ -281,31 +290,36 @@ unsafe extern "C" fn set_any_bytes<const DATAGRAM: bool>(
     }
 }
 
+/// # Safety
+/// The QP is in a batch, which this ends.
 #[inline(never)]
 unsafe extern "C" fn complete_any(qp: *mut ibv_qp_ex) -> c_int {
-    // SAFETY: passed on to the caller.
+    // SAFETY: the send queue is attached, and is used before its lock is released.
     unsafe {
-        let side = Qp::sq_of(qp.cast());
-        if !(usually(side.get().draft.errno == 0) && usually(takes_sends(qp.cast()))) {
+        let wq = Qp::sq_of(qp.cast());
+        if !(usually(wq.get().draft.errno == 0) && usually(takes_sends(qp.cast()))) {
             return refuse(qp);
         }
-        side.get().ring::<true>();
-        side.lock.release();
+        wq.get().ring::<true>();
+        wq.lock.release();
     }
     0
 }
 
 /// Takes back all since `wr_start`, and releases the lock.
+///
+/// # Safety
+/// The QP is in a batch, which this ends.
 #[cold]
 #[inline(never)]
 unsafe extern "C" fn refuse(qp: *mut ibv_qp_ex) -> c_int {
-    // SAFETY: passed on to the caller.
+    // SAFETY: the send queue is attached, and is used before its lock is released.
     unsafe {
-        let side = Qp::sq_of(qp.cast());
-        let sq = side.get();
+        let wq = Qp::sq_of(qp.cast());
+        let sq = wq.get();
         let errno = core::mem::replace(&mut sq.draft, Draft::new(&sq.register)).errno;
         sq.queue.take_back();
-        side.lock.release();
+        wq.lock.release();
         if takes_sends(qp.cast()) {
             errno
         } else {
@@ -314,20 +328,23 @@ unsafe extern "C" fn refuse(qp: *mut ibv_qp_ex) -> c_int {
     }
 }
 
+/// # Safety
+/// The QP's send queue is attached.
 #[cold]
 #[inline(never)]
 unsafe extern "C" fn start_contended<const DATAGRAM: bool>(qp: *mut ibv_qp_ex) {
-    // SAFETY: as for `wr_start`.
+    // SAFETY: the send queue is attached, and the lock is taken first.
     unsafe {
         Qp::sq_of(qp.cast()).lock.take();
         started::<DATAGRAM>(qp);
     }
 }
 
-/// The lock has just been taken.
+/// # Safety
+/// The QP's send queue is attached, and the caller has just taken its lock.
 #[inline(always)]
 unsafe fn started<const DATAGRAM: bool>(qp: *mut ibv_qp_ex) {
-    // SAFETY: passed on to the caller.
+    // SAFETY: the QP is live, and the lock is held.
     unsafe {
         let queue = &mut sq(qp).queue;
         // libmlx5 puts its own back whenever the QP's state changes.
@@ -338,8 +355,10 @@ unsafe fn started<const DATAGRAM: bool>(qp: *mut ibv_qp_ex) {
     }
 }
 
+/// # Safety
+/// The QP's send queue is attached.
 unsafe extern "C" fn wr_start<const DATAGRAM: bool>(qp: *mut ibv_qp_ex) {
-    // SAFETY: only a QP with an attached send queue has this call.
+    // SAFETY: the send queue is attached, and is used only once the lock is taken.
     unsafe {
         if !Qp::sq_of(qp.cast()).lock.try_take() {
             return start_contended::<DATAGRAM>(qp);
@@ -349,7 +368,12 @@ unsafe extern "C" fn wr_start<const DATAGRAM: bool>(qp: *mut ibv_qp_ex) {
 }
 
 /// Replaces the `ibv_wr_*` calls that libmlx5 gave the QP, if it gave any.
+///
+/// # Safety
+/// The QP's send queue is attached, and it is in no batch.
 pub(crate) unsafe fn install(qp: *mut ibv_qp_ex) {
+    /// # Safety
+    /// The QP's send queue is attached, and it is in no batch.
     unsafe fn replace_all<const DATAGRAM: bool>(qp: *mut ibv_qp_ex) {
         // SAFETY: the caller gives a live QP. A thread that sees the first call sees the others.
         unsafe {
@@ -358,7 +382,7 @@ pub(crate) unsafe fn install(qp: *mut ibv_qp_ex) {
             (*qp).wr_start = Some(wr_start::<DATAGRAM>);
         }
     }
-    // SAFETY: passed on to the caller.
+    // SAFETY: libmlx5 makes every QP an extended one, and this one has the state that the calls need.
     unsafe {
         match ((*qp).wr_start, (*qp).qp_base.qp_type) {
             (None, _) => {}

@@ -1,36 +1,28 @@
-//! The state of an attached completion queue, and resizing and destroying one.
+//! The state of an attached completion queue.
 
 use core::cell::UnsafeCell;
-use core::ffi::c_int;
-use core::sync::atomic::Ordering::{Acquire, Relaxed};
-use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use core::sync::atomic::Ordering::Acquire;
+use core::sync::atomic::{AtomicBool, AtomicU64};
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 use std::vec::Vec;
 
-pub use crate::ibv_compat::attach::cq::{
-    attach, attach_unless_left, defer, detach, has_other_queues, is_single_threaded, leave,
-    note_other_queue, obstacle,
-};
-pub(crate) use crate::ibv_compat::attach::cq::{decided, make_careful};
-
-use crate::ibv_compat::attach::user_index;
-use crate::ibv_compat::calls::cq_ex;
+use crate::CompletionQueue;
+use crate::ibv_compat::libmlx5_layout::{cq_mark, cq_spare};
 use crate::ibv_compat::lock::Lock;
-use crate::ibv_compat::locked;
 use crate::ibv_compat::objects::context;
 use crate::ibv_compat::objects::shadow_cq::ShadowCq;
 use crate::ibv_compat::objects::srq::Srq;
-use crate::mlx5::MASK_24;
+use crate::ibv_compat::objects::user_index::Indices;
+use crate::ibv_compat::objects::wc::Current;
 use crate::queue::completion::verbs_rules::Listing;
 use crate::verbs::handle::Lines;
-use crate::verbs::{Error, sys};
-use crate::{Capacity, CompletionQueue, CompletionRing};
+use crate::verbs::sys;
 
-// libmlx5 makes every CQ an extended one. It leaves `comp_mask` at 0, which now holds these.
+// The values of a CQ's mark. With 0, libmlx5 polls it until it is attached.
 /// It is attached, and the hot loop polls it.
 pub(crate) const QUICK: u32 = 0x5242_0001;
-/// It is attached, and is polled [with care](crate::ibv_compat::calls::careful).
+/// It is attached, and is polled with care.
 pub(crate) const CAREFUL: u32 = 0x5242_0002;
 /// As `CAREFUL`, and its state is in [`APART`].
 pub(crate) const CAREFUL_APART: u32 = 0x5242_0003;
@@ -62,7 +54,7 @@ pub(crate) struct Cq {
     pub arrivals: Mutex<Vec<Listing>>,
     /// The shared queue of each QP that has an attached one.
     pub sharers: Mutex<HashMap<u32, Arc<Srq>>>,
-    pub user_indices: Mutex<user_index::Indices>,
+    pub user_indices: Mutex<Indices>,
     /// Held while libmlx5 uses its private index.
     pub lent: Mutex<()>,
     /// The program may be polling the ring by itself, so no entry is removed.
@@ -84,34 +76,11 @@ unsafe impl Send for Cq {}
 
 pub(crate) struct Poller {
     pub core: CompletionQueue<'static>,
-    pub current: cq_ex::Current,
+    pub current: Current,
     pub storage: Lines,
     /// How many QPs `storage` has room for.
     pub room: usize,
     pub shadow_cq: Option<ShadowCq>,
-}
-
-/// The completions that a queue has given.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Counts {
-    /// Those that ringbell read.
-    pub ours: u64,
-    /// Those of QPs that libmlx5 drives.
-    pub libmlx5: u64,
-}
-
-/// # Safety
-/// The CQ is a live one of libmlx5.
-#[inline(always)]
-pub(crate) unsafe fn mark<'c>(cq: *mut sys::ibv_cq) -> &'c AtomicU32 {
-    // SAFETY: the field is within every CQ of libmlx5.
-    unsafe { AtomicU32::from_ptr(&raw mut (*cq.cast::<sys::ibv_cq_ex>()).comp_mask) }
-}
-
-/// Where a CQ with no tag matching has its state: in the place of that reader.
-#[inline(always)]
-pub(crate) fn place(cq: *mut sys::ibv_cq) -> *mut *const Cq {
-    (cq.wrapping_byte_add(core::mem::offset_of!(sys::ibv_cq_ex, read_tm_info))).cast()
 }
 
 /// The pointer of the `Arc` that an attached CQ holds.
@@ -121,8 +90,8 @@ pub(crate) fn place(cq: *mut sys::ibv_cq) -> *mut *const Cq {
 pub(crate) unsafe fn state(cq: *mut sys::ibv_cq) -> Option<*const Cq> {
     // SAFETY: the mark says where the state is.
     unsafe {
-        match mark(cq).load(Acquire) {
-            QUICK | CAREFUL => Some(place(cq).read()),
+        match cq_mark(cq).load(Acquire) {
+            QUICK | CAREFUL => Some(cq_spare::<Cq>(cq).read()),
             CAREFUL_APART => APART.read().get(&cq.addr()).map(Arc::as_ptr),
             _ => None,
         }
@@ -151,7 +120,7 @@ impl Cq {
     #[inline(always)]
     pub unsafe fn of_quick<'c>(cq: *mut sys::ibv_cq) -> Option<&'c Self> {
         // SAFETY: the mark says that the state is in place.
-        unsafe { (mark(cq).load(Acquire) == QUICK).then(|| Self::in_place(cq)) }
+        unsafe { (cq_mark(cq).load(Acquire) == QUICK).then(|| Self::in_place(cq)) }
     }
 
     /// # Safety
@@ -159,7 +128,22 @@ impl Cq {
     #[inline(always)]
     pub unsafe fn in_place<'c>(cq: *mut sys::ibv_cq) -> &'c Self {
         // SAFETY: such a CQ holds its state there.
-        unsafe { &**place(cq) }
+        unsafe { &**cq_spare::<Cq>(cq) }
+    }
+
+    /// As [`of`](Self::of), once the owner of a CQ that is about to be used is settled.
+    ///
+    /// # Safety
+    /// The CQ is a live one of a context that has been taken, and is not detached while the result
+    /// is used.
+    pub unsafe fn decided<'c>(cq: *mut sys::ibv_cq) -> Option<&'c Self> {
+        // SAFETY: the CQ is libmlx5's, and libmlx5 is not polling one that is deferred.
+        unsafe {
+            if matches!(cq_mark(cq).load(Acquire), DEFERRED | DEFERRED_WITH_OTHERS) {
+                (context::of((*cq).context).first_use.cq)(cq);
+            }
+            Self::of(cq)
+        }
     }
 
     /// Keeps the queue, if it is attached, from being detached.
@@ -197,94 +181,5 @@ impl Cq {
         if (apart.get(&cq.addr())).is_some_and(|listed| Arc::ptr_eq(listed, &self)) {
             apart.remove(&cq.addr());
         }
-    }
-}
-
-/// The ring from `index` on. Only libmlx5 arms it.
-///
-/// # Safety
-/// The CQ is a live one of libmlx5.
-pub(crate) unsafe fn ring_of(cq: *mut sys::ibv_cq, index: u32) -> Result<CompletionRing, Error> {
-    // SAFETY: the CQ is live.
-    let mut ring = unsafe { crate::verbs::completion::ring_of(cq, Capacity::Unchecked) }?;
-    (ring.first_index, ring.uar) = (index, core::ptr::null_mut());
-    Ok(ring)
-}
-
-/// Whether a CQ of any device is attached.
-///
-/// # Safety
-/// The CQ is null or live.
-pub unsafe fn is_attached(cq: *mut sys::ibv_cq) -> bool {
-    // SAFETY: the CQ is null or live.
-    unsafe { Cq::of_any(cq) }.is_some()
-}
-
-/// Stops removing the entries of QPs that go, as libmlx5 does once a program has asked for the ring.
-///
-/// # Safety
-/// The CQ is live.
-pub unsafe fn keep_entries(cq: *mut sys::ibv_cq) {
-    // SAFETY: the CQ is live.
-    unsafe { Cq::of_any(cq) }.inspect(|state| state.keeps_entries.store(true, Relaxed));
-}
-
-/// What a CQ has given since it was attached. It takes no lock, so that a program can exit in mid-poll.
-///
-/// # Safety
-/// The CQ is live.
-pub unsafe fn counts(cq: *mut sys::ibv_cq) -> Counts {
-    // SAFETY: the CQ is live.
-    let Some(state) = (unsafe { Cq::of_any(cq) }) else {
-        return Counts::default();
-    };
-    let recent = state.tally.load(Acquire);
-    // SAFETY: the record is as much a device's memory as ours, and lives as long as the CQ.
-    let index = u32::from_be(unsafe { state.record.read_volatile() });
-    let all = recent + u64::from(index.wrapping_sub(recent as u32) & MASK_24);
-    Counts {
-        ours: all.saturating_sub(state.passed_over.load(Relaxed)),
-        libmlx5: state.by_libmlx5.load(Relaxed),
-    }
-}
-
-/// Destroys any CQ by `real`. If that fails, nothing has changed.
-///
-/// # Safety
-/// As for `ibv_destroy_cq`.
-pub unsafe fn destroy(cq: *mut sys::ibv_cq, real: impl FnOnce() -> c_int) -> c_int {
-    // SAFETY: the CQ is live until the call, and its state is released only if it has gone.
-    unsafe {
-        let (kept, errno) = (is_attached(cq).then(|| Cq::keep(cq)).flatten(), real());
-        if let Some(state) = kept.filter(|_| errno == 0) {
-            state.release(cq);
-        }
-        errno
-    }
-}
-
-/// Resizes any CQ by `real`.
-///
-/// # Safety
-/// As for `ibv_resize_cq`.
-pub unsafe fn resize(cq: *mut sys::ibv_cq, real: impl FnOnce() -> c_int) -> Result<c_int, Error> {
-    // SAFETY: the CQ is live. libmlx5 moves the waiting entries from the index that it is given.
-    unsafe {
-        // Once that is settled, no other thread attaches it in the middle of the resize.
-        let taken = context::is_taken((*cq).context);
-        let Some(state) = taken.then(|| decided(cq)).flatten() else {
-            return Ok(real());
-        };
-        state.lock.hold(|| {
-            let (core, _lent) = (&mut state.poller().core, locked(&state.lent));
-            let private = context::of((*cq).context).probed().private_index.of(cq);
-            private.store(core.index(), Relaxed);
-            let errno = real();
-            let ring = ring_of(cq, private.load(Relaxed))?;
-            let skipped = ring.first_index.wrapping_sub(core.index());
-            core.move_to(&ring)?;
-            state.passed_over.fetch_add(skipped.into(), Relaxed);
-            Ok(errno)
-        })
     }
 }

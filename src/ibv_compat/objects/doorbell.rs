@@ -5,29 +5,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Weak};
 
 use crate::Doorbell;
-use crate::ibv_compat::all_single_threaded;
+use crate::ibv_compat::environment::{BlueFlame, all_single_threaded};
 use crate::ibv_compat::lock::Lock;
-use crate::ibv_compat::objects::{context, qp};
-use crate::verbs::{Error, sys};
-
-/// Which lone requests the user lets libmlx5 send by BlueFlame.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum BlueFlame {
-    All,
-    WithInlineData,
-    Never,
-}
-
-impl BlueFlame {
-    pub fn from_environment() -> Self {
-        let is_on = |name| std::env::var_os(name).map(|value| value != "0");
-        match (is_on("MLX5_SHUT_UP_BF"), is_on("MLX5_POST_SEND_PREFER_BF")) {
-            (Some(true), _) => Self::Never,
-            (_, Some(false)) => Self::WithInlineData,
-            _ => Self::All,
-        }
-    }
-}
+use crate::ibv_compat::objects::context;
+use crate::ibv_compat::stock::qp_rings;
+use crate::verbs::error::Error;
+use crate::verbs::sys;
 
 /// One register, for as long as a QP that rings it is attached.
 pub struct Register {
@@ -86,7 +69,7 @@ impl Register {
         let (register, context, allowed) = unsafe {
             let context = (*qp).context;
             (
-                qp::rings_of(qp)?.bf,
+                qp_rings(qp)?.bf,
                 context.addr(),
                 context::of(context).blueflame,
             )
@@ -133,7 +116,7 @@ impl Register {
         // SAFETY: no thread is using the doorbell that is replaced.
         unsafe {
             let shared = Self::of(qp, false, false)?;
-            *shared.doorbell.get() = Doorbell::blueflame(qp::rings_of(qp)?.bf.reg.cast(), 0)?;
+            *shared.doorbell.get() = Doorbell::blueflame(qp_rings(qp)?.bf.reg.cast(), 0)?;
             Ok(shared)
         }
     }

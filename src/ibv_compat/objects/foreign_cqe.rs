@@ -1,28 +1,34 @@
-//! Which work queues a CQ knows: listing them, purging them, and the entries of all the others.
+//! Which work queues a CQ knows: listing them, purging them, and the *foreign* CQEs of all others.
 
 use core::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
 
-use crate::ibv_compat::locked;
 use crate::ibv_compat::objects::cq::{Cq, Poller};
 use crate::ibv_compat::objects::shadow_cq::ShadowCq;
+use crate::ibv_compat::objects::srq::Srq;
+use crate::ibv_compat::objects::user_index::QueueId;
 use crate::mlx5::cqe::{Cqe, opcode};
 use crate::queue::completion::verbs_rules::{Entry, Listing};
-use crate::verbs::handle::Lines;
-use crate::verbs::{Error, sys};
+use crate::verbs::error::Error;
+use crate::verbs::handle::{Lines, locked};
+use crate::verbs::sys;
 use crate::{AttachError, CompletionRing};
-
-/// A QP or a WQ, as its entries name it.
-#[derive(Clone, Copy)]
-pub(crate) enum QueueId {
-    Number(u32),
-    UserIndex(u32),
-}
 
 impl Cq {
     /// # Safety
     /// The queue completes here, and stays until it has been [expelled](Self::expel).
     pub unsafe fn announce(&self, listing: Listing) {
         locked(&self.arrivals).push(listing);
+    }
+
+    /// Says that the QP of this number takes its receives from `srq`, and completes them here.
+    pub fn add_sharer(&self, srq: Arc<Srq>, qp_number: u32) {
+        let listing = srq.listing.for_qp(qp_number);
+        // A DC target has no number until it is ready to receive.
+        if qp_number != 0 && locked(&self.sharers).insert(qp_number, srq).is_none() {
+            // SAFETY: the CQ keeps the SRQ until it expels the QP.
+            unsafe { self.announce(listing) };
+        }
     }
 
     /// # Safety
@@ -52,17 +58,17 @@ impl Cq {
 
     /// Removes the entries of a queue that has stopped, as `mlx5_cq_clean` does. An SRQ gets its
     /// receives back, and `on_stock_srq` says that it has one that libmlx5 drives.
-    pub fn purge(&self, owner: QueueId, on_stock_srq: bool) {
+    pub fn purge(&self, id: QueueId, on_stock_srq: bool) {
         if self.keeps_entries.load(Relaxed) {
             return;
         }
-        let is_its = |fields: &Cqe| match owner {
+        let is_its = |fields: &Cqe| match id {
             QueueId::Number(it) => {
                 fields.tail.qp_number() == it && !self.goes_by_user_index(fields)
             }
             QueueId::UserIndex(it) => fields.user_index() == it,
         };
-        let number = match owner {
+        let number = match id {
             QueueId::Number(number) => Some(number),
             QueueId::UserIndex(_) => None,
         };
@@ -73,7 +79,7 @@ impl Cq {
                 core, shadow_cq, ..
             } = self.poller();
             let gone = core.purge(number, is_its, |entry| {
-                // Without an shadow_cq these receives are lost, as one that had begun is.
+                // Without a shadow CQ these receives are lost, as one that had begun is.
                 if on_stock_srq && let Ok(shadow_cq) = self.shadow_cq(shadow_cq, entry) {
                     // As this it only frees its receive, whose buffers may be gone already.
                     let harmless = entry.recast(opcode::WRITE_IMMEDIATE);
@@ -111,7 +117,7 @@ impl Cq {
     /// caller then polls on.
     ///
     /// # Safety
-    /// As for [`hand_over`](Self::hand_over), but for the entry.
+    /// The caller holds the lock, and `completion` is writable.
     #[cold]
     #[inline(never)]
     pub unsafe fn meet_foreign_cqe(

@@ -1,12 +1,17 @@
 //! What ringbell keeps for each verbs object, and how a call finds that from the object.
 
 pub mod context;
-pub mod cq;
+pub(crate) mod cq;
+pub mod domain;
 pub mod doorbell;
-pub(crate) mod foreign_cqe;
+mod foreign_cqe;
 pub mod memory;
-pub mod qp;
+pub(crate) mod qp;
+pub(crate) mod qp_state;
 pub(crate) mod request;
 pub(crate) mod shadow_cq;
 pub(crate) mod sq;
-pub mod srq;
+pub(crate) mod srq;
+pub(crate) mod user_index;
+pub(crate) mod wc;
+pub(crate) mod work_queue;

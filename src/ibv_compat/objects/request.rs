@@ -2,11 +2,11 @@
 
 use core::ffi::c_int;
 use core::marker::PhantomData;
-use core::sync::atomic::AtomicUsize;
-use core::sync::atomic::Ordering::Relaxed;
 
 use crate::arch::Segment;
-use crate::mlx5::wqe::{self, Control, Data};
+use crate::ibv_compat::libmlx5_layout::address_vector;
+use crate::mlx5::umr::MAX_WINDOW;
+use crate::mlx5::wqe::{self, Control, Data, opcode};
 use crate::queue::payload::{self, Direction, Payload, PayloadLimits, Size};
 use crate::verbs::sys::*;
 use crate::{Access, Binding, Destination, PostError, RemoteKey, Sink, WindowType};
@@ -43,52 +43,101 @@ pub(crate) fn is_usual(len: u32) -> bool {
 }
 
 /// A C array whose pointer may be null if it is empty.
+///
+/// # Safety
+/// Unless `count` is 0, `first` points to that many values, which stay as they are for `'l`.
 #[inline(always)]
 pub(crate) unsafe fn list<'l, T>(first: *const T, count: usize) -> &'l [T] {
     match count {
         0 => &[],
-        // SAFETY: the caller vouches for the array.
+        // SAFETY: the array is not empty, and so is readable.
         _ => unsafe { core::slice::from_raw_parts(first, count) },
     }
 }
 
 /// The address vector of a datagram.
+///
+/// # Safety
+/// The handle is a live one of libmlx5.
 #[inline(always)]
 pub(crate) unsafe fn address(handle: *mut ibv_ah, qp_number: u32, key: u32) -> [Segment; 3] {
-    /// Where libmlx5 keeps the vector in each of its handles.
-    static OFFSET: AtomicUsize = AtomicUsize::new(0);
-    #[cold]
-    unsafe fn ask(handle: *mut ibv_ah) -> usize {
-        let (mut request, mut exposed) = (mlx5dv_obj::default(), mlx5dv_ah::default());
-        (request.ah.in_, request.ah.out) = (handle, &raw mut exposed);
-        // SAFETY: the handle is live, and the output is zeroed.
-        let exposing = unsafe { crate::verbs::handle::expose(request, MLX5DV_OBJ_AH) };
-        exposing.expect("libmlx5 has been loaded, and exposes any handle of its own");
-        OFFSET.store(exposed.av.addr() - handle.addr(), Relaxed);
-        exposed.av.addr() - handle.addr()
-    }
-    // SAFETY: the caller gives a live handle of libmlx5, and the vector is within it.
-    unsafe {
-        let offset = match OFFSET.load(Relaxed) {
-            0 => ask(handle),
-            known => known,
-        };
-        Destination::new(
-            handle.byte_add(offset).cast::<[u8; 48]>().read(),
-            qp_number,
-            key,
-        )
-        .segments
-    }
+    // SAFETY: the handle is live, and holds the vector.
+    Destination::new(unsafe { address_vector(handle).read() }, qp_number, key).segments
 }
 
+/// The WQE opcode of each verbs opcode that libmlx5 knows.
+pub(crate) const OPCODES: [u8; IBV_WR_DRIVER1 as usize + 1] = {
+    let mut table = [opcode::UMR; _];
+    table[IBV_WR_RDMA_WRITE as usize] = opcode::WRITE;
+    table[IBV_WR_RDMA_WRITE_WITH_IMM as usize] = opcode::WRITE_IMMEDIATE;
+    table[IBV_WR_SEND as usize] = opcode::SEND;
+    table[IBV_WR_SEND_WITH_IMM as usize] = opcode::SEND_IMMEDIATE;
+    table[IBV_WR_SEND_WITH_INV as usize] = opcode::SEND_INVALIDATE;
+    table[IBV_WR_RDMA_READ as usize] = opcode::READ;
+    table[IBV_WR_ATOMIC_CMP_AND_SWP as usize] = opcode::COMPARE_SWAP;
+    table[IBV_WR_ATOMIC_FETCH_AND_ADD as usize] = opcode::FETCH_ADD;
+    table[IBV_WR_TSO as usize] = opcode::TSO;
+    table
+};
+
+/// The one map from a verbs opcode to the head of its WQE, as in `_mlx5_post_send`. It evaluates
+/// `$push` with `$head` bound to that, for a request that is no bind and no invalidation. Like
+/// libmlx5, it leaves an opcode that the transport does not have for the NIC to fail.
+///
+/// It is a macro because heads of different sizes are different types. With a constant `$verb` and
+/// `$transport`, only one arm is left. It reads the unions of the request, and so is unsafe.
+macro_rules! with_head {
+    ($request:expr, $verb:expr, $transport:expr, $flags:expr, |$head:ident| $push:expr) => {{
+        use $crate::ibv_compat::objects::request::{OPCODES, address, control, remote};
+        let (verb, value, operands) = ($verb, &$request.__bindgen_anon_1.imm_data, &$request.wr);
+        let immediate = match verb {
+            IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE_WITH_IMM => *value,
+            IBV_WR_SEND_WITH_INV => value.to_be(),
+            _ => 0,
+        };
+        let start = $flags.or(control(OPCODES[verb as usize], immediate));
+        match ($transport, verb) {
+            (IBV_QPT_UD, _) => {
+                let to = &operands.ud;
+                let $head = Head(start, address(to.ah, to.remote_qpn, to.remote_qkey));
+                $push
+            }
+            (_, IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM)
+            | (IBV_QPT_RC, IBV_WR_RDMA_READ) => {
+                let to = &operands.rdma;
+                let $head = Head(start, [remote(to.remote_addr, to.rkey)]);
+                $push
+            }
+            (IBV_QPT_RC, IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD) => {
+                let atomic = &operands.atomic;
+                let values = $crate::arch::Segment::new(match verb {
+                    IBV_WR_ATOMIC_CMP_AND_SWP => {
+                        $crate::mlx5::wqe::atomic(atomic.swap, atomic.compare_add)
+                    }
+                    _ => $crate::mlx5::wqe::atomic(atomic.compare_add, 0),
+                });
+                let $head = Head(start, [remote(atomic.remote_addr, atomic.rkey), values]);
+                $push
+            }
+            _ => {
+                let $head = Head(start, []);
+                $push
+            }
+        }
+    }};
+}
+pub(crate) use with_head;
+
 /// What `info` makes of `window`, which gets `key`.
+///
+/// # Safety
+/// The window is live, and the region of `info` is null or live.
 pub(crate) unsafe fn binding<'b>(
     window: *mut ibv_mw,
     key: u32,
     info: &ibv_mw_bind_info,
 ) -> Result<Binding<'b>, c_int> {
-    if info.length > crate::mlx5::umr::MAX_WINDOW {
+    if info.length > MAX_WINDOW {
         return Err(libc::EOPNOTSUPP);
     }
     // SAFETY: the caller gives a live window, and a region that is null or live.
@@ -200,13 +249,5 @@ impl Payload for Bytes<'_> {
     #[inline(always)]
     fn encode(self, put: impl FnMut(Segment)) {
         crate::Inline(self.0).encode(put);
-    }
-}
-
-pub(crate) fn errno_of(refusal: PostError) -> c_int {
-    match refusal {
-        PostError::Full => libc::ENOMEM,
-        PostError::WindowsUnsupported => libc::EOPNOTSUPP,
-        _ => libc::EINVAL,
     }
 }

@@ -4,10 +4,10 @@
 //! that no NIC writes gives the same completion, and frees the same request.
 
 use crate::CompletionRing;
-use crate::ibv_compat::objects::context::{self, call};
-use crate::ibv_compat::objects::cq::ring_of;
+use crate::ibv_compat::objects::context;
+use crate::ibv_compat::stock::{call, cq_ring};
 use crate::queue::completion::verbs_rules::Entry;
-use crate::verbs::Error;
+use crate::verbs::error::Error;
 use crate::verbs::handle::{Handle, api};
 use crate::verbs::sys::*;
 
@@ -55,7 +55,7 @@ impl ShadowCq {
             let cq = api.mlx5dv_create_cq(like.context, &mut request, &mut mlx5);
             let cq = Handle::own(cq.cast(), api.ibv_destroy_cq)
                 .ok_or_else(|| Error::last("mlx5dv_create_cq"))?;
-            let ring = ring_of(cq.raw(), 0)?;
+            let ring = cq_ring(cq.raw(), 0)?;
             Ok(Self { cq, ring })
         }
     }

@@ -4,11 +4,11 @@ use core::ffi::{c_int, c_void};
 use core::ptr::null_mut;
 
 use super::{is_under_run, refuse};
-use crate::ibv_compat::all_single_threaded;
-use crate::ibv_compat::attach::create::{self, QpDomain, create_for_ringbell};
-use crate::ibv_compat::attach::{transitions, user_index};
-use crate::ibv_compat::objects::qp::{self, Settings};
-use crate::ibv_compat::objects::{context, cq, srq};
+use crate::ibv_compat::attach::create::{self, create_for_ringbell};
+use crate::ibv_compat::attach::qp::{self, Settings};
+use crate::ibv_compat::attach::{context_ops, cq, srq, transitions};
+use crate::ibv_compat::environment::all_single_threaded;
+use crate::ibv_compat::objects::domain::QpDomain;
 use crate::verbs::Error;
 use crate::verbs::handle::{api, extended};
 use crate::verbs::sys::*;
@@ -19,7 +19,7 @@ use crate::verbs::sys::*;
 /// The context is open.
 unsafe fn is_ours(context: *mut ibv_context) -> bool {
     // SAFETY: the context is open.
-    !is_under_run() && unsafe { context::take(context, None) }.is_ok()
+    !is_under_run() && unsafe { context_ops::take(context) }.is_ok()
 }
 
 /// Sets `errno`, and gives what a failed creation does.
@@ -46,6 +46,8 @@ unsafe fn deferred(cq: *mut ibv_cq, single_threaded: bool) -> *mut ibv_cq {
     cq
 }
 
+/// # Safety
+/// As for `ibv_create_cq`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_ibv_create_cq(
     context: *mut ibv_context,
@@ -69,6 +71,8 @@ pub unsafe extern "C" fn ringbell_ibv_create_cq(
     }
 }
 
+/// # Safety
+/// As for `ibv_create_cq_ex`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_ibv_create_cq_ex(
     context: *mut ibv_context,
@@ -90,10 +94,10 @@ pub unsafe extern "C" fn ringbell_ibv_create_cq_ex(
 /// Attaches a QP that was created for that, and its CQs.
 ///
 /// # Safety
-/// The QP is new, and `home` and `request` are its own.
+/// The QP is new, and `domain` and `request` are its own.
 unsafe fn attach(
     qp: *mut ibv_qp,
-    home: Option<&QpDomain>,
+    domain: Option<&QpDomain>,
     request: &ibv_qp_init_attr_ex,
 ) -> Result<(), Error> {
     let single_threaded = all_single_threaded();
@@ -104,7 +108,7 @@ unsafe fn attach(
         }
         let settings = Settings {
             single_threaded,
-            register: create::register(qp, home)?,
+            register: create::register(qp, domain)?,
             created: Some((request.cap, request.sq_sig_all != 0)),
         };
         qp::attach(qp, settings)
@@ -118,9 +122,7 @@ unsafe fn attach(
 unsafe fn note_unattached(qp: *mut ibv_qp) -> Result<(), Error> {
     // SAFETY: the QP keeps its CQs and its SRQ alive.
     unsafe {
-        cq::note_other_queue((*qp).send_cq);
-        cq::note_other_queue((*qp).recv_cq);
-        user_index::count_qp(qp, 1);
+        qp::note_unattached(qp);
         if srq::is_attached((*qp).srq) {
             cq::attach((*qp).recv_cq, all_single_threaded())?;
             srq::join(qp);
@@ -144,20 +146,20 @@ unsafe fn create_and_attach(
             && [(*request).send_cq, (*request).recv_cq]
                 .into_iter()
                 .all(|cq| cq.is_null() || cq::attach_unless_left(cq));
-        let (qp, home) = match is_served {
-            true => create_for_ringbell(request, create).map(|(qp, home)| (qp, home.ok()))?,
+        let (qp, domain) = match is_served {
+            true => create_for_ringbell(request, create).map(|(qp, domain)| (qp, domain.ok()))?,
             false => (create()?, None),
         };
-        let finished = match &home {
-            Some(home) => attach(qp, home.as_ref(), &*request),
+        let finished = match &domain {
+            Some(domain) => attach(qp, domain.as_ref(), &*request),
             None => note_unattached(qp),
         };
-        match (finished, home.flatten()) {
+        match (finished, domain.flatten()) {
             (Ok(()), None) => {}
-            (Ok(()), home) => qp::keep_home(qp, home),
-            (Err(error), home) => {
+            (Ok(()), domain) => qp::keep_domain(qp, domain),
+            (Err(error), domain) => {
                 let api = api()?;
-                transitions::destroy(qp, home.as_ref(), || api.ibv_destroy_qp(qp));
+                transitions::destroy(qp, domain.as_ref(), || api.ibv_destroy_qp(qp));
                 return Err(error);
             }
         }
@@ -165,12 +167,14 @@ unsafe fn create_and_attach(
     }
 }
 
+/// # Safety
+/// As for `ibv_create_qp`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_ibv_create_qp(
     pd: *mut ibv_pd,
     request: *mut ibv_qp_init_attr,
 ) -> *mut ibv_qp {
-    // SAFETY: the caller vouches for both.
+    // SAFETY: the domain is live, the request is writable, and `run` defines that name with this type.
     unsafe {
         under_run!(c"ibv_create_qp"(pd => *mut ibv_pd, request => *mut ibv_qp_init_attr) -> *mut ibv_qp);
         if !is_ours((*pd).context) {
@@ -186,6 +190,8 @@ pub unsafe extern "C" fn ringbell_ibv_create_qp(
     }
 }
 
+/// # Safety
+/// As for `ibv_create_qp_ex`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_ibv_create_qp_ex(
     context: *mut ibv_context,
@@ -207,6 +213,9 @@ pub unsafe extern "C" fn ringbell_ibv_create_qp_ex(
     }
 }
 
+/// # Safety
+/// The request is one that `ibv_create_qp_ex` may be given. `create` makes a QP from it or gives
+/// null, and may be called again once that QP has been destroyed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_ibv_create_qp_by(
     create: unsafe extern "C" fn(*mut c_void, *mut ibv_qp_init_attr_ex) -> *mut ibv_qp,
