@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::forward::hooks;
 use crate::watched::{WATCHED, with_device};
-use crate::{decide, queue_pairs, queues, report};
+use crate::{decide, holds, queue_pairs, queues, report};
 
 /// Declares the calls that verbs.h reaches through a context, and the hook of each. In a body, the
 /// closure between bars calls the real one.
@@ -71,6 +71,14 @@ table! {
             }
             parent
         };
+
+    fn ibv_create_flow(qp: *mut ibv_qp, request: *mut ibv_flow_attr) -> *mut ibv_flow =
+        |real| holds::note_flow(qp, real());
+
+    fn ibv_destroy_flow(flow: *mut ibv_flow) -> c_int = |real| {
+        holds::forget_flow(flow);
+        real()
+    };
 
     fn reg_dm_mr(pd: *mut ibv_pd, memory: *mut ibv_dm, offset: u64, len: usize, access: c_uint) -> *mut ibv_mr =
         |real| crate::regions::watch(real(), |region| memory::note_device(region, 0));

@@ -4,6 +4,7 @@
 mod decide;
 mod devices;
 mod forward;
+mod holds;
 mod libraries;
 mod link_map;
 mod lookups;

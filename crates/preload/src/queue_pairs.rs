@@ -8,10 +8,10 @@ use ringbell::verbs::Error;
 use ringbell::verbs::sys::*;
 use std::ffi::c_int;
 
-use crate::decide;
-use crate::forward::{hooks, refuse};
+use crate::forward::{Failure, hooks, refuse};
 use crate::records::{Device, Fate, Qp};
 use crate::watched::{WATCHED, with_device};
+use crate::{decide, holds};
 
 impl Device {
     /// Why a QP that is about to be created must stay with libmlx5, and whether it is in a thread
@@ -103,6 +103,8 @@ pub unsafe fn create(
             domain: None,
             in_thread_domain,
             created: ((*request).cap, (*request).sq_sig_all != 0),
+            groups: Default::default(),
+            flows: 0,
             _shared_register: None,
         };
         match domain {
@@ -182,6 +184,9 @@ hooks! {
     };
 
     c"IBVERBS_1.1" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int = |real| {
+        if holds::is_held(qp) {
+            return c_int::of(libc::EBUSY);
+        }
         let (context, number, counts) = ((*qp).context, (*qp).qp_num, qp::counts(qp));
         with_device(context, |device| device.decide_cqs_of(qp));
         // Once it is no user of its SRQ, it must take no receive from there.

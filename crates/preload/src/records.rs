@@ -54,6 +54,9 @@ pub struct Qp {
     pub domain: Option<QpDomain>,
     pub in_thread_domain: bool,
     pub created: (ibv_qp_cap, bool),
+    /// The GID and LID of each multicast group that it is in.
+    pub groups: HashSet<([u8; 16], u16)>,
+    pub flows: usize,
     /// Keeps its register from BlueFlame, while libmlx5 rings that too.
     pub _shared_register: Option<Arc<Register>>,
 }
@@ -76,6 +79,8 @@ pub struct Device {
     pub cqs: HashMap<*mut ibv_cq, Cq>,
     pub qps: HashMap<*mut ibv_qp, Qp>,
     pub srqs: HashMap<*mut ibv_srq, Srq>,
+    /// The QP of each flow.
+    pub flows: HashMap<*mut ibv_flow, *mut ibv_qp>,
     pub cqs_left: usize,
     pub srqs_taken: usize,
     /// It was opened before a fork, so its counts are the parent's.

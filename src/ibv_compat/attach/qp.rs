@@ -143,6 +143,7 @@ pub unsafe fn attach(qp: *mut ibv_qp, settings: Settings) -> Result<(), Error> {
             sq,
             rq,
             earlier_receives: 0.into(),
+            owes_restart: false.into(),
             domain: None,
             _cqs: cqs,
             stock: qp.byte_add(FIRST_CALL).cast::<[usize; CALLS]>().read(),

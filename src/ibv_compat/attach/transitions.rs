@@ -69,8 +69,14 @@ unsafe fn keeping_calls(qp: *mut ibv_qp, may_wait: bool, change: impl FnOnce() -
 /// # Safety
 /// The QP is live.
 pub unsafe fn sparing_batch(qp: *mut ibv_qp, change: impl FnOnce() -> c_int) -> c_int {
-    // SAFETY: the QP is live.
-    unsafe { keeping_calls(qp, true, change) }
+    // SAFETY: the QP is live. The send lock is held for the change, or else a batch has held it since
+    // before the reset. Verbs lets no other thread post across a reset: libmlx5 takes no lock for one.
+    unsafe {
+        keeping_calls(qp, true, || {
+            attached(qp).inspect(|state| state.finish_restart());
+            change()
+        })
+    }
 }
 
 /// The state that an `ibv_modify_qp` asks for.

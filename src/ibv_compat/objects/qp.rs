@@ -1,8 +1,8 @@
 //! The state of an attached QP.
 
 use core::mem::offset_of;
-use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicBool, AtomicU64};
 use std::boxed::Box;
 use std::sync::Arc;
 
@@ -29,6 +29,8 @@ pub(crate) struct Qp {
     pub sends: Option<Arc<Tally>>,
     /// Receives before the last reset.
     pub earlier_receives: AtomicU64,
+    /// The QP was reset in the middle of a batch, and its send queue has yet to start again.
+    pub owes_restart: AtomicBool,
     pub domain: Option<QpDomain>,
     pub _cqs: [Option<Arc<Cq>>; 2],
     /// The extended calls as they were.
@@ -104,18 +106,40 @@ impl Qp {
     /// # Safety
     /// The QP is in the RESET state, and its entries have been purged.
     pub unsafe fn restart(&self) {
-        if let Some(it) = &self.sq {
-            // SAFETY: the lock is held.
-            it.lock.hold(|| unsafe { it.get() }.queue.restart());
-        }
-        if let Some(it) = &self.rq {
-            it.lock.hold(|| {
+        if let Some(sq) = &self.sq {
+            self.owes_restart.store(true, Relaxed);
+            // This thread may be in a batch. That can wait, since no send is rung before RTS.
+            if sq.lock.take_patiently() {
                 // SAFETY: the lock is held.
-                let queue = unsafe { it.get() };
+                unsafe { self.finish_restart() };
+                sq.lock.release();
+            }
+        }
+        if let Some(rq) = &self.rq {
+            rq.lock.hold(|| {
+                // SAFETY: the lock is held.
+                let queue = unsafe { rq.get() };
                 let posted = queue.posted();
                 queue.restart();
                 self.earlier_receives.fetch_add(posted, Relaxed);
             });
+        }
+    }
+
+    /// Starts the send queue from index 0, if that is owed. A batch goes on from there.
+    ///
+    /// # Safety
+    /// No other thread is using the send queue.
+    pub unsafe fn finish_restart(&self) {
+        if let Some(sq) = self
+            .sq
+            .as_ref()
+            .filter(|_| self.owes_restart.swap(false, Relaxed))
+        {
+            // SAFETY: this thread alone uses it.
+            let queue = &mut unsafe { sq.get() }.queue;
+            queue.restart();
+            queue.find_place();
         }
     }
 

@@ -68,7 +68,7 @@ fn a_small_message_reaches_a_region_with_an_iova() {
 }
 
 #[test]
-fn devx_connections_and_mapped_dma_bufs_keep_working() {
+fn devx_connections_mapped_dma_bufs_and_multicast_keep_working() {
     let library = concat!(env!("CARGO_TARGET_TMPDIR"), "/libbeyond_the_sim.so");
     let mut cc = Command::new("cc");
     cc.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/sim/programs"));
@@ -79,6 +79,7 @@ fn devx_connections_and_mapped_dma_bufs_keep_working() {
     for case in [
         "a_qp_that_devx_connected_posts",
         "a_small_message_reaches_a_mapped_dma_buf",
+        "a_qp_in_a_multicast_group_works_on_after_a_refused_destroy",
     ] {
         run_program(&program, case, Way::Stock, "").clean();
         let swapped = run_program(&program, case, Way::Run, "").clean();
@@ -151,6 +152,15 @@ fn raw_ethernet_shares_a_cq() {
     ] {
         ways(case).for_each(|way| _ = run(case, way, "--profile roce").clean());
     }
+}
+
+#[test]
+fn a_qp_with_a_flow_is_busy_and_not_reset() {
+    run(
+        "a_qp_with_a_flow_is_busy_and_not_reset",
+        Way::Run,
+        "--profile roce",
+    );
 }
 
 #[test]
@@ -258,6 +268,7 @@ cases! {
     a_reset_waits_for_a_poll_that_posts;
     a_cq_of_a_thread_domain_keeps_its_lock;
     a_batch_survives_a_move_from_rts_to_rts;
+    a_qp_may_be_reset_in_the_middle_of_its_batch;
     a_resize_waits_for_a_poll_that_makes_a_first_post;
     a_reset_waits_for_a_poll_of_libmlx5_that_posts;
     a_cq_of_one_thread_lets_a_qp_go_in_the_middle_of_a_poll;

@@ -47,3 +47,25 @@ void a_small_message_spares_other_memory_at_the_iova(void)
 	EQUAL(receive_into(0, MAP_SHARED), IBV_WC_LOC_PROT_ERR);
 	EQUAL(receive_into(1, MAP_PRIVATE), IBV_WC_LOC_PROT_ERR);
 }
+
+void a_qp_in_a_multicast_group_works_on_after_a_refused_destroy(void)
+{
+	struct end end = open_device("mlx5_0", 15);
+	union ibv_gid group = {{0xff}};
+	add_qp(&end, IBV_QPT_UD);
+	connect_with(&end, attributes_for(card_of(&end)));
+	post_receive(&end, 4096, 64);
+	for (int nth = 0; nth < 3; nth++)
+		EQUAL(ibv_attach_mcast(end.qp, &group, 0xc000 + nth % 2), 0);
+	for (int nth = 0; nth < 2; nth++) {
+		EQUAL(ibv_destroy_qp(end.qp), EBUSY);
+		EQUAL(state_of(end.qp), IBV_QPS_RTS);
+		EQUAL(ibv_detach_mcast(end.qp, &group, 0xc000 + nth), 0);
+	}
+	struct ibv_ah_attr path = card_of(&end).path;
+	struct ibv_send_wr *bad, wr = {.opcode = IBV_WR_SEND, .send_flags = IBV_SEND_SIGNALED};
+	wr.wr.ud.ah = ibv_create_ah(end.pd, &path), wr.wr.ud.remote_qpn = end.qp->qp_num, wr.wr.ud.remote_qkey = QKEY;
+	EQUAL(ibv_post_send(end.qp, &wr, &bad), 0);
+	CHECK(!next_completion(&end).status && !next_completion(&end).status);
+	EQUAL(ibv_destroy_qp(end.qp), 0);
+}

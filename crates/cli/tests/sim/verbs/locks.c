@@ -23,6 +23,14 @@ static struct ibv_cq_ex *start_polling(struct end *end, struct ibv_pd *parent)
 	return cq;
 }
 
+static void add_write(struct end *end, uint64_t id)
+{
+	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(end->qp);
+	qp->wr_id = id, qp->wr_flags = IBV_SEND_SIGNALED;
+	ibv_wr_rdma_write(qp, end->mr->rkey, (uintptr_t)end->buffer + 64);
+	ibv_wr_set_sge(qp, end->mr->lkey, (uintptr_t)end->buffer, 8);
+}
+
 static void *reset(void *qp)
 {
 	EQUAL(move(qp, (struct ibv_qp_attr){0}, IBV_QPS_RESET, IBV_QP_STATE), 0);
@@ -84,9 +92,7 @@ void a_batch_survives_a_move_from_rts_to_rts(void)
 	for (int by_another = 0; by_another < 2; by_another++) {
 		pthread_t other;
 		ibv_wr_start(qp);
-		qp->wr_id = by_another, qp->wr_flags = IBV_SEND_SIGNALED;
-		ibv_wr_rdma_write(qp, end.mr->rkey, (uintptr_t)end.buffer + 64);
-		ibv_wr_set_sge(qp, end.mr->lkey, (uintptr_t)end.buffer, 8);
+		add_write(&end, by_another);
 		if (by_another)
 			EQUAL(pthread_create(&other, NULL, retune, end.qp), 0), usleep(WHILE / 5);
 		else
@@ -97,6 +103,31 @@ void a_batch_survives_a_move_from_rts_to_rts(void)
 		if (by_another)
 			pthread_join(other, NULL);
 	}
+}
+
+/* libmlx5 keeps its place in the ring only in these two forms. */
+void a_qp_may_be_reset_in_the_middle_of_its_batch(void)
+{
+	struct end end = open_device("mlx5_0", 255);
+	add_extended_qp(&end, IBV_QPT_RC);
+	connect_with(&end, attributes_for(card_of(&end)));
+	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(end.qp);
+	ibv_wr_start(qp);
+	add_write(&end, 1);
+	reset(end.qp);
+	EQUAL(ibv_wr_complete(qp), EINVAL);
+	connect_with(&end, attributes_for(card_of(&end)));
+	post(&end, IBV_WR_RDMA_WRITE, 8, card_of(&end), 0);
+	struct ibv_wc done = next_completion(&end);
+	CHECK(!done.status && done.wr_id == 8);
+
+	ibv_wr_start(qp);
+	reset(end.qp);
+	connect_with(&end, attributes_for(card_of(&end)));
+	add_write(&end, 2);
+	EQUAL(ibv_wr_complete(qp), 0);
+	done = next_completion(&end);
+	CHECK(!done.status && done.wr_id == 2);
 }
 
 static void *resize(void *cq)

@@ -118,6 +118,22 @@ void a_flow_tag_is_not_taken_for_a_qp_number(void)
 	}
 }
 
+/* Linux refuses to destroy it. */
+void a_qp_with_a_flow_is_busy_and_not_reset(void)
+{
+	struct end end = open_device("mlx5_0", 15);
+	add_qp_receiving_on(&end, end.cq);
+	post(&end, IBV_WR_RDMA_WRITE, 8, card_of(&end), 0);
+	EQUAL(next_completion(&end).status, IBV_WC_SUCCESS);
+	struct ibv_qp *raw = raw_qp(&end);
+	struct ibv_flow *flow = ibv_create_flow(raw, &(struct ibv_flow_attr){.size = sizeof(struct ibv_flow_attr), .port = 1});
+	CHECK(flow);
+	EQUAL(ibv_destroy_qp(raw), EBUSY);
+	EQUAL(state_of(raw), IBV_QPS_RTS);
+	EQUAL(ibv_destroy_flow(flow), 0);
+	EQUAL(ibv_destroy_qp(raw), 0);
+}
+
 /* The NIC writes an entry's last byte last. Taking over the ring at that moment must spare the rest. */
 void an_entry_that_is_half_written_survives_the_first_poll(void)
 {
