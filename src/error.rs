@@ -192,7 +192,7 @@ impl fmt::Display for AttachError {
 impl core::error::Error for AttachError {}
 
 /// Refuses a description unless `holds`.
-pub(crate) fn geometry(holds: bool, rule: &'static str) -> Result<(), AttachError> {
+pub(crate) fn ensure_geometry(holds: bool, rule: &'static str) -> Result<(), AttachError> {
     if holds {
         Ok(())
     } else {

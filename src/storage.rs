@@ -2,7 +2,7 @@
 
 use core::mem::MaybeUninit;
 
-use crate::AttachError;
+use crate::error::AttachError;
 
 /// One cache line of bookkeeping memory.
 ///

@@ -6,7 +6,7 @@ use core::arch::asm;
 /// Sixteen bytes of a WQE, held in a vector register.
 #[derive(Clone, Copy, Debug)]
 #[repr(transparent)]
-pub struct Segment(pub(super) uint64x2_t);
+pub struct Segment(pub(crate) uint64x2_t);
 
 impl Segment {
     #[inline(always)]
@@ -50,18 +50,6 @@ impl Segment {
                 .map(|part| Self(vreinterpretq_u64_u32(part)))
         }
     }
-
-    /// Loads the `NTH` segment after `from` as two words. One wide load would wait for their stores.
-    ///
-    /// # Safety
-    /// That segment is readable.
-    #[cfg(feature = "ibv-compat")]
-    #[inline(always)]
-    pub(crate) unsafe fn read_by_words<const NTH: usize>(from: *const Self) -> Self {
-        let first = from.wrapping_add(NTH).cast::<u64>();
-        // SAFETY: passed on to the caller.
-        Self::new([0, 1].map(|word| unsafe { first.add(word).read_volatile() }))
-    }
 }
 
 #[inline(always)]
@@ -76,7 +64,7 @@ pub(super) fn flush_stores() {
     unsafe { asm!("dsb st", options(nostack, preserves_flags)) }
 }
 
-/// Keeps reads of a CQE and its payload after the read of its owner bit.
+/// Keeps reads of a CQE and its payload after the read of its owner bit (`udma_from_device_barrier`).
 #[inline(always)]
 pub(crate) fn after_owner_read() {
     // SAFETY: a barrier changes no state.
@@ -103,7 +91,7 @@ pub(crate) unsafe fn copy_shared(from: *const u8, to: *mut u8, len: usize) {
             len: usize,
         ) -> *mut core::ffi::c_void;
     }
-    // SAFETY: the caller vouches for the ranges. Called from assembly, `memcpy` is just machine
+    // SAFETY: the ranges are valid and apart. Called from assembly, `memcpy` is just machine
     // code: the compiler cannot assume that the bytes stand still.
     unsafe {
         asm!(

@@ -1,6 +1,7 @@
-//! Barriers, doorbell stores and vector code: all that differs between CPUs.
+//! Barriers, register stores and CPU detection.
 //!
-//! Rust's own fences order only what other CPUs see. A device needs the ones here.
+//! Rust's own fences order only what other CPUs see. A device needs the ones here, which do the jobs
+//! of those in rdma-core's `util/udma_barrier.h`.
 
 #[cfg(not(all(
     target_endian = "little",
@@ -12,21 +13,15 @@
 )))]
 compile_error!("ringbell needs x86-64 with SSE2, or little-endian aarch64 with NEON");
 
-#[cfg(target_arch = "x86_64")]
-mod avx2;
-#[cfg(target_arch = "x86_64")]
-mod avx512;
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 mod cpu;
-#[cfg(target_arch = "aarch64")]
-mod neon;
-#[cfg(feature = "trace")]
-pub mod trace;
-pub(crate) mod vector;
+pub(crate) mod simd;
 
 pub(crate) use cpu::{Segment, after_owner_read, before_consumer_index, copy_shared};
-pub use vector::Simd;
+
+#[cfg(feature = "trace")]
+use crate::trace;
 
 /// Marks the enclosing branch as rarely taken.
 #[cold]
@@ -57,7 +52,7 @@ pub(crate) fn opaque<T>(slice: &[T]) -> &[T] {
     }
 }
 
-/// Stores a doorbell record after all earlier stores to the ring (barrier A).
+/// Stores a doorbell record after all earlier stores to the ring (`udma_to_device_barrier`).
 ///
 /// # Safety
 /// `record` is a queue's live doorbell record.
@@ -66,7 +61,7 @@ pub(crate) unsafe fn publish(record: *mut u32, word: u32) {
     cpu::before_record();
     #[cfg(feature = "trace")]
     trace::emit(trace::Event::StoreBarrier);
-    // SAFETY: the caller vouches for the record.
+    // SAFETY: a live record is aligned and writable, and only its queue stores to it.
     unsafe { record.write_volatile(word) };
     #[cfg(feature = "trace")]
     trace::emit(trace::Event::Record {
@@ -75,8 +70,8 @@ pub(crate) unsafe fn publish(record: *mut u32, word: u32) {
     });
 }
 
-/// Orders memory before a doorbell (barrier B), and pushes a doorbell out of the CPU's
-/// write-combining buffer (barrier C).
+/// Orders memory before a doorbell (`mmio_wc_start`), and pushes a doorbell out of the CPU's
+/// write-combining buffer (`mmio_flush_writes`).
 #[inline(always)]
 pub(crate) fn flush_stores() {
     cpu::flush_stores();
@@ -90,7 +85,7 @@ pub(crate) fn flush_stores() {
 /// `register` is mapped and aligned, and `T` is `u64` or [`Segment`].
 #[inline(always)]
 pub(crate) unsafe fn write_register<T: Copy>(register: *mut T, value: T) {
-    // SAFETY: the caller vouches for the register. Volatile keeps each store whole and in order.
+    // SAFETY: the register is mapped and aligned. Volatile keeps each store whole and in order.
     unsafe { register.write_volatile(value) };
     #[cfg(feature = "trace")]
     trace::emit(trace::Event::Register {

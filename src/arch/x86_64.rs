@@ -9,7 +9,7 @@ use core::arch::x86_64::*;
 /// as a wide one, which stalls.
 #[derive(Clone, Copy, Debug)]
 #[repr(transparent)]
-pub struct Segment(pub(super) __m128i);
+pub struct Segment(pub(crate) __m128i);
 
 impl Segment {
     #[inline(always)]
@@ -49,28 +49,6 @@ impl Segment {
         // SAFETY: the target has SSE2.
         unsafe { [_mm_slli_si128::<4>(self.0), _mm_srli_si128::<12>(self.0)].map(Self) }
     }
-
-    /// Loads the `NTH` segment after `from` as two words. One wide load would wait for their stores.
-    ///
-    /// # Safety
-    /// That segment is readable.
-    #[cfg(feature = "ibv-compat")]
-    #[inline(always)]
-    pub(crate) unsafe fn read_by_words<const NTH: usize>(from: *const Self) -> Self {
-        let segment;
-        // SAFETY: passed on to the caller.
-        unsafe {
-            asm!(
-                "movq {0}, [{1} + 16 * {2}]",
-                "movhps {0}, [{1} + 16 * {2} + 8]",
-                out(xmm_reg) segment,
-                in(reg) from,
-                const NTH,
-                options(nostack, readonly, preserves_flags),
-            );
-        }
-        Self(segment)
-    }
 }
 
 /// x86 keeps loads in order, and stores after loads and stores: only the compiler needs holding.
@@ -91,7 +69,7 @@ pub(super) fn flush_stores() {
     unsafe { asm!("sfence", options(nostack, preserves_flags)) }
 }
 
-/// Keeps reads of a CQE and its payload after the read of its owner bit.
+/// Keeps reads of a CQE and its payload after the read of its owner bit (`udma_from_device_barrier`).
 #[inline(always)]
 pub(crate) fn after_owner_read() {
     compiler_barrier();
@@ -116,7 +94,7 @@ pub(crate) unsafe fn copy_shared(from: *const u8, to: *mut u8, len: usize) {
             len: usize,
         ) -> *mut core::ffi::c_void;
     }
-    // SAFETY: the caller vouches for the ranges. Called from assembly, `memcpy` is just machine
+    // SAFETY: the ranges are valid and apart. Called from assembly, `memcpy` is just machine
     // code: the compiler cannot assume that the bytes stand still.
     unsafe {
         asm!(

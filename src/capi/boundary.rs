@@ -7,7 +7,7 @@ use core::fmt::Display;
 use core::mem::MaybeUninit;
 
 use super::result::ringbell_result::{self, *};
-use crate::{AttachError, PostError};
+use crate::error::{AttachError, PostError};
 
 /// Why a set-up call failed. Making one records its full text for `ringbell_last_error`.
 pub(super) struct Refusal(ringbell_result);

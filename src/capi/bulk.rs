@@ -10,8 +10,12 @@ use super::region::{
 use super::request::{posting, require};
 use super::result::ringbell_result::{self, *};
 use super::sq::{RINGBELL_RC, RINGBELL_UD, ringbell_sq};
-use crate::queue::send::erased::Sender;
-use crate::{Batch, PostError, RC, RemoteRegion, Transfer, UD};
+use crate::bulk::writer::Transfer;
+use crate::error::PostError;
+use crate::queue::send::batch::Batch;
+use crate::queue::transport::{RC, UD};
+use crate::region::remote::RemoteRegion;
+use crate::untyped::c_queue::CQueue;
 
 /// One element of a bulk call. The offsets count from the starts of the call's two regions.
 #[derive(Clone, Copy)]
@@ -140,7 +144,7 @@ pub unsafe extern "C" fn ringbell_ring_all(
         // SAFETY: the caller vouches for the array, and an optional reference is a pointer.
         let sqs = unsafe { array(sqs.cast::<Option<&ringbell_sq>>(), count) }?;
         require(sqs.iter().all(Option::is_some), RINGBELL_NULL_POINTER)?;
-        Sender::ring_all(sqs.iter().flatten().map(|sq| &sq.sender));
+        CQueue::ring_all(sqs.iter().flatten().map(|sq| &sq.sender));
         Ok(())
     })
 }

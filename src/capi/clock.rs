@@ -4,7 +4,7 @@ use core::mem::MaybeUninit;
 
 use super::boundary::{call, given};
 use super::result::ringbell_result;
-use crate::{Clock, Cycles};
+use crate::clock::{Clock, Cycles};
 
 /// The clock behind one queue's timestamps: the fields of `mlx5dv_clock_info`, or all zeros if the
 /// device keeps the time of day. The former are good within a few seconds of when they were read.

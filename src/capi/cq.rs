@@ -8,7 +8,9 @@ use super::boundary::{Growable, Refusal, call, given, known_flags, read_sized, s
 use super::region::ringbell_region_table;
 use super::result::ringbell_result::{self, *};
 use super::storage;
-use crate::{Capacity, CompletionQueue, CompletionRing, Wake};
+use crate::queue::cq::arm::Wake;
+use crate::queue::cq::queue::CompletionQueue;
+use crate::queue::cq::ring::{Capacity, CompletionRing};
 
 /// A flag of a completion queue: the caller keeps it from overrunning, as with verbs. Without it,
 /// each queue reserves its whole depth when it is attached.

@@ -13,7 +13,8 @@ use super::request::{posting, require};
 use super::result::ringbell_result::{self, *};
 use super::sq::{RINGBELL_ETHERNET, ringbell_sq};
 use super::storage;
-use crate::{Ethernet, Frame, FrameQueue, FrameRing};
+use crate::ext::ethernet::Ethernet;
+use crate::ext::frames::{Frame, FrameQueue, FrameRing};
 
 /// A flag of `ringbell_send_frame`: the NIC fills in the IPv4 checksum, and that of TCP or UDP.
 pub const RINGBELL_CHECKSUMS: u64 = 0x100;

@@ -12,7 +12,9 @@ use super::request::{posting, require};
 use super::result::ringbell_result::{self, *};
 use super::rq::{Queue, ringbell_rq};
 use super::sq::{RINGBELL_RC, ringbell_sq};
-use crate::{PageImmediate, PageList, Pages, RC, SharedReceiveQueue};
+use crate::bulk::pages::{PageImmediate, PageList, Pages};
+use crate::queue::srq::SharedReceiveQueue;
+use crate::queue::transport::RC;
 
 /// With `RINGBELL_IMMEDIATE(value)`: every page carries the value, and not only the last.
 pub const RINGBELL_EACH_PAGE: u64 = 0x10;

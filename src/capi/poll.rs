@@ -6,7 +6,9 @@ use core::mem::MaybeUninit;
 use super::cq::ringbell_cq;
 use super::request::*;
 use super::result::ringbell_result::{self, *};
-use crate::{Completion, CompletionError, Operation, Outcome};
+use crate::mlx5::operation::Operation;
+use crate::queue::cq::completion::Completion;
+use crate::queue::cq::outcome::{CompletionError, Outcome};
 
 /// In a completion's flags: `immediate` is the peer's value.
 pub const RINGBELL_WITH_IMMEDIATE: u32 = 1;

@@ -9,7 +9,8 @@ use super::request::{self, *};
 use super::result::ringbell_result::{self, *};
 use super::sq::{RINGBELL_RC, RINGBELL_UD, connected, ringbell_sq};
 use crate::mlx5::wqe::flag;
-use crate::{Inline, RC, UD};
+use crate::queue::payload::Inline;
+use crate::queue::transport::{RC, UD};
 
 /// More requests follow, so this one does not ring. A later post without this flag, a refused one
 /// or `ringbell_ring` tells the NIC about them all, with one doorbell.
@@ -27,8 +28,8 @@ pub const RINGBELL_FENCE: u64 = 0x80;
 /// The flags that are those of the control segment.
 pub(super) const CONTROL_FLAGS: u64 = RINGBELL_SOLICIT | RINGBELL_SIGNAL | RINGBELL_FENCE;
 const _: () = assert!(
-    RINGBELL_SOLICIT == flag::SOLICIT as u64
-        && RINGBELL_SIGNAL == flag::SIGNAL as u64
+    RINGBELL_SOLICIT == flag::SOLICITED as u64
+        && RINGBELL_SIGNAL == flag::CQ_UPDATE as u64
         && RINGBELL_FENCE == flag::FENCE as u64
 );
 

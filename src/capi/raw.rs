@@ -8,7 +8,7 @@ use super::post::{CONTROL_FLAGS, RINGBELL_MORE};
 use super::request::{posting, require};
 use super::result::ringbell_result::{self, *};
 use super::sq::ringbell_sq;
-use crate::queue::send::raw::RawError;
+use crate::untyped::raw::RawError;
 
 /// Reserved 64-byte blocks of a send ring. They may wrap around its end.
 #[derive(Clone, Copy)]

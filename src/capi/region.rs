@@ -6,10 +6,11 @@ use core::mem::MaybeUninit;
 use super::boundary::{Growable, call, given, known_flags, read_sized, set_up, write_sized};
 use super::result::ringbell_result::{self, *};
 use super::storage;
-use crate::{
-    Access, Destination, DeviceMemory, LocalKey, Region, RegionTable, Registration, RemoteAddress,
-    RemoteKey, RemoteRegion, Slice,
-};
+use crate::queue::send::destination::Destination;
+use crate::region::local::{DeviceMemory, Region, Slice};
+use crate::region::registration::{Access, LocalKey, Registration, RemoteKey};
+use crate::region::remote::{RemoteAddress, RemoteRegion};
+use crate::region::table::RegionTable;
 
 /// Receives, READs and atomics may put their results in the region. The four `RINGBELL_ACCESS_`
 /// values are those of `ibv_access_flags`.
@@ -94,7 +95,7 @@ impl ringbell_region {
         registration: Registration,
         host: *mut u8,
         owner: impl Registered,
-    ) -> Result<*mut Self, crate::AttachError> {
+    ) -> Result<*mut Self, crate::error::AttachError> {
         use std::boxed::Box;
         Ok(Box::into_raw(Box::new(Self {
             // SAFETY: the owner keeps the memory registered.
@@ -315,7 +316,7 @@ pub unsafe extern "C" fn ringbell_region_attach(
         };
         let has = known_flags(given.flags, RINGBELL_REGION_DEVICE_MEMORY)?;
         let on_device = has(RINGBELL_REGION_DEVICE_MEMORY);
-        crate::error::geometry(
+        crate::error::ensure_geometry(
             !on_device || given.host.is_null(),
             "a device region must have a null host pointer",
         )?;

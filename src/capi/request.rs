@@ -1,7 +1,6 @@
 //! Any send request, and all that the fast paths of [`post`](super::post) leave undone.
 
 use core::ffi::c_void;
-use core::mem::MaybeUninit;
 
 use super::boundary::{Growable, array, call, given, read_sized};
 use super::post::{CONTROL_FLAGS, RINGBELL_HAS_IMMEDIATE, RINGBELL_MORE};
@@ -10,9 +9,15 @@ use super::result::ringbell_result::{self, *};
 use super::sq::{RINGBELL_DC, RINGBELL_RC, RINGBELL_UD, RINGBELL_XRC, connected, ringbell_sq};
 use super::window::ringbell_binding;
 use crate::arch::Segment;
+use crate::error::PostError;
+use crate::ext::inline_gather::InlineGather;
 use crate::op::{Message, Op};
-use crate::queue::payload::{Direction, Payload, PayloadLimits, Size};
-use crate::{InlineGather, PostError, RC, RemoteAddress, RemoteKey, Request, Slice, Source, UD};
+use crate::queue::payload::{Direction, Payload, PayloadLimits, Size, Source};
+use crate::queue::send::request::Request;
+use crate::queue::transport::{RC, UD};
+use crate::region::local::Slice;
+use crate::region::registration::RemoteKey;
+use crate::region::remote::RemoteAddress;
 
 /// A request that does nothing. Signalled, it reports that all before it have completed.
 pub const RINGBELL_OP_NOP: u32 = 1;
@@ -136,15 +141,13 @@ fn with_list<C, T: Copy, R>(
     convert: impl Fn(&C) -> Result<Option<T>, ringbell_result>,
     body: impl FnOnce(&[T]) -> Result<R, ringbell_result>,
 ) -> Result<R, ringbell_result> {
-    let (mut list, mut len) = ([MaybeUninit::<T>::uninit(); RINGBELL_MAX_PIECES], 0);
+    let mut list = heapless::Vec::<T, RINGBELL_MAX_PIECES>::new();
     for item in items {
         if let Some(item) = convert(item)? {
-            (list.get_mut(len).ok_or(RINGBELL_TOO_MANY_SLICES)?).write(item);
-            len += 1;
+            list.push(item).map_err(|_| RINGBELL_TOO_MANY_SLICES)?;
         }
     }
-    // SAFETY: the first `len` have been written.
-    body(unsafe { core::slice::from_raw_parts(list.as_ptr().cast(), len) })
+    body(&list)
 }
 
 #[inline(always)]
@@ -319,8 +322,8 @@ unsafe fn dispatch(
     // SAFETY: passed on to the caller.
     unsafe {
         match sq.transport {
-            RINGBELL_DC => return super::routed::push::<crate::DC>(sq, request, data),
-            RINGBELL_XRC => return super::routed::push::<crate::XRC>(sq, request, data),
+            RINGBELL_DC => return super::routed::push::<crate::ext::dc::DC>(sq, request, data),
+            RINGBELL_XRC => return super::routed::push::<crate::ext::xrc::XRC>(sq, request, data),
             _ => {}
         }
     }

@@ -2,7 +2,9 @@
 
 use core::ffi::{CStr, c_char, c_int};
 
-use crate::{AttachError, Defect, PostError, Status};
+use crate::error::{AttachError, PostError};
+use crate::mlx5::syndrome::Status;
+use crate::queue::cq::outcome::Defect;
 
 /// What a call did, or from 400 up what became of a request. Unless its own text says otherwise, a
 /// call that fails has changed nothing.

@@ -12,8 +12,11 @@ use super::result::ringbell_result::{self, *};
 use super::rq::ringbell_rq;
 use super::sq::ringbell_sq;
 use crate::arch::Segment;
+use crate::ext::dc::DcDestination;
+use crate::ext::routed::Routed;
+use crate::ext::xrc::XrcDestination;
 use crate::mlx5::MASK_24;
-use crate::{DcDestination, RemoteKey, Routed, XrcDestination};
+use crate::region::registration::RemoteKey;
 
 /// A destination that C keeps in a `ringbell_destination`.
 pub(super) trait Packed {

@@ -13,7 +13,8 @@ use super::region::ringbell_slice;
 use super::request::with_slices;
 use super::result::ringbell_result::{self, *};
 use super::storage;
-use crate::{ReceiveQueue, ReceiveRing, SharedReceiveQueue, SharedReceiveRing};
+use crate::queue::rq::{ReceiveQueue, ReceiveRing};
+use crate::queue::srq::{SharedReceiveQueue, SharedReceiveRing};
 
 /// A flag of a shared receive queue: its QPs may complete on different completion queues. That
 /// costs an atomic add a receive.

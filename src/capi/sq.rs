@@ -13,8 +13,13 @@ use super::cq::ringbell_cq;
 use super::poll::{reporter, ringbell_report_fn};
 use super::result::ringbell_result::{self, *};
 use super::storage;
-use crate::queue::send::erased::Sender;
-use crate::{AtomicOrder, Doorbell, RC, SendQueue, SendRing, Signalling, Simd, Transport, UC, UD};
+use crate::arch::simd::Simd;
+use crate::queue::doorbell::Doorbell;
+use crate::queue::send::credits::Signalling;
+use crate::queue::send::queue::SendQueue;
+use crate::queue::send::ring::{AtomicOrder, SendRing};
+use crate::queue::transport::{RC, Transport, UC, UD};
+use crate::untyped::c_queue::CQueue;
 
 /// Reliable connection: every operation. The transports have the values of `ibv_qp_type`.
 pub const RINGBELL_RC: u32 = 2;
@@ -63,7 +68,7 @@ pub struct ringbell_doorbell(pub(super) Doorbell);
 
 /// The posting side of a QP's send ring. One thread may post while another polls.
 pub struct ringbell_sq {
-    pub(super) sender: Sender,
+    pub(super) sender: CQueue,
     pub(super) transport: u32,
     queue: NonNull<dyn AnyQueue>,
     /// `queue` again, if it is in the caller's storage and not part of a QP.
@@ -123,7 +128,7 @@ impl ringbell_sq {
     ) -> Self {
         Self {
             // SAFETY: passed on to the caller.
-            sender: unsafe { Sender::new(queue) },
+            sender: unsafe { CQueue::new(queue) },
             transport,
             queue,
             attached: None,
@@ -309,22 +314,21 @@ pub unsafe extern "C" fn ringbell_sq_attach(
                 RINGBELL_UC => (cq.attach_send::<UC, _>(&ring, doorbell, lines)?).into_untyped(),
                 RINGBELL_UD => (cq.attach_send::<UD, _>(&ring, doorbell, lines)?).into_untyped(),
                 #[cfg(feature = "capi-all")]
-                RINGBELL_ETHERNET => {
-                    (cq.attach_send::<crate::Ethernet, _>(&ring, doorbell, lines)?).into_untyped()
-                }
+                RINGBELL_ETHERNET => (cq
+                    .attach_send::<crate::ext::ethernet::Ethernet, _>(&ring, doorbell, lines)?)
+                .into_untyped(),
                 #[cfg(feature = "capi-all")]
-                RINGBELL_XRC => {
-                    (cq.attach_send::<crate::XRC, _>(&ring, doorbell, lines)?).into_untyped()
-                }
+                RINGBELL_XRC => (cq
+                    .attach_send::<crate::ext::xrc::XRC, _>(&ring, doorbell, lines)?)
+                .into_untyped(),
                 #[cfg(feature = "capi-all")]
-                RINGBELL_DC => {
-                    (cq.attach_send::<crate::DC, _>(&ring, doorbell, lines)?).into_untyped()
-                }
+                RINGBELL_DC => (cq.attach_send::<crate::ext::dc::DC, _>(&ring, doorbell, lines)?)
+                    .into_untyped(),
                 _ => return Err(RINGBELL_BAD_ARGUMENT.into()),
             }
         };
         if has(RINGBELL_SQ_NO_SIMD) {
-            let _always_there = queue.set_simd(crate::Simd::Portable);
+            let _always_there = queue.set_simd(crate::arch::simd::Simd::Portable);
         }
         let handle = MaybeUninit::uninit();
         let Attached { handle, queue } = place.write(Attached { handle, queue });

@@ -6,7 +6,7 @@ use core::ptr::NonNull;
 
 use super::boundary::given;
 use super::result::ringbell_result::{self, *};
-use crate::Storage;
+use crate::storage::Storage;
 
 /// The alignment of all storage, in bytes. Every storage size is a multiple of it, so both suit
 /// `aligned_alloc`.

@@ -5,7 +5,8 @@ use core::mem::MaybeUninit;
 use super::boundary::{call, given, known_flags};
 use super::region::{hide, inside, ringbell_region, ringbell_remote_region};
 use super::result::ringbell_result::{self, *};
-use crate::{Access, Binding, RemoteKey, Window, WindowType};
+use crate::ext::window::{Binding, Window, WindowType};
+use crate::region::registration::{Access, RemoteKey};
 
 /// A right of a region: memory windows may be bound to it.
 pub const RINGBELL_ACCESS_WINDOWS: u32 = 16;

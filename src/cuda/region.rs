@@ -11,7 +11,7 @@ use cudarc::driver::sys::CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_R
 use super::driver::call;
 use super::memory::{Allocation, Home};
 use super::{Error, Flush, Gpu};
-use crate::DeviceMemory;
+use crate::region::local::DeviceMemory;
 use crate::verbs::DeviceRegion;
 
 /// How the NIC reaches a GPU region.
@@ -183,7 +183,7 @@ impl<O> Drop for Region<O> {
 }
 
 impl<O> Deref for Region<O> {
-    type Target = crate::Region<'static, DeviceMemory>;
+    type Target = crate::region::local::Region<'static, DeviceMemory>;
 
     #[inline(always)]
     fn deref(&self) -> &Self::Target {

@@ -11,7 +11,7 @@ use super::driver::failure;
 use super::memory::{Allocation, Home};
 use super::region::Parts;
 use super::{Error, Gpu, Region, Route};
-use crate::Access;
+use crate::region::registration::Access;
 use crate::verbs::{self, Device, DeviceRegion};
 
 type Registered = (DeviceRegion, u64, Route, Home);

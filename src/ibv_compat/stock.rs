@@ -1,9 +1,9 @@
 //! Calling the stock libmlx5: its own datapath calls, and `mlx5dv_init_obj` for its rings.
 
+use crate::queue::cq::ring::{Capacity, CompletionRing};
 use crate::verbs::error::Error;
 use crate::verbs::handle::expose;
 use crate::verbs::sys::*;
-use crate::{Capacity, CompletionRing};
 
 /// Calls a function of libmlx5 that it always provides.
 macro_rules! call {

@@ -1,21 +1,22 @@
 //! Completion-queue entries (CQEs). A 128-byte CQE has these fields in its second half.
 
-use core::fmt;
 use core::mem::offset_of;
 
-use super::wqe;
+use crate::mlx5::syndrome::Syndromes;
 
+/// `MLX5_CQE_*`. A requester is a send queue, and a responder a receive queue.
 pub(crate) mod opcode {
-    pub const REQUESTER: u8 = 0;
-    pub const WRITE_IMMEDIATE: u8 = 1;
-    // A plain SEND is 2.
-    pub const SEND_IMMEDIATE: u8 = 3;
-    pub const SEND_INVALIDATE: u8 = 4;
-    pub const RESIZE: u8 = 5;
-    pub const TAG_MATCHING: u8 = 6;
-    pub const SIGNATURE_ERROR: u8 = 12;
-    pub const REQUESTER_ERROR: u8 = 13;
-    pub const RESPONDER_ERROR: u8 = 14;
+    pub const REQ: u8 = 0;
+    pub const RESP_WR_IMM: u8 = 1;
+    // `RESP_SEND` is 2.
+    pub const RESP_SEND_IMM: u8 = 3;
+    pub const RESP_SEND_INV: u8 = 4;
+    pub const RESIZE_CQ: u8 = 5;
+    /// Of tag matching.
+    pub const NO_PACKET: u8 = 6;
+    pub const SIG_ERR: u8 = 12;
+    pub const REQ_ERR: u8 = 13;
+    pub const RESP_ERR: u8 = 14;
     pub const INVALID: u8 = 15;
 }
 
@@ -24,87 +25,103 @@ pub(crate) mod opcode {
 pub(crate) enum Format {
     /// In the request's buffers.
     Plain,
-    /// In the first 32 bytes of the 64 that hold the fields.
+    /// In the first 32 bytes of the 64 that hold the fields (`MLX5_INLINE_SCATTER_32`).
     Payload32,
-    /// In the first half of a 128-byte CQE.
+    /// In the first half of a 128-byte CQE (`MLX5_INLINE_SCATTER_64`).
     Payload64,
     /// This is no single CQE.
     Compressed,
 }
 
+/// `mlx5_cqe64`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Cqe {
     _unused_0: [u8; 17],
-    pub path_bits: u8,
+    pub ml_path: u8,
     _unused_18: [u8; 4],
-    pub source_lid: [u8; 2],
-    /// Bits 29:28 say that a GRH is present, 27:24 are the service level, 23:0 the sender's QP.
-    pub source: [u8; 4],
-    /// For an Ethernet frame, bits 0 to 2 say that layers 2 to 4 passed the NIC's checks.
-    #[cfg_attr(not(feature = "ethernet"), allow(dead_code))]
-    pub checks: u8,
+    pub slid: [u8; 2],
+    pub flags_rqpn: [u8; 4],
+    /// For an Ethernet frame, which layers passed the NIC's checks.
+    pub hds_ip_ext: u8,
     _unused_29: [u8; 3],
     /// The low 24 bits are the queue's user index, or under CQE version 0 the SRQ's number.
-    #[cfg_attr(not(any(feature = "ibv-compat", feature = "xrc")), allow(dead_code))]
-    user_index: [u8; 4],
+    srqn_uidx: [u8; 4],
     /// The immediate, or the key that was invalidated.
-    pub immediate: [u8; 4],
+    pub imm_inval_pkey: [u8; 4],
     _unused_40: [u8; 4],
-    pub byte_count: [u8; 4],
-    /// An error has its syndromes in the last four bytes instead.
+    pub byte_cnt: [u8; 4],
     pub timestamp: [u8; 8],
     pub tail: Tail,
 }
 
 impl Cqe {
-    /// An entry that looks ready on the lap whose owner bit is `owner`, and completes nothing.
-    pub fn decoy(owner: u64) -> &'static Self {
-        const fn on_lap(owner: u64) -> Cqe {
-            Cqe {
-                _unused_0: [0; 17],
-                path_bits: 0,
-                _unused_18: [0; 4],
-                source_lid: [0; 2],
-                source: [0; 4],
-                checks: 0,
-                _unused_29: [0; 3],
-                user_index: [0; 4],
-                immediate: [0; 4],
-                _unused_40: [0; 4],
-                byte_count: [0; 4],
-                timestamp: [0; 8],
-                tail: Tail::vacant(0).with_owner(owner),
-            }
-        }
-        static DECOYS: [Cqe; 2] = [on_lap(0), on_lap(Tail::OWNER)];
-        &DECOYS[usize::from(owner != 0)]
-    }
-
-    #[cfg(any(feature = "ibv-compat", feature = "xrc"))]
     #[inline(always)]
     pub fn user_index(&self) -> u32 {
-        u32::from_be_bytes(self.user_index) & super::MASK_24
+        u32::from_be_bytes(self.srqn_uidx) & super::MASK_24
     }
 
-    /// [`Tail::counter`], by a load of its own: that is cheaper than keeping the word.
+    /// [`Tail::wqe_counter`], by a load of its own: that is cheaper than keeping the word.
     #[inline(always)]
-    pub fn counter(&self) -> u16 {
+    pub fn wqe_counter(&self) -> u16 {
         u16::from_be_bytes([self.tail.0.to_le_bytes()[4], self.tail.0.to_le_bytes()[5]])
+    }
+
+    /// An `mlx5_err_cqe` has these where a success has the end of its timestamp.
+    #[inline]
+    pub fn syndromes(&self) -> Syndromes {
+        let [.., hardware, hardware_type, vendor, syndrome] = self.timestamp;
+        Syndromes {
+            syndrome,
+            vendor,
+            hardware,
+            hardware_type,
+        }
     }
 }
 
 pub(crate) const CQE_BYTES: usize = 64;
 const _: () = {
     assert!(size_of::<Cqe>() == CQE_BYTES);
-    assert!(offset_of!(Cqe, path_bits) == 17 && offset_of!(Cqe, source_lid) == 22);
-    assert!(offset_of!(Cqe, source) == 24 && offset_of!(Cqe, immediate) == 36);
-    assert!(offset_of!(Cqe, byte_count) == 44 && offset_of!(Cqe, timestamp) == 48);
-    assert!(offset_of!(Cqe, user_index) == 32 && offset_of!(Cqe, tail) == 56);
+    assert!(offset_of!(Cqe, ml_path) == 17 && offset_of!(Cqe, slid) == 22);
+    assert!(offset_of!(Cqe, flags_rqpn) == 24 && offset_of!(Cqe, imm_inval_pkey) == 36);
+    assert!(offset_of!(Cqe, byte_cnt) == 44 && offset_of!(Cqe, timestamp) == 48);
+    assert!(offset_of!(Cqe, srqn_uidx) == 32 && offset_of!(Cqe, tail) == 56);
 };
 
-/// A CQE's last word: WQE opcode, QP number, WQE counter, signature, and the byte that holds the
-/// opcode, format, solicited bit and owner bit.
+/// The sender of a datagram.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Origin {
+    /// Its QP.
+    pub qp_number: u32,
+    /// Its LID, on InfiniBand.
+    pub lid: u16,
+    /// The service level on InfiniBand, or the packet type on RoCE.
+    pub service_level: u8,
+    /// The path bits of the LID that it sent to.
+    pub path_bits: u8,
+    /// Whether the buffer's first 40 bytes hold a routing header.
+    pub has_grh: bool,
+}
+
+impl Origin {
+    /// As `handle_responder` does in libmlx5's `cq.c`.
+    #[inline(always)]
+    pub(crate) fn decode(flags_rqpn: [u8; 4], slid: [u8; 2], ml_path: u8) -> Self {
+        let flags_rqpn = u32::from_be_bytes(flags_rqpn);
+        Self {
+            qp_number: flags_rqpn & super::MASK_24,
+            lid: u16::from_be_bytes(slid),
+            service_level: (flags_rqpn >> 24) as u8 & 0xf,
+            path_bits: ml_path & 0x7f,
+            has_grh: flags_rqpn >> 28 & 3 != 0,
+        }
+    }
+}
+
+/// A CQE's last word: `sop_drop_qpn` (the WQE's opcode and the QP), `wqe_counter`, `signature`, and
+/// `op_own` (the opcode, format, solicited bit and owner bit).
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
 pub(crate) struct Tail(u64);
@@ -116,13 +133,19 @@ impl Tail {
     const KIND_AND_OWNER: u64 = (0xff << 56) & !Self::SOLICITED;
     const QP_NUMBER: u64 = 0xffff_ff00;
 
-    pub const fn bits(self) -> u64 {
-        self.0
+    /// The last byte, which the NIC writes last.
+    pub const fn op_own(self) -> u8 {
+        (self.0 >> 56) as u8
+    }
+
+    /// With this opcode, no payload inside, and nothing else.
+    pub const fn plain(opcode: u8) -> Self {
+        Self((opcode as u64) << 60)
     }
 
     /// An entry that the NIC has not written, as seen on the lap whose owner bit is `owner`.
     pub const fn vacant(owner: u64) -> Self {
-        Self((opcode::INVALID as u64) << 60 | (owner ^ Self::OWNER))
+        Self::plain(opcode::INVALID).with_owner(owner ^ Self::OWNER)
     }
 
     #[inline(always)]
@@ -172,7 +195,7 @@ impl Tail {
 
     /// The index of the completed WQE's first block, or of the receive.
     #[inline(always)]
-    pub const fn counter(self) -> u16 {
+    pub const fn wqe_counter(self) -> u16 {
         (self.0.swap_bytes() >> 16) as u16
     }
 
@@ -188,6 +211,9 @@ impl Tail {
 }
 
 /// The owner bit, opcode, format and QP of a CQE, which one comparison then tests together.
+///
+/// The tail `08 00 12 34 | 00 05 | 9c | 01` is a WRITE of QP 0x1234 at index 5, on an odd lap. Its
+/// pattern is `00 00 12 34 | 00 00 | 00 | 01`, as is that of every plain send of that QP on that lap.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Pattern(u64);
 
@@ -250,79 +276,7 @@ impl Pattern {
     #[inline(always)]
     pub const fn is_plain_responder(self) -> bool {
         // The four responder opcodes, less the first, fit in two bits above the format's.
-        (self.0 >> 58).wrapping_sub((opcode::WRITE_IMMEDIATE as u64) << 2) & !0b1100 == 0
-    }
-}
-
-/// What a request did, or was to do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Operation {
-    /// A no-op.
-    Nop,
-    /// A SEND, with or without an immediate.
-    Send,
-    /// An RDMA WRITE, with or without an immediate.
-    Write,
-    /// An RDMA READ.
-    Read,
-    /// An atomic compare-and-swap.
-    CompareSwap,
-    /// An atomic fetch-and-add.
-    FetchAdd,
-    /// A receive. If it succeeded, a peer's SEND filled it.
-    Receive,
-    /// A receive that a peer's WRITE with immediate consumed. Its buffers are untouched.
-    ReceiveWrite,
-    /// The binding of a memory window.
-    Bind,
-    /// The invalidation of a local key.
-    Invalidate,
-    /// A send-side opcode that ringbell does not post.
-    Other,
-}
-
-impl Operation {
-    #[inline(always)]
-    pub(crate) const fn of_wqe(opcode: u8) -> Self {
-        use wqe::opcode::*;
-        match opcode {
-            NOP => Self::Nop,
-            SEND | SEND_IMMEDIATE | SEND_INVALIDATE => Self::Send,
-            WRITE | WRITE_IMMEDIATE => Self::Write,
-            READ => Self::Read,
-            COMPARE_SWAP => Self::CompareSwap,
-            FETCH_ADD => Self::FetchAdd,
-            UMR => Self::Bind,
-            INVALIDATE => Self::Invalidate,
-            _ => Self::Other,
-        }
-    }
-
-    /// Only its lack of a list tells a UMR that frees a key from one that binds it.
-    pub(crate) const fn of_request(control: wqe::Control) -> Self {
-        match Self::of_wqe(control.opcode) {
-            Self::Bind if control.segments == 1 + super::umr::HEAD_SEGMENTS => Self::Invalidate,
-            operation => operation,
-        }
-    }
-}
-
-impl fmt::Display for Operation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Nop => "no-op",
-            Self::Send => "SEND",
-            Self::Write => "WRITE",
-            Self::Read => "READ",
-            Self::CompareSwap => "compare-swap",
-            Self::FetchAdd => "fetch-add",
-            Self::Receive => "receive",
-            Self::ReceiveWrite => "receive of a WRITE's immediate",
-            Self::Bind => "bind",
-            Self::Invalidate => "invalidate",
-            Self::Other => "request",
-        })
+        (self.0 >> 58).wrapping_sub((opcode::RESP_WR_IMM as u64) << 2) & !0b1100 == 0
     }
 }
 
@@ -334,8 +288,8 @@ mod tests {
     fn a_tail_captured_from_hardware_decodes() {
         // A READ that failed with a remote access error, from ofiwg/libfabric#4283.
         let tail = Tail(0x1001_2abe_0dd0_c1d3_u64.swap_bytes());
-        assert_eq!((tail.qp_number(), tail.counter()), (0x1_2abe, 0xdd0));
-        assert_eq!(tail.opcode(), opcode::REQUESTER_ERROR);
+        assert_eq!((tail.qp_number(), tail.wqe_counter()), (0x1_2abe, 0xdd0));
+        assert_eq!(tail.opcode(), opcode::REQ_ERR);
         assert_eq!(tail.format(), Format::Plain);
         assert!(tail.has_owner(Tail::OWNER) && !tail.has_owner(0));
     }

@@ -1,8 +1,11 @@
 //! The mlx5 wire formats: fields to bytes and back, and nothing else.
 //!
-//! Fields are big-endian. A "word" here is eight bytes as a little-endian CPU loads them.
+//! Names are those of rdma-core's `providers/mlx5/mlx5dv.h`, less their prefix. Fields are
+//! big-endian. A "word" here is eight bytes as a little-endian CPU loads them.
 
 pub(crate) mod cqe;
+pub(crate) mod ethernet;
+pub(crate) mod operation;
 pub(crate) mod syndrome;
 pub(crate) mod umr;
 pub(crate) mod wqe;
@@ -22,11 +25,11 @@ pub(crate) const fn consumer_record(index: u32) -> u32 {
     (index & MASK_24).to_be()
 }
 
-/// Where a UAR page has the register that arms completion queues.
+/// Where a UAR page has the register that arms completion queues (`MLX5_CQ_DOORBELL`).
 pub(crate) const ARM_REGISTER: usize = 0x20;
 
 /// The second word of a completion queue's record: a request for an event. The NIC honours it only
-/// if `events` is its own count, modulo 4.
+/// if `events` is its own count, modulo 4 (`mlx5_arm_cq`).
 pub(crate) const fn arm_record(events: u32, solicited_only: bool, index: u32) -> u32 {
     ((events & 3) << 28 | (solicited_only as u32) << 24 | index & MASK_24).to_be()
 }

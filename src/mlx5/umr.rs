@@ -1,8 +1,10 @@
 //! The segments of the UMR request, which binds a memory window's key or frees it.
+//!
+//! They are filled as `set_bind_wr` does in libmlx5's `qp.c`.
 
-use super::wqe::Data;
+use crate::mlx5::wqe::Data;
 
-/// The UMR control segment and the key's context.
+/// `mlx5_wqe_umr_ctrl_seg` and `mlx5_wqe_mkey_context_seg`.
 pub(crate) const HEAD_SEGMENTS: u32 = 7;
 /// A list of one entry, padded to a block.
 pub(crate) const LIST_SEGMENTS: u32 = 4;
@@ -10,23 +12,25 @@ pub(crate) const BIND_BLOCKS: u32 = super::wqe::blocks(1 + HEAD_SEGMENTS + LIST_
 /// The most bytes that one entry of a list covers.
 pub(crate) const MAX_WINDOW: u64 = 1 << 31;
 
+/// `MLX5_WQE_UMR_CTRL_FLAG_*`.
 mod flag {
-    pub const CHECK_QP: u64 = 0x08;
+    pub const CHECK_QPN: u64 = 0x08;
     pub const TRANSLATION_OFFSET: u64 = 0x10;
     pub const CHECK_FREE: u64 = 0x20;
-    pub const INLINE_LIST: u64 = 0x80;
+    pub const INLINE: u64 = 0x80;
 }
 
-/// The fields of a key's context that a request sets.
+/// The fields of a key's context that a request sets (`MLX5_WQE_UMR_CTRL_MKEY_MASK_*`).
 mod mask {
-    pub const LENGTH: u64 = 1;
-    pub const START: u64 = 1 << 6;
-    pub const KEY_BYTE: u64 = 1 << 13;
-    pub const QP: u64 = 1 << 14;
-    pub const RIGHTS: u64 = 0xf << 18;
+    pub const LEN: u64 = 1;
+    pub const START_ADDR: u64 = 1 << 6;
+    pub const MKEY: u64 = 1 << 13;
+    pub const QPN: u64 = 1 << 14;
+    pub const ACCESS: u64 = 0xf << 18;
     pub const FREE: u64 = 1 << 29;
 }
 
+/// `MLX5_WQE_MKEY_CONTEXT_ACCESS_FLAGS_*`.
 pub(crate) mod right {
     pub const LOCAL_WRITE: u8 = 0x08;
     pub const REMOTE_READ: u8 = 0x10;
@@ -54,15 +58,15 @@ impl Change {
     #[inline(always)]
     pub fn encode(self) -> [[u64; 2]; HEAD_SEGMENTS as usize] {
         let if_owned = |bits| if self.owner.is_some() { bits } else { 0 };
-        let mut flags = flag::INLINE_LIST | flag::TRANSLATION_OFFSET;
-        let mut changes = mask::KEY_BYTE | mask::FREE | if_owned(mask::QP);
+        let mut flags = flag::INLINE | flag::TRANSLATION_OFFSET;
+        let mut changes = mask::MKEY | mask::FREE | if_owned(mask::QPN);
         let (state, qp, extent);
         if self.len == 0 {
-            flags |= if_owned(flag::CHECK_QP);
+            flags |= if_owned(flag::CHECK_QPN);
             (state, qp, extent) = (IS_FREE, ANY_QP, [0; 2]);
         } else {
             flags |= if_owned(flag::CHECK_FREE) | u64::from(LIST_SEGMENTS) << 40;
-            changes |= mask::LENGTH | mask::START | mask::RIGHTS;
+            changes |= mask::LEN | mask::START_ADDR | mask::ACCESS;
             (state, qp) = (u64::from(self.rights) << 16, self.owner.unwrap_or(ANY_QP));
             extent = [self.start.to_be(), u64::from(self.len).to_be()];
         }
@@ -72,7 +76,7 @@ impl Change {
     }
 }
 
-/// The list that names the memory behind a window. Its entry looks like a data segment.
+/// The list that names the memory behind a window. An `mlx5_wqe_umr_klm_seg` looks like a data segment.
 #[inline(always)]
 pub(crate) const fn list(memory: Data) -> [[u64; 2]; LIST_SEGMENTS as usize] {
     [memory.encode(), [0; 2], [0; 2], [0; 2]]

@@ -1,12 +1,15 @@
-//! The register that tells the NIC about new send work.
+//! The register that tells the NIC about new send work, rung as by `post_send_db` in libmlx5.
 
 use core::cell::Cell;
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use static_assertions::assert_not_impl_any;
+
 use crate::arch::{self, Segment};
-use crate::error::{AttachError, aligned, geometry};
+use crate::error::{AttachError, aligned, ensure_geometry};
 use crate::mlx5::wqe::{BLOCK_BYTES, SEGMENTS_PER_BLOCK};
+use crate::queue::ledger::Position;
 
 /// A doorbell register.
 ///
@@ -15,6 +18,7 @@ use crate::mlx5::wqe::{BLOCK_BYTES, SEGMENTS_PER_BLOCK};
 /// cannot be shared between threads. A [`SendQueue`](crate::SendQueue) either owns its doorbell, or
 /// borrows it together with the other QPs of a thread domain.
 #[derive(Debug)]
+#[doc(alias("blueflame", "bf", "uar"))]
 pub struct Doorbell {
     next_half: Cell<*mut Segment>,
     /// 0 without BlueFlame.
@@ -25,20 +29,18 @@ pub struct Doorbell {
 
 #[derive(Debug)]
 #[repr(align(64))]
-pub(super) struct Lock(AtomicBool);
+pub(crate) struct Lock(AtomicBool);
 
 /// Doorbells of one register do not know of each other, so its address chooses their lock.
 static LOCKS: [Lock; 64] = [const { Lock(AtomicBool::new(false)) }; 64];
 
 /// Frees every lock in a forked child, where the threads that held them are gone.
-#[cfg(feature = "verbs")]
 pub(crate) extern "C" fn unlock_after_fork() {
     LOCKS.iter().for_each(|lock| lock.0.store(false, Relaxed));
 }
 
 impl Lock {
-    /// `ring` ends by flushing its store, which must leave this CPU before another makes the next
-    /// (`post_send_db` in libmlx5).
+    /// `ring` ends by flushing its store, which must leave this CPU before another makes the next.
     #[inline(always)]
     pub fn hold(&self, ring: impl FnOnce()) {
         while self.0.swap(true, Acquire) {
@@ -53,6 +55,7 @@ impl Lock {
 
 // SAFETY: the register is tied to no thread, and `Cell` keeps two from ringing it at once.
 unsafe impl Send for Doorbell {}
+assert_not_impl_any!(Doorbell: Sync);
 
 impl Doorbell {
     /// Takes sole charge of a register whose halves have `half_bytes` each (`mlx5dv_qp::bf`).
@@ -64,11 +67,11 @@ impl Doorbell {
     /// for another QP, nor another `Doorbell`. A thread domain's register can be had that way.
     /// One for which libmlx5 reports a size of 0 does not combine writes, and may be shared.
     pub unsafe fn blueflame(register: *mut u8, half_bytes: usize) -> Result<Self, AttachError> {
-        geometry(
+        ensure_geometry(
             matches!(half_bytes, 0 | 64 | 128 | 256 | 512 | 1024),
             "a BlueFlame half must be 0 bytes, or a power of two from 64 to 1024",
         )?;
-        geometry(
+        ensure_geometry(
             aligned(register, (2 * half_bytes).max(8)),
             "a doorbell register must be non-null, and aligned to 8 bytes and to its two halves",
         )?;
@@ -101,25 +104,37 @@ impl Doorbell {
         self.half_bytes != 0
     }
 
+    /// How to ring for the requests from `start` to `head`, of which the last starts at `last`.
     #[inline(always)]
-    pub(super) fn holds(&self, blocks: u32) -> bool {
-        blocks as usize * BLOCK_BYTES <= self.half_bytes
+    pub(crate) fn way(&self, [start, last, head]: [Position; 3]) -> Way {
+        let holds = |blocks: u32| blocks as usize * BLOCK_BYTES <= self.half_bytes;
+        let blocks = head.entries_since(start);
+        if last != start {
+            // Several requests, which BlueFlame cannot carry.
+        } else if head == start.after(1) {
+            if arch::usually(holds(1)) {
+                return Way::CopyBlock;
+            }
+        } else if holds(blocks) {
+            return Way::CopyBlocks(blocks);
+        }
+        Way::Plain
     }
 
     #[inline(always)]
-    pub(super) fn lock(&self) -> Option<&'static Lock> {
+    pub(crate) fn lock(&self) -> Option<&'static Lock> {
         self.lock
     }
 
     /// The same for every doorbell that writes this register.
     #[inline(always)]
-    pub(super) fn register(&self) -> usize {
+    pub(crate) fn register(&self) -> usize {
         self.next_half.get().addr() & !self.half_bytes
     }
 
     /// Takes the half whose turn it is. The caller flushes stores before and after writing it.
     #[inline(always)]
-    pub(super) fn next_half(&self) -> Half {
+    pub(crate) fn next_half(&self) -> Half {
         let half = self.next_half.get();
         self.next_half
             .set(half.map_addr(|address| address ^ self.half_bytes));
@@ -127,8 +142,17 @@ impl Doorbell {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Way {
+    /// One 8-byte store, after which the NIC fetches the WQEs.
+    Plain,
+    /// BlueFlame, for a WQE of one block.
+    CopyBlock,
+    CopyBlocks(u32),
+}
+
 /// One turn at a register. It is used at once, while its [`Doorbell`] is borrowed.
-pub(super) struct Half(*mut Segment);
+pub(crate) struct Half(*mut Segment);
 
 impl Half {
     /// Rings with the first word of the last WQE's control segment.
@@ -138,10 +162,10 @@ impl Half {
         unsafe { arch::write_register(self.0.cast(), control) };
     }
 
-    /// Copies a whole WQE, in ascending order.
+    /// Copies a whole WQE, in ascending order (`mlx5_bf_copy`).
     ///
     /// # Safety
-    /// The register [holds](Doorbell::holds) that many blocks, which are at least one.
+    /// The doorbell's [way](Doorbell::way) was to copy that many blocks.
     #[inline(always)]
     pub unsafe fn copy(self, blocks: u32, block: impl Fn(u32) -> [Segment; 4]) {
         let copy = |index: u32| {

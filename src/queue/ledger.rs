@@ -3,6 +3,8 @@
 //! The poster fills a slot for each request and then advances `published`. The poller reads slots
 //! below `published` and advances `retired`, which hands them and their ring space back. Each word
 //! has one writer and a cache line of its own, so the two sides need no lock.
+//!
+//! It does the job of `wrid`, `wqe_head`, `head` and `tail` in libmlx5's `mlx5_wq`.
 
 use core::ptr::NonNull;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -10,15 +12,17 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 // By way of the parent, so that a test can swap in loom's.
 use super::{AtomicU32, AtomicU64};
 use crate::arch::{self, Segment};
+use crate::error::AttachError;
 use crate::mlx5::wqe::{MAX_BLOCKS, SEGMENTS_PER_BLOCK};
-use crate::{AttachError, Storage};
+use crate::storage::Storage;
 
 /// A point in a queue's history.
 ///
 /// It is the sum of one for each ring entry and 2^32 for each request, so the difference of two
-/// positions gives both counts, and its low bits are the index that the NIC sees.
+/// positions gives both counts, and its low bits are the index that the NIC sees. After requests of
+/// one, one and two blocks it is `0x3_0000_0004`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Position(pub u64);
+pub(crate) struct Position(pub u64);
 
 impl Position {
     /// What a request of one entry adds.
@@ -40,26 +44,10 @@ impl Position {
         Self(self.0.wrapping_add(1 << 32 | u64::from(entries)))
     }
 
-    /// Undoes [`after`](Self::after).
-    #[cfg(feature = "ibv-compat")]
-    #[inline(always)]
-    pub fn before(self, entries: u32) -> Self {
-        Self(self.0.wrapping_sub(1 << 32 | u64::from(entries)))
-    }
-
     /// The position after one receive. Receive queues count only entries.
     #[inline(always)]
     pub fn next_receive(self) -> Self {
         Self(self.0.wrapping_add(1))
-    }
-
-    /// The position after this many requests of one entry each.
-    #[inline(always)]
-    pub fn after_each(self, requests: u32) -> Self {
-        Self(
-            self.0
-                .wrapping_add(Self::STEP.wrapping_mul(requests.into())),
-        )
     }
 
     #[inline(always)]
@@ -75,9 +63,13 @@ impl Position {
 
 /// Who asked for a send request's completion. It is added to the end position in the slot: the low
 /// half tells it to [`Slot::sent`], and the high half fails the poller's quick test at no cost.
+///
+/// `Queue` is `0x4000_0000_4000_0000`. So a request at index 3 that ends at `0x4_0000_0004` has the
+/// state `0x4000_0004_4000_0004`, which is far beyond `published`. Only subtracting `Queue` leaves an
+/// end within 16 blocks of index 3.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u64)]
-pub(super) enum Audience {
+pub(crate) enum SignalledFor {
     /// The caller did, or nobody did.
     Caller = 0,
     /// ringbell signalled the caller's request. Only a failure is reported.
@@ -88,7 +80,7 @@ pub(super) enum Audience {
     Invalidation = (Position::STEP << 30) * 3,
 }
 
-impl Audience {
+impl SignalledFor {
     /// The state of the slot of a request that ends at `end`.
     #[inline(always)]
     pub fn mark(self, end: Position) -> u64 {
@@ -98,35 +90,38 @@ impl Audience {
 
 #[derive(Default)]
 #[repr(C)]
-pub(super) struct Slot {
+pub(crate) struct Slot {
     pub id: AtomicU64,
-    /// Send: the end position and audience. Receive: 1 if completed ahead of its turn. Shared
+    /// Send: the [marked](SignalledFor::mark) end position. Receive: 1 if completed ahead of its turn. Shared
     /// receive: the position after the post that fills it, or will fill it next.
     pub state: AtomicU64,
 }
 
 /// A send request as its slot describes it.
 #[derive(Clone, Copy)]
-pub(super) struct Sent {
+pub(crate) struct Sent {
     pub id: u64,
     pub end: Position,
-    pub audience: Audience,
+    pub signalled_for: SignalledFor,
 }
 
 impl Slot {
     #[inline(always)]
-    pub fn record(&self, id: u64, end: Position, audience: Audience) {
+    pub fn record(&self, id: u64, end: Position, signalled_for: SignalledFor) {
         self.id.store(id, Relaxed);
-        self.record_end(end, audience);
+        self.record_end(end, signalled_for);
     }
 
     #[inline(always)]
-    pub fn record_end(&self, end: Position, audience: Audience) {
-        self.state.store(audience.mark(end), Relaxed);
+    pub fn record_end(&self, end: Position, signalled_for: SignalledFor) {
+        self.state.store(signalled_for.mark(end), Relaxed);
     }
 
     /// A quick form of [`in_window`] and [`sent`](Self::sent) together: the end of the request that
     /// `counter` names, if it is the caller's to hear of. It also declines while positions wrap.
+    ///
+    /// A request starts 1 to 16 blocks before its end. With a counter of `0xffff` and an end at index
+    /// `0x1_0001` the difference is `0xfffe`, or -2. A slot from an earlier lap fails the window.
     #[inline(always)]
     pub fn end_for_caller(&self, counter: u16, window: [Position; 2]) -> Option<Position> {
         let (end, [retired, published]) = (self.state.load(Relaxed), window);
@@ -140,27 +135,27 @@ impl Slot {
     /// The request that starts at `index`, if one does.
     #[inline]
     pub fn sent(&self, index: u32) -> Option<Sent> {
-        self.sent_for(index, Audience::Caller)
-            .or_else(|| self.sent_for(index, Audience::Queue))
-            .or_else(|| self.sent_for(index, Audience::Drain))
-            .or_else(|| self.sent_for(index, Audience::Invalidation))
+        self.sent_for(index, SignalledFor::Caller)
+            .or_else(|| self.sent_for(index, SignalledFor::Queue))
+            .or_else(|| self.sent_for(index, SignalledFor::Drain))
+            .or_else(|| self.sent_for(index, SignalledFor::Invalidation))
     }
 
     #[inline(always)]
-    fn sent_for(&self, index: u32, audience: Audience) -> Option<Sent> {
-        let end = Position(self.state.load(Relaxed).wrapping_sub(audience as u64));
+    fn sent_for(&self, index: u32, signalled_for: SignalledFor) -> Option<Sent> {
+        let end = Position(self.state.load(Relaxed).wrapping_sub(signalled_for as u64));
         // A slot from an earlier lap ends at or before `index`.
         let blocks = end.index().wrapping_sub(index);
         (1..=MAX_BLOCKS).contains(&blocks).then(|| Sent {
             id: self.id.load(Relaxed),
             end,
-            audience,
+            signalled_for,
         })
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(crate) enum Kind {
     Send,
     Receive,
     Shared { several_cqs: bool },
@@ -199,7 +194,7 @@ impl Wqes {
 }
 
 #[repr(C, align(64))]
-pub(super) struct Header {
+pub(crate) struct Header {
     retired: AtomicU64,
     pub wqes: Wqes,
     pub kind: Kind,
@@ -221,7 +216,7 @@ struct OwnLine(AtomicU64);
 /// A [`Header`], then a [`Slot`] for each ring entry, then for a shared receive queue a word for
 /// each entry. Whoever holds one also holds the lifetime of its storage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Ledger(NonNull<Header>);
+pub(crate) struct Ledger(NonNull<Header>);
 
 impl Ledger {
     /// Fills a place that is never read.
@@ -296,6 +291,12 @@ impl Ledger {
         unsafe { self.0.as_ref() }
     }
 
+    /// Of a receive queue: whether it is a shared one.
+    #[inline(always)]
+    pub fn is_shared(self) -> bool {
+        self.header().kind != Kind::Receive
+    }
+
     #[inline(always)]
     fn slots(self) -> *mut Slot {
         self.0.as_ptr().wrapping_add(1).cast()
@@ -335,7 +336,7 @@ impl Ledger {
     /// As for [`words`](Self::words).
     #[inline(always)]
     pub unsafe fn word(&self, index: u32) -> &AtomicU64 {
-        // SAFETY: passed on to the caller, and the index is masked.
+        // SAFETY: a shared queue's ledger has a word for each masked index.
         unsafe { &*self.words().add((index & self.header().wqes.mask) as usize) }
     }
 
@@ -369,7 +370,7 @@ impl Ledger {
 /// The full index that a CQE's 16-bit `counter` means, if it is at or after `retired` and before
 /// `published`.
 #[inline(always)]
-pub(super) fn in_window(counter: u16, retired: Position, published: Position) -> Option<u32> {
+pub(crate) fn in_window(counter: u16, retired: Position, published: Position) -> Option<u32> {
     let distance = counter.wrapping_sub(retired.index() as u16);
     let index = retired.index().wrapping_add(distance.into());
     (index.wrapping_sub(published.index()).cast_signed() < 0).then_some(index)

@@ -1,16 +1,19 @@
 //! A request's local data: slices of regions, or bytes copied into the request itself.
 
 use crate::arch::{self, Segment, usually};
+use crate::error::PostError;
 use crate::mlx5::wqe::{self, INLINE_HEADER_BYTES, SEGMENT_BYTES};
-use crate::{PostError, Slice};
+use crate::region::local::Slice;
 
-/// Data to send: a [`Slice`], a reference to a list of them, [`Inline`] or [`InlineGather`].
+/// Data to send: a [`Slice`], a reference to a list of them, [`Inline`] or
+/// [`InlineGather`](crate::InlineGather).
 ///
 /// Empty slices are left out of the request.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not data that can be sent",
     note = "use `region.slice(..)?`, a reference to a list of slices, or `Inline(bytes)`"
 )]
+#[doc(alias("sg_list", "ibv_wr_set_sge_list"))]
 pub trait Source: Payload {}
 
 /// Buffers for the NIC to fill: a [`Slice`], or a reference to a list of them.
@@ -22,17 +25,13 @@ pub trait Sink: Payload {}
 
 /// Bytes that are copied into the request when it is pushed, and need no registration.
 #[derive(Clone, Copy, Debug)]
+#[doc(alias("IBV_SEND_INLINE", "ibv_wr_set_inline_data"))]
 pub struct Inline<'d>(pub &'d [u8]);
-
-/// Several pieces that are copied into the request, end to end, when it is pushed.
-#[derive(Clone, Copy, Debug)]
-pub struct InlineGather<'d>(pub &'d [&'d [u8]]);
 
 impl Source for Slice<'_> {}
 impl Source for &[Slice<'_>] {}
 impl<const N: usize> Source for &[Slice<'_>; N] {}
 impl Source for Inline<'_> {}
-impl Source for InlineGather<'_> {}
 impl Sink for Slice<'_> {}
 impl Sink for &[Slice<'_>] {}
 impl<const N: usize> Sink for &[Slice<'_>; N] {}
@@ -40,8 +39,8 @@ impl<const N: usize> Sink for &[Slice<'_>; N] {}
 /// How much one request of a queue may carry. There is always room for one slice.
 #[derive(Clone, Copy, Debug)]
 pub struct PayloadLimits {
-    pub(super) slices: u32,
-    pub(super) inline: u32,
+    pub(crate) slices: u32,
+    pub(crate) inline: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -53,7 +52,7 @@ pub struct Size {
 /// A size in the form that one comparison tests. Anything unusual passes no test.
 #[derive(Clone, Copy)]
 pub struct Estimate {
-    pub(super) segments: u32,
+    pub(crate) segments: u32,
     /// It is within the queue's limits.
     fits: bool,
     is_empty: bool,
@@ -69,18 +68,18 @@ impl Estimate {
     };
 
     #[inline(always)]
-    pub(super) fn at_most(self, bytes: u64) -> bool {
+    pub(crate) fn at_most(self, bytes: u64) -> bool {
         usually(self.fits) && (self.is_empty || self.last_byte < bytes)
     }
 
     #[inline(always)]
-    pub(super) fn is_one_word(self) -> bool {
+    pub(crate) fn is_one_word(self) -> bool {
         self.fits && self.last_byte == 7
     }
 
     /// Whether it is a valid payload, of a size that some request can carry.
     #[inline(always)]
-    pub(super) fn is_usual(self) -> bool {
+    pub(crate) fn is_usual(self) -> bool {
         self.at_most(u64::MAX)
     }
 }
@@ -90,6 +89,14 @@ impl Estimate {
 pub enum Direction {
     Out,
     In,
+}
+
+/// The window that a request binds, and the memory that it opens.
+#[derive(Clone, Copy)]
+pub struct WindowUse {
+    pub(crate) serial: u64,
+    pub(crate) rkey: u32,
+    pub(crate) memory: wqe::Data,
 }
 
 /// Unnameable outside the crate, which seals [`Source`] and [`Sink`].
@@ -112,7 +119,7 @@ pub trait Payload: Copy {
     }
 
     #[inline(always)]
-    fn as_binding(&self) -> Option<&crate::Binding<'_>> {
+    fn window(&self) -> Option<WindowUse> {
         None
     }
 
@@ -189,7 +196,7 @@ impl<const N: usize> Payload for &[Slice<'_>; N] {
 }
 
 #[inline(always)]
-fn measure_inline(len: usize, limits: &PayloadLimits) -> Result<Size, PostError> {
+pub(crate) fn measure_inline(len: usize, limits: &PayloadLimits) -> Result<Size, PostError> {
     if len > limits.inline as usize {
         return Err(PostError::TooMuchInline);
     }
@@ -215,7 +222,10 @@ impl Payload for Inline<'_> {
         }
     }
 
-    /// [`pack`] for one piece, which takes whole loads.
+    /// The bytes that libmlx5's `set_data_inl_seg` gives, padded with zeros and in whole segments.
+    ///
+    /// Of 40 bytes, the header and bytes 0 to 11 make the first segment, and 12 to 27 the second. The
+    /// third is a load of bytes 24 to 39, shifted down by the 4 that have been put already.
     #[inline(always)]
     fn encode(self, mut put: impl FnMut(Segment)) {
         const FIRST_BYTES: usize = SEGMENT_BYTES - INLINE_HEADER_BYTES;
@@ -248,90 +258,8 @@ impl Payload for Inline<'_> {
 }
 
 #[inline(always)]
-fn segment_of(bytes: u128) -> Segment {
+pub(crate) fn segment_of(bytes: u128) -> Segment {
     Segment::new([bytes as u64, (bytes >> 64) as u64])
-}
-
-impl InlineGather<'_> {
-    #[inline(always)]
-    fn len(self) -> usize {
-        (self.0.iter()).fold(0, |sum, piece| piece.len().saturating_add(sum))
-    }
-}
-
-impl Payload for InlineGather<'_> {
-    #[inline(always)]
-    fn measure(self, _: Direction, limits: &PayloadLimits) -> Result<Size, PostError> {
-        measure_inline(self.len(), limits)
-    }
-
-    #[inline(always)]
-    fn encode(self, put: impl FnMut(Segment)) {
-        pack(self.len(), self.0.iter().copied(), put);
-    }
-}
-
-/// Yields the inline segments of `pieces`, which have `len` bytes in all.
-#[inline(always)]
-pub(crate) fn pack<'p>(
-    len: usize,
-    pieces: impl Iterator<Item = &'p [u8]>,
-    put: impl FnMut(Segment),
-) {
-    let mut packer = Packer::new(len, put);
-    for piece in pieces {
-        packer.append(piece);
-    }
-    packer.finish();
-}
-
-/// Cuts an inline header and its data into whole segments, in registers.
-struct Packer<F> {
-    pending: u128,
-    /// Bytes in `pending`: always fewer than a segment.
-    filled: usize,
-    put: F,
-}
-
-impl<F: FnMut(Segment)> Packer<F> {
-    #[inline(always)]
-    fn new(len: usize, put: F) -> Self {
-        Self {
-            pending: wqe::inline_header(len as u32).into(),
-            filled: INLINE_HEADER_BYTES,
-            put,
-        }
-    }
-
-    #[inline(always)]
-    fn emit(&mut self, bytes: u128) {
-        (self.put)(segment_of(bytes));
-    }
-
-    #[inline(always)]
-    fn append(&mut self, mut bytes: &[u8]) {
-        if self.filled != 0 {
-            let Some((top_up, rest)) = bytes.split_at_checked(SEGMENT_BYTES - self.filled) else {
-                self.pending |= load_short(bytes) << (8 * self.filled);
-                self.filled += bytes.len();
-                return;
-            };
-            self.emit(self.pending | load_short(top_up) << (8 * self.filled));
-            bytes = rest;
-        }
-        let (whole, rest) = bytes.as_chunks::<SEGMENT_BYTES>();
-        for &chunk in whole {
-            self.emit(u128::from_le_bytes(chunk));
-        }
-        (self.pending, self.filled) = (load_short(rest), rest.len());
-    }
-
-    #[inline(always)]
-    fn finish(mut self) {
-        if self.filled != 0 {
-            self.emit(self.pending);
-        }
-    }
 }
 
 /// The first and the last `N` bytes. `last_chunk` holds a panic that is not always optimised away.
@@ -343,7 +271,7 @@ fn ends<const N: usize>(bytes: &[u8]) -> Option<[[u8; N]; 2]> {
 
 /// Loads fewer than 16 bytes, by overlapping loads that stay within them.
 #[inline(always)]
-fn load_short(bytes: &[u8]) -> u128 {
+pub(crate) fn load_short(bytes: &[u8]) -> u128 {
     let len = bytes.len();
     if let Some([first, last]) = ends(bytes) {
         let high = u64::from_le_bytes(last) >> 8 >> (8 * (15 - len));
@@ -354,33 +282,5 @@ fn load_short(bytes: &[u8]) -> u128 {
     } else {
         let packed = (bytes.iter().rev()).fold(0, |packed, &byte| packed << 8 | u32::from(byte));
         packed.into()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::vec::Vec;
-
-    use super::*;
-
-    #[test]
-    fn inline_pieces_pack_end_to_end_however_they_are_cut() {
-        let data: Vec<u8> = (1..=70).collect();
-        for len in 1..=data.len() {
-            let mut expected = (1 << 31 | len as u32).to_be_bytes().to_vec();
-            expected.extend(&data[..len]);
-            expected.resize(expected.len().next_multiple_of(16), 0);
-            let mut whole = Vec::<u8>::new();
-            Inline(&data[..len])
-                .encode(|it| whole.extend(it.words().map(u64::to_le_bytes).as_flattened()));
-            assert_eq!(whole, expected, "{len} bytes in one piece");
-            for (a, b) in (0..=len).flat_map(|a| (a..=len).map(move |b| (a, b))) {
-                let mut packed = Vec::<u8>::new();
-                InlineGather(&[&data[..a], &data[a..b], &data[b..len]]).encode(|segment| {
-                    packed.extend(segment.words().map(u64::to_le_bytes).as_flattened());
-                });
-                assert_eq!(packed, expected, "{len} bytes cut at {a} and {b}");
-            }
-        }
     }
 }

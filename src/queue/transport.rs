@@ -1,9 +1,7 @@
 //! The transports, as types, so that an operation that a transport lacks does not compile.
 
-pub(super) mod sealed {
+pub(crate) mod sealed {
     pub trait Sealed {
-        /// Its `ibv_qp_type`.
-        const QP_TYPE: u32;
         /// The segments after the control segment that say where a request goes.
         const ADDRESS_SEGMENTS: u32 = 0;
     }
@@ -30,26 +28,22 @@ pub trait BindsWindows: Transport {}
 
 /// Reliable connection: every operation.
 #[derive(Debug)]
+#[doc(alias = "IBV_QPT_RC")]
 pub enum RC {}
 
 /// Unreliable connection: SEND and WRITE.
 #[derive(Debug)]
+#[doc(alias = "IBV_QPT_UC")]
 pub enum UC {}
 
 /// Unreliable datagram: SEND of one MTU at most, to any destination.
 #[derive(Debug)]
+#[doc(alias = "IBV_QPT_UD")]
 pub enum UD {}
 
-impl sealed::Sealed for RC {
-    const QP_TYPE: u32 = 2;
-}
-
-impl sealed::Sealed for UC {
-    const QP_TYPE: u32 = 3;
-}
-
+impl sealed::Sealed for RC {}
+impl sealed::Sealed for UC {}
 impl sealed::Sealed for UD {
-    const QP_TYPE: u32 = 4;
     const ADDRESS_SEGMENTS: u32 = 3;
 }
 

@@ -4,11 +4,14 @@ use core::fmt;
 use core::marker::PhantomData;
 use core::ops::{Bound, RangeBounds};
 
-use super::table::{Listing, RegionTable};
-use super::{Access, LocalKey, RemoteKey, RemoteRegion, within};
+use static_assertions::assert_impl_all;
+
 use crate::arch::{self, Segment};
-use crate::error::{AttachError, PostError, geometry};
+use crate::error::{AttachError, PostError, ensure_geometry};
 use crate::mlx5::wqe::{Data, MAX_MESSAGE};
+use crate::region::registration::{Access, Registration, within};
+use crate::region::remote::RemoteRegion;
+use crate::region::table::{RegionTable, TableEntry};
 
 /// Marks a region that the CPU can read and write.
 #[derive(Debug)]
@@ -17,21 +20,6 @@ pub enum HostMemory {}
 /// Marks a region that only the NIC may touch, such as GPU memory.
 #[derive(Debug)]
 pub enum DeviceMemory {}
-
-/// What registering memory with the NIC gave.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Registration {
-    /// The address by which the NIC knows the first byte. It need not be the CPU's address.
-    pub address: u64,
-    /// The length in bytes.
-    pub len: usize,
-    /// The key for this machine's requests.
-    pub local_key: LocalKey,
-    /// The key for peers.
-    pub remote_key: RemoteKey,
-    /// The rights and options that it was registered with.
-    pub access: Access,
-}
 
 /// Registered memory, on the host or on a device.
 ///
@@ -42,12 +30,13 @@ pub struct Registration {
 /// next region, so whoever registers memory should never use an address twice. The `verbs` feature
 /// sees to that.
 #[derive(Debug)]
+#[doc(alias("ibv_mr", "mr"))]
 pub struct Region<'t, M = HostMemory> {
     registration: Registration,
     /// Null for device memory.
     host: *mut u8,
     /// Lets pollers copy into the region for as long as it is held.
-    _listing: Option<Listing<'t>>,
+    _table_entry: Option<TableEntry<'t>>,
     memory: PhantomData<M>,
 }
 
@@ -55,10 +44,11 @@ pub struct Region<'t, M = HostMemory> {
 unsafe impl<M> Send for Region<'_, M> {}
 // SAFETY: safe methods reach the memory only through `copy_shared`, which tolerates races.
 unsafe impl<M> Sync for Region<'_, M> {}
+assert_impl_all!(Region<'static>: Send, Sync);
 
 fn check(registration: &Registration) -> Result<(), AttachError> {
     let Registration { address, len, .. } = *registration;
-    geometry(
+    ensure_geometry(
         address.checked_add(len as u64).is_some() && len <= isize::MAX as usize,
         "a region must end within the address space",
     )
@@ -80,8 +70,8 @@ impl<'t> Region<'t, HostMemory> {
         host: *mut u8,
     ) -> Result<Self, AttachError> {
         check(&registration)?;
-        geometry(!host.is_null(), "a host region needs a non-null pointer")?;
-        let listing = if registration.access.contains(Access::LOCAL_WRITE) {
+        ensure_geometry(!host.is_null(), "a host region needs a non-null pointer")?;
+        let table_entry = if registration.access.contains(Access::LOCAL_WRITE) {
             // SAFETY: the caller keeps the memory writable until the region, and so this, drops.
             Some(unsafe { table.list(&registration, host) }?)
         } else {
@@ -90,7 +80,7 @@ impl<'t> Region<'t, HostMemory> {
         Ok(Self {
             registration,
             host,
-            _listing: listing,
+            _table_entry: table_entry,
             memory: PhantomData,
         })
     }
@@ -152,7 +142,7 @@ impl Region<'_, DeviceMemory> {
         Ok(Self {
             registration,
             host: core::ptr::null_mut(),
-            _listing: None,
+            _table_entry: None,
             memory: PhantomData,
         })
     }
@@ -189,7 +179,7 @@ impl<M> Region<'_, M> {
 
     /// The offset and length of `range`.
     #[inline(always)]
-    pub(super) fn locate(
+    pub(crate) fn locate(
         &self,
         range: impl RangeBounds<usize>,
     ) -> Result<(usize, usize), PostError> {
@@ -227,9 +217,9 @@ impl Registration {
             return Err(PostError::MessageTooLong);
         }
         let data = Data {
-            len: len as u32,
-            key: self.local_key.0,
-            address: self.address.wrapping_add(offset),
+            byte_count: len as u32,
+            lkey: self.local_key.0,
+            addr: self.address.wrapping_add(offset),
         };
         let last_to_read = len.wrapping_sub(1);
         let writable = self.access.contains(Access::LOCAL_WRITE);
@@ -242,8 +232,9 @@ impl Registration {
     }
 }
 
-/// A checked range of a [`Region`], ready to be copied into requests.
+/// A checked range of a [`Region`], ready to be copied into requests: an `ibv_sge`.
 #[derive(Clone, Copy)]
+#[doc(alias("ibv_sge", "sge"))]
 pub struct Slice<'r> {
     pub(crate) segment: Segment,
     /// The last byte's offset, or `u64::MAX` if the slice is empty or lacks the right. So one
@@ -269,7 +260,7 @@ impl Slice<'_> {
 
 impl fmt::Debug for Slice<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Data { len, key, address } = Data::decode(self.segment.words());
-        write!(f, "Slice({len} bytes at {address:#x}, key {key:#x})")
+        let Data { addr, lkey, .. } = Data::decode(self.segment.words());
+        write!(f, "Slice({} bytes at {addr:#x}, key {lkey:#x})", self.len())
     }
 }

@@ -2,10 +2,10 @@
 
 use core::fmt;
 
-use super::{Access, RemoteKey};
 use crate::arch::{self, Segment};
 use crate::error::PostError;
 use crate::mlx5::wqe;
+use crate::region::registration::{Access, RemoteKey};
 
 /// A region as its owner describes it to a peer.
 ///
@@ -66,6 +66,7 @@ impl RemoteRegion {
 
 /// A checked place in a [`RemoteRegion`], ready to be copied into requests.
 #[derive(Clone, Copy)]
+#[doc(alias("remote_addr", "raddr"))]
 pub struct RemoteAddress {
     pub(crate) segment: Segment,
     /// The bytes from here to the region's end.
@@ -95,14 +96,13 @@ impl RemoteAddress {
 
     #[inline(always)]
     pub(crate) fn is_word_aligned(&self) -> bool {
-        u64::from_be(self.segment.words()[0]).is_multiple_of(8)
+        (wqe::decode_remote_address(self.segment.words()).0).is_multiple_of(8)
     }
 }
 
 impl fmt::Debug for RemoteAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [address, key] = self.segment.words();
-        let (address, key) = (u64::from_be(address), u32::from_be(key as u32));
+        let (address, key) = wqe::decode_remote_address(self.segment.words());
         write!(f, "RemoteAddress({address:#x}, key {key:#x})")
     }
 }

@@ -4,8 +4,10 @@ use core::fmt;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 
-use super::{Registration, within};
-use crate::{AttachError, Storage, arch};
+use crate::arch;
+use crate::error::AttachError;
+use crate::region::registration::{Registration, within};
+use crate::storage::Storage;
 
 const FREE: u64 = 0;
 /// Being filled in or being removed.
@@ -77,12 +79,12 @@ impl<'a> RegionTable<'a> {
     }
 
     /// # Safety
-    /// The memory at `host` is writable, for the registration's length, until the listing drops.
+    /// The memory at `host` is writable, for the registration's length, until the result drops.
     pub(super) unsafe fn list(
         &'a self,
         registration: &Registration,
         host: *mut u8,
-    ) -> Result<Listing<'a>, AttachError> {
+    ) -> Result<TableEntry<'a>, AttachError> {
         let key = registration.local_key.0;
         let claim = |entry: &Entry| {
             entry
@@ -98,7 +100,7 @@ impl<'a> RegionTable<'a> {
         entry.host.store(host, Relaxed);
         self.longest_probe.fetch_max(distance, Relaxed);
         entry.state.store(listed(key), Release);
-        Ok(Listing { table: self, entry })
+        Ok(TableEntry { table: self, entry })
     }
 
     /// A lane for one completion queue to pass to [`copy_in`](Self::copy_in).
@@ -176,12 +178,12 @@ impl fmt::Debug for RegionTable<'_> {
 }
 
 /// A region's place in the table.
-pub(super) struct Listing<'t> {
+pub(super) struct TableEntry<'t> {
     table: &'t RegionTable<'t>,
     entry: &'t Entry,
 }
 
-impl Drop for Listing<'_> {
+impl Drop for TableEntry<'_> {
     fn drop(&mut self) {
         self.entry.state.store(CLAIMED, SeqCst);
         self.table.wait_for_copies();
@@ -189,9 +191,9 @@ impl Drop for Listing<'_> {
     }
 }
 
-impl fmt::Debug for Listing<'_> {
+impl fmt::Debug for TableEntry<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Listing")
+        f.write_str("TableEntry")
     }
 }
 

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::error::matching;
 use super::handle::{Handle, Lines, expose};
+use super::qp_type::qp_type;
 use super::queue_pair::{QpParts, query};
 use super::registers::Register;
 use super::roster::{Closer, Lingering, Receives};
@@ -16,8 +17,14 @@ use super::{
     Address, CompletionQueue, Device, DoorbellKind, Error, Path, QueuePair, ReceiveQueue,
     SharedReceiveQueue, sys,
 };
+use crate::error::AttachError;
 use crate::mlx5::MASK_24;
-use crate::{AttachError, Doorbell, ReceiveRing, SendRing, Signalling, Transport};
+use crate::queue::doorbell::Doorbell;
+use crate::queue::rq::ReceiveRing;
+use crate::queue::send::credits::Signalling;
+use crate::queue::send::poster::Warden;
+use crate::queue::send::ring::SendRing;
+use crate::queue::transport::Transport;
 
 /// What an adopted QP was created with, besides its send completion queue. Fill it in with
 /// `..Default::default()`.
@@ -30,7 +37,7 @@ pub struct Adoption<'q> {
     /// It was created with `MLX5DV_QP_CREATE_ALLOW_SCATTER_TO_CQE`, which no query reveals.
     pub results_in_cqe: bool,
     #[doc(hidden)]
-    pub _more: crate::more::More,
+    pub _more: crate::non_exhaustive::NonExhaustive,
 }
 
 /// What a QP was created with.
@@ -47,7 +54,7 @@ pub(super) type Adopted<T, D> = (QueuePair<T, D>, Option<ReceiveQueue>);
 /// DC, XRC and Ethernet QPs have no receive queue.
 pub(crate) fn only_sends<T: Transport>() -> bool {
     !matches!(
-        T::QP_TYPE,
+        qp_type::<T>(),
         sys::IBV_QPT_RC | sys::IBV_QPT_UC | sys::IBV_QPT_UD
     )
 }
@@ -91,7 +98,7 @@ impl Device {
         let made = unsafe { qp.read() };
         self.require_own(made.context)?;
         matching(
-            made.qp_type == T::QP_TYPE,
+            made.qp_type == qp_type::<T>(),
             "the QP has another transport: adopt it as the one that it was created as",
         )?;
         let (_, initial) = query(self, &handle)?;
@@ -103,7 +110,7 @@ impl Device {
         let blueprint = Blueprint {
             limits: initial.cap,
             register: None,
-            address: self.address_of(0, T::QP_TYPE),
+            address: self.address_of(0, qp_type::<T>()),
         };
         let allowed = self.0.registers.allow_blueflame();
         let doorbell = |register, half_bytes| {
@@ -178,7 +185,7 @@ impl Device {
             // Even the smallest WQE that libmlx5 plans for has room for one.
             max_slices: limits.max_send_sge.max(1),
             max_inline: limits.max_inline_data,
-            mtu: match T::QP_TYPE {
+            mtu: match qp_type::<T>() {
                 // Verbs does not report the Ethernet MTU. The port drops what is above it.
                 sys::IBV_QPT_RAW_PACKET => (1 << 14) - 1,
                 _ => address.mtu.into(),
@@ -222,7 +229,7 @@ impl Device {
         let (mut core, receives) = unsafe {
             let mut core =
                 (cq.core).attach_send(&send_ring, doorbell, parts.send_storage.lend())?;
-            core.set_warden(&parts.binder);
+            core.poster.warden = Some((&parts.binder as &dyn Warden).into());
             let receiver = receive_cq.as_deref_mut().unwrap_or(cq);
             let receives = match shared {
                 Some(srq) => receiver.attach_shared(parts.number, srq).map(|()| None),
@@ -240,7 +247,8 @@ impl Device {
         let source = match (shared, &receives) {
             (Some(srq), _) => Receives::Shared(srq.parts.clone()),
             (None, Some(own)) => Receives::Own(Lingering {
-                receives: own.leftovers(),
+                qp_number: own.qp_number(),
+                ledger: own.ledger,
                 storage: parts.receive_storage.clone(),
             }),
             (None, None) => Receives::Elsewhere,

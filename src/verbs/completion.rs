@@ -10,7 +10,11 @@ use super::handle::{Handle, Lines, expose};
 use super::roster::Roster;
 use super::timestamps::Timestamps;
 use super::{Device, Error, SharedReceiveQueue, sys};
-use crate::{Capacity, Clock, CompletionRing, Outcome, Wake};
+use crate::clock::Clock;
+use crate::queue::cq::arm::Wake;
+use crate::queue::cq::hook::Hook;
+use crate::queue::cq::outcome::Outcome;
+use crate::queue::cq::ring::{Capacity, CompletionRing};
 
 /// Fields drop in order: each before what it depends on.
 pub(super) struct CqParts {
@@ -33,7 +37,7 @@ pub struct CompletionOptions {
     /// Timestamps, in real time if the device offers that: see [`CompletionQueue::clock`].
     pub timestamps: bool,
     #[doc(hidden)]
-    pub _more: crate::more::More,
+    pub _more: crate::non_exhaustive::NonExhaustive,
 }
 
 pub(super) fn create_cq(
@@ -86,7 +90,7 @@ pub(crate) unsafe fn ring_of(
 
 /// A completion queue.
 pub struct CompletionQueue {
-    pub(super) core: crate::CompletionQueue<'static>,
+    pub(super) core: crate::queue::cq::queue::CompletionQueue<'static>,
     storage: Lines,
     /// How many QPs `storage` has room for.
     room: usize,
@@ -161,8 +165,9 @@ impl CompletionQueue {
         // with the core, which is never given out.
         let core = unsafe {
             let regions = device.0.regions_unbounded();
-            let mut core = crate::CompletionQueue::attach(&ring, regions, storage.lend())?;
-            core.set_owner(&*roster, &roster.counts);
+            let mut core =
+                crate::queue::cq::queue::CompletionQueue::attach(&ring, regions, storage.lend())?;
+            core.reader.hook = Hook::new(&*roster, &roster.counts, false);
             core
         };
         let device = device.clone();
@@ -292,7 +297,7 @@ impl CompletionQueue {
         &mut self,
         key: u32,
         queue: &SharedReceiveQueue,
-    ) -> Result<(), crate::AttachError> {
+    ) -> Result<(), crate::error::AttachError> {
         (self.roster).attach_shared(&mut self.core, key, queue)
     }
 

@@ -4,8 +4,12 @@ use core::borrow::Borrow;
 
 use super::error::{matching, status};
 use super::handle::{Handle, expose};
+use super::qp_type::qp_type;
 use super::{Address, Device, Error, LinkLayer, Path, QpState, QueuePair, sys};
-use crate::{Access, Connected, Destination, Doorbell, Transport, UD};
+use crate::queue::doorbell::Doorbell;
+use crate::queue::send::destination::Destination;
+use crate::queue::transport::{Connected, Transport, UD};
+use crate::region::registration::Access;
 
 /// The attributes that a QP must be given at each step, besides its state.
 #[derive(Clone, Copy, Debug)]
@@ -56,9 +60,9 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
             sq_psn: self.address.first_psn,
             ..device.admission(T::RELIABLE)?
         };
-        let mask = Masks::of(T::QP_TYPE).to_init;
+        let mask = Masks::of(qp_type::<T>()).to_init;
         (self.parts).modify("ibv_modify_qp to INIT", sys::IBV_QPS_INIT, attributes, mask)?;
-        match T::QP_TYPE {
+        match qp_type::<T>() {
             sys::IBV_QPT_RAW_PACKET | sys::IBV_QPT_UD => self.finish(attributes),
             sys::IBV_QPT_DRIVER => {
                 // It has no one peer, so it takes its own address for that.
@@ -75,7 +79,7 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
     /// Puts the ECE options of a new RC QP on RoCE in its address, if the device has any. They turn
     /// on such features as selective repeat, which both ends must agree on.
     pub(super) fn offer_ece(&mut self) {
-        if T::QP_TYPE != sys::IBV_QPT_RC || self.address.link_layer != LinkLayer::Ethernet {
+        if qp_type::<T>() != sys::IBV_QPT_RC || self.address.link_layer != LinkLayer::Ethernet {
             return;
         }
         let (api, mut offer) = (self.parts.device.0.api, sys::ibv_ece::default());
@@ -125,7 +129,7 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
             to_receive,
             to_send,
             ..
-        } = Masks::of(T::QP_TYPE);
+        } = Masks::of(qp_type::<T>());
         (self.parts).modify(
             "ibv_modify_qp to RTR",
             sys::IBV_QPS_RTR,
@@ -139,7 +143,7 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
             to_send,
         ) {
             // Where firmware would not tell DC's own limit on READs, the kernel's refusal does.
-            let is_dc = T::QP_TYPE == sys::IBV_QPT_DRIVER;
+            let is_dc = qp_type::<T>() == sys::IBV_QPT_DRIVER;
             if !is_dc || error.errno() != Some(libc::EINVAL) || attributes.max_rd_atomic <= 1 {
                 return Err(error);
             }

@@ -4,7 +4,9 @@ use core::borrow::Borrow;
 use core::ptr::NonNull;
 
 use super::{CompletionQueue, QueuePair, ReceiveQueue, SharedReceiveQueue};
-use crate::{Doorbell, SendQueue, Transport};
+use crate::queue::doorbell::Doorbell;
+use crate::queue::send::queue::SendQueue;
+use crate::queue::transport::Transport;
 
 /// Holds a queue of the core.
 pub(crate) trait HasCore {
@@ -18,17 +20,17 @@ pub(crate) trait HasCore {
 }
 
 impl HasCore for CompletionQueue {
-    type Core = crate::CompletionQueue<'static>;
+    type Core = crate::queue::cq::queue::CompletionQueue<'static>;
     const OFFSET: usize = core::mem::offset_of!(Self, core);
 }
 
 impl HasCore for ReceiveQueue {
-    type Core = crate::ReceiveQueue<'static>;
+    type Core = crate::queue::rq::ReceiveQueue<'static>;
     const OFFSET: usize = core::mem::offset_of!(Self, core);
 }
 
 impl HasCore for SharedReceiveQueue {
-    type Core = crate::SharedReceiveQueue<'static>;
+    type Core = crate::queue::srq::SharedReceiveQueue<'static>;
     const OFFSET: usize = core::mem::offset_of!(Self, core);
 }
 
@@ -38,6 +40,6 @@ impl<T: Transport, D: Borrow<Doorbell>> HasCore for QueuePair<T, D> {
 }
 
 impl HasCore for super::FrameQueue {
-    type Core = crate::FrameQueue<'static>;
+    type Core = crate::ext::frames::FrameQueue<'static>;
     const OFFSET: usize = core::mem::offset_of!(Self, core);
 }

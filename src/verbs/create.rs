@@ -11,11 +11,14 @@ use std::sync::Arc;
 use super::adopt::{Adopted, Blueprint, only_sends, refuse_signatures};
 use super::error::{OTHER_DEVICE, in_range, matching};
 use super::handle::Handle;
+use super::qp_type::qp_type;
 use super::{
     Address, Adoption, CompletionQueue, Device, Error, Path, QueuePair, ReceiveQueue,
     SharedReceiveQueue, ThreadDomain, sys,
 };
-use crate::{AttachError, Doorbell, Transport, UD};
+use crate::error::AttachError;
+use crate::queue::doorbell::Doorbell;
+use crate::queue::transport::{Transport, UD};
 
 pub(super) const NO_MORE_QPS: &str = "the device has reached its `max_qp`, or memory is short: \
     drop QPs and `reap` their completion queues, or use UD or DC, which need fewer";
@@ -108,7 +111,7 @@ impl<D> QueuePairBuilder<'_, UD, D> {
 }
 
 #[cfg(feature = "dc")]
-impl<D> QueuePairBuilder<'_, crate::DC, D> {
+impl<D> QueuePairBuilder<'_, crate::ext::dc::DC, D> {
     /// The service level, timeout and retries of all its requests. The NIC keeps those in the QP,
     /// so a destination cannot choose others.
     pub fn path(mut self, path: &Path) -> Self {
@@ -243,7 +246,7 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
         }
         refuse_signatures("MLX5_QP_SIGNATURE")?;
         let (device, shape) = (self.device, self.shape);
-        match T::QP_TYPE {
+        match qp_type::<T>() {
             #[cfg(feature = "xrc")]
             sys::IBV_QPT_XRC_SEND => device.require_xrc()?,
             #[cfg(feature = "ethernet")]
@@ -290,7 +293,7 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
             recv_cq: receive_cq.as_raw(),
             srq: shared.map_or(core::ptr::null_mut(), SharedReceiveQueue::as_raw),
             cap: shape.limits,
-            qp_type: T::QP_TYPE,
+            qp_type: qp_type::<T>(),
             comp_mask: sys::IBV_QP_INIT_ATTR_PD | sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
             pd: register.pd(device),
             // These only size the ring, which is otherwise tripled to allow for window binds. An
@@ -346,10 +349,10 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
 impl Shape {
     /// The address of the QP, but for its number and first sequence number.
     fn address<T: Transport>(&self, device: &Device) -> Result<Address, Error> {
-        let mut address = device.address_of(0, T::QP_TYPE);
+        let mut address = device.address_of(0, qp_type::<T>());
         address.queue_key = self.queue_key;
         if let Some(mtu) = self.mtu {
-            if T::QP_TYPE == sys::IBV_QPT_RAW_PACKET {
+            if qp_type::<T>() == sys::IBV_QPT_RAW_PACKET {
                 let because = "a frame is as long as the network interface allows";
                 return Err(Error::NoEffect {
                     setting: "mtu",
@@ -359,11 +362,11 @@ impl Shape {
             address.lower_mtu(mtu)?;
         }
         #[cfg(feature = "dc")]
-        if T::QP_TYPE == sys::IBV_QPT_DRIVER {
+        if qp_type::<T>() == sys::IBV_QPT_DRIVER {
             address.max_reads = device.dc_reads();
         }
         if let Some(reads) = self.max_reads {
-            if !matches!(T::QP_TYPE, sys::IBV_QPT_RC | sys::IBV_QPT_DRIVER) {
+            if !matches!(qp_type::<T>(), sys::IBV_QPT_RC | sys::IBV_QPT_DRIVER) {
                 let because = "only RC and DC QPs have it";
                 return Err(Error::NoEffect {
                     setting: "max_reads",

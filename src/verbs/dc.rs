@@ -6,7 +6,8 @@ use super::error::{OTHER_DEVICE, matching};
 use super::handle::Handle;
 use super::roster::{Closer, Receives};
 use super::{Address, CompletionQueue, Device, Error, Path, QueuePair, SharedReceiveQueue, sys};
-use crate::{DC, DcDestination, Doorbell};
+use crate::ext::dc::{DC, DcDestination};
+use crate::queue::doorbell::Doorbell;
 
 /// Serves every DC initiator that knows its key, from a shared receive queue.
 ///
@@ -27,7 +28,7 @@ pub struct DcTargetOptions {
     /// The MTU that its initiators must have, if that is not the port's.
     pub mtu: Option<u32>,
     #[doc(hidden)]
-    pub _more: crate::more::More,
+    pub _more: crate::non_exhaustive::NonExhaustive,
 }
 
 impl DcTarget {

@@ -14,7 +14,8 @@ use super::registers::Registers;
 use super::scatter::ScatterPolicy;
 use super::window::Windows;
 use super::{Error, Port, sys};
-use crate::{AtomicOrder, RegionTable};
+use crate::queue::send::ring::AtomicOrder;
+use crate::region::table::RegionTable;
 
 /// Which device and port to use. Fill it in with `..Default::default()`.
 #[derive(Clone, Debug)]
@@ -35,7 +36,7 @@ pub struct DeviceOptions {
     /// registers, without BlueFlame. All processes draw on the NIC's few hundred or thousand.
     pub max_registers: u32,
     #[doc(hidden)]
-    pub _more: crate::more::More,
+    pub _more: crate::non_exhaustive::NonExhaustive,
 }
 
 impl Default for DeviceOptions {
@@ -47,7 +48,7 @@ impl Default for DeviceOptions {
             max_regions: 1 << 14,
             pkey: None,
             max_registers: 16,
-            _more: crate::more::More,
+            _more: crate::non_exhaustive::NonExhaustive,
         }
     }
 }

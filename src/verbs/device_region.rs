@@ -13,14 +13,15 @@ use super::loopback::Loopback;
 use super::mapping::page_size;
 use super::registered::{NO_MORE_REGIONS, Registered, completed};
 use super::{Device, Error, sys};
-use crate::{Access, DeviceMemory};
+use crate::region::local::DeviceMemory;
+use crate::region::registration::Access;
 
 /// Registered device memory. It has the methods of [`ringbell::Region`](crate::Region), less those
 /// that touch its bytes.
 ///
 /// Dropping it deregisters the memory. A request or a peer that still names it fails.
 pub struct DeviceRegion {
-    view: crate::Region<'static, DeviceMemory>,
+    view: crate::region::local::Region<'static, DeviceMemory>,
     registered: Registered,
     /// One for all of a device's regions, which keep it alive.
     loopback: Arc<Mutex<Option<Loopback>>>,
@@ -135,7 +136,7 @@ impl Device {
             false => register(),
         }?;
         // SAFETY: the registration is true, and lasts as long as the view.
-        let view = unsafe { crate::Region::device(registered.registration) }?;
+        let view = unsafe { crate::region::local::Region::device(registered.registration) }?;
 
         let mut shared = locked(&self.0.loopback);
         let loopback = shared.upgrade().unwrap_or_default();
@@ -187,7 +188,7 @@ impl DeviceRegion {
 }
 
 impl Deref for DeviceRegion {
-    type Target = crate::Region<'static, DeviceMemory>;
+    type Target = crate::region::local::Region<'static, DeviceMemory>;
 
     #[inline(always)]
     fn deref(&self) -> &Self::Target {

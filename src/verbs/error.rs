@@ -4,7 +4,7 @@ use std::io;
 use std::string::String;
 use std::vec::Vec;
 
-use crate::AttachError;
+use crate::error::AttachError;
 
 /// Why setting something up failed.
 #[derive(thiserror::Error)]

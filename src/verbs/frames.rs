@@ -8,7 +8,12 @@ use super::error::{in_range, matching, status};
 use super::handle::{Handle, Lines, expose, extended};
 use super::timestamps::Timestamps;
 use super::{Device, Error, LinkLayer, sys};
-use crate::{Capacity, Clock, CompletionError, Frame, FrameRing, PostError, Region};
+use crate::clock::Clock;
+use crate::error::PostError;
+use crate::ext::frames::{Frame, FrameRing};
+use crate::queue::cq::outcome::CompletionError;
+use crate::queue::cq::ring::Capacity;
+use crate::region::local::Region;
 
 const NO_RAW: Error = Error::Unsupported("raw Ethernet");
 
@@ -27,7 +32,7 @@ pub struct FrameOptions {
     /// of every frame that the port sends or receives.
     pub destination: Option<[u8; 6]>,
     #[doc(hidden)]
-    pub _more: crate::more::More,
+    pub _more: crate::non_exhaustive::NonExhaustive,
 }
 
 impl Default for FrameOptions {
@@ -37,7 +42,7 @@ impl Default for FrameOptions {
             strides: 1,
             stride_bytes: 2048,
             destination: None,
-            _more: crate::more::More,
+            _more: crate::non_exhaustive::NonExhaustive,
         }
     }
 }
@@ -51,7 +56,7 @@ impl FrameOptions {
 
 /// Receives raw Ethernet frames: see [`ringbell::FrameQueue`](crate::FrameQueue).
 pub struct FrameQueue {
-    pub(super) core: crate::FrameQueue<'static>,
+    pub(super) core: crate::ext::frames::FrameQueue<'static>,
     timestamps: Timestamps,
     // Fields drop in order: each before what it depends on.
     _flow: Handle<sys::ibv_flow>,
@@ -172,7 +177,12 @@ impl Device {
             };
             let storage = Lines::new(FrameRing::lines(ring.entries));
             let completions = ring_of(cq.raw(), Capacity::Reserved)?;
-            let core = crate::FrameQueue::attach(&ring, &completions, region, storage.lend())?;
+            let core = crate::ext::frames::FrameQueue::attach(
+                &ring,
+                &completions,
+                region,
+                storage.lend(),
+            )?;
             let (table, qp) = self.front_of(&queue)?;
             Ok(FrameQueue {
                 core,

@@ -13,7 +13,7 @@ use std::string::ToString;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::{Error, sys};
-use crate::Storage;
+use crate::storage::Storage;
 
 /// Asks libmlx5 for the rings of the objects that `request` points to.
 ///
@@ -38,7 +38,7 @@ pub(crate) fn api() -> Result<&'static sys::Api, Error> {
     let api: &sys::Api = Box::leak(Box::new(
         api.map_err(|error| Error::LibraryMissing(error.to_string()))?,
     ));
-    crate::region::iova::randomise(RandomState::new().hash_one(std::process::id()));
+    crate::ext::iova::randomise(RandomState::new().hash_one(std::process::id()));
     // SAFETY: the handler only stores to atomics.
     unsafe { libc::pthread_atfork(None, None, Some(crate::queue::doorbell::unlock_after_fork)) };
     API.store(core::ptr::from_ref(api).cast_mut(), Release);

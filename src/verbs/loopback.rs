@@ -5,7 +5,9 @@ use std::io;
 use std::time::Instant;
 
 use super::{CompletionQueue, Device, Error, QueuePair, Region};
-use crate::{Access, RC, Slice};
+use crate::queue::transport::RC;
+use crate::region::local::Slice;
+use crate::region::registration::Access;
 
 /// A QP that is connected to itself. Fields drop in order.
 pub(super) struct Loopback {

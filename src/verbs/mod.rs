@@ -51,6 +51,7 @@ mod loopback;
 mod mapping;
 mod path;
 mod port;
+mod qp_type;
 mod queue_pair;
 #[cfg(feature = "rdma-sys")]
 mod rdma_sys;
@@ -106,7 +107,7 @@ pub use xrc::{XrcDomain, XrcTarget};
 
 #[cfg(any(feature = "dc", feature = "xrc"))]
 #[doc(no_inline)]
-pub use crate::Routed;
+pub use crate::ext::routed::Routed;
 #[doc(no_inline)]
 pub use crate::{
     Access, AtomicOrder, Batch, Binding, Capacity, Clock, Completion, CompletionError, Connected,

@@ -27,7 +27,7 @@ pub struct Path {
     /// 12, which is 0.64 ms.
     pub receiver_delay: u8,
     #[doc(hidden)]
-    pub _more: crate::more::More,
+    pub _more: crate::non_exhaustive::NonExhaustive,
 }
 
 impl Default for Path {
@@ -40,7 +40,7 @@ impl Default for Path {
             retries: 7,
             receiver_retries: 7,
             receiver_delay: 12,
-            _more: crate::more::More,
+            _more: crate::non_exhaustive::NonExhaustive,
         }
     }
 }

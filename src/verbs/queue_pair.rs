@@ -14,7 +14,12 @@ use super::roster::Closer;
 use super::scatter::ByDefault;
 use super::window::Binder;
 use super::{Address, Device, DoorbellKind, Error, Path, sys};
-use crate::{Batch, Doorbell, RC, SendQueue, Signalling, Simd, Transport};
+use crate::arch::simd::Simd;
+use crate::queue::doorbell::Doorbell;
+use crate::queue::send::batch::Batch;
+use crate::queue::send::credits::Signalling;
+use crate::queue::send::queue::SendQueue;
+use crate::queue::transport::{RC, Transport};
 
 /// The state of a QP, as `ibv_qp_state`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

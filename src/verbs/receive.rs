@@ -10,15 +10,17 @@ use super::handle::{Handle, Lines, expose};
 use super::queue_pair::QpParts;
 use super::roster::{Closer, Keep};
 use super::{Device, Error, sys};
-use crate::queue::shared::Pollers;
-use crate::{AttachError, PostError, ReceiveBatch, SharedReceiveBatch, SharedReceiveRing};
+use crate::error::{AttachError, PostError};
+use crate::queue::ledger::Ledger;
+use crate::queue::rq::ReceiveBatch;
+use crate::queue::srq::{SharedReceiveBatch, SharedReceiveRing};
 
 /// The receive side of a [`QueuePair`](super::QueuePair), which may be used on another thread.
 ///
 /// Once the QP is dropped, each [`reap`](super::CompletionQueue::reap) reports the receives that
 /// have been posted here since as [`Abandoned`](crate::Status::Abandoned).
 pub struct ReceiveQueue {
-    pub(super) core: crate::ReceiveQueue<'static>,
+    pub(super) core: crate::queue::rq::ReceiveQueue<'static>,
     pub(super) _parts: Arc<QpParts>,
 }
 
@@ -38,7 +40,7 @@ impl ReceiveQueue {
 }
 
 impl Deref for ReceiveQueue {
-    type Target = crate::ReceiveQueue<'static>;
+    type Target = crate::queue::rq::ReceiveQueue<'static>;
 
     fn deref(&self) -> &Self::Target {
         &self.core
@@ -61,7 +63,7 @@ pub struct SharedOptions {
     /// Its QPs may complete on different completion queues. That costs an atomic add a receive.
     pub several_cqs: bool,
     #[doc(hidden)]
-    pub _more: crate::more::More,
+    pub _more: crate::non_exhaustive::NonExhaustive,
 }
 
 impl Default for SharedOptions {
@@ -70,7 +72,7 @@ impl Default for SharedOptions {
             depth: 128,
             max_slices: 1,
             several_cqs: false,
-            _more: crate::more::More,
+            _more: crate::non_exhaustive::NonExhaustive,
         }
     }
 }
@@ -126,7 +128,7 @@ impl Drop for SrqParts {
 pub struct SharedReceiveQueue {
     /// An XRC queue is itself a member of its completion queue. It closes before `parts` can go.
     pub(super) xrc: Option<Closer>,
-    pub(super) core: crate::SharedReceiveQueue<'static>,
+    pub(super) core: crate::queue::srq::SharedReceiveQueue<'static>,
     /// A pointer to what `parts` or `xrc` owns.
     object: Handle<sys::ibv_srq>,
     pub(super) parts: Arc<SrqParts>,
@@ -219,7 +221,7 @@ impl SharedReceiveQueue {
         let ring = shared_ring(&exposed, depth, several_cqs)?;
         let storage = Lines::new(SharedReceiveRing::lines(ring.entries));
         // SAFETY: libmlx5 described the ring. This handle and each QP keep it and the storage.
-        let core = unsafe { crate::SharedReceiveQueue::attach(&ring, storage.lend()) }?;
+        let core = unsafe { crate::queue::srq::SharedReceiveQueue::attach(&ring, storage.lend()) }?;
         let object = Handle::foreign(handle.raw())?;
         let parts = Arc::new(SrqParts {
             memory: Some(SrqMemory {
@@ -228,7 +230,7 @@ impl SharedReceiveQueue {
                 _needs: needs,
                 _device: device.clone(),
             }),
-            pollers: core.pollers(),
+            pollers: Pollers(core.ledger),
             device: device.clone(),
         });
         Ok(Self {
@@ -294,7 +296,7 @@ impl SharedReceiveQueue {
 }
 
 impl Deref for SharedReceiveQueue {
-    type Target = crate::SharedReceiveQueue<'static>;
+    type Target = crate::queue::srq::SharedReceiveQueue<'static>;
 
     fn deref(&self) -> &Self::Target {
         &self.core
@@ -304,5 +306,25 @@ impl Deref for SharedReceiveQueue {
 impl fmt::Debug for SharedReceiveQueue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.core.fmt(f)
+    }
+}
+
+/// Tells the owner of a shared queue's storage whether a completion queue still uses it.
+struct Pollers(Ledger);
+
+// SAFETY: it reads only an atomic of the ledger.
+unsafe impl Send for Pollers {}
+// SAFETY: it reads only an atomic of the ledger.
+unsafe impl Sync for Pollers {}
+
+impl Pollers {
+    /// # Safety
+    /// The queue's storage has not been freed.
+    unsafe fn any(&self) -> bool {
+        self.0
+            .header()
+            .pollers
+            .load(core::sync::atomic::Ordering::Acquire)
+            != 0
     }
 }

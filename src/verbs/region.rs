@@ -7,7 +7,7 @@ use std::boxed::Box;
 use super::mapping::Mapping;
 use super::registered::Registered;
 use super::{Device, Error};
-use crate::Access;
+use crate::region::registration::Access;
 
 /// Registered host memory. It has the methods of [`ringbell::Region`](crate::Region).
 ///
@@ -15,7 +15,7 @@ use crate::Access;
 /// fails, since no later region gets its address.
 pub struct Region {
     // Fields drop in order: pollers are shut out first, then the NIC.
-    view: crate::Region<'static>,
+    view: crate::region::local::Region<'static>,
     pinned: Pinned,
 }
 
@@ -93,7 +93,7 @@ impl Device {
             let registered = self.register_range(start, len, access)?;
             let table = self.0.regions_unbounded();
             Ok(Region {
-                view: crate::Region::host(table, registered.registration, start)?,
+                view: crate::region::local::Region::host(table, registered.registration, start)?,
                 pinned: Pinned {
                     registered,
                     backing: None,
@@ -124,7 +124,7 @@ impl Region {
 
 impl Deref for Region {
     // Never `DerefMut`: that would let the view be swapped away from its memory.
-    type Target = crate::Region<'static>;
+    type Target = crate::region::local::Region<'static>;
 
     #[inline(always)]
     fn deref(&self) -> &Self::Target {

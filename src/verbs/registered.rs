@@ -5,8 +5,8 @@ use core::ffi::c_uint;
 use super::error::{in_range, matching};
 use super::handle::Handle;
 use super::{Device, Error, sys};
-use crate::region::iova;
-use crate::{Access, LocalKey, Registration, RemoteKey};
+use crate::ext::iova;
+use crate::region::registration::{Access, LocalKey, Registration, RemoteKey};
 
 /// Memory that the NIC can reach until [`deregister`](Self::deregister) has worked.
 pub(super) struct Registered {

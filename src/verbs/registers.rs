@@ -12,7 +12,7 @@ use std::vec::Vec;
 use super::domain::LocklessDomain;
 use super::handle::locked;
 use super::{Device, Error, sys};
-use crate::Doorbell;
+use crate::queue::doorbell::Doorbell;
 
 /// As many as libmlx5 takes in all, by default.
 const MOST_SHARED: usize = 16;

@@ -4,7 +4,11 @@ use core::borrow::Borrow;
 
 use super::error::matching;
 use super::{Error, LinkLayer, Path, QueuePair, sys};
-use crate::{DATAGRAM_HEADER, Destination, Doorbell, Origin, UD};
+use crate::DATAGRAM_HEADER;
+use crate::mlx5::cqe::Origin;
+use crate::queue::doorbell::Doorbell;
+use crate::queue::send::destination::Destination;
+use crate::queue::transport::UD;
 
 impl<D: Borrow<Doorbell>> QueuePair<UD, D> {
     /// Prepares to answer the datagram that came from `origin`. `header` is the first 40 bytes of

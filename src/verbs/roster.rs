@@ -13,10 +13,15 @@ use std::vec::Vec;
 use super::handle::{Lines, locked};
 use super::receive::SrqParts;
 use super::{Device, SharedReceiveQueue};
+use crate::error::AttachError;
 use crate::mlx5::cqe::Cqe;
-use crate::queue::completion::owner::{Closed, Leftovers, Owner};
-use crate::queue::completion::settle::Side;
-use crate::{AttachError, CompletionError, CompletionQueue, Failure, Outcome};
+use crate::queue::cq::detach::abandon_receives;
+use crate::queue::cq::directory::key_of_user_index;
+use crate::queue::cq::hook::{Closed, Owner};
+use crate::queue::cq::outcome::{CompletionError, Failure, Outcome};
+use crate::queue::cq::queue::CompletionQueue;
+use crate::queue::cq::slow_path::Side;
+use crate::queue::ledger::Ledger;
 
 /// How many outcomes wait for a reap. Polls report any more, or a program that never reaps would
 /// grow without end.
@@ -36,8 +41,9 @@ pub(super) enum Receives {
 /// A QP's own receive queue, whose handle may outlive the QP and go on posting.
 #[derive(Clone)]
 pub(super) struct Lingering {
-    pub receives: Leftovers,
-    /// The queue's ledger. The handle keeps it too.
+    pub qp_number: u32,
+    pub ledger: Ledger,
+    /// The ledger's storage. The handle keeps it too.
     pub storage: Arc<Lines>,
 }
 
@@ -99,8 +105,7 @@ impl State {
             // Asked first, so that the handle's last post is seen below.
             let is_held = Arc::get_mut(&mut queue.storage).is_none();
             let mut keep = |outcome: Outcome| self.kept.push_back(outcome.into());
-            // SAFETY: `queue` keeps the storage, and the core has let go of it.
-            unsafe { queue.receives.abandon(&mut keep) };
+            abandon_receives(queue.qp_number, queue.ledger, &mut keep);
             is_held
         });
         self.lingered = self.lingering.len();
@@ -129,8 +134,7 @@ impl Owner for Roster {
     fn has_closed(&self, entry: &Cqe) -> bool {
         let keys = [
             entry.tail.qp_number(),
-            #[cfg(feature = "xrc")]
-            crate::queue::completion::xrc::key_of(entry.user_index()),
+            key_of_user_index(entry.user_index()),
         ];
         if keys.iter().all(|&key| self.count_of(key).load(SeqCst) == 0) {
             return false;
@@ -205,7 +209,7 @@ impl Roster {
         let excess = state.kept.len().saturating_sub(MOST_KEPT);
         state.overdue.extend(state.kept.drain(..excess));
         if !state.overdue.is_empty() {
-            core.report_overdue();
+            core.reader.set_diverted(true);
         }
     }
 
@@ -339,7 +343,8 @@ mod tests {
 
     #[test]
     fn an_open_qp_needs_no_look_up_beside_a_closed_one() {
-        let (roster, entry) = (Roster::default(), Cqe::decoy(0));
+        // SAFETY: every field is made of plain integers.
+        let (roster, entry): (_, &Cqe) = (Roster::default(), &unsafe { core::mem::zeroed() });
         let own = entry.tail.qp_number();
         let member = Member {
             sends: true,

@@ -5,7 +5,9 @@ use std::io::{Read, Write};
 
 use super::error::matching;
 use super::{Address, Error, Path, QueuePair};
-use crate::{Connected, Doorbell, RemoteRegion};
+use crate::queue::doorbell::Doorbell;
+use crate::queue::transport::Connected;
+use crate::region::remote::RemoteRegion;
 
 fn send(stream: &mut impl Write, bytes: &[u8]) -> Result<(), Error> {
     (stream.write_all(bytes).and_then(|()| stream.flush())).map_err(Error::Exchange)

@@ -2,7 +2,7 @@
 //! only a number for the cause.
 
 use super::{Device, Error, sys};
-use crate::{Clock, Cycles};
+use crate::clock::{Clock, Cycles};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Timestamps {

@@ -15,8 +15,13 @@ use std::vec::Vec;
 
 use super::handle::{Handle, Lines, locked};
 use super::{Device, Error, sys};
-use crate::queue::send::window::{Posted, Warden};
-use crate::{Access, Binding, LocalKey, PostError, Region, RemoteKey, WindowType};
+use crate::error::PostError;
+use crate::ext::window::{Binding, WindowType};
+use crate::queue::ledger::{Ledger, Position};
+use crate::queue::payload::WindowUse;
+use crate::queue::send::poster::Warden;
+use crate::region::local::Region;
+use crate::region::registration::{Access, LocalKey, RemoteKey};
 
 /// The low bits of a serial count a device's windows, and the rest tell devices apart.
 const SERIAL_BITS: u32 = 40;
@@ -33,8 +38,9 @@ fn key_of(window: &Handle<sys::ibv_mw>) -> RemoteKey {
 
 /// A window's latest bind on one QP.
 struct Bind {
-    ledger: Weak<Lines>,
-    posted: Posted,
+    storage: Weak<Lines>,
+    ledger: Ledger,
+    end: Position,
 }
 
 // SAFETY: it only reads the ledger's atomics, and keeps its storage meanwhile.
@@ -42,8 +48,10 @@ unsafe impl Send for Bind {}
 
 impl Bind {
     fn may_be_queued(&self) -> bool {
-        // SAFETY: the storage is held during the call.
-        (self.ledger.upgrade()).is_some_and(|_held| unsafe { self.posted.is_outstanding() })
+        (self.storage.upgrade()).is_some_and(|_keeps_the_ledger| {
+            let ahead = self.end.requests_since(self.ledger.retired());
+            (1..=self.ledger.header().depth).contains(&ahead)
+        })
     }
 }
 
@@ -166,11 +174,11 @@ pub(super) struct Binder {
 impl Warden for Binder {
     fn post(
         &self,
-        binding: &Binding<'_>,
-        push: &mut dyn FnMut() -> Result<Posted, PostError>,
+        window: WindowUse,
+        push: &mut dyn FnMut() -> Result<(Ledger, Position), PostError>,
     ) -> Result<(), PostError> {
-        let (windows, serial) = (&self.device.0.windows, binding.serial);
-        let Some(slot) = windows.find(index_of(binding.key)) else {
+        let (windows, serial) = (&self.device.0.windows, window.serial);
+        let Some(slot) = windows.find(index_of(RemoteKey(window.rkey))) else {
             // A window that was allocated elsewhere is its owner's to keep.
             let was_ours = (serial ^ windows.next_serial.load(Relaxed)) >> SERIAL_BITS == 0;
             return match was_ours {
@@ -182,10 +190,14 @@ impl Warden for Binder {
         if slot.is_closed.load(Relaxed) || ![0, slot.serial].contains(&serial) {
             return Err(PostError::WindowClosed);
         }
-        let (posted, ledger) = (push()?, self.ledger.clone());
-        (state.binds).retain(|bind| !bind.ledger.ptr_eq(&ledger) && bind.may_be_queued());
-        state.binds.push(Bind { ledger, posted });
-        let region = (binding.memory.len != 0).then_some(LocalKey(binding.memory.key));
+        let ((ledger, end), storage) = (push()?, self.ledger.clone());
+        (state.binds).retain(|bind| !bind.storage.ptr_eq(&storage) && bind.may_be_queued());
+        state.binds.push(Bind {
+            storage,
+            ledger,
+            end,
+        });
+        let region = (window.memory.byte_count != 0).then_some(LocalKey(window.memory.lkey));
         if let Some(region) = region.filter(|_| region != state.latest) {
             windows.note(&slot, state, region);
         }
@@ -200,7 +212,7 @@ impl Warden for Binder {
 /// fails. A device may refuse to deregister a region under a bound window, and dropping the region
 /// then closes the window for good.
 pub struct Window {
-    core: crate::Window,
+    core: crate::ext::window::Window,
     slot: Arc<Slot>,
     device: Device,
 }
@@ -218,7 +230,7 @@ impl Device {
                 passed_over.push(handle);
                 continue;
             }
-            let mut core = crate::Window::new(key, kind);
+            let mut core = crate::ext::window::Window::new(key, kind);
             core.serial = windows.next_serial.fetch_add(1, Relaxed);
             let slot = Arc::new(Slot {
                 index,
@@ -317,7 +329,10 @@ impl Device {
 
     /// Ties the bindings of `window` to the window that has its key now, if this device allocated one.
     #[cfg(feature = "capi-all")]
-    pub(crate) fn identify(&self, window: &mut crate::Window) -> Result<(), PostError> {
+    pub(crate) fn identify(
+        &self,
+        window: &mut crate::ext::window::Window,
+    ) -> Result<(), PostError> {
         if let Some(slot) = self.0.windows.find(index_of(window.key())) {
             slot.require_open()?;
             window.serial = slot.serial;
@@ -362,7 +377,7 @@ impl core::fmt::Debug for Window {
 }
 
 impl Deref for Window {
-    type Target = crate::Window;
+    type Target = crate::ext::window::Window;
 
     fn deref(&self) -> &Self::Target {
         &self.core

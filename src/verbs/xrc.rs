@@ -18,8 +18,9 @@ use super::{
     Address, CompletionQueue, Device, Error, Path, QueuePair, SharedOptions, SharedReceiveQueue,
     sys,
 };
-use crate::queue::completion::xrc::key_of;
-use crate::{Doorbell, XRC};
+use crate::ext::xrc::XRC;
+use crate::queue::cq::directory::key_of_user_index;
+use crate::queue::doorbell::Doorbell;
 
 const NO_XRC: Error = Error::Unsupported("the XRC transport");
 
@@ -202,11 +203,12 @@ impl XrcDomain {
             (handle, queue, index)
         };
         cq.prepare()?;
-        cq.attach_shared(key_of(index), &queue)?;
+        cq.attach_shared(key_of_user_index(index), &queue)?;
         let (closer, source) = (queue.xrc.insert(Closer::new(device)), queue.parts.clone());
         closer.object = Some(Box::new(handle));
         let queues = (false, Receives::Shared(source.clone()));
-        cq.roster.add(closer, key_of(index), queues, source);
+        cq.roster
+            .add(closer, key_of_user_index(index), queues, source);
         Ok((queue, number))
     }
 

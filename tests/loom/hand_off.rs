@@ -12,7 +12,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use ledger::{Audience, Kind, Ledger, Position, Wqes, in_window};
+use ledger::{Kind, Ledger, Position, SignalledFor, Wqes, in_window};
 use loom::cell::UnsafeCell;
 
 use crate::Storage;
@@ -36,7 +36,7 @@ fn post(ledger: Ledger, ring: &Ring) {
         // SAFETY: loom fails the test before an access that races.
         ring[(index % ENTRIES) as usize].with_mut(|wqe| unsafe { wqe.write(index) });
         head = head.after(1);
-        (ledger.slot(index)).record(index.into(), head, Audience::Caller);
+        (ledger.slot(index)).record(index.into(), head, SignalledFor::Caller);
         ledger.publish(head);
     }
 }
@@ -89,7 +89,10 @@ fn hand_off(look_up: Lookup) {
         let poller = loom::thread::spawn(move || poll(ledger, &theirs, look_up));
         post(ledger, &ring);
         poller.join().unwrap();
-        FINISHED.set(FINISHED.get() || ledger.retired() == start.after_each(REQUESTS));
+        FINISHED.set(
+            FINISHED.get()
+                || ledger.retired() == (0..REQUESTS).fold(start, |position, _| position.after(1)),
+        );
     });
     assert!(FINISHED.get(), "no execution used an entry twice");
 }

@@ -5,7 +5,9 @@ mod hand_off;
 mod lock;
 
 // The ledger reaches these by their paths in the library.
-use ringbell::AttachError;
+mod error {
+    pub use ringbell::AttachError;
+}
 
 #[allow(dead_code)]
 #[path = "../../src/storage.rs"]

@@ -12,10 +12,14 @@ use crate::capi::poll::{RINGBELL_WITH_GRH, RINGBELL_WITH_ORIGIN, ringbell_comple
 use crate::capi::region::{hide, ringbell_destination};
 use crate::capi::result::ringbell_result::{self, *};
 use crate::capi::sq::*;
+use crate::ext::dc::{DC, DcDestination};
+use crate::ext::ethernet::Ethernet;
+use crate::ext::xrc::XRC;
+use crate::mlx5::cqe::Origin;
+use crate::queue::doorbell::Doorbell;
+use crate::queue::send::destination::Destination;
+use crate::queue::transport::{RC, Transport, UC, UD};
 use crate::verbs::{Address, DoorbellKind, Error, Path, QpState, QueuePair, sys};
-use crate::{
-    DC, DcDestination, Destination, Doorbell, Ethernet, Origin, RC, Transport, UC, UD, XRC,
-};
 
 /// What a QP of any type can do.
 pub(super) trait AnyQp {

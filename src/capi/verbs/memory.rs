@@ -9,8 +9,10 @@ use crate::capi::region::{
     Registered, ringbell_region, ringbell_region_release, ringbell_region_table,
 };
 use crate::capi::result::ringbell_result::{self, *};
+use crate::region::local::Region;
+use crate::region::registration::{Access, LocalKey, Registration, RemoteKey};
+use crate::region::table::RegionTable;
 use crate::verbs::{self, Device, sys};
-use crate::{Access, LocalKey, Region, RegionTable, Registration, RemoteKey};
 
 pub(super) fn hold(
     device: Option<&ringbell_device>,

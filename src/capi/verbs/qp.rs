@@ -12,13 +12,17 @@ use crate::capi::cq::ringbell_cq;
 use crate::capi::result::ringbell_result::{self, *};
 use crate::capi::rq::{Maker, Queue, ringbell_rq};
 use crate::capi::sq::*;
+use crate::ext::dc::DC;
+use crate::ext::ethernet::Ethernet;
+use crate::ext::xrc::XRC;
+use crate::queue::doorbell::Doorbell;
+use crate::queue::transport::{RC, UC, UD};
 use crate::verbs::adopt::only_sends;
 use crate::verbs::cores::HasCore;
 use crate::verbs::{
     Adoption, CompletionQueue, Device, QueuePair, QueuePairBuilder, ReceiveQueue,
     SharedReceiveQueue, ThreadDomain, sys,
 };
-use crate::{DC, Doorbell, Ethernet, RC, UC, UD, XRC};
 
 /// A flag of a new QP: it takes no doorbell register of its own, and does without BlueFlame.
 pub const RINGBELL_QP_NO_BLUEFLAME: u32 = 1;

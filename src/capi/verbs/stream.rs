@@ -7,10 +7,10 @@ use std::os::fd::FromRawFd;
 
 use super::connect::{read_path, ringbell_path};
 use super::qp::ringbell_qp;
-use crate::RemoteRegion;
 use crate::capi::boundary::{Refusal, given, set_up};
 use crate::capi::region::ringbell_remote_region;
 use crate::capi::result::ringbell_result::{self, *};
+use crate::region::remote::RemoteRegion;
 
 /// This type suits any stream socket, and never raises SIGPIPE.
 ///

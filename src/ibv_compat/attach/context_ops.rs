@@ -5,7 +5,6 @@ use core::sync::atomic::Ordering::{Relaxed, Release};
 use std::boxed::Box;
 use std::sync::OnceLock;
 
-use crate::RegionTable;
 use crate::ibv_compat::attach::{cq, raw_queues};
 use crate::ibv_compat::calls::{poll_cq, post_recv, post_send};
 use crate::ibv_compat::environment::BlueFlame;
@@ -14,6 +13,7 @@ use crate::ibv_compat::objects::context::{
     CONTEXTS, Context, FirstUse, WqCalls, is_taken, taken_mark,
 };
 use crate::ibv_compat::objects::{domain, doorbell, memory, user_index};
+use crate::region::table::RegionTable;
 use crate::verbs::adopt::refuse_signatures;
 use crate::verbs::error::Error;
 use crate::verbs::handle::{api, extended};

@@ -6,22 +6,24 @@ use core::ffi::c_int;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex};
 
+use crate::error::AttachError;
 use crate::ibv_compat::calls::{careful, cq_ex};
 use crate::ibv_compat::environment::all_single_threaded;
 use crate::ibv_compat::libmlx5_layout::{cq_mark, cq_spare};
 use crate::ibv_compat::lock::Lock;
+use crate::ibv_compat::objects::core_cq::VerbsRules;
 use crate::ibv_compat::objects::cq::{
     APART, CAREFUL, CAREFUL_APART, Cq, DEFERRED, DEFERRED_WITH_OTHERS, LEFT, Poller, QUICK,
     deciding, state,
 };
-use crate::ibv_compat::objects::{context, memory, user_index};
+use crate::ibv_compat::objects::{context, user_index};
 use crate::ibv_compat::stock::{call, cq_ring};
 use crate::mlx5::{MASK_24, consumer_record};
-use crate::queue::completion::verbs_rules::VerbsRules;
+use crate::queue::cq::queue::CompletionQueue;
+use crate::queue::cq::ring::CompletionRing;
 use crate::verbs::error::{Error, matching};
 use crate::verbs::handle::{Lines, locked};
 use crate::verbs::sys;
-use crate::{AttachError, CompletionQueue, CompletionRing};
 
 /// Whether an extended CQ that is created so takes no lock.
 pub fn is_single_threaded(request: &sys::ibv_cq_init_attr_ex) -> bool {
@@ -159,7 +161,7 @@ pub unsafe fn attach_unless_left(cq: *mut sys::ibv_cq) -> bool {
 /// # Safety
 /// As for [`attach`]. The context is prepared, and the caller holds [`deciding`].
 unsafe fn attach_now(cq: *mut sys::ibv_cq, single_threaded: bool) -> Result<(), Error> {
-    // SAFETY: the ring is as libmlx5 described it. The storage and the tally are kept with the core,
+    // SAFETY: the ring is as libmlx5 described it. The storage and the rules are kept with the core,
     // and the context outlives its CQ.
     unsafe {
         if state(cq).is_some() {
@@ -174,26 +176,15 @@ unsafe fn attach_now(cq: *mut sys::ibv_cq, single_threaded: bool) -> Result<(), 
             ring.record
                 .write_volatile(consumer_record(ring.first_index));
         }
-        let rules = VerbsRules {
-            copy: memory::deliver,
+        let (room, first) = (8, u64::from(ring.first_index));
+        let rules = Arc::new(VerbsRules {
             device: (*cq).context.expose_provenance(),
             null_key: context.probed().null_key,
-            stopped: false,
-        };
-        let (room, first) = (8, u64::from(ring.first_index));
-        let (storage, tally) = (
-            Lines::new(CompletionRing::lines(room)),
-            Arc::new(first.into()),
-        );
-        let regions = &context.no_regions;
+            recent_index: first.into(),
+        });
+        let storage = Lines::new(CompletionRing::lines(room));
         let poller = Poller {
-            core: CompletionQueue::resume(
-                &ring,
-                rules,
-                Arc::as_ptr(&tally),
-                regions,
-                storage.lend(),
-            )?,
+            core: CompletionQueue::resume(&ring, &rules, &context.no_regions, storage.lend())?,
             current: Default::default(),
             storage,
             room,
@@ -220,7 +211,7 @@ unsafe fn attach_now(cq: *mut sys::ibv_cq, single_threaded: bool) -> Result<(), 
             lent: Mutex::default(),
             keeps_entries: false.into(),
             record: ring.record,
-            tally,
+            rules,
             passed_over: first.into(),
             by_libmlx5: 0.into(),
             stock,
@@ -342,7 +333,7 @@ pub unsafe fn counts(cq: *mut sys::ibv_cq) -> Counts {
     let Some(state) = (unsafe { Cq::of_any(cq) }) else {
         return Counts::default();
     };
-    let recent = state.tally.load(Acquire);
+    let recent = state.rules.recent_index.load(Acquire);
     // SAFETY: the record is as much a device's memory as ours, and lives as long as the CQ.
     let index = u32::from_be(unsafe { state.record.read_volatile() });
     let all = recent + u64::from(index.wrapping_sub(recent as u32) & MASK_24);

@@ -4,6 +4,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::boxed::Box;
 use std::sync::Arc;
 
+use crate::error::AttachError;
 use crate::ibv_compat::attach::{cq, raw_queues, srq};
 use crate::ibv_compat::calls::{post_send, wr};
 use crate::ibv_compat::libmlx5_layout::qp_spare;
@@ -12,17 +13,19 @@ use crate::ibv_compat::objects::context;
 use crate::ibv_compat::objects::cq::Cq;
 use crate::ibv_compat::objects::domain::QpDomain;
 use crate::ibv_compat::objects::doorbell::Register;
+use crate::ibv_compat::objects::listing::Listing;
 use crate::ibv_compat::objects::qp::{CALLS, FIRST_CALL, LEFT, Qp, attached};
 use crate::ibv_compat::objects::sq::{Draft, Rules, Sq};
 use crate::ibv_compat::objects::work_queue::WorkQueue;
 use crate::ibv_compat::stock::qp_rings;
 use crate::mlx5::wqe::MAX_RING_ENTRIES;
-use crate::queue::receive::scatter_ring;
-use crate::queue::send::unchecked::UncheckedQueue;
+use crate::queue::geometry::scatter_ring;
+use crate::queue::rq::{ReceiveQueue, ReceiveRing};
+use crate::queue::send::ring::SendRing;
+use crate::untyped::verbs_queue::VerbsQueue;
 use crate::verbs::error::{Error, matching, status};
 use crate::verbs::handle::{Lines, api};
 use crate::verbs::sys::*;
-use crate::{AttachError, ReceiveQueue, ReceiveRing, SendRing};
 
 /// How a QP is attached.
 pub struct Settings {
@@ -71,10 +74,10 @@ unsafe fn new_sq(
             windows: context.windows,
             ..Default::default()
         };
-        let storage = Lines::new(UncheckedQueue::lines(ring.blocks));
+        let storage = Lines::new(VerbsQueue::lines(ring.blocks));
         let rules = Rules::new((*qp).qp_type, &limits, signal_all, context.probed().atomics);
         let sq = Sq {
-            queue: UncheckedQueue::new(&ring, storage.lend())?,
+            queue: VerbsQueue::new(&ring, storage.lend())?,
             fast_paths: post_send::fast_paths(&rules, settings.register.needs_care),
             rules,
             draft: Draft::new(&settings.register),
@@ -102,7 +105,7 @@ unsafe fn new_rq(
     };
     let storage = Lines::new(ReceiveRing::lines(ring.entries));
     // SAFETY: the ring is as libmlx5 described it, and the storage is kept with it.
-    let queue = unsafe { ReceiveQueue::unlisted(&ring, storage.lend()) }?;
+    let queue = unsafe { ReceiveQueue::new(&ring, storage.lend()) }?;
     Ok(WorkQueue::new(queue, storage, single_threaded))
 }
 
@@ -136,8 +139,10 @@ pub unsafe fn attach(qp: *mut ibv_qp, settings: Settings) -> Result<(), Error> {
         let made = Box::new(Qp {
             stock_receives: Lock::new(!single_threaded),
             listings: [
-                sq.as_ref().map(|it| it.get().queue.listing()),
-                rq.as_ref().map(|it| it.get().listing()),
+                sq.as_ref()
+                    .map(|it| Listing::sender((*qp).qp_num, it.get().queue.ledger())),
+                rq.as_ref()
+                    .map(|it| Listing::receiver((*qp).qp_num, it.get().ledger)),
             ],
             sends: sq.as_ref().map(|it| it.get().queue.tally.clone()),
             sq,

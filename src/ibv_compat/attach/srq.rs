@@ -4,17 +4,19 @@ use core::ffi::c_int;
 use core::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::Arc;
 
+use crate::error::AttachError;
 use crate::ibv_compat::libmlx5_layout::{has_wait_queue, srq_head, srq_padding};
 use crate::ibv_compat::objects::cq::Cq;
+use crate::ibv_compat::objects::listing::Listing;
 use crate::ibv_compat::objects::srq::{ATTACHED, LEFT, Receives, Srq, any_state, keep};
 use crate::ibv_compat::objects::work_queue::WorkQueue;
 use crate::ibv_compat::stock::srq_rings;
 use crate::mlx5::wqe::MAX_RING_ENTRIES;
+use crate::queue::srq::{SharedReceiveQueue, SharedReceiveRing};
 use crate::verbs::error::{Error, matching};
 use crate::verbs::handle::Lines;
 use crate::verbs::receive::shared_ring;
 use crate::verbs::sys::*;
-use crate::{AttachError, SharedReceiveQueue, SharedReceiveRing};
 
 /// Takes over posting to a new basic SRQ, unless that has been done. `sharers` has the CQ and the
 /// number of each QP that uses it already.
@@ -44,7 +46,8 @@ pub unsafe fn attach(
         let storage = Lines::new(SharedReceiveRing::lines(ring.entries));
         let mut queue = SharedReceiveQueue::attach(&ring, storage.lend())?;
         queue.set_aside(ring.entries - in_use);
-        let listing = queue.listing();
+        // Each QP that uses the queue puts its own number in.
+        let listing = Listing::receiver(0, queue.ledger);
         let receives = Receives {
             queue,
             head: head.unwrap_or_default(),

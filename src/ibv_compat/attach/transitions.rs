@@ -4,7 +4,7 @@ use core::ffi::c_int;
 use core::sync::atomic::Ordering::Relaxed;
 use std::boxed::Box;
 
-use crate::AttachError;
+use crate::error::AttachError;
 use crate::ibv_compat::attach::{raw_queues, srq};
 use crate::ibv_compat::calls::wr;
 use crate::ibv_compat::libmlx5_layout::qp_padding;

@@ -6,13 +6,13 @@
 use core::ffi::c_int;
 use core::sync::atomic::Ordering::Release;
 
-use crate::Outcome;
 use crate::ibv_compat::calls::cq_ex::state;
 use crate::ibv_compat::errors::errno_of;
 use crate::ibv_compat::objects::cq::Cq;
 use crate::ibv_compat::objects::wc::describe;
 use crate::ibv_compat::stock::call;
 use crate::mlx5::cqe::opcode;
+use crate::queue::cq::outcome::Outcome;
 use crate::verbs::error::Error;
 use crate::verbs::sys::*;
 
@@ -45,7 +45,7 @@ unsafe fn next(state: &Cq, theirs: *mut ibv_wc, extended: bool) -> Result<Found,
                 if extended && has_extras(&state.stock) {
                     // For such an entry libmlx5 frees nothing, and yet its readers turn to it.
                     (state.shadow_cq(&mut state.poller().shadow_cq, entry)?)
-                        .read_extended(entry.recast(opcode::RESIZE));
+                        .read_extended(entry.recast(opcode::RESIZE_CQ));
                 }
                 // Under verbs each entry of ours has an outcome, so this takes no other.
                 let mut ours = None;

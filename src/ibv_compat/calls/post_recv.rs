@@ -11,9 +11,10 @@ use crate::ibv_compat::objects::qp_state::takes_receives;
 use crate::ibv_compat::objects::request::{self, Checked, is_usual, list};
 use crate::ibv_compat::objects::{context, srq};
 use crate::ibv_compat::stock::call;
-use crate::queue::send::unchecked::Pointer;
+use crate::queue::rq::ReceiveQueue;
+use crate::queue::srq::SharedReceiveQueue;
+use crate::untyped::verbs_queue::Pointer;
 use crate::verbs::sys::*;
-use crate::{ReceiveQueue, SharedReceiveQueue};
 
 /// Posts a list through a batch of either kind of queue, and gives the error that libmlx5 would.
 macro_rules! post_list {

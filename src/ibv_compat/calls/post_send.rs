@@ -11,7 +11,7 @@ use crate::ibv_compat::objects::sq::{FastPath, Rules, Sq};
 use crate::ibv_compat::stock::call;
 use crate::mlx5::wqe::Data;
 use crate::queue::payload::Payload;
-use crate::queue::send::unchecked::{Head, Pointer, Pusher};
+use crate::untyped::verbs_queue::{Head, Pointer, Pusher};
 use crate::verbs::sys::*;
 
 /// A *kind* is a verbs opcode below this, plus this bit if the data is inline.
@@ -227,7 +227,7 @@ unsafe fn push<const KIND: u32>(pusher: &mut Pusher, rules: &Rules, request: &ib
                 rules,
                 request,
                 Pointer(Data {
-                    len,
+                    byte_count: len,
                     ..request::data(entry)
                 }),
             )

@@ -8,15 +8,17 @@ use core::ffi::{c_int, c_void};
 use core::sync::atomic::Ordering::Release;
 
 use crate::arch::usually;
+use crate::ext::window::{Binding, WindowType};
 use crate::ibv_compat::objects::qp::Qp;
 use crate::ibv_compat::objects::qp_state::takes_sends;
 use crate::ibv_compat::objects::request::{self, Checked, is_usual, list};
 use crate::ibv_compat::objects::sq::{Draft, Sq};
 use crate::mlx5::wqe::{self, Control, Data, opcode, remote_address};
-use crate::queue::send::stepwise::{Begun, Words};
-use crate::queue::send::unchecked::Head;
+use crate::region::registration::RemoteKey;
+use crate::untyped::verbs_queue::{Head, KeyChange};
+use crate::untyped::wr_place::Words;
+use crate::untyped::wr_writer::Begun;
 use crate::verbs::sys::*;
-use crate::{Binding, RemoteKey, WindowType};
 
 /// # Safety
 /// The QP is in a batch, and the caller uses no earlier result.
@@ -69,7 +71,7 @@ unsafe fn begin<const N: usize>(
 ) {
     let control = Control {
         opcode,
-        immediate: u32::from_be(immediate),
+        imm: u32::from_be(immediate),
         ..Control::default()
     };
     // SAFETY: in a batch the lock is held, and the queue knows its place.
@@ -110,7 +112,7 @@ unsafe fn begin_atomic(qp: *mut ibv_qp_ex, opcode: u8, operands: [Words; 2]) {
 
 /// # Safety
 /// The QP is in a batch.
-unsafe fn change_key(qp: *mut ibv_qp_ex, change: Result<Binding<'_>, RemoteKey>) {
+unsafe fn change_key(qp: *mut ibv_qp_ex, change: KeyChange<'_>) {
     // SAFETY: the QP is live, and in a batch its lock is held.
     let (sq, id, flags) = unsafe { (sq(qp), (*qp).wr_id, (*qp).wr_flags) };
     let errno = sq.change_key(id, flags, change);
@@ -144,33 +146,33 @@ calls! {
         begin_message::<DATAGRAM>(qp, opcode::SEND, 0)
     }
     fn wr_send_imm(qp, value: u32) {
-        begin_message::<DATAGRAM>(qp, opcode::SEND_IMMEDIATE, value)
+        begin_message::<DATAGRAM>(qp, opcode::SEND_IMM, value)
     }
     fn wr_send_inv(qp, key: u32) {
-        begin_message::<DATAGRAM>(qp, opcode::SEND_INVALIDATE, key.to_be())
+        begin_message::<DATAGRAM>(qp, opcode::SEND_INVAL, key.to_be())
     }
     fn wr_rdma_write(qp, key: u32, address: u64) {
-        begin::<1>(qp, opcode::WRITE, 0, &[remote_address(address, key)])
+        begin::<1>(qp, opcode::RDMA_WRITE, 0, &[remote_address(address, key)])
     }
     fn wr_rdma_write_imm(qp, key: u32, address: u64, value: u32) {
-        begin::<1>(qp, opcode::WRITE_IMMEDIATE, value, &[remote_address(address, key)])
+        begin::<1>(qp, opcode::RDMA_WRITE_IMM, value, &[remote_address(address, key)])
     }
     fn wr_rdma_read(qp, key: u32, address: u64) {
-        begin::<1>(qp, opcode::READ, 0, &[remote_address(address, key)])
+        begin::<1>(qp, opcode::RDMA_READ, 0, &[remote_address(address, key)])
     }
     fn wr_atomic_cmp_swp(qp, key: u32, address: u64, compare: u64, swap: u64) {
-        begin_atomic(qp, opcode::COMPARE_SWAP, [remote_address(address, key), wqe::atomic(swap, compare)])
+        begin_atomic(qp, opcode::ATOMIC_CS, [remote_address(address, key), wqe::atomic(swap, compare)])
     }
     fn wr_atomic_fetch_add(qp, key: u32, address: u64, addend: u64) {
-        begin_atomic(qp, opcode::FETCH_ADD, [remote_address(address, key), wqe::atomic(addend, 0)])
+        begin_atomic(qp, opcode::ATOMIC_FA, [remote_address(address, key), wqe::atomic(addend, 0)])
     }
     fn wr_local_inv(qp, key: u32) {
-        change_key(qp, Err(RemoteKey(key)))
+        change_key(qp, KeyChange::Invalidate(RemoteKey(key)))
     }
     fn wr_bind_mw(qp, window: *mut ibv_mw, key: u32, info: *const ibv_mw_bind_info) {
         match request::binding(window, key, &*info) {
             // libmlx5 binds only this type here.
-            Ok(binding) => change_key(qp, Ok(Binding { kind: WindowType::Two, ..binding })),
+            Ok(binding) => change_key(qp, KeyChange::Bind(Binding { kind: WindowType::Two, ..binding })),
             Err(errno) => sq(qp).note(errno),
         }
     }
@@ -182,7 +184,7 @@ calls! {
         }
     }
     fn wr_set_sge(qp, key: u32, address: u64, len: u32) {
-        let (sq, data) = (sq(qp), Data { len, key, address });
+        let (sq, data) = (sq(qp), Data { byte_count: len, lkey: key, addr: address });
         let ended = usually(is_usual(len)) && match DATAGRAM {
             true => sq.draft.lacks_data && sq.queue.end_with_pointer::<2>(data),
             false => sq.queue.end_with_pointer::<1>(data),

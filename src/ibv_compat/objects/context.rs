@@ -6,9 +6,9 @@ use std::boxed::Box;
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
-use crate::RegionTable;
 use crate::ibv_compat::environment::BlueFlame;
 use crate::ibv_compat::libmlx5_layout::{PrivateIndex, context_spares};
+use crate::region::table::RegionTable;
 use crate::verbs::domain::AllocParent;
 use crate::verbs::error::{Error, status};
 use crate::verbs::handle::{api, extended};

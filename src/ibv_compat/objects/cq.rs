@@ -7,15 +7,16 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 use std::vec::Vec;
 
-use crate::CompletionQueue;
 use crate::ibv_compat::libmlx5_layout::{cq_mark, cq_spare};
 use crate::ibv_compat::lock::Lock;
 use crate::ibv_compat::objects::context;
+use crate::ibv_compat::objects::core_cq::VerbsRules;
+use crate::ibv_compat::objects::listing::Listing;
 use crate::ibv_compat::objects::shadow_cq::ShadowCq;
 use crate::ibv_compat::objects::srq::Srq;
 use crate::ibv_compat::objects::user_index::Indices;
 use crate::ibv_compat::objects::wc::Current;
-use crate::queue::completion::verbs_rules::Listing;
+use crate::queue::cq::queue::CompletionQueue;
 use crate::verbs::handle::Lines;
 use crate::verbs::sys;
 
@@ -60,8 +61,8 @@ pub(crate) struct Cq {
     /// The program may be polling the ring by itself, so no entry is removed.
     pub keeps_entries: AtomicBool,
     pub record: *mut u32,
-    /// An index of this lap in 64 bits, which the core keeps.
-    pub(crate) tally: Arc<AtomicU64>,
+    /// The core points to them.
+    pub(crate) rules: Arc<VerbsRules>,
     /// How many of the indices so far were no completion of ringbell's.
     pub passed_over: AtomicU64,
     pub by_libmlx5: AtomicU64,

@@ -4,11 +4,11 @@ use core::cell::UnsafeCell;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Weak};
 
-use crate::Doorbell;
 use crate::ibv_compat::environment::{BlueFlame, all_single_threaded};
 use crate::ibv_compat::lock::Lock;
 use crate::ibv_compat::objects::context;
 use crate::ibv_compat::stock::qp_rings;
+use crate::queue::doorbell::Doorbell;
 use crate::verbs::error::Error;
 use crate::verbs::sys;
 

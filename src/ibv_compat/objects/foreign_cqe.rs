@@ -3,16 +3,18 @@
 use core::sync::atomic::Ordering::Relaxed;
 use std::sync::Arc;
 
+use crate::error::AttachError;
 use crate::ibv_compat::objects::cq::{Cq, Poller};
+use crate::ibv_compat::objects::entry::Entry;
+use crate::ibv_compat::objects::listing::Listing;
 use crate::ibv_compat::objects::shadow_cq::ShadowCq;
 use crate::ibv_compat::objects::srq::Srq;
 use crate::ibv_compat::objects::user_index::QueueId;
 use crate::mlx5::cqe::{Cqe, opcode};
-use crate::queue::completion::verbs_rules::{Entry, Listing};
+use crate::queue::cq::ring::CompletionRing;
 use crate::verbs::error::Error;
 use crate::verbs::handle::{Lines, locked};
 use crate::verbs::sys;
-use crate::{AttachError, CompletionRing};
 
 impl Cq {
     /// # Safety
@@ -82,7 +84,7 @@ impl Cq {
                 // Without a shadow CQ these receives are lost, as one that had begun is.
                 if on_stock_srq && let Ok(shadow_cq) = self.shadow_cq(shadow_cq, entry) {
                     // As this it only frees its receive, whose buffers may be gone already.
-                    let harmless = entry.recast(opcode::WRITE_IMMEDIATE);
+                    let harmless = entry.recast(opcode::RESP_WR_IMM);
                     shadow_cq.read(harmless, &mut Default::default());
                 }
             });
@@ -128,7 +130,7 @@ impl Cq {
         // SAFETY: the lock is held, and the entry is the next one and has not been retired.
         unsafe {
             self.list_arrivals();
-            let Some(entry) = self.poller().core.stranger() else {
+            let Some(entry) = self.poller().core.foreign_cqe() else {
                 return Ok(false);
             };
             let Some(faulted) = self.poller().core.faulted() else {
@@ -157,7 +159,7 @@ impl Cq {
         // SAFETY: the lock is held, and libmlx5 sees the entry once, as it is then handed back.
         unsafe {
             let poller = self.poller();
-            let made = fields.tail.opcode() != opcode::RESIZE && {
+            let made = fields.tail.opcode() != opcode::RESIZE_CQ && {
                 let shadow_cq = self.shadow_cq(&mut poller.shadow_cq, entry)?;
                 match extended {
                     true => (shadow_cq.read_extended(entry))

@@ -6,16 +6,16 @@ use core::sync::atomic::{AtomicBool, AtomicU64};
 use std::boxed::Box;
 use std::sync::Arc;
 
-use crate::ReceiveQueue;
 use crate::ibv_compat::libmlx5_layout::qp_spare;
 use crate::ibv_compat::lock::Lock;
 use crate::ibv_compat::objects::context;
 use crate::ibv_compat::objects::cq::Cq;
 use crate::ibv_compat::objects::domain::QpDomain;
+use crate::ibv_compat::objects::listing::Listing;
 use crate::ibv_compat::objects::sq::Sq;
 use crate::ibv_compat::objects::work_queue::WorkQueue;
-use crate::queue::completion::verbs_rules::Listing;
-use crate::queue::send::unchecked::Tally;
+use crate::queue::rq::ReceiveQueue;
+use crate::untyped::verbs_queue::Tally;
 use crate::verbs::sys::*;
 
 /// A work queue is absent if it stays with libmlx5, or if the QP has none.

@@ -4,19 +4,23 @@ use core::ffi::c_int;
 use core::marker::PhantomData;
 
 use crate::arch::Segment;
+use crate::error::PostError;
+use crate::ext::inline_gather::pack;
+use crate::ext::window::{Binding, WindowType};
 use crate::ibv_compat::libmlx5_layout::address_vector;
 use crate::mlx5::umr::MAX_WINDOW;
 use crate::mlx5::wqe::{self, Control, Data, opcode};
-use crate::queue::payload::{self, Direction, Payload, PayloadLimits, Size};
+use crate::queue::payload::{Direction, Payload, PayloadLimits, Sink, Size};
+use crate::queue::send::destination::Destination;
+use crate::region::registration::{Access, RemoteKey};
 use crate::verbs::sys::*;
-use crate::{Access, Binding, Destination, PostError, RemoteKey, Sink, WindowType};
 
 /// The bits of a control segment that say what is done. `immediate` is as the wire has it.
 #[inline(always)]
 pub(crate) fn control(opcode: u8, immediate: u32) -> Segment {
     let control = Control {
         opcode,
-        immediate: u32::from_be(immediate),
+        imm: u32::from_be(immediate),
         ..Control::default()
     };
     Segment::new(control.encode())
@@ -30,9 +34,9 @@ pub(crate) fn remote(address: u64, key: u32) -> Segment {
 #[inline(always)]
 pub(crate) fn data(entry: &ibv_sge) -> Data {
     Data {
-        len: entry.length,
-        key: entry.lkey,
-        address: entry.addr,
+        byte_count: entry.length,
+        lkey: entry.lkey,
+        addr: entry.addr,
     }
 }
 
@@ -68,14 +72,14 @@ pub(crate) unsafe fn address(handle: *mut ibv_ah, qp_number: u32, key: u32) -> [
 /// The WQE opcode of each verbs opcode that libmlx5 knows.
 pub(crate) const OPCODES: [u8; IBV_WR_DRIVER1 as usize + 1] = {
     let mut table = [opcode::UMR; _];
-    table[IBV_WR_RDMA_WRITE as usize] = opcode::WRITE;
-    table[IBV_WR_RDMA_WRITE_WITH_IMM as usize] = opcode::WRITE_IMMEDIATE;
+    table[IBV_WR_RDMA_WRITE as usize] = opcode::RDMA_WRITE;
+    table[IBV_WR_RDMA_WRITE_WITH_IMM as usize] = opcode::RDMA_WRITE_IMM;
     table[IBV_WR_SEND as usize] = opcode::SEND;
-    table[IBV_WR_SEND_WITH_IMM as usize] = opcode::SEND_IMMEDIATE;
-    table[IBV_WR_SEND_WITH_INV as usize] = opcode::SEND_INVALIDATE;
-    table[IBV_WR_RDMA_READ as usize] = opcode::READ;
-    table[IBV_WR_ATOMIC_CMP_AND_SWP as usize] = opcode::COMPARE_SWAP;
-    table[IBV_WR_ATOMIC_FETCH_AND_ADD as usize] = opcode::FETCH_ADD;
+    table[IBV_WR_SEND_WITH_IMM as usize] = opcode::SEND_IMM;
+    table[IBV_WR_SEND_WITH_INV as usize] = opcode::SEND_INVAL;
+    table[IBV_WR_RDMA_READ as usize] = opcode::RDMA_READ;
+    table[IBV_WR_ATOMIC_CMP_AND_SWP as usize] = opcode::ATOMIC_CS;
+    table[IBV_WR_ATOMIC_FETCH_AND_ADD as usize] = opcode::ATOMIC_FA;
     table[IBV_WR_TSO as usize] = opcode::TSO;
     table
 };
@@ -153,9 +157,9 @@ pub(crate) unsafe fn binding<'b>(
         start: if zero_based { 0 } else { info.addr },
         access: Access::from_bits_truncate(info.mw_access_flags),
         memory: Data {
-            len: info.length as u32,
-            key: region.map_or(0, |region| region.lkey),
-            address: info.addr,
+            byte_count: info.length as u32,
+            lkey: region.map_or(0, |region| region.lkey),
+            addr: info.addr,
         },
         serial: 0,
         region: PhantomData,
@@ -209,8 +213,8 @@ impl Payload for Checked<'_> {
                 for mut data in all.iter().map(data) {
                     match self {
                         Self::AllEntries(_) => {}
-                        _ if data.len == 0 => continue,
-                        Self::Results(_) => data.len = 8,
+                        _ if data.byte_count == 0 => continue,
+                        Self::Results(_) => data.byte_count = 8,
                         _ => {}
                     }
                     put(Segment::new(data.encode()));
@@ -218,14 +222,14 @@ impl Payload for Checked<'_> {
             }
             Self::InlineEntries(all, len) => {
                 let at = |entry: &ibv_sge| core::ptr::with_exposed_provenance(entry.addr as usize);
-                payload::pack(
+                pack(
                     len,
                     all.iter().map(|it| bytes(at(it), it.length as usize)),
                     put,
                 );
             }
             Self::InlineBuffers(all, len) => {
-                payload::pack(
+                pack(
                     len,
                     all.iter().map(|it| bytes(it.addr.cast(), it.length)),
                     put,
@@ -248,6 +252,6 @@ impl Payload for Bytes<'_> {
 
     #[inline(always)]
     fn encode(self, put: impl FnMut(Segment)) {
-        crate::Inline(self.0).encode(put);
+        crate::queue::payload::Inline(self.0).encode(put);
     }
 }

@@ -3,10 +3,10 @@
 //! libmlx5 finds an entry's QP through the context, whichever CQ holds the entry. So a copy in a CQ
 //! that no NIC writes gives the same completion, and frees the same request.
 
-use crate::CompletionRing;
 use crate::ibv_compat::objects::context;
+use crate::ibv_compat::objects::entry::Entry;
 use crate::ibv_compat::stock::{call, cq_ring};
-use crate::queue::completion::verbs_rules::Entry;
+use crate::queue::cq::ring::CompletionRing;
 use crate::verbs::error::Error;
 use crate::verbs::handle::{Handle, api};
 use crate::verbs::sys::*;

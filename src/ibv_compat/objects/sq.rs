@@ -9,9 +9,9 @@ use crate::ibv_compat::objects::doorbell::Register;
 use crate::ibv_compat::objects::request::{self, Checked, OPCODES, list, with_head};
 use crate::mlx5::wqe::{self, Control, flag};
 use crate::queue::payload::Payload;
-use crate::queue::send::unchecked::{Head, UncheckedQueue};
+use crate::region::registration::RemoteKey;
+use crate::untyped::verbs_queue::{Head, KeyChange, VerbsQueue};
 use crate::verbs::sys::*;
-use crate::{Binding, RemoteKey};
 
 /// What a QP's send queue allows, in the forms that a post needs.
 pub(crate) struct Rules {
@@ -35,11 +35,11 @@ impl Rules {
         let flags_of = |verbs: usize| {
             let bit = |theirs, ours| if verbs as u32 & theirs != 0 { ours } else { 0 };
             let flags = bit(IBV_SEND_FENCE, flag::FENCE)
-                | bit(IBV_SEND_SIGNALED, flag::SIGNAL)
-                | bit(IBV_SEND_SOLICITED, flag::SOLICIT)
-                | (u8::from(signal_all) * flag::SIGNAL);
+                | bit(IBV_SEND_SIGNALED, flag::CQ_UPDATE)
+                | bit(IBV_SEND_SOLICITED, flag::SOLICITED)
+                | (u8::from(signal_all) * flag::CQ_UPDATE);
             let control = Control {
-                flags,
+                fm_ce_se: flags,
                 ..Control::default()
             };
             Segment::new(control.encode())
@@ -97,7 +97,7 @@ impl Draft {
 }
 
 pub(crate) struct Sq {
-    pub queue: UncheckedQueue,
+    pub queue: VerbsQueue,
     pub rules: Rules,
     pub fast_paths: [FastPath; 16],
     pub draft: Draft,
@@ -130,16 +130,11 @@ impl Sq {
         pushed.map_or_else(errno_of_post, |()| 0)
     }
 
-    pub fn change_key(
-        &mut self,
-        id: u64,
-        verbs_flags: u32,
-        change: Result<Binding<'_>, RemoteKey>,
-    ) -> c_int {
+    pub fn change_key(&mut self, id: u64, verbs_flags: u32, change: KeyChange<'_>) -> c_int {
         if self.rules.transport == IBV_QPT_UD {
             return libc::EINVAL;
         }
-        let flags = Control::decode(self.rules.flags(verbs_flags).words()).flags;
+        let flags = Control::decode(self.rules.flags(verbs_flags).words()).fm_ce_se;
         let pushed = (self.queue).push_key_change(self.register.doorbell(), (id, flags), change);
         pushed.map_or_else(errno_of_post, |()| 0)
     }
@@ -169,12 +164,12 @@ impl Sq {
             match verb {
                 IBV_WR_LOCAL_INV if connected => {
                     let key = RemoteKey(request.__bindgen_anon_1.invalidate_rkey);
-                    self.change_key(id, flags, Err(key))
+                    self.change_key(id, flags, KeyChange::Invalidate(key))
                 }
                 IBV_WR_BIND_MW if connected => {
                     let bind = &request.__bindgen_anon_2.bind_mw;
                     let binding = request::binding(bind.mw, bind.rkey, &bind.bind_info)?;
-                    self.change_key(id, flags, Ok(binding))
+                    self.change_key(id, flags, KeyChange::Bind(binding))
                 }
                 _ => {
                     let entries = list(request.sg_list, count);

@@ -4,11 +4,12 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use crate::SharedReceiveQueue;
 use crate::ibv_compat::libmlx5_layout::srq_padding;
 use crate::ibv_compat::objects::context;
+use crate::ibv_compat::objects::listing::Listing;
 use crate::ibv_compat::objects::work_queue::WorkQueue;
-use crate::queue::completion::verbs_rules::Listing;
+use crate::queue::ledger::Position;
+use crate::queue::srq::{SharedReceiveQueue, entry_of, free_word, retire};
 use crate::verbs::sys::*;
 
 pub(crate) struct Srq {
@@ -97,5 +98,47 @@ impl Srq {
                 receives.tell_libmlx5();
             }
         });
+    }
+}
+
+impl SharedReceiveQueue<'_> {
+    /// The entry that the next post fills.
+    pub(crate) fn next_entry(&self) -> u32 {
+        entry_of(self.ledger, self.posted as u32)
+    }
+
+    /// Keeps the last `count` entries of a new ring with `several_cqs` out of use, until
+    /// [`repost`](Self::repost) brings them in. The others must exceed the depth.
+    pub(crate) fn set_aside(&mut self, count: u32) {
+        let entries = self.wqes.mask + 1;
+        for entry in entries - count..entries {
+            self.ledger.slot(entry).state.store(0, Relaxed);
+            let lap_before = (self.posted as u32 + entry).wrapping_sub(entries);
+            (self.list().word(lap_before)).store(free_word(lap_before, entry), Relaxed);
+        }
+        // A retired entry then serves a post that is `count` less than a lap ahead.
+        (self.ledger).retire(Position(self.posted.wrapping_sub(count.into())));
+        self.kept_back -= count;
+    }
+
+    /// Posts a copy of the receive in `entry`, which goes out of use. `stand_in` is freed for it.
+    ///
+    /// # Safety
+    /// The caller polled a CQE for `entry`, which has not been retired. `stand_in` is that entry, or
+    /// one that is out of use.
+    pub(crate) unsafe fn repost(&mut self, entry: u32, stand_in: u32) {
+        let slot = self.ledger.slot(entry);
+        let (id, from) = (slot.id.load(Relaxed), self.wqes.entry(entry));
+        slot.state.store(0, Relaxed);
+        // SAFETY: the ledger is a shared queue's. Retiring makes room, as soon as pollers that had an
+        // earlier turn have finished. The freed entry is the last in line, so the lists differ.
+        unsafe {
+            retire(self.ledger, stand_in);
+            while !self.list().has_room(self.posted) {
+                std::thread::yield_now();
+            }
+            (self.claim_next(id)).copy_from_nonoverlapping(from.add(1), self.max_slices() as usize);
+        }
+        self.publish();
     }
 }

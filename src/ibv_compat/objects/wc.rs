@@ -2,21 +2,24 @@
 
 use crate::arch::usually;
 use crate::ibv_compat::errors::complain;
+use crate::mlx5::MASK_24;
+use crate::mlx5::cqe::{self, Tail};
+use crate::mlx5::syndrome::Status;
 use crate::mlx5::wqe::opcode as wqe;
-use crate::mlx5::{MASK_24, cqe};
+use crate::queue::cq::completion::Completion;
+use crate::queue::cq::outcome::{CompletionError, Outcome};
 use crate::verbs::sys::*;
-use crate::{Completion, CompletionError, Outcome, Status};
 
 /// The verbs opcode and flags of each WQE opcode.
 static SENT: [[u32; 2]; 256] = {
     let mut table = [[IBV_WC_SEND, 0]; 256];
-    table[wqe::SEND_IMMEDIATE as usize][1] = IBV_WC_WITH_IMM;
-    table[wqe::WRITE as usize][0] = IBV_WC_RDMA_WRITE;
-    table[wqe::WRITE_IMMEDIATE as usize] = [IBV_WC_RDMA_WRITE, IBV_WC_WITH_IMM];
-    table[wqe::READ as usize][0] = IBV_WC_RDMA_READ;
-    table[wqe::COMPARE_SWAP as usize][0] = IBV_WC_COMP_SWAP;
-    table[wqe::FETCH_ADD as usize][0] = IBV_WC_FETCH_ADD;
-    table[wqe::INVALIDATE as usize][0] = IBV_WC_LOCAL_INV;
+    table[wqe::SEND_IMM as usize][1] = IBV_WC_WITH_IMM;
+    table[wqe::RDMA_WRITE as usize][0] = IBV_WC_RDMA_WRITE;
+    table[wqe::RDMA_WRITE_IMM as usize] = [IBV_WC_RDMA_WRITE, IBV_WC_WITH_IMM];
+    table[wqe::RDMA_READ as usize][0] = IBV_WC_RDMA_READ;
+    table[wqe::ATOMIC_CS as usize][0] = IBV_WC_COMP_SWAP;
+    table[wqe::ATOMIC_FA as usize][0] = IBV_WC_FETCH_ADD;
+    table[wqe::LOCAL_INVAL as usize][0] = IBV_WC_LOCAL_INV;
     table[wqe::UMR as usize][0] = IBV_WC_BIND_MW;
     table
 };
@@ -27,7 +30,7 @@ static SENT: [[u32; 2]; 256] = {
 /// `out` is writable. It need not be initialised.
 #[inline(always)]
 pub(crate) unsafe fn succeed(out: *mut ibv_wc, done: &Completion) {
-    let bytes = u32::from_be_bytes(done.byte_count);
+    let bytes = u32::from_be_bytes(done.byte_cnt);
     // SAFETY: `out` is writable, and no field is read before it is written.
     unsafe {
         ((*out).wr_id, (*out).status) = (done.id(), IBV_WC_SUCCESS);
@@ -35,17 +38,17 @@ pub(crate) unsafe fn succeed(out: *mut ibv_wc, done: &Completion) {
         if !done.is_receive() {
             let opcode = done.tail.wqe_opcode();
             [(*out).opcode, (*out).wc_flags] = SENT[usize::from(opcode)];
-            if !usually(opcode < wqe::READ) && opcode <= wqe::FETCH_ADD {
-                (*out).byte_len = if opcode == wqe::READ { bytes } else { 8 };
+            if !usually(opcode < wqe::RDMA_READ) && opcode <= wqe::ATOMIC_FA {
+                (*out).byte_len = if opcode == wqe::RDMA_READ { bytes } else { 8 };
             }
             return;
         }
-        let (source, value) = (u32::from_be_bytes(done.source), done.immediate);
+        let (source, value) = (u32::from_be_bytes(done.flags_rqpn), done.imm_inval_pkey);
         (*out).byte_len = bytes;
         (*out).src_qp = source & MASK_24;
         (*out).sl = (source >> 24) as u8 & 0xf;
-        (*out).slid = u16::from_be_bytes(done.source_lid);
-        (*out).dlid_path_bits = done.path_bits & 0x7f;
+        (*out).slid = u16::from_be_bytes(done.slid);
+        (*out).dlid_path_bits = done.ml_path & 0x7f;
         (*out).pkey_index = u32::from_be_bytes(value) as u16;
         (*out).opcode = IBV_WC_RECV;
         (*out).wc_flags = u32::from(source >> 28 & 3 != 0) * IBV_WC_GRH;
@@ -55,7 +58,7 @@ pub(crate) unsafe fn succeed(out: *mut ibv_wc, done: &Completion) {
         } else if done.immediate().is_some() {
             (*out).__bindgen_anon_1.imm_data = u32::from_ne_bytes(value);
             (*out).wc_flags |= IBV_WC_WITH_IMM;
-            if done.tail.opcode() == cqe::opcode::WRITE_IMMEDIATE {
+            if done.tail.opcode() == cqe::opcode::RESP_WR_IMM {
                 (*out).opcode = IBV_WC_RECV_RDMA_WITH_IMM;
             }
         }
@@ -181,7 +184,7 @@ impl Current {
     pub fn decode(&self) -> ibv_wc {
         self.success().map_or(self.other, |done| {
             let mut out = ibv_wc {
-                byte_len: u32::from_be_bytes(done.byte_count),
+                byte_len: u32::from_be_bytes(done.byte_cnt),
                 ..Default::default()
             };
             // SAFETY: `out` is ours.
@@ -217,7 +220,7 @@ impl Current {
             (*last, self.kind) = (done, Kind::Received);
         } else {
             (last.timestamp, last.tail) = (done.timestamp, done.tail);
-            (last.byte_count, self.kind) = (done.byte_count, Kind::Sent);
+            (last.byte_cnt, self.kind) = (done.byte_cnt, Kind::Sent);
         }
         // SAFETY: the caller gives a live CQ.
         unsafe { ((*cq).wr_id, (*cq).status) = (done.id(), IBV_WC_SUCCESS) };
@@ -248,5 +251,24 @@ impl Current {
         (self.kind, self.other) = (Kind::Other, theirs);
         // SAFETY: the CQ is live.
         unsafe { ((*cq).wr_id, (*cq).status) = (theirs.wr_id, theirs.status) };
+    }
+}
+
+impl Completion {
+    const BLANK: Self = Self {
+        id: 0,
+        timestamp: [0; 8],
+        tail: Tail::vacant(0),
+        byte_cnt: [0; 4],
+        imm_inval_pkey: [0; 4],
+        flags_rqpn: [0; 4],
+        slid: [0; 2],
+        ml_path: 0,
+        received: false,
+    };
+
+    #[inline(always)]
+    fn of_side(self, received: bool) -> Self {
+        Self { received, ..self }
     }
 }

@@ -2,13 +2,14 @@
 
 use core::num::NonZeroU32;
 
-use crate::PostError;
-use crate::queue::ledger::{Audience, Ledger, Position};
+use crate::error::PostError;
+use crate::queue::ledger::{Ledger, Position, SignalledFor};
 
 /// Which requests are signalled although the caller did not ask.
 ///
 /// Ring space comes back only with a completion, so a ring full of unsignalled work would stall.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[doc(alias = "sq_sig_all")]
 #[non_exhaustive]
 pub enum Signalling {
     /// About one in each half ring. These free space, and are not reported unless they fail.
@@ -21,16 +22,16 @@ pub enum Signalling {
     Manual,
 }
 
-pub(super) struct Credits {
-    ring_blocks: u32,
+pub(crate) struct Credits {
+    pub ring_blocks: u32,
     depth: u32,
     /// The longest unsignalled run that is sure to leave room for a request that can be signalled.
-    quiet_blocks: u32,
+    pub quiet_blocks: u32,
     quiet_requests: u32,
     pub ready: bool,
     signalling: Signalling,
     /// The poller's position when last read. Reading it costs a cache miss if it is another thread.
-    retired: Position,
+    pub retired: Position,
     /// The end of the last request known to be signalled. The fast path does not report its own.
     pub last_signal: Position,
     period_start: Position,
@@ -63,40 +64,13 @@ impl Credits {
         self.period_start = head;
     }
 
-    #[cfg(feature = "ibv-compat")]
-    pub fn catch_up(&mut self, ledger: Ledger) {
-        self.retired = ledger.retired();
-    }
-
     /// Free blocks and free requests.
     #[inline(always)]
-    fn free(&self, head: Position) -> (u32, u32) {
+    pub fn free(&self, head: Position) -> (u32, u32) {
         (
             self.ring_blocks - head.entries_since(self.retired),
             self.depth - head.requests_since(self.retired),
         )
-    }
-
-    /// How many one-block requests fit, up to `wanted`.
-    #[inline]
-    pub fn room(&mut self, ledger: Ledger, head: Position, wanted: u32) -> Result<u32, PostError> {
-        if !self.ready {
-            return Err(PostError::NotReady);
-        }
-        let fitting = |(blocks, requests): (u32, u32)| blocks.min(requests).min(wanted);
-        if fitting(self.free(head)) < wanted {
-            self.retired = ledger.retired();
-        }
-        match fitting(self.free(head)) {
-            0 => Err(PostError::Full),
-            count => Ok(count),
-        }
-    }
-
-    /// The most blocks that are sure to come free without another signal.
-    #[cfg(feature = "capi")]
-    pub fn largest_request(&self) -> u32 {
-        self.ring_blocks - self.quiet_blocks
     }
 
     /// Finds room for a request of `blocks`.
@@ -122,28 +96,28 @@ impl Credits {
         ledger: Ledger,
         head: Position,
         blocks: u32,
-        asked: Option<Audience>,
-    ) -> Result<Option<Audience>, PostError> {
+        asked: Option<SignalledFor>,
+    ) -> Result<Option<SignalledFor>, PostError> {
         self.fit(ledger, head, blocks)?;
         let end = head.after(blocks);
-        let mut audience = asked;
-        if asked == Some(Audience::Drain) {
+        let mut signalled_for = asked;
+        if asked == Some(SignalledFor::Drain) {
             self.period_start = end;
         } else if let Signalling::Every(period) = self.signalling
             && end.requests_since(self.period_start) >= period.get()
         {
             self.period_start = end;
-            audience = Some(Audience::Caller);
+            signalled_for = Some(SignalledFor::Caller);
         }
         let overdue = end.entries_since(self.last_signal) > self.quiet_blocks
             || end.requests_since(self.last_signal) > self.quiet_requests;
         if overdue && self.signalling != Signalling::Manual {
-            audience = audience.or(Some(Audience::Queue));
+            signalled_for = signalled_for.or(Some(SignalledFor::Queue));
         }
-        if audience.is_some() {
+        if signalled_for.is_some() {
             self.last_signal = end;
         }
-        Ok(audience)
+        Ok(signalled_for)
     }
 
     /// Notes that the request that ends at `end` is signalled and reported.

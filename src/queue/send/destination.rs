@@ -3,10 +3,11 @@
 use core::fmt;
 
 use crate::arch::Segment;
-use crate::mlx5::wqe::{self, ADDRESS_VECTOR_BYTES};
+use crate::mlx5::wqe::{ADDRESS_VECTOR_BYTES, av};
 
 /// Where a datagram goes, ready to be copied into requests.
 #[derive(Clone, Copy)]
+#[doc(alias("ibv_ah", "ah", "remote_qpn", "remote_qkey"))]
 pub struct Destination {
     pub(crate) segments: [Segment; 3],
 }
@@ -15,9 +16,18 @@ impl Destination {
     /// Joins an address handle's vector (`*mlx5dv_ah::av`) with a QP's number and queue key.
     #[inline]
     pub fn new(address_vector: [u8; ADDRESS_VECTOR_BYTES], qp_number: u32, queue_key: u32) -> Self {
+        Self::with_key(address_vector, qp_number, av::qkey(queue_key))
+    }
+
+    #[inline]
+    pub(crate) fn with_key(
+        address_vector: [u8; ADDRESS_VECTOR_BYTES],
+        number: u32,
+        key: u64,
+    ) -> Self {
         // SAFETY: both types are 48 bytes of which any pattern is valid.
         let [first, second, third]: [Segment; 3] = unsafe { core::mem::transmute(address_vector) };
-        let first = Segment::new(wqe::address_datagram(first.words(), qp_number, queue_key));
+        let first = Segment::new(av::complete(first.words(), key, number));
         Self {
             segments: [first, second, third],
         }
@@ -30,21 +40,24 @@ impl Destination {
     #[must_use]
     pub fn with_mtu(mut self, bytes: u32) -> Self {
         let [key, path] = self.segments[0].words();
-        self.segments[0] = Segment::new([u64::from(!bytes) << 32 | u64::from(key as u32), path]);
+        self.segments[0] = Segment::new([
+            u64::from(!bytes) << av::RESERVED_AT | key & !av::RESERVED,
+            path,
+        ]);
         self
     }
 
     #[inline(always)]
-    pub(super) fn mtu(&self) -> u32 {
-        !((self.segments[0].words()[0] >> 32) as u32)
+    pub(crate) fn mtu(&self) -> u32 {
+        !((self.segments[0].words()[0] >> av::RESERVED_AT) as u32)
     }
 
     /// The address vector as the NIC reads it.
     #[inline(always)]
-    pub(super) fn vector(&self) -> [Segment; 3] {
+    pub(crate) fn vector(&self) -> [Segment; 3] {
         let [first, second, third] = self.segments;
         [
-            first.and(Segment::new([u32::MAX.into(), u64::MAX])),
+            first.and(Segment::new([!av::RESERVED, u64::MAX])),
             second,
             third,
         ]
@@ -53,7 +66,7 @@ impl Destination {
 
 impl fmt::Debug for Destination {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let qp_number = u32::from_be(self.segments[0].words()[1] as u32) & crate::mlx5::MASK_24;
+        let qp_number = av::dqp_dct(self.segments[0].words());
         write!(f, "Destination(QP {qp_number:#x})")
     }
 }

@@ -1,14 +1,14 @@
 //! Writes one request into the send ring, whatever the transport.
 
-use super::op::{Limits, Operands};
 use crate::arch::Segment;
 use crate::mlx5::wqe::{self, Control, flag};
-use crate::queue::ledger::{Audience, Ledger, Position, Slot, Wqes};
+use crate::queue::ledger::{Ledger, Position, SignalledFor, Slot, Wqes};
 use crate::queue::payload::{Direction, Payload};
+use crate::queue::send::op::{Limits, Operands};
 
 /// One request, as the builder leaves it.
 #[derive(Clone, Copy)]
-pub(super) struct Work<O, P> {
+pub(crate) struct Work<O, P> {
     pub operands: O,
     pub payload: P,
     pub opcode: u8,
@@ -38,15 +38,15 @@ impl<O: Operands, P: Payload> Work<O, P> {
     /// Whether the NIC may want to put the result in a CQE that nobody has asked for.
     #[inline(always)]
     pub fn needs_unasked_cqe(&self, limits: &Limits) -> bool {
-        O::DIRECTION == Direction::In && self.flags & flag::SIGNAL == 0 && limits.results_in_cqe
+        O::DIRECTION == Direction::In && self.flags & flag::CQ_UPDATE == 0 && limits.results_in_cqe
     }
 }
 
 /// A place in the ring, in each form that writing there needs.
 ///
-/// Within a [stretch](Encoder::stretch), each form moves on by one addition.
+/// Within a [run](Encoder::run_to_wrap), each form moves on by one addition.
 #[derive(Clone, Copy)]
-pub(super) struct Cursor {
+pub(crate) struct Cursor {
     pub position: Position,
     /// The slot's offset in bytes. The block's is a multiple of it, which addressing gets for free.
     offset: usize,
@@ -55,7 +55,7 @@ pub(super) struct Cursor {
 }
 
 impl Cursor {
-    /// The place after a request that does not pass the end of the stretch. If it reaches that end,
+    /// The place after a request that does not pass the end of the run. If it reaches that end,
     /// only the position is true.
     #[inline(always)]
     pub fn after(self, blocks: u32) -> Self {
@@ -69,14 +69,14 @@ impl Cursor {
 
 /// Whether a request may pass the end of the ring.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Wrap {
+pub(crate) enum Wrap {
     Never,
     Maybe,
 }
 
 /// The fixed facts that writing a WQE needs. A batch copies them, to keep them in registers.
 #[derive(Clone, Copy)]
-pub(super) struct Encoder {
+pub(crate) struct Encoder {
     pub wqes: Wqes,
     pub ledger: Ledger,
     pub control_qp: Segment,
@@ -94,8 +94,10 @@ impl Encoder {
     }
 
     /// The blocks from `position` until the ring wraps or the index's low byte does.
+    ///
+    /// At index 0x1fd that is 3: from 0x200 on, adding to the big-endian index would need a carry.
     #[inline(always)]
-    pub fn stretch(self, position: Position) -> u32 {
+    pub fn run_to_wrap(self, position: Position) -> u32 {
         (!position.index() & self.wqes.mask & 0xff) + 1
     }
 
@@ -122,17 +124,17 @@ impl Encoder {
         wrap: Wrap,
         work: Work<O, P>,
         payload_segments: u32,
-        audience: Audience,
+        signalled_for: SignalledFor,
     ) -> Cursor {
         let blocks = Work::<O, P>::blocks(payload_segments);
         // SAFETY: a true cursor is within the ring, and so within its ledger.
-        unsafe { &*self.slot(at) }.record(work.id, at.position.after(blocks), audience);
+        unsafe { &*self.slot(at) }.record(work.id, at.position.after(blocks), signalled_for);
 
         let control = Control {
             opcode: work.opcode,
-            segments: 1 + O::SEGMENTS + payload_segments,
-            flags: work.flags,
-            immediate: work.immediate,
+            ds: 1 + O::SEGMENTS + payload_segments,
+            fm_ce_se: work.flags,
+            imm: work.immediate,
         };
         let mut written = 0;
         let mut put = |segment| {
@@ -151,6 +153,17 @@ impl Encoder {
             work.payload.encode(&mut put);
         }
         at.after(blocks)
+    }
+
+    /// Changes the control segment of the request at `start`.
+    ///
+    /// # Safety
+    /// The NIC has not been told of that request.
+    #[inline(always)]
+    pub unsafe fn patch_control(self, start: Position, patch: impl FnOnce(Segment) -> Segment) {
+        let control = self.block(self.cursor(start));
+        // SAFETY: the block is in the ring, and the NIC is not reading it.
+        unsafe { control.write(patch(control.read())) };
     }
 
     #[inline(always)]

@@ -1,60 +1,53 @@
-//! The operations that a [`Request`](crate::Request) can be. They appear only in its type.
+//! Each operation's own segments, and what it checks.
 
-use super::{AtomicOrder, Destination};
 use crate::arch::{self, Segment};
+use crate::error::PostError;
 use crate::mlx5::wqe;
 use crate::queue::payload::{Direction, Estimate, PayloadLimits};
-use crate::{Access, PostError, RemoteAddress};
+use crate::queue::send::destination::Destination;
+use crate::queue::send::ring::AtomicOrder;
+use crate::region::registration::Access;
+use crate::region::remote::RemoteAddress;
 
-#[cfg(feature = "ethernet")]
-pub use super::ethernet::SendFrame;
-#[cfg(any(feature = "dc", feature = "xrc"))]
-pub use super::routed::To;
-pub use super::window::{Bind, Invalidate, SendInvalidate};
-pub(super) use private::{Limits, Operands};
+/// What one queue allows in a request.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub payload: PayloadLimits,
+    pub message: u32,
+    pub atomics: Option<AtomicOrder>,
+    pub results_in_cqe: bool,
+    pub windows: bool,
+}
 
-mod private {
-    use super::*;
+/// The segments between an operation's control segment and its payload. Unnameable outside the
+/// crate, which seals [`Op`].
+pub trait Operands: Copy {
+    const SEGMENTS: u32;
+    const DIRECTION: Direction = Direction::Out;
+    /// Whether the next request needs a fence.
+    const CHANGES_KEY: bool = false;
+    const INVALIDATES: bool = false;
 
-    /// What one queue allows in a request.
-    #[derive(Clone, Copy)]
-    pub struct Limits {
-        pub payload: PayloadLimits,
-        pub message: u32,
-        pub atomics: Option<AtomicOrder>,
-        pub results_in_cqe: bool,
-        pub windows: bool,
+    /// More bits of the control segment.
+    #[inline(always)]
+    fn control(&self) -> Segment {
+        Segment::new([0, 0])
     }
 
-    /// The segments between an operation's control segment and its payload.
-    pub trait Operands: Copy {
-        const SEGMENTS: u32;
-        const DIRECTION: Direction = Direction::Out;
-        /// Whether the next request needs a fence.
-        const CHANGES_KEY: bool = false;
-        const INVALIDATES: bool = false;
-
-        /// More bits of the control segment.
-        #[inline(always)]
-        fn control(&self) -> Segment {
-            Segment::new([0, 0])
-        }
-
-        /// A quick test that implies `check`.
-        #[inline(always)]
-        fn admits(&self, size: Estimate, _: &Limits) -> bool {
-            size.is_usual()
-        }
-
-        /// Says why a payload of `bytes`, within the queue's message limit, cannot be posted.
-        #[inline(always)]
-        fn check(&self, _bytes: u32, _: &Limits) -> Result<(), PostError> {
-            Ok(())
-        }
-
-        /// Yields `SEGMENTS` segments.
-        fn encode(&self, put: impl FnMut(Segment));
+    /// A quick test that implies `check`.
+    #[inline(always)]
+    fn admits(&self, size: Estimate, _: &Limits) -> bool {
+        size.is_usual()
     }
+
+    /// Says why a payload of `bytes`, within the queue's message limit, cannot be posted.
+    #[inline(always)]
+    fn check(&self, _bytes: u32, _: &Limits) -> Result<(), PostError> {
+        Ok(())
+    }
+
+    /// Yields `SEGMENTS` segments.
+    fn encode(&self, put: impl FnMut(Segment));
 }
 
 /// Any operation.
@@ -70,39 +63,39 @@ impl Message for Write {}
 
 /// A SEND to the connected peer.
 #[derive(Clone, Copy, Debug)]
-pub struct Send(pub(super) ());
+pub struct Send(pub(crate) ());
 
 /// A datagram.
 #[derive(Clone, Copy, Debug)]
-pub struct SendTo<'d>(pub(super) &'d Destination);
+pub struct SendTo<'d>(pub(crate) &'d Destination);
 
 /// An RDMA WRITE.
 #[derive(Clone, Copy, Debug)]
-pub struct Write(pub(super) RemoteAddress);
+pub struct Write(pub(crate) RemoteAddress);
 
 /// An RDMA READ.
 #[derive(Clone, Copy, Debug)]
-pub struct Read(pub(super) RemoteAddress);
+pub struct Read(pub(crate) RemoteAddress);
 
 /// A compare-and-swap or a fetch-and-add.
 #[derive(Clone, Copy, Debug)]
 pub struct Atomic {
-    pub(super) target: RemoteAddress,
-    pub(super) swap_or_add: u64,
-    pub(super) compare: u64,
+    pub(crate) target: RemoteAddress,
+    pub(crate) swap_add: u64,
+    pub(crate) compare: u64,
 }
 
 impl Atomic {
     #[inline(always)]
-    pub(super) fn fetch_add(target: RemoteAddress, addend: u64) -> Self {
+    pub(crate) fn fetch_add(target: RemoteAddress, addend: u64) -> Self {
         Self::compare_swap(target, 0, addend)
     }
 
     #[inline(always)]
-    pub(super) fn compare_swap(target: RemoteAddress, compare: u64, swap_or_add: u64) -> Self {
+    pub(crate) fn compare_swap(target: RemoteAddress, compare: u64, swap_add: u64) -> Self {
         Self {
             target,
-            swap_or_add,
+            swap_add,
             compare,
         }
     }
@@ -110,7 +103,7 @@ impl Atomic {
 
 /// A request that does nothing.
 #[derive(Clone, Copy, Debug)]
-pub struct Nop(pub(super) ());
+pub struct Nop(pub(crate) ());
 
 impl Operands for Send {
     const SEGMENTS: u32 = 0;
@@ -152,44 +145,33 @@ impl Operands for SendTo<'_> {
     }
 }
 
-impl Operands for Write {
-    const SEGMENTS: u32 = 1;
+/// A WRITE and a READ have the same segment, and differ in the right that they need.
+macro_rules! has_remote_address {
+    ($operation:ident, $direction:expr, $right:expr) => {
+        impl Operands for $operation {
+            const SEGMENTS: u32 = 1;
+            const DIRECTION: Direction = $direction;
 
-    #[inline(always)]
-    fn admits(&self, size: Estimate, _: &Limits) -> bool {
-        arch::usually(self.0.allows(Access::REMOTE_WRITE)) && size.at_most(self.0.remaining)
-    }
+            #[inline(always)]
+            fn admits(&self, size: Estimate, _: &Limits) -> bool {
+                arch::usually(self.0.allows($right)) && size.at_most(self.0.remaining)
+            }
 
-    #[inline(always)]
-    fn check(&self, bytes: u32, _: &Limits) -> Result<(), PostError> {
-        self.0.check(Access::REMOTE_WRITE, bytes)
-    }
+            #[inline(always)]
+            fn check(&self, bytes: u32, _: &Limits) -> Result<(), PostError> {
+                self.0.check($right, bytes)
+            }
 
-    #[inline(always)]
-    fn encode(&self, mut put: impl FnMut(Segment)) {
-        put(self.0.segment);
-    }
+            #[inline(always)]
+            fn encode(&self, mut put: impl FnMut(Segment)) {
+                put(self.0.segment);
+            }
+        }
+    };
 }
 
-impl Operands for Read {
-    const SEGMENTS: u32 = 1;
-    const DIRECTION: Direction = Direction::In;
-
-    #[inline(always)]
-    fn admits(&self, size: Estimate, _: &Limits) -> bool {
-        arch::usually(self.0.allows(Access::REMOTE_READ)) && size.at_most(self.0.remaining)
-    }
-
-    #[inline(always)]
-    fn check(&self, bytes: u32, _: &Limits) -> Result<(), PostError> {
-        self.0.check(Access::REMOTE_READ, bytes)
-    }
-
-    #[inline(always)]
-    fn encode(&self, mut put: impl FnMut(Segment)) {
-        put(self.0.segment);
-    }
-}
+has_remote_address!(Write, Direction::Out, Access::REMOTE_WRITE);
+has_remote_address!(Read, Direction::In, Access::REMOTE_READ);
 
 impl Operands for Atomic {
     const SEGMENTS: u32 = 2;
@@ -223,6 +205,6 @@ impl Operands for Atomic {
     #[inline(always)]
     fn encode(&self, mut put: impl FnMut(Segment)) {
         put(self.target.segment);
-        put(Segment::new(wqe::atomic(self.swap_or_add, self.compare)));
+        put(Segment::new(wqe::atomic(self.swap_add, self.compare)));
     }
 }

@@ -1,82 +1,81 @@
 //! A send ring's state: admitting requests to it, and ringing for them.
 
+use core::ptr::NonNull;
 use core::sync::atomic::Ordering::Relaxed;
 
-use super::SendRing;
-use super::credits::{Credits, Signalling};
-use super::encoder::{Encoder, Work, Wrap};
-use super::op::{self, Limits, Operands};
-use super::window::{Posted, Warden};
+use crate::arch::simd::Simd;
 use crate::arch::{self, Segment};
-use crate::error::{aligned, geometry};
+use crate::error::{AttachError, PostError, aligned, ensure_geometry};
 use crate::mlx5::wqe::{self, Control, flag, opcode};
 use crate::mlx5::{producer_record, umr};
-use crate::queue::doorbell::{Half, Lock};
-use crate::queue::ledger::{Audience, Kind, Ledger, Position, Wqes};
-use crate::queue::payload::{Payload, PayloadLimits};
-use crate::queue::{check_qp_number, check_ring};
-use crate::{AttachError, Doorbell, Inline, PostError, Simd, Storage, Transport};
+use crate::queue::doorbell::{Doorbell, Half, Lock, Way};
+use crate::queue::geometry::{check_qp_number, check_ring};
+use crate::queue::ledger::{Kind, Ledger, Position, SignalledFor, Wqes};
+use crate::queue::payload::{Inline, Payload, PayloadLimits, WindowUse};
+use crate::queue::send::credits::{Credits, Signalling};
+use crate::queue::send::encoder::{Encoder, Work, Wrap};
+use crate::queue::send::op::{self, Limits, Operands};
+use crate::queue::send::ring::SendRing;
+use crate::storage::Storage;
 
-pub(in crate::queue) struct Poster {
-    pub(super) encoder: Encoder,
+pub(crate) struct Poster {
+    pub(crate) encoder: Encoder,
     /// The position after the last request pushed, rung or not.
     pub head: Position,
     /// Up to this index requests need no look at `credits`. Never before `head`, nor beyond its
-    /// [stretch](Encoder::stretch).
-    pub(super) stop: u32,
+    /// [run](Encoder::run_to_wrap).
+    pub(crate) stop: u32,
     record: *mut u32,
-    pub(super) limits: Limits,
-    pub(super) credits: Credits,
-    pub(super) simd: Simd,
+    pub(crate) limits: Limits,
+    pub(crate) credits: Credits,
+    pub(crate) simd: Simd,
     pub ledger: Ledger,
     pub qp_number: u32,
     /// What the caller last said. `credits` is ready if this is, and no fence is owed.
-    pub(super) ready: bool,
-    pub(super) fence_owed: bool,
-    pub(super) warden: Option<core::ptr::NonNull<dyn Warden>>,
+    pub(crate) ready: bool,
+    pub(crate) fence_owed: bool,
+    /// It outlives the poster, and may be used on whichever thread has that.
+    pub(crate) warden: Option<NonNull<dyn Warden>>,
+}
+
+/// The layer that allocates windows, and knows which still exist.
+pub(crate) trait Warden {
+    /// Runs `push`, which says where its request ends, unless the window has gone.
+    fn post(
+        &self,
+        window: WindowUse,
+        push: &mut dyn FnMut() -> Result<(Ledger, Position), PostError>,
+    ) -> Result<(), PostError>;
 }
 
 // SAFETY: the ring is tied to no thread, and the ledger is shared through atomics.
 unsafe impl Send for Poster {}
 
 impl Poster {
+    /// It takes the transport's facts as values, to be compiled once for all transports.
+    ///
     /// # Safety
-    /// As for `CompletionQueue::attach_send`, and the poster does not outlive `storage`'s borrow.
-    pub unsafe fn new<T: Transport>(
-        ring: &SendRing,
-        storage: &mut [Storage],
-    ) -> Result<Self, AttachError> {
-        // SAFETY: passed on to the caller.
-        unsafe {
-            Self::of_kind(
-                ring,
-                (T::DATAGRAM, T::RELIABLE, T::ADDRESS_SEGMENTS),
-                storage,
-            )
-        }
-    }
-
-    /// [`new`](Self::new), compiled once for all transports.
+    /// `ring` is true, and nothing else posts to it. It and `storage` outlive the poster.
     #[inline(never)]
-    unsafe fn of_kind(
+    pub unsafe fn new(
         ring: &SendRing,
         (datagram, reliable, address_segments): (bool, bool, u32),
         storage: &mut [Storage],
     ) -> Result<Self, AttachError> {
         check_qp_number(ring.qp_number)?;
-        geometry(
+        ensure_geometry(
             aligned(ring.buffer, wqe::BLOCK_BYTES),
             "a send ring must be non-null and aligned to 64 bytes",
         )?;
-        geometry(
+        ensure_geometry(
             ring.max_slices != 0,
             "a send queue must allow at least one slice in a request",
         )?;
-        geometry(
+        ensure_geometry(
             !datagram || (1..=wqe::MAX_MESSAGE).contains(&ring.mtu),
             "a datagram queue needs its port's MTU",
         )?;
-        // SAFETY: the caller vouches for the record.
+        // SAFETY: a true ring has a readable record.
         unsafe { check_ring(ring.blocks, ring.depth, ring.record, ring.first_index) }?;
 
         let header = 1 + address_segments + u32::from(!datagram) * op::Write::SEGMENTS;
@@ -92,7 +91,7 @@ impl Poster {
         let tail = (payload.slices.max(wqe::inline_segments(payload.inline)))
             .max(2 * u32::from(atomics.is_some()));
         let largest = wqe::blocks(header + tail).max(u32::from(windows) * umr::BIND_BLOCKS);
-        geometry(
+        ensure_geometry(
             largest <= ring.blocks,
             "a send ring must hold the largest request that its limits allow",
         )?;
@@ -142,32 +141,40 @@ impl Poster {
         unsafe { self.record.write_volatile(0) };
     }
 
-    pub(super) fn set_signalling(&mut self, signalling: Signalling) {
+    pub(crate) fn set_signalling(&mut self, signalling: Signalling) {
         (self.credits).set_signalling(signalling, self.ledger, self.head);
         self.stop = self.head.index();
     }
 
-    pub(super) fn set_ready(&mut self, ready: bool) {
+    pub(crate) fn set_ready(&mut self, ready: bool) {
         (self.ready, self.credits.ready) = (ready, ready && !self.fence_owed);
         self.stop = self.head.index();
+    }
+
+    /// Holds back every request until one is given the fence that must follow a UMR. The credits say
+    /// "not ready" meanwhile, so no fast path tests for it, and one that did not supply it would fail.
+    #[inline]
+    pub(crate) fn owe_fence(&mut self) {
+        self.fence_owed = true;
+        self.set_ready(self.ready);
     }
 
     /// Pushes what the fast path would not: it names the fault, or finds room, or signals.
     #[cold]
     #[inline(never)]
-    pub(super) fn push_slowly<O: Operands, P: Payload>(
+    pub(crate) fn push_slowly<O: Operands, P: Payload>(
         &mut self,
         &mut work: &mut Work<O, P>,
     ) -> Result<(), PostError> {
         let asked = if work.needs_unasked_cqe(&self.limits) {
-            Some(Audience::Queue)
+            Some(SignalledFor::Queue)
         } else {
-            (work.flags & flag::SIGNAL != 0).then_some(Audience::Caller)
+            (work.flags & flag::CQ_UPDATE != 0).then_some(SignalledFor::Caller)
         };
-        if let Some((binding, warden)) = work.payload.as_binding().zip(self.warden) {
-            let mut push = || (self.push_for(work, asked)).map(|()| Posted(self.ledger, self.head));
-            // SAFETY: `set_warden` requires it to outlive the queue.
-            return unsafe { warden.as_ref() }.post(binding, &mut push);
+        if let Some((window, warden)) = work.payload.window().zip(self.warden) {
+            let mut push = || (self.push_for(work, asked)).map(|()| (self.ledger, self.head));
+            // SAFETY: the warden outlives the poster.
+            return unsafe { warden.as_ref() }.post(window, &mut push);
         }
         self.push_for(work, asked)
     }
@@ -176,7 +183,7 @@ impl Poster {
     fn push_for<O: Operands, P: Payload>(
         &mut self,
         mut work: Work<O, P>,
-        asked: Option<Audience>,
+        asked: Option<SignalledFor>,
     ) -> Result<(), PostError> {
         let size = work.payload.measure(O::DIRECTION, &self.limits.payload)?;
         if size.bytes > self.limits.message.into() {
@@ -184,14 +191,14 @@ impl Poster {
         }
         work.operands.check(size.bytes as u32, &self.limits)?;
         let at = self.encoder.cursor(self.head);
-        let mut audience;
-        (work.flags, audience) =
+        let mut signalled_for;
+        (work.flags, signalled_for) =
             self.admit(Work::<O, P>::blocks(size.segments), work.flags, asked)?;
-        if O::INVALIDATES && audience == Audience::Caller {
-            audience = Audience::Invalidation;
+        if O::INVALIDATES && signalled_for == SignalledFor::Caller {
+            signalled_for = SignalledFor::Invalidation;
         }
         // SAFETY: `admit` found the blocks free, and the size was just measured.
-        unsafe { (self.encoder).write(at, Wrap::Maybe, work, size.segments, audience) };
+        unsafe { (self.encoder).write(at, Wrap::Maybe, work, size.segments, signalled_for) };
         if O::CHANGES_KEY {
             self.owe_fence();
         }
@@ -201,12 +208,12 @@ impl Poster {
     /// Moves past a request of `blocks`, which the caller then writes with the flags that this
     /// returns: its own, with any signal and fence that the queue needs.
     #[inline(never)]
-    pub(super) fn admit(
+    pub(crate) fn admit(
         &mut self,
         blocks: u32,
         mut flags: u8,
-        asked: Option<Audience>,
-    ) -> Result<(u8, Audience), PostError> {
+        asked: Option<SignalledFor>,
+    ) -> Result<(u8, SignalledFor), PostError> {
         self.credits.ready = self.ready;
         let admitted = self.credits.admit(self.ledger, self.head, blocks, asked);
         if self.fence_owed {
@@ -214,59 +221,55 @@ impl Poster {
             self.set_ready(self.ready);
             flags = flag::after_umr(flags);
         }
-        let audience = admitted?;
-        if audience.is_some() {
-            flags |= flag::SIGNAL;
+        let signalled_for = admitted?;
+        if signalled_for.is_some() {
+            flags |= flag::CQ_UPDATE;
         }
         self.advance(self.head.after(blocks));
-        Ok((flags, audience.unwrap_or(Audience::Caller)))
+        Ok((flags, signalled_for.unwrap_or(SignalledFor::Caller)))
     }
 
     /// Moves past a request that `credits` has admitted, and says how far the fast path may go.
     #[inline(always)]
-    pub(super) fn advance(&mut self, head: Position) {
-        let blocks = self.credits.budget(head).min(self.encoder.stretch(head));
+    pub(crate) fn advance(&mut self, head: Position) {
+        let blocks = self
+            .credits
+            .budget(head)
+            .min(self.encoder.run_to_wrap(head));
         (self.head, self.stop) = (head, head.index().wrapping_add(blocks));
     }
 
     /// Tells the poller and the doorbell record of everything up to `head`.
     #[inline(always)]
-    pub(super) fn publish(&self, ledger: Ledger, head: Position) {
+    pub(crate) fn publish(&self, ledger: Ledger, head: Position) {
         ledger.publish(head);
         // SAFETY: the record lives as long as the poster.
         unsafe { arch::publish(self.record, producer_record(head.index())) };
     }
 
-    /// Hands the NIC everything up to `head`. The last WQE starts at `last`, and goes by BlueFlame
-    /// if it is the only one since `start`.
+    /// Hands the NIC the requests from `start` to `head`, of which the last starts at `last`.
     #[inline(always)]
-    pub(super) fn ring(
-        &self,
-        encoder: Encoder,
-        doorbell: &Doorbell,
-        [start, last, head]: [Position; 3],
-    ) {
-        let blocks = head.entries_since(start);
-        if last != start {
-            // Several requests, which BlueFlame cannot carry.
-        } else if head == start.after(1) {
-            if arch::usually(doorbell.holds(1)) {
+    pub(crate) fn ring(&self, encoder: Encoder, doorbell: &Doorbell, positions: [Position; 3]) {
+        let [start, last, head] = positions;
+        match doorbell.way(positions) {
+            Way::CopyBlock => {
                 let block = encoder.read_block(start.index());
-                // SAFETY: the register holds a block.
-                return unsafe { self.ring_block(encoder.ledger, doorbell, head, block) };
+                // SAFETY: that is the doorbell's way.
+                unsafe { self.ring_block(encoder.ledger, doorbell, head, block) }
             }
-        } else if doorbell.holds(blocks) {
-            let block = move |offset| encoder.read_block(last.index().wrapping_add(offset));
-            return self.hand_over(
-                encoder.ledger,
-                doorbell,
-                head,
-                #[inline(always)]
-                // SAFETY: the register holds these blocks.
-                |half| unsafe { half.copy(blocks, block) },
-            );
+            Way::CopyBlocks(blocks) => {
+                let block = move |offset| encoder.read_block(last.index().wrapping_add(offset));
+                self.hand_over(
+                    encoder.ledger,
+                    doorbell,
+                    head,
+                    #[inline(always)]
+                    // SAFETY: that is the doorbell's way.
+                    |half| unsafe { half.copy(blocks, block) },
+                );
+            }
+            Way::Plain => self.ring_plainly(encoder, doorbell, last, head),
         }
-        self.ring_plainly(encoder, doorbell, last, head);
     }
 
     /// Publishes `head`, and lets `write` have the register's next half between its barriers.
@@ -288,7 +291,7 @@ impl Poster {
 
     /// As [`ring`](Self::ring), by one 8-byte store.
     #[inline(always)]
-    pub(super) fn ring_plainly(
+    pub(crate) fn ring_plainly(
         &self,
         encoder: Encoder,
         doorbell: &Doorbell,
@@ -312,33 +315,23 @@ impl Poster {
     /// Hands the NIC the one request before `head`, which is `block`, by BlueFlame.
     ///
     /// # Safety
-    /// The register holds a block.
+    /// The doorbell's [way](Doorbell::way) for the request is to copy one block.
     #[inline(always)]
-    pub(super) unsafe fn ring_block(
+    pub(crate) unsafe fn ring_block(
         &self,
         ledger: Ledger,
         doorbell: &Doorbell,
         head: Position,
         block: [Segment; 4],
     ) {
-        // SAFETY: passed on to the caller.
+        // SAFETY: the register holds a block, as its way showed.
         self.hand_over(ledger, doorbell, head, |half| unsafe {
             half.copy(1, |_| block)
         });
     }
 
-    /// Rings for all that is waiting, of which the last request starts at `last`.
-    #[cfg(any(feature = "capi", feature = "ibv-compat"))]
-    #[inline(never)]
-    pub(super) fn ring_from(&self, last: Position, doorbell: &Doorbell) {
-        let start = self.ledger.published();
-        if start != self.head {
-            self.ring(self.encoder, doorbell, [start, last, self.head]);
-        }
-    }
-
     /// Where the last request starts, found by following the slots from an earlier request.
-    pub(super) fn last_request(&self, mut from: Position) -> Position {
+    pub(crate) fn last_request(&self, mut from: Position) -> Position {
         while let Some(sent) = self.ledger.slot(from.index()).sent(from.index())
             && sent.end != self.head
         {
@@ -350,7 +343,7 @@ impl Poster {
     /// Rings for whatever has been pushed and not rung, when no batch remembers what that is.
     #[cold]
     #[inline(never)]
-    pub(super) fn ring_pending(&self, doorbell: &Doorbell) {
+    pub(crate) fn ring_pending(&self, doorbell: &Doorbell) {
         let start = self.ledger.published();
         if start != self.head {
             let positions = [start, self.last_request(start), self.head];
@@ -358,19 +351,19 @@ impl Poster {
         }
     }
 
-    pub(super) fn drain(&mut self, doorbell: &Doorbell) -> bool {
+    pub(crate) fn drain(&mut self, doorbell: &Doorbell) -> bool {
         let retired = self.ledger.retired();
         if retired == self.head {
             return true;
         }
         if self.credits.last_signal != self.head {
             let [control, ..] = self.encoder.read_block(self.last_request(retired).index());
-            if Control::decode(control.words()).flags & flag::SIGNAL != 0 {
+            if Control::decode(control.words()).fm_ce_se & flag::CQ_UPDATE != 0 {
                 self.credits.last_signal = self.head;
             } else {
                 let nop = Work::new(opcode::NOP, op::Nop(()), Inline(&[]));
                 // A full ring holds a signalled request, so a later call will find room.
-                let _full = self.push_for(nop, Some(Audience::Drain));
+                let _full = self.push_for(nop, Some(SignalledFor::Drain));
             }
         }
         self.ring_pending(doorbell);

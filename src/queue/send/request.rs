@@ -1,22 +1,117 @@
-//! The options of one send request.
+//! The builder of each operation, and the options of one request.
 
-use super::batch::Batch;
-use super::encoder::Work;
-use super::op::{Message, Op};
-use crate::PostError;
-use crate::mlx5::wqe::{self, flag};
-use crate::queue::payload::Payload;
+use crate::error::PostError;
+use crate::mlx5::wqe::{flag, opcode};
+use crate::queue::payload::{Inline, Payload, Sink, Source};
+use crate::queue::send::batch::Batch;
+use crate::queue::send::destination::Destination;
+use crate::queue::send::encoder::Work;
+use crate::queue::send::op::{self, Message, Op};
+use crate::queue::transport::{Connected, RC, UD};
+use crate::region::local::Slice;
+use crate::region::remote::RemoteAddress;
 
-/// One request of a [`Batch`], with its options still open.
+impl<'q, T> Batch<'q, T> {
+    /// A request that does nothing. Signalled, it reports that all before it have completed.
+    /// Verbs has no such call.
+    #[doc(alias = "MLX5_OPCODE_NOP")]
+    #[inline(always)]
+    pub fn nop(&mut self) -> Request<'_, 'q, T, op::Nop, Inline<'static>> {
+        Request::new(self, opcode::NOP, op::Nop(()), Inline(&[]))
+    }
+}
+
+impl<'q, T: Connected> Batch<'q, T> {
+    /// `ibv_wr_send`: a SEND, which fills the peer's next receive.
+    #[doc(alias("ibv_wr_send", "IBV_WR_SEND"))]
+    #[inline(always)]
+    pub fn send<P: Source>(&mut self, data: P) -> Request<'_, 'q, T, op::Send, P> {
+        Request::new(self, opcode::SEND, op::Send(()), data)
+    }
+
+    /// `ibv_wr_rdma_write`: a WRITE of `data` into the peer's memory.
+    #[doc(alias("ibv_wr_rdma_write", "IBV_WR_RDMA_WRITE"))]
+    #[inline(always)]
+    pub fn write<P: Source>(
+        &mut self,
+        data: P,
+        to: RemoteAddress,
+    ) -> Request<'_, 'q, T, op::Write, P> {
+        Request::new(self, opcode::RDMA_WRITE, op::Write(to), data)
+    }
+}
+
+impl<'q> Batch<'q, RC> {
+    /// `ibv_wr_rdma_read`: a READ of the peer's memory that fills `buffers`.
+    ///
+    /// A later request that sends those bytes needs [`fence`](Request::fence).
+    #[doc(alias("ibv_wr_rdma_read", "IBV_WR_RDMA_READ"))]
+    #[inline(always)]
+    pub fn read<P: Sink>(
+        &mut self,
+        buffers: P,
+        from: RemoteAddress,
+    ) -> Request<'_, 'q, RC, op::Read, P> {
+        Request::new(self, opcode::RDMA_READ, op::Read(from), buffers)
+    }
+
+    /// `ibv_wr_atomic_fetch_add`: adds to the peer's 8-byte word.
+    ///
+    /// `result` gets the old value: see [`AtomicOrder::decode`](crate::AtomicOrder::decode).
+    #[doc(alias("ibv_wr_atomic_fetch_add", "IBV_WR_ATOMIC_FETCH_AND_ADD"))]
+    #[inline(always)]
+    pub fn fetch_add<'r>(
+        &mut self,
+        result: Slice<'r>,
+        target: RemoteAddress,
+        addend: u64,
+    ) -> Request<'_, 'q, RC, op::Atomic, Slice<'r>> {
+        let operands = op::Atomic::fetch_add(target, addend);
+        Request::new(self, opcode::ATOMIC_FA, operands, result)
+    }
+
+    /// `ibv_wr_atomic_cmp_swp`: sets the peer's 8-byte word to `new` if it equals `expected`.
+    ///
+    /// `result` gets the old value: see [`AtomicOrder::decode`](crate::AtomicOrder::decode).
+    #[doc(alias("ibv_wr_atomic_cmp_swp", "IBV_WR_ATOMIC_CMP_AND_SWP"))]
+    #[inline(always)]
+    pub fn compare_swap<'r>(
+        &mut self,
+        result: Slice<'r>,
+        target: RemoteAddress,
+        expected: u64,
+        new: u64,
+    ) -> Request<'_, 'q, RC, op::Atomic, Slice<'r>> {
+        let operands = op::Atomic::compare_swap(target, expected, new);
+        Request::new(self, opcode::ATOMIC_CS, operands, result)
+    }
+}
+
+impl<'q> Batch<'q, UD> {
+    /// `ibv_wr_send` with `ibv_wr_set_ud_addr`: a datagram, which fills the destination's next receive
+    /// after a 40-byte header area.
+    #[doc(alias = "ibv_wr_set_ud_addr")]
+    #[inline(always)]
+    pub fn send_to<'d, P: Source>(
+        &mut self,
+        data: P,
+        to: &'d Destination,
+    ) -> Request<'_, 'q, UD, op::SendTo<'d>, P> {
+        Request::new(self, opcode::SEND, op::SendTo(to), data)
+    }
+}
+
+/// One request of a [`Batch`], with its options still open: an `ibv_send_wr`.
+#[doc(alias("ibv_send_wr", "wr"))]
 #[must_use = "a request is not posted until it is pushed"]
 pub struct Request<'b, 'q, T, O, P> {
-    pub(super) batch: &'b mut Batch<'q, T>,
-    pub(super) work: Work<O, P>,
+    pub(crate) batch: &'b mut Batch<'q, T>,
+    pub(crate) work: Work<O, P>,
 }
 
 impl<'b, 'q, T, O: Op, P: Payload> Request<'b, 'q, T, O, P> {
     #[inline(always)]
-    pub(super) fn new(batch: &'b mut Batch<'q, T>, opcode: u8, operands: O, payload: P) -> Self {
+    pub(crate) fn new(batch: &'b mut Batch<'q, T>, opcode: u8, operands: O, payload: P) -> Self {
         Self {
             batch,
             work: Work::new(opcode, operands, payload),
@@ -24,14 +119,16 @@ impl<'b, 'q, T, O: Op, P: Payload> Request<'b, 'q, T, O, P> {
     }
 
     /// Asks for a completion that carries `id`. It also means that all earlier requests are done.
+    #[doc(alias = "IBV_SEND_SIGNALED")]
     #[inline(always)]
     pub fn signal(mut self, id: u64) -> Self {
-        self.work.flags |= flag::SIGNAL;
+        self.work.flags |= flag::CQ_UPDATE;
         self.id(id)
     }
 
     /// Names the request without asking for a completion. The id, 0 by default, is reported if the
     /// request fails or [`Signalling::Every`](crate::Signalling::Every) picks it.
+    #[doc(alias = "wr_id")]
     #[inline(always)]
     pub fn id(mut self, id: u64) -> Self {
         self.work.id = id;
@@ -39,6 +136,7 @@ impl<'b, 'q, T, O: Op, P: Payload> Request<'b, 'q, T, O, P> {
     }
 
     /// Holds the request until all earlier READs and atomics have their results.
+    #[doc(alias = "IBV_SEND_FENCE")]
     #[inline(always)]
     pub fn fence(mut self) -> Self {
         self.work.flags |= flag::FENCE;
@@ -46,32 +144,23 @@ impl<'b, 'q, T, O: Op, P: Payload> Request<'b, 'q, T, O, P> {
     }
 
     /// Marks the message as solicited, which wakes a receiver that waits only for such messages.
+    #[doc(alias = "IBV_SEND_SOLICITED")]
     #[inline(always)]
     pub fn solicit(mut self) -> Self {
-        self.work.flags |= flag::SOLICIT;
+        self.work.flags |= flag::SOLICITED;
         self
     }
 
     /// Adds a value for the peer's [`Completion::immediate`](crate::Completion::immediate). It
     /// travels big-endian. A WRITE with one consumes a receive.
+    #[doc(alias("imm_data", "ibv_wr_send_imm", "ibv_wr_rdma_write_imm"))]
     #[inline(always)]
     pub fn immediate(mut self, value: u32) -> Self
     where
         O: Message,
     {
-        // Each opcode with an immediate is the plain one with its low bit set.
-        const _: () = assert!(wqe::opcode::SEND | 1 == wqe::opcode::SEND_IMMEDIATE);
-        const _: () = assert!(wqe::opcode::WRITE | 1 == wqe::opcode::WRITE_IMMEDIATE);
-        self.work.opcode |= 1;
+        self.work.opcode |= opcode::WITH_IMM;
         self.work.immediate = value;
-        self
-    }
-
-    /// Adds to the control segment's flags.
-    #[cfg(any(feature = "capi", feature = "ibv-compat"))]
-    #[inline(always)]
-    pub(crate) fn flags(mut self, flags: u8) -> Self {
-        self.work.flags |= flags;
         self
     }
 

@@ -1,0 +1,259 @@
+//! Parting with a queue, or starting it afresh, so that each of its requests has one outcome and
+//! none of its entries is left to be mistaken for a successor's.
+
+use core::sync::atomic::Ordering::{Relaxed, Release};
+
+use crate::error::AttachError;
+use crate::mlx5::cqe::Cqe;
+use crate::mlx5::operation::Operation;
+use crate::queue::cq::directory::key_of_user_index;
+use crate::queue::cq::outcome::{CompletionError, Failure, Outcome};
+use crate::queue::cq::queue::CompletionQueue;
+use crate::queue::cq::slow_path::{Side, control_at};
+use crate::queue::ledger::{Ledger, SignalledFor};
+use crate::queue::rq::{self, ReceiveQueue};
+use crate::queue::send::queue::SendQueue;
+use crate::storage::Storage;
+
+impl<'a> CompletionQueue<'a> {
+    /// Parts with a send queue, and gives its storage back.
+    ///
+    /// `report` gets the queue's completions that have not been polled, and then a failure with
+    /// [`Status::Abandoned`](crate::Status::Abandoned) for each request that is left. Other queues'
+    /// completions stay as they are.
+    ///
+    /// Move the QP to RESET first, or its later completions will be bad entries. Destroy it
+    /// afterwards, since this reads its ring.
+    ///
+    /// # Errors
+    /// The queue comes back untouched if it is attached to another completion queue.
+    #[expect(clippy::result_large_err, reason = "the handle must not be lost")]
+    pub fn detach_send<T, D>(
+        &mut self,
+        queue: SendQueue<'a, T, D>,
+        mut report: impl FnMut(Outcome),
+    ) -> Result<&'a mut [Storage], SendQueue<'a, T, D>> {
+        let (qp_number, ledger) = (queue.qp_number(), queue.poster.ledger);
+        if self.senders.find(qp_number) != Some(ledger) {
+            return Err(queue);
+        }
+        ledger.publish(queue.poster.head);
+        self.extract(qp_number, Side::Send, &mut report);
+        self.detach_sender(qp_number, &mut report);
+        // SAFETY: the storage was lent for 'a, the poller has let go, and the poster is consumed.
+        Ok(unsafe { ledger.into_storage() })
+    }
+
+    /// Parts with a receive queue, just as [`detach_send`](Self::detach_send) does.
+    pub fn detach_receive(
+        &mut self,
+        queue: ReceiveQueue<'a>,
+        mut report: impl FnMut(Outcome),
+    ) -> Result<&'a mut [Storage], ReceiveQueue<'a>> {
+        if self.receivers.find(queue.qp_number()) != Some(queue.ledger) {
+            return Err(queue);
+        }
+        self.extract(queue.qp_number(), Side::Receive, &mut report);
+        self.detach_receiver(queue.qp_number(), &mut report);
+        // SAFETY: the storage was lent for 'a, the poller has let go, and the poster is consumed.
+        Ok(unsafe { queue.ledger.into_storage() })
+    }
+
+    /// Parts with a QP that uses a shared receive queue. `report` gets its receive completions that
+    /// have not been polled, and their entries go back to the shared queue.
+    ///
+    /// Move the QP to the error state first, and wait for `IBV_EVENT_QP_LAST_WQE_REACHED`: a
+    /// receive that it has taken and not completed would be lost to the shared queue.
+    pub fn detach_shared(
+        &mut self,
+        qp_number: u32,
+        mut report: impl FnMut(Outcome),
+    ) -> Result<(), AttachError> {
+        match self.receivers.find(qp_number) {
+            Some(ledger) if ledger.is_shared() => {
+                self.extract(qp_number, Side::Receive, &mut report);
+                self.unlist_shared(qp_number, None);
+                Ok(())
+            }
+            _ => Err(AttachError::NotAttached),
+        }
+    }
+
+    /// Starts a send queue afresh after its QP was reset. `report` gets what it would from
+    /// [`detach_send`](Self::detach_send).
+    ///
+    /// The queue then refuses requests until [`set_ready`](SendQueue::set_ready).
+    ///
+    /// # Safety
+    /// The QP is in the RESET state, so the NIC is not reading the ring.
+    pub unsafe fn reset_send<T, D>(
+        &mut self,
+        queue: &mut SendQueue<'a, T, D>,
+        mut report: impl FnMut(Outcome),
+    ) -> Result<(), AttachError> {
+        let (qp_number, ledger) = (queue.qp_number(), queue.poster.ledger);
+        if self.senders.find(qp_number) != Some(ledger) {
+            return Err(AttachError::NotAttached);
+        }
+        ledger.publish(queue.poster.head);
+        self.extract(qp_number, Side::Send, &mut report);
+        abandon_sends(qp_number, ledger, &mut report);
+        queue.poster.restart();
+        Ok(())
+    }
+
+    /// Starts a receive queue afresh after its QP was reset. `report` gets what it would from
+    /// [`detach_receive`](Self::detach_receive).
+    ///
+    /// # Safety
+    /// The QP is in the RESET state, so the NIC is not reading the ring.
+    pub unsafe fn reset_receive(
+        &mut self,
+        queue: &mut ReceiveQueue<'a>,
+        mut report: impl FnMut(Outcome),
+    ) -> Result<(), AttachError> {
+        if self.receivers.find(queue.qp_number()) != Some(queue.ledger) {
+            return Err(AttachError::NotAttached);
+        }
+        self.extract(queue.qp_number(), Side::Receive, &mut report);
+        abandon_receives(queue.qp_number(), queue.ledger, &mut report);
+        queue.restart();
+        Ok(())
+    }
+
+    /// Lets go of a QP's send queue, if one is attached. Its poster must have stopped, and its
+    /// entries been [extracted](Self::extract_all).
+    pub(crate) fn detach_sender(&mut self, qp_number: u32, report: &mut dyn FnMut(Outcome)) {
+        if let Some(ledger) = self.senders.find(qp_number) {
+            abandon_sends(qp_number, ledger, report);
+            self.senders.remove(qp_number);
+            self.unreserve(ledger);
+        }
+    }
+
+    /// As [`detach_sender`](Self::detach_sender), for a QP's own receive queue.
+    pub(crate) fn detach_receiver(&mut self, qp_number: u32, report: &mut dyn FnMut(Outcome)) {
+        if let Some(ledger) = self.receivers.find(qp_number) {
+            abandon_receives(qp_number, ledger, report);
+            self.receivers.remove(qp_number);
+            self.unreserve(ledger);
+        }
+    }
+
+    /// Undoes [`list_shared`](Self::list_shared), once the key's entries have been extracted.
+    /// `is_last` says, if the caller knows, that nothing else here uses the queue.
+    pub(crate) fn unlist_shared(&mut self, key: u32, is_last: Option<bool>) {
+        let Some(ledger) = self.receivers.find_key(key) else {
+            return;
+        };
+        self.receivers.remove(key);
+        if is_last.unwrap_or_else(|| !self.receivers.contains(ledger)) {
+            self.unreserve(ledger);
+            ledger.header().pollers.fetch_sub(1, Release);
+        }
+    }
+
+    /// Whether an entry is of a chosen queue.
+    fn is_of(&self, chosen: Chosen<'_>, entry: &Cqe) -> bool {
+        let (qp_number, other_key) = (
+            entry.tail.qp_number(),
+            key_of_user_index(entry.user_index()),
+        );
+        Side::of(entry.tail).is_ok_and(|side| {
+            chosen(qp_number, side)
+                || chosen(other_key, side) && self.receivers.find(qp_number).is_none()
+        })
+    }
+
+    pub(crate) fn extract(&mut self, key: u32, side: Side, report: &mut dyn FnMut(Outcome)) {
+        let shared =
+            side == Side::Receive && self.receivers.find_key(key).is_some_and(Ledger::is_shared);
+        self.extract_all(&|its, of| (its, of) == (key, side), shared, report);
+    }
+
+    /// Reports the chosen queues' ready entries, and closes the gaps that they leave among the
+    /// others. `shared` says whether any is a shared receive queue.
+    pub(crate) fn extract_all(
+        &mut self,
+        chosen: Chosen<'_>,
+        shared: bool,
+        report: &mut dyn FnMut(Outcome),
+    ) {
+        // The queues are about to go, and their ledgers with them.
+        self.reader.forget_recent();
+        let (first, mut seen) = (self.reader.index, 0);
+        // A shared queue may be refilled at once, so its entries are handed back in a poll's bursts.
+        let burst = self.reader.ring.len - if shared { self.reserved } else { 0 };
+        let mut settled = 0;
+        while seen < self.reader.ring.len
+            && let index = first.wrapping_add(seen)
+            && let Some(tail) = self.reader.ring.ready(index)
+        {
+            seen += 1;
+            // SAFETY: the entry is ready.
+            if self.is_of(chosen, unsafe { self.reader.ring.at(index).fields() }) {
+                // SAFETY: the entry is ready, and only those before it have been handed back.
+                let outcome = unsafe { self.settle(self.reader.ring.at(index), tail) };
+                let on_panic = Remove(self, first.wrapping_add(seen), chosen);
+                outcome.into_iter().for_each(&mut *report);
+                core::mem::forget(on_panic);
+                settled += 1;
+                if settled == burst {
+                    self.remove_before(first.wrapping_add(seen), chosen);
+                    settled = 0;
+                }
+            }
+        }
+        self.remove_before(first.wrapping_add(seen), chosen);
+    }
+
+    /// Hands back the chosen entries among those before `end`, which are all ready.
+    fn remove_before(&mut self, end: u32, chosen: Chosen<'_>) {
+        let (ring, first) = (&self.reader.ring, self.reader.index);
+        // SAFETY: `extract_all` saw them ready, and has handed back only those before the first.
+        let gone = unsafe { ring.close_gaps([first, end], |entry| self.is_of(chosen, entry)) };
+        self.reader.skip(gone);
+    }
+}
+
+/// Picks queues, by the key that each is listed under.
+type Chosen<'c> = &'c dyn Fn(u32, Side) -> bool;
+
+/// Removes the entries that have been settled.
+struct Remove<'q, 'a>(&'q mut CompletionQueue<'a>, u32, Chosen<'q>);
+
+impl Drop for Remove<'_, '_> {
+    fn drop(&mut self) {
+        self.0.remove_before(self.1, self.2);
+    }
+}
+
+fn abandon_sends(qp_number: u32, ledger: Ledger, report: &mut dyn FnMut(Outcome)) {
+    let published = ledger.published();
+    while let index = ledger.retired().index()
+        && index != published.index()
+        && let Some(sent) = ledger.slot(index).sent(index)
+    {
+        let operation = Operation::of_request(control_at(ledger, index));
+        ledger.retire(sent.end);
+        if sent.signalled_for != SignalledFor::Drain {
+            report(abandoned(sent.id, qp_number, operation));
+        }
+    }
+}
+
+pub(crate) fn abandon_receives(qp_number: u32, ledger: Ledger, report: &mut dyn FnMut(Outcome)) {
+    let published = ledger.published();
+    while let index = ledger.retired().index()
+        && index != published.index()
+    {
+        let id = ledger.slot(index).id.load(Relaxed);
+        rq::retire(ledger, index);
+        report(abandoned(id, qp_number, Operation::Receive));
+    }
+}
+
+fn abandoned(id: u64, qp_number: u32, operation: Operation) -> Outcome {
+    let failure = Failure::abandoned(id, qp_number, operation);
+    Err(CompletionError::Failed(failure))
+}

@@ -1,0 +1,236 @@
+//! The poller's side of each kind of queue, with what the hot loop needs held in registers.
+
+use core::sync::atomic::Ordering::Relaxed;
+
+use crate::arch;
+use crate::mlx5::cqe::Pattern;
+use crate::queue::cq::directory::{Directory, Table};
+use crate::queue::cq::reader::Recent;
+use crate::queue::ledger::{Kind, Ledger, Position};
+use crate::queue::{rq, srq};
+
+pub(crate) trait Retire {
+    const RECEIVES: bool;
+
+    /// Frees the request that `counter` names and gives its id, or declines and changes nothing.
+    fn retire(&mut self, counter: u16) -> Option<u64>;
+    /// Turns to the queue of the next entry, if that is ready and is one for this loop.
+    fn follow(&mut self, next: Pattern) -> bool;
+}
+
+/// A queue whose requests complete in ring order.
+pub(crate) struct InOrder<const RECEIVES: bool> {
+    ledger: Ledger,
+    retired: Position,
+    published: Position,
+    mask: u32,
+}
+
+pub(crate) type Sends = InOrder<false>;
+pub(crate) type Own = InOrder<true>;
+
+impl<const RECEIVES: bool> InOrder<RECEIVES> {
+    #[inline(always)]
+    pub fn new(ledger: Ledger) -> Self {
+        Self {
+            ledger,
+            retired: ledger.retired(),
+            published: ledger.published(),
+            mask: ledger.header().wqes.mask,
+        }
+    }
+
+    #[inline(always)]
+    pub fn retire(&mut self, counter: u16) -> Option<u64> {
+        // Found from the counter alone, so that the load need not wait for the previous entry's.
+        // SAFETY: the mask is the ledger's own.
+        let slot = unsafe { self.ledger.slot_masked(counter.into(), self.mask) };
+        let id = slot.id.load(Relaxed);
+        self.retired = if RECEIVES {
+            let index = self.retired.index();
+            if !(arch::usually(counter == index as u16)
+                && arch::usually(index != self.published.index()))
+            {
+                return None;
+            }
+            self.retired.next_receive()
+        } else {
+            slot.end_for_caller(counter, [self.retired, self.published])?
+        };
+        self.ledger.retire(self.retired);
+        Some(id)
+    }
+}
+
+/// One send queue, and the pattern of its entries.
+pub(crate) struct OneSender(pub Sends, pub Pattern);
+
+impl Retire for OneSender {
+    const RECEIVES: bool = false;
+
+    #[inline(always)]
+    fn retire(&mut self, counter: u16) -> Option<u64> {
+        self.0.retire(counter)
+    }
+
+    #[inline(always)]
+    fn follow(&mut self, next: Pattern) -> bool {
+        next == self.1
+    }
+}
+
+/// Send queues in any order. Each entry takes a look-up, which costs less than a wrong guess at
+/// whether it needs one.
+pub(crate) struct AnySender<'d> {
+    pub ledger: Ledger,
+    senders: Table<'d>,
+    owner: u64,
+}
+
+impl<'d> AnySender<'d> {
+    /// `pattern` is that of a ready entry.
+    #[inline(always)]
+    pub fn new(senders: &'d Directory, pattern: Pattern) -> Option<Self> {
+        if !pattern.is_plain_requester() {
+            return None;
+        }
+        let (senders, owner) = (senders.table(), pattern.owner());
+        Some(Self {
+            ledger: senders.find(pattern.on_even_lap(owner))?,
+            senders,
+            owner,
+        })
+    }
+}
+
+impl Retire for AnySender<'_> {
+    const RECEIVES: bool = false;
+
+    #[inline(always)]
+    fn retire(&mut self, counter: u16) -> Option<u64> {
+        Sends::new(self.ledger).retire(counter)
+    }
+
+    #[inline(always)]
+    fn follow(&mut self, next: Pattern) -> bool {
+        // Another lap, opcode or format makes a key that no QP has.
+        (self.senders).with(next.on_even_lap(self.owner), |ledger| self.ledger = ledger)
+    }
+}
+
+pub(crate) trait ReceiveKind {
+    fn serves(ledger: Ledger) -> bool;
+    /// `ledger` is one that it serves.
+    fn open(ledger: Ledger) -> Self;
+    fn retire(&mut self, counter: u16) -> Option<u64>;
+
+    /// The ledger of the entry's queue, if the entry is a plain success of this kind of queue.
+    #[inline(always)]
+    fn find(receivers: &Directory, pattern: Pattern) -> Option<Ledger> {
+        if !pattern.is_plain_responder() {
+            return None;
+        }
+        (receivers.find(pattern.qp_number())).filter(|&ledger| Self::serves(ledger))
+    }
+}
+
+impl ReceiveKind for Own {
+    #[inline(always)]
+    fn serves(ledger: Ledger) -> bool {
+        let header = ledger.header();
+        header.kind == Kind::Receive && header.out_of_turn.load(Relaxed) == 0
+    }
+
+    #[inline(always)]
+    fn open(ledger: Ledger) -> Self {
+        Self::new(ledger)
+    }
+
+    #[inline(always)]
+    fn retire(&mut self, counter: u16) -> Option<u64> {
+        self.retire(counter)
+    }
+}
+
+pub(crate) struct Shared(Ledger);
+
+impl ReceiveKind for Shared {
+    #[inline(always)]
+    fn serves(ledger: Ledger) -> bool {
+        ledger.is_shared()
+    }
+
+    #[inline(always)]
+    fn open(ledger: Ledger) -> Self {
+        Self(ledger)
+    }
+
+    #[inline(always)]
+    fn retire(&mut self, counter: u16) -> Option<u64> {
+        let entry = srq::outstanding_index(self.0, counter)?;
+        let id = self.0.slot(entry).id.load(Relaxed);
+        // SAFETY: it serves only a shared queue's ledger.
+        unsafe { srq::retire(self.0, entry) };
+        Some(id)
+    }
+}
+
+/// Receive queues of one kind, with a look-up whenever the QP changes.
+pub(crate) struct Receivers<'d, K> {
+    queue: K,
+    pattern: Pattern,
+    receivers: &'d Directory,
+}
+
+impl<'d, K: ReceiveKind> Receivers<'d, K> {
+    /// # Safety
+    /// An entry has matched `recent`, which is the one for this kind.
+    #[inline(always)]
+    pub unsafe fn new(recent: Recent, receivers: &'d Directory) -> Self {
+        Self {
+            // SAFETY: an entry has matched its pattern.
+            queue: K::open(unsafe { recent.ledger() }),
+            pattern: recent.pattern,
+            receivers,
+        }
+    }
+}
+
+impl<K: ReceiveKind> Retire for Receivers<'_, K> {
+    const RECEIVES: bool = true;
+
+    #[inline(always)]
+    fn retire(&mut self, counter: u16) -> Option<u64> {
+        self.queue.retire(counter)
+    }
+
+    #[inline(always)]
+    fn follow(&mut self, next: Pattern) -> bool {
+        if next != self.pattern {
+            match (next.same_lap(self.pattern)).then(|| K::find(self.receivers, next)) {
+                Some(Some(ledger)) => (self.queue, self.pattern) = (K::open(ledger), next),
+                _ => return false,
+            }
+        }
+        true
+    }
+}
+
+/// The entry that a CQE's counter names on a receive queue of either kind, if it is outstanding.
+#[inline]
+pub(crate) fn outstanding_receive(ledger: Ledger, counter: u16) -> Option<u32> {
+    match ledger.is_shared() {
+        true => srq::outstanding_index(ledger, counter),
+        false => rq::outstanding_index(ledger, counter),
+    }
+}
+
+/// Frees that entry, whether or not it is its turn.
+#[inline]
+pub(crate) fn retire_receive(ledger: Ledger, index: u32) {
+    match ledger.is_shared() {
+        // SAFETY: the ledger is a shared queue's.
+        true => unsafe { srq::retire(ledger, index) },
+        false => rq::retire(ledger, index),
+    }
+}

@@ -1,0 +1,54 @@
+//! Where the `ibv_wr_*` writer puts its next request.
+
+use crate::mlx5::wqe::SEGMENT_BYTES;
+use crate::queue::ledger::Slot;
+use crate::storage::Storage;
+
+/// A segment, as the words that its encoder gives.
+pub(crate) type Words = [u64; 2];
+
+/// Where the next request goes, in forms that each move on by one addition.
+pub(super) struct NextBlock {
+    /// A free block at the poster's head, or the spare one.
+    pub block: *mut Words,
+    /// The furthest that `block` may move. That block is free too.
+    pub limit: *mut Words,
+    pub slot: *const Slot,
+    /// The QP and the index, as the control segment's first word has them.
+    pub control: u64,
+    /// Where the data of the request that has been begun goes, in bytes from `block`.
+    pub data_at: usize,
+    /// The poster has moved by other means, or had no room.
+    pub is_stale: bool,
+    pub spare: *mut Storage,
+}
+
+// SAFETY: its pointers are into the ring and the storage, which are tied to no thread.
+unsafe impl Send for NextBlock {}
+
+impl NextBlock {
+    /// A block and a slot.
+    pub const SPARE_LINES: usize = 2;
+
+    /// # Safety
+    /// It does not outlive the borrow of `spare`.
+    pub unsafe fn new(spare: &mut [Storage; Self::SPARE_LINES]) -> Self {
+        let spare = spare.as_mut_ptr();
+        // SAFETY: the lines are ours, and zero is a valid block and slot.
+        unsafe { spare.write_bytes(0, Self::SPARE_LINES) };
+        Self {
+            block: spare.cast(),
+            limit: spare.cast(),
+            slot: spare.wrapping_add(1).cast(),
+            control: 0,
+            data_at: SEGMENT_BYTES,
+            is_stale: true,
+            spare,
+        }
+    }
+
+    #[inline(always)]
+    pub fn free_bytes(&self) -> usize {
+        self.limit.addr() - self.block.addr()
+    }
+}

@@ -1,0 +1,329 @@
+//! Requests that arrive in steps, as through `ibv_wr_*`: first the operation, and then its data.
+//!
+//! Each step is a call of its own, so it writes its words straight into the ring and keeps the
+//! place in memory. Where the ring has no room for sure, the first step goes to a spare block.
+
+use core::sync::atomic::Ordering::Relaxed;
+
+use crate::arch::{Segment, usually};
+use crate::mlx5::wqe::{self, BLOCK_BYTES, Control, Data, INLINE_HEADER_BYTES, SEGMENT_BYTES};
+use crate::queue::doorbell::{Doorbell, Way};
+use crate::queue::ledger::{Position, SignalledFor};
+use crate::queue::payload::{Inline, Payload};
+use crate::untyped::verbs_queue::VerbsQueue;
+use crate::untyped::wr_place::Words;
+
+/// A request that has been begun, for [`VerbsQueue::push`] to finish.
+pub(crate) struct Begun {
+    pub id: u64,
+    pub control: Segment,
+    pub operands: [Segment; 3],
+    pub operand_count: usize,
+}
+
+/// Loads the `NTH` segment after `from` as two words. One wide load would wait for their stores.
+///
+/// # Safety
+/// That segment is readable.
+#[inline(always)]
+unsafe fn read_by_words<const NTH: usize>(from: *const Segment) -> Segment {
+    #[cfg(target_arch = "x86_64")]
+    {
+        let segment;
+        // SAFETY: both loads are within the segment.
+        unsafe {
+            core::arch::asm!(
+                "movq {0}, [{1} + 16 * {2}]",
+                "movhps {0}, [{1} + 16 * {2} + 8]",
+                out(xmm_reg) segment,
+                in(reg) from,
+                const NTH,
+                options(nostack, readonly, preserves_flags),
+            );
+        }
+        Segment(segment)
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    {
+        let first = from.wrapping_add(NTH).cast::<u64>();
+        // SAFETY: both loads are within the segment.
+        Segment::new([0, 1].map(|word| unsafe { first.add(word).read_volatile() }))
+    }
+}
+
+/// Volatile keeps the two stores apart: joining them would cost more than it saves.
+///
+/// # Safety
+/// The segment is free.
+#[inline(always)]
+unsafe fn put(segment: *mut Words, [low, high]: Words) {
+    // SAFETY: both stores are within the segment, which the NIC is not reading.
+    unsafe {
+        segment.cast::<u64>().write_volatile(low);
+        segment.cast::<u64>().add(1).write_volatile(high);
+    }
+}
+
+/// The place is *fresh* if it has been [found](VerbsQueue::find_place) since the poster last moved by
+/// other means.
+impl VerbsQueue {
+    #[inline(always)]
+    pub fn needs_place(&self) -> bool {
+        self.place.is_stale
+    }
+
+    /// Finds the place again, with all the room that the poller has freed.
+    #[inline(never)]
+    pub extern "C" fn find_place(&mut self) {
+        self.top_up();
+        let (poster, place) = (&self.open.poster, &mut self.place);
+        let at = poster.encoder.cursor(poster.head);
+        let free = poster.stop.wrapping_sub(poster.head.index()) as usize;
+        (place.block, place.slot) = match free {
+            0 => (place.spare.cast(), place.spare.wrapping_add(1).cast()),
+            _ => (poster.encoder.block(at).cast(), poster.encoder.slot(at)),
+        };
+        place.limit = (place.block).wrapping_byte_add(free.saturating_sub(1) * BLOCK_BYTES);
+        (place.control, place.is_stale) = (at.control.words()[0], free == 0);
+    }
+
+    /// Finds more room for the request that has been begun, and says whether there is any.
+    ///
+    /// # Safety
+    /// The place is fresh, and a request has been begun.
+    pub unsafe fn widen_place(&mut self) -> bool {
+        let before = self.place.free_bytes();
+        // A request in the spare block cannot move. One in the ring stays where it is.
+        self.place.block != self.place.spare.cast() && {
+            self.find_place();
+            self.place.free_bytes() > before
+        }
+    }
+
+    /// Begins a request with `N` operands, of which any that are not given come later. `control`
+    /// has its opcode, flags and immediate.
+    ///
+    /// # Safety
+    /// The place is fresh.
+    #[inline(always)]
+    pub unsafe fn begin<const N: usize>(&mut self, id: u64, control: Words, operands: &[Words]) {
+        const { assert!(N < wqe::SEGMENTS_PER_BLOCK as usize) };
+        let with_one_pointer = Control {
+            ds: N as u32 + 2,
+            ..Control::default()
+        };
+        let (block, slot) = (self.place.block, self.place.slot);
+        let low = control[0] | with_one_pointer.encode()[0] | self.place.control;
+        // SAFETY: the block and the slot are free, and the block holds `N` more segments.
+        unsafe {
+            put(block, [low, control[1]]);
+            for (at, &operand) in operands.iter().take(N).enumerate() {
+                put(block.add(1 + at), operand);
+            }
+            (*slot).id.store(id, Relaxed);
+        }
+        self.place.data_at = (1 + N) * SEGMENT_BYTES;
+    }
+
+    /// Gives the datagram that has been begun its address.
+    ///
+    /// # Safety
+    /// The place is fresh, and a datagram has been begun.
+    #[inline(always)]
+    pub unsafe fn address(&mut self, address: [Segment; 3]) {
+        // SAFETY: they fill the rest of a free block.
+        unsafe {
+            self.place
+                .block
+                .add(1)
+                .cast::<[Segment; 3]>()
+                .write(address)
+        };
+    }
+
+    /// Ends the request with a pointer that is not empty, and says whether there was room.
+    ///
+    /// # Safety
+    /// The place is fresh, a request has been begun, and it then takes `BLOCKS` blocks.
+    #[inline(always)]
+    pub unsafe fn end_with_pointer<const BLOCKS: u32>(&mut self, data: Data) -> bool {
+        let fits = match BLOCKS {
+            1 => self.place.block != self.place.limit,
+            _ => self.place.free_bytes() >= BLOCKS as usize * BLOCK_BYTES,
+        };
+        if !usually(fits) {
+            return false;
+        }
+        // SAFETY: the segment is within the request's blocks, which are free.
+        unsafe { put(self.place.block.byte_add(self.place.data_at), data.encode()) };
+        let start = self.pass(BLOCKS);
+        if BLOCKS != 1 {
+            self.note_last(start);
+        }
+        true
+    }
+
+    /// As [`end_with_pointer`](Self::end_with_pointer) for one block, where that found no room:
+    /// it also takes the block at the limit.
+    ///
+    /// # Safety
+    /// The place is fresh, a request has been begun, and it then takes one block.
+    #[inline(always)]
+    pub unsafe fn end_at_limit(&mut self, data: Data) -> bool {
+        if self.place.block == self.place.spare.cast() {
+            return false;
+        }
+        // SAFETY: the segment is within a free block.
+        unsafe { put(self.place.block.byte_add(self.place.data_at), data.encode()) };
+        self.pass(1);
+        self.find_place();
+        true
+    }
+
+    /// Ends the request with inline bytes if it then takes one block, and says whether it did.
+    ///
+    /// # Safety
+    /// The place is fresh, a request has been begun, and there are some bytes.
+    #[inline(always)]
+    pub unsafe fn end_with_few_bytes(&mut self, bytes: &[u8]) -> bool {
+        let is_short = self.place.data_at + INLINE_HEADER_BYTES + bytes.len() <= BLOCK_BYTES;
+        if !(is_short && usually(self.place.block != self.place.limit)) {
+            return false;
+        }
+        // SAFETY: the segments are within a free block, of which the first is the control segment.
+        unsafe {
+            let most = BLOCK_BYTES - SEGMENT_BYTES - INLINE_HEADER_BYTES;
+            core::hint::assert_unchecked((1..=most).contains(&bytes.len()));
+            let mut next = self.resize(self.segments_with(bytes)).cast::<Segment>();
+            self.pass(1);
+            Inline(bytes).encode(|segment| {
+                next.write_volatile(segment);
+                next = next.add(1);
+            });
+        }
+        true
+    }
+
+    /// Ends the request with inline bytes, and says whether there was room.
+    ///
+    /// # Safety
+    /// The place is fresh, a request has been begun, and the bytes are from 1 to the queue's limit.
+    #[inline(always)]
+    pub unsafe fn end_with_bytes(&mut self, bytes: &[u8]) -> bool {
+        let segments = self.segments_with(bytes);
+        let blocks = wqe::blocks(segments);
+        if !usually(blocks as usize * BLOCK_BYTES <= self.place.free_bytes()) {
+            return false;
+        }
+        // SAFETY: the request's blocks are free, and do not wrap. The bytes are the caller's.
+        unsafe {
+            let header = self.resize(segments).cast::<u32>();
+            let start = self.pass(blocks);
+            self.note_last(start);
+            header.write(wqe::inline_header(bytes.len() as u32));
+            (header.add(1).cast::<u8>()).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn segments_with(&self, bytes: &[u8]) -> u32 {
+        (self.place.data_at + INLINE_HEADER_BYTES + bytes.len() + SEGMENT_BYTES - 1) as u32
+            / SEGMENT_BYTES as u32
+    }
+
+    /// Gives the request that has been begun another size, and returns the place of its data.
+    ///
+    /// # Safety
+    /// The place is fresh, and a request has been begun.
+    #[inline(always)]
+    unsafe fn resize(&mut self, segments: u32) -> *mut Words {
+        let (low, data_at) = (self.place.block.cast::<u64>(), self.place.data_at);
+        // SAFETY: the block is free.
+        unsafe { low.write_volatile(wqe::with_ds(low.read(), segments)) };
+        low.wrapping_byte_add(data_at).cast()
+    }
+
+    /// Moves past a request, and returns where it starts.
+    #[inline(always)]
+    fn pass(&mut self, blocks: u32) -> Position {
+        let (place, start) = (&mut self.place, self.open.poster.head);
+        self.open.poster.head = start.after(blocks);
+        // SAFETY: the slot is within the ledger.
+        unsafe { &*place.slot }.record_end(self.open.poster.head, SignalledFor::Caller);
+        place.slot = place.slot.wrapping_add(blocks as usize);
+        place.block = place.block.wrapping_byte_add(blocks as usize * BLOCK_BYTES);
+        place.control += wqe::control_step(blocks)[0];
+        start
+    }
+
+    /// What the steps so far have given.
+    ///
+    /// # Safety
+    /// The place is fresh, and a request has been begun.
+    pub unsafe fn begun(&self) -> Begun {
+        // SAFETY: the block and the slot are free, so only this side writes them.
+        let ([control, operands @ ..], id) = unsafe {
+            let block = self.place.block.cast::<[Segment; 4]>();
+            (block.read(), (*self.place.slot).id.load(Relaxed))
+        };
+        let control = Control {
+            ds: 0,
+            ..Control::decode(control.words())
+        };
+        Begun {
+            id,
+            control: Segment::new(control.encode()),
+            operands,
+            operand_count: self.place.data_at / SEGMENT_BYTES - 1,
+        }
+    }
+
+    /// Rings if several requests are waiting, or one that goes as one block of BlueFlame. Says
+    /// whether it did.
+    #[inline(always)]
+    pub fn ring_if_usual(&self, doorbell: &Doorbell) -> bool {
+        let (poster, ledger) = (&self.open.poster, self.open.poster.encoder.ledger);
+        let (start, head) = (ledger.published(), poster.head);
+        if head != start.after(1) {
+            let several = head.requests_since(start) > 1;
+            if several {
+                poster.ring_plainly(poster.encoder, doorbell, self.last_start(), head);
+            }
+            return several;
+        }
+        if doorbell.way([start, start, head]) != Way::CopyBlock {
+            return false;
+        }
+        let first = poster.encoder.wqes.block(start.index());
+        // SAFETY: the block is in the ring, and the register holds one.
+        unsafe {
+            let block = [
+                read_by_words::<0>(first),
+                read_by_words::<1>(first),
+                read_by_words::<2>(first),
+                read_by_words::<3>(first),
+            ];
+            poster.ring_block(ledger, doorbell, head, block);
+        }
+        true
+    }
+
+    #[inline(always)]
+    pub(super) fn last_start(&self) -> Position {
+        let head = self.open.poster.head;
+        if head == self.last_end {
+            self.open.last
+        } else {
+            head.before(1)
+        }
+    }
+}
+
+impl Position {
+    /// Undoes [`after`](Self::after).
+    #[inline(always)]
+    fn before(self, entries: u32) -> Self {
+        Self(self.0.wrapping_sub(1 << 32 | u64::from(entries)))
+    }
+}
