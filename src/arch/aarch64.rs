@@ -77,30 +77,3 @@ pub(crate) fn before_consumer_index() {
     // The same barrier: it orders earlier loads before later stores too.
     after_owner_read();
 }
-
-/// Copies bytes that the NIC or another thread may be accessing, as if each were a relaxed atomic.
-///
-/// # Safety
-/// Both ranges are valid for `len` bytes and do not overlap.
-#[inline]
-pub(crate) unsafe fn copy_shared(from: *const u8, to: *mut u8, len: usize) {
-    unsafe extern "C" {
-        fn memcpy(
-            to: *mut core::ffi::c_void,
-            from: *const core::ffi::c_void,
-            len: usize,
-        ) -> *mut core::ffi::c_void;
-    }
-    // SAFETY: the ranges are valid and apart. Called from assembly, `memcpy` is just machine
-    // code: the compiler cannot assume that the bytes stand still.
-    unsafe {
-        asm!(
-            "blr {}",
-            in(reg) memcpy as *const (),
-            in("x0") to,
-            in("x1") from,
-            in("x2") len,
-            clobber_abi("C"),
-        );
-    }
-}

@@ -18,7 +18,10 @@ compile_error!("ringbell needs x86-64 with SSE2, or little-endian aarch64 with N
 mod cpu;
 pub(crate) mod simd;
 
-pub(crate) use cpu::{Segment, after_owner_read, before_consumer_index, copy_shared};
+pub(crate) use cpu::{Segment, after_owner_read, before_consumer_index};
+
+use core::arch::asm;
+use core::ffi::c_void;
 
 #[cfg(feature = "trace")]
 use crate::trace;
@@ -35,7 +38,7 @@ pub(crate) fn usually(holds: bool) -> bool {
     if !holds {
         rarely();
         // SAFETY: no instruction is run.
-        unsafe { core::arch::asm!("", options(nomem, nostack, preserves_flags)) };
+        unsafe { asm!("", options(nomem, nostack, preserves_flags)) };
         return false;
     }
     true
@@ -47,7 +50,7 @@ pub(crate) fn opaque<T>(slice: &[T]) -> &[T] {
     let mut len = slice.len();
     // SAFETY: no instruction is run, so the length is the slice's own.
     unsafe {
-        core::arch::asm!("/* {} */", inout(reg) len, options(pure, nomem, nostack, preserves_flags));
+        asm!("/* {} */", inout(reg) len, options(pure, nomem, nostack, preserves_flags));
         core::slice::from_raw_parts(slice.as_ptr(), len)
     }
 }
@@ -93,6 +96,26 @@ pub(crate) unsafe fn write_register<T: Copy>(register: *mut T, value: T) {
         // SAFETY: neither `u64` nor `Segment` has padding.
         bytes: unsafe { core::slice::from_raw_parts((&raw const value).cast(), size_of::<T>()) },
     });
+}
+
+/// Copies bytes that the NIC or another thread may be accessing, as if each were a relaxed atomic.
+///
+/// # Safety
+/// Both ranges are valid for `len` bytes and do not overlap.
+#[inline]
+pub(crate) unsafe fn copy_shared(from: *const u8, to: *mut u8, len: usize) {
+    unsafe extern "C" {
+        fn memcpy(to: *mut c_void, from: *const c_void, len: usize) -> *mut c_void;
+    }
+    // SAFETY: the ranges are valid and apart. Called from assembly, `memcpy` is just machine
+    // code: the compiler cannot assume that the bytes stand still.
+    unsafe {
+        let call = memcpy as *const ();
+        #[cfg(target_arch = "x86_64")]
+        asm!("call {}", in(reg) call, in("rdi") to, in("rsi") from, in("rdx") len, clobber_abi("C"));
+        #[cfg(target_arch = "aarch64")]
+        asm!("blr {}", in(reg) call, in("x0") to, in("x1") from, in("x2") len, clobber_abi("C"));
+    }
 }
 
 impl Segment {

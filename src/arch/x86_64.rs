@@ -80,30 +80,3 @@ pub(crate) fn after_owner_read() {
 pub(crate) fn before_consumer_index() {
     compiler_barrier();
 }
-
-/// Copies bytes that the NIC or another thread may be accessing, as if each were a relaxed atomic.
-///
-/// # Safety
-/// Both ranges are valid for `len` bytes and do not overlap.
-#[inline]
-pub(crate) unsafe fn copy_shared(from: *const u8, to: *mut u8, len: usize) {
-    unsafe extern "C" {
-        fn memcpy(
-            to: *mut core::ffi::c_void,
-            from: *const core::ffi::c_void,
-            len: usize,
-        ) -> *mut core::ffi::c_void;
-    }
-    // SAFETY: the ranges are valid and apart. Called from assembly, `memcpy` is just machine
-    // code: the compiler cannot assume that the bytes stand still.
-    unsafe {
-        asm!(
-            "call {}",
-            in(reg) memcpy as *const (),
-            in("rdi") to,
-            in("rsi") from,
-            in("rdx") len,
-            clobber_abi("C"),
-        );
-    }
-}

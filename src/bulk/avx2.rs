@@ -96,6 +96,8 @@ impl Writer {
 struct Avx2;
 
 impl Vectors for Avx2 {
+    /// # Safety
+    /// As for [`Vectors`].
     #[inline]
     #[target_feature(enable = "avx2")]
     unsafe fn transfers(
@@ -161,6 +163,8 @@ impl Vectors for Avx2 {
         _mm256_testz_si256(faults, faults) == 1
     }
 
+    /// # Safety
+    /// As for [`Vectors`].
     #[inline]
     #[target_feature(enable = "avx2")]
     unsafe fn pages(run: Run, indices: [*const u32; 2], strides: [u32; 2], len: u32) {

@@ -139,6 +139,8 @@ impl Writer {
 struct Avx512;
 
 impl Vectors for Avx512 {
+    /// # Safety
+    /// As for [`Vectors`].
     #[inline]
     #[target_feature(enable = "avx512f,avx512bw")]
     unsafe fn transfers(
@@ -173,6 +175,8 @@ impl Vectors for Avx512 {
             && _mm512_test_epi64_mask(length_bits, _mm512_set1_epi64(-(max_len as i64))) == 0
     }
 
+    /// # Safety
+    /// As for [`Vectors`].
     #[inline]
     #[target_feature(enable = "avx512f,avx512bw")]
     unsafe fn pages(run: Run, indices: [*const u32; 2], strides: [u32; 2], len: u32) {

@@ -63,6 +63,8 @@ impl Writer {
 pub(super) struct Neon;
 
 impl Vectors for Neon {
+    /// # Safety
+    /// As for [`Vectors`].
     #[inline]
     #[target_feature(enable = "neon")]
     unsafe fn transfers(
@@ -86,6 +88,8 @@ impl Vectors for Neon {
         Segment(beyond).words() == [0, 0] && vgetq_lane_u64::<0>(length_bits) < max_len
     }
 
+    /// # Safety
+    /// As for [`Vectors`].
     #[inline]
     #[target_feature(enable = "neon")]
     unsafe fn pages(run: Run, indices: [*const u32; 2], strides: [u32; 2], len: u32) {

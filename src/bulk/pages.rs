@@ -221,6 +221,8 @@ impl Series for &Pages<'_> {
         })
     }
 
+    /// # Safety
+    /// As for [`Vectors`].
     #[inline(always)]
     unsafe fn write_run<V: Vectors>(self, _: &Call<'_>, mut run: Run, first: usize) -> bool {
         run.bases = [0, 1].map(|side| run.bases[side].wrapping_add(self.lists[side].offset));

@@ -66,6 +66,8 @@ impl Series for &[Transfer] {
         <[Transfer]>::get(self, nth).copied()
     }
 
+    /// # Safety
+    /// As for [`Vectors`].
     #[inline(always)]
     unsafe fn write_run<V: Vectors>(self, call: &Call<'_>, run: Run, first: usize) -> bool {
         let limits = [call.local.len as u64, call.remote.len].map(|len| len.min(LARGEST_LIMIT));

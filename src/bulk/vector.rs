@@ -47,6 +47,9 @@ pub(crate) trait Vectors {
     /// A transfer is a local offset, a remote offset and a length. Says whether each ends within
     /// `limits`, which are at most [`LARGEST_LIMIT`], and has from 1 to `max_len` bytes, which is a
     /// power of two below 2^32.
+    ///
+    /// # Safety
+    /// As for [`Vectors`].
     unsafe fn transfers(
         run: Run,
         transfers: *const [u64; 3],
@@ -55,6 +58,9 @@ pub(crate) trait Vectors {
     ) -> bool;
 
     /// A page's offset is its index times the stride. Nothing is checked.
+    ///
+    /// # Safety
+    /// As for [`Vectors`].
     unsafe fn pages(run: Run, indices: [*const u32; 2], strides: [u32; 2], len: u32);
 }
 

@@ -205,6 +205,9 @@ struct Writing<'w, S> {
 
 impl<S: Series> Job for &Writing<'_, S> {
     /// Stops at an unusual request, or where less than a group is left.
+    ///
+    /// # Safety
+    /// The CPU has `V`'s instructions.
     #[inline(always)]
     unsafe fn run<V: Vectors>(self) -> u32 {
         let (encoder, call, mut taken) = (self.poster.encoder, self.call, 0);

@@ -84,7 +84,7 @@ pub(super) unsafe fn array<'a, T>(
     if count > isize::MAX as usize / size_of::<T>() {
         return Err(RINGBELL_BAD_ARGUMENT);
     }
-    // SAFETY: passed on to the caller.
+    // SAFETY: `first` is not null, and has `count` elements that outlive the result.
     Ok(unsafe { core::slice::from_raw_parts(first, count) })
 }
 
@@ -113,7 +113,7 @@ unsafe fn stated_size<T: Growable>(theirs: *const T) -> Result<usize, ringbell_r
 /// `theirs` is null, or has as many bytes as it says.
 #[inline]
 pub(super) unsafe fn read_sized<T: Growable>(theirs: *const T) -> Result<T, ringbell_result> {
-    // SAFETY: the caller vouches for `size` bytes, and any bytes make a `T`.
+    // SAFETY: `theirs` has `size` bytes, and any bytes make a `T`.
     unsafe {
         let size = stated_size(theirs)?;
         let bytes = core::slice::from_raw_parts(theirs.cast::<u8>(), size);
@@ -135,7 +135,7 @@ pub(super) unsafe fn read_sized<T: Growable>(theirs: *const T) -> Result<T, ring
 /// As for [`read_sized`].
 #[cfg(feature = "capi-all")]
 pub(super) unsafe fn read_options<T: Growable>(theirs: *const T) -> Result<T, ringbell_result> {
-    // SAFETY: zeros make a `T`, and the rest is passed on to the caller.
+    // SAFETY: zeros make a `T`, and `theirs` is null or as long as its `size` says.
     unsafe {
         if theirs.is_null() {
             return Ok(core::mem::zeroed());
@@ -152,7 +152,7 @@ pub(super) unsafe fn write_sized<T: Growable>(
     theirs: *mut T,
     ours: T,
 ) -> Result<(), ringbell_result> {
-    // SAFETY: the caller vouches for `size` bytes, and a `T` has no padding.
+    // SAFETY: `theirs` has `size` writable bytes, and a `T` has no padding.
     unsafe {
         let (size, bytes) = (stated_size(theirs)?, theirs.cast::<u8>());
         bytes.write_bytes(0, size);

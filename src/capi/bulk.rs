@@ -45,7 +45,7 @@ unsafe fn bulk(
         let taken = given(taken)?;
         require(suits(sq.transport), RINGBELL_WRONG_TRANSPORT)?;
         require(flags & !RINGBELL_MORE == 0, RINGBELL_BAD_ARGUMENT)?;
-        // SAFETY: the caller vouches for the array, and the two structs have one layout.
+        // SAFETY: `transfers` is null or has `count` elements, and the two structs have one layout.
         let transfers = unsafe { array(transfers.cast(), count) }?;
         *taken = sq.sender.push::<RC, _>(|batch| push(batch, transfers))?;
         Ok(flags)
@@ -57,6 +57,9 @@ unsafe fn bulk(
 /// It stops short when the ring fills or at a transfer that is not valid, and fails only if it took
 /// none. So to resume, call it again with the rest. Transfer `i` has the id `first_id + i`, and only
 /// the last one taken is signalled. `flags` is `RINGBELL_MORE` or 0.
+///
+/// # Safety
+/// `transfers` has `count` elements.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_write_bulk(
     sq: Option<&mut ringbell_sq>,
@@ -73,11 +76,14 @@ pub unsafe extern "C" fn ringbell_write_bulk(
         (batch.write_bulk(local, &remote, transfers, first_id)).map_err(PostError::into)
     };
     let sq = (sq, super::sq::connected);
-    // SAFETY: the caller vouches for the array.
+    // SAFETY: `transfers` is null or has `count` elements.
     unsafe { bulk(sq, (transfers, count), (flags, taken), push) }
 }
 
 /// Posts a READ for each transfer, just as `ringbell_write_bulk` posts WRITEs. RC.
+///
+/// # Safety
+/// `transfers` has `count` elements.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_read_bulk(
     sq: Option<&mut ringbell_sq>,
@@ -94,7 +100,7 @@ pub unsafe extern "C" fn ringbell_read_bulk(
         (batch.read_bulk(local, &remote, transfers, first_id)).map_err(PostError::into)
     };
     let sq = (sq, |transport| transport == RINGBELL_RC);
-    // SAFETY: the caller vouches for the array.
+    // SAFETY: `transfers` is null or has `count` elements.
     unsafe { bulk(sq, (transfers, count), (flags, taken), push) }
 }
 
@@ -109,6 +115,9 @@ pub struct ringbell_datagram {
 }
 
 /// Posts each datagram, just as `ringbell_write_bulk` posts WRITEs. UD.
+///
+/// # Safety
+/// `datagrams` has `count` elements.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_send_burst(
     sq: Option<&mut ringbell_sq>,
@@ -123,7 +132,7 @@ pub unsafe extern "C" fn ringbell_send_burst(
         let taken = given(taken)?;
         require(sq.transport == RINGBELL_UD, RINGBELL_WRONG_TRANSPORT)?;
         require(flags & !RINGBELL_MORE == 0, RINGBELL_BAD_ARGUMENT)?;
-        // SAFETY: the caller vouches for the array and its destinations.
+        // SAFETY: `datagrams` is null or has `count` elements, and each destination is null or live.
         let all = unsafe {
             (array(datagrams, count)?.iter())
                 .map_while(|one| Some((one.data.get(), one.to.as_ref()?.get())))
@@ -135,13 +144,16 @@ pub unsafe extern "C" fn ringbell_send_burst(
 }
 
 /// As `ringbell_ring` for each queue, with fewer barriers. A queue may be listed twice.
+///
+/// # Safety
+/// `sqs` has `count` elements.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_ring_all(
     sqs: *const *mut ringbell_sq,
     count: usize,
 ) -> ringbell_result {
     call(|| {
-        // SAFETY: the caller vouches for the array, and an optional reference is a pointer.
+        // SAFETY: `sqs` is null or has `count` elements, and an optional reference is a pointer.
         let sqs = unsafe { array(sqs.cast::<Option<&ringbell_sq>>(), count) }?;
         require(sqs.iter().all(Option::is_some), RINGBELL_NULL_POINTER)?;
         CQueue::ring_all(sqs.iter().flatten().map(|sq| &sq.sender));

@@ -115,6 +115,10 @@ pub extern "C" fn ringbell_cq_storage_size(qps: u32) -> usize {
 /// Takes over a new completion ring. Nothing else may poll, arm or resize it from now on.
 ///
 /// To part with it, stop using it and its queues.
+///
+/// # Safety
+/// `ring` is true, its memory outlives the handle, and nothing else polls, arms or resizes it.
+/// `storage` has `storage_size` bytes, which nothing else uses while the handle lives.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_cq_attach(
     table: Option<&'static ringbell_region_table>,
@@ -125,13 +129,15 @@ pub unsafe extern "C" fn ringbell_cq_attach(
 ) -> ringbell_result {
     set_up(|| {
         let (table, cq) = (given(table)?, given(cq)?);
-        // SAFETY: the caller vouches for the description, and gives up the storage.
+        // SAFETY: the description is null or as long as its `size` says, and the storage is ours from
+        // now on.
         let (ring, (place, lines)) =
             unsafe { (read_sized(ring)?, storage::split(storage, storage_size)?) };
         let ring = ring.get()?;
         let Attached { handle, queue } = place.write(Attached {
             handle: MaybeUninit::uninit(),
-            // SAFETY: the caller vouches for the ring.
+            // SAFETY: the header requires a true ring that outlives the queue, and that nothing else
+            // polls.
             queue: unsafe { CompletionQueue::attach(&ring, &table.0, lines) }?,
         });
         cq.write(handle.write(ringbell_cq {
@@ -145,6 +151,9 @@ pub unsafe extern "C" fn ringbell_cq_attach(
 
 /// Makes room for more QPs, in further storage of `ringbell_cq_storage_size`. The handle stays in
 /// its first storage. Any given to this call before is free again.
+///
+/// # Safety
+/// `storage` has `storage_size` bytes, which nothing else uses while the handle lives.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_cq_grow(
     cq: Option<&mut ringbell_cq>,

@@ -90,6 +90,9 @@ pub struct ringbell_frame {
 /// Sends the `RINGBELL_FRAME_HEADER` bytes at `header`, which are copied, and then `rest`. With a
 /// null `header`, `rest` is the whole frame: a ConnectX-4 fails that, and so does a port that is set
 /// to require inline headers. The flags are `RINGBELL_SIGNAL`, `_MORE` and `_CHECKSUMS`.
+///
+/// # Safety
+/// `header` has `RINGBELL_FRAME_HEADER` bytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_send_frame(
     sq: Option<&mut ringbell_sq>,
@@ -112,7 +115,7 @@ pub unsafe extern "C" fn ringbell_send_frame(
         require(sq.transport == RINGBELL_ETHERNET, RINGBELL_WRONG_TRANSPORT)?;
         let known = RINGBELL_SIGNAL | RINGBELL_MORE | RINGBELL_CHECKSUMS;
         require(flags & !known == 0, RINGBELL_BAD_ARGUMENT)?;
-        // SAFETY: the caller vouches for the header.
+        // SAFETY: `header` is null or has `RINGBELL_FRAME_HEADER` bytes.
         let header = unsafe { header.cast::<[u8; RINGBELL_FRAME_HEADER]>().as_ref() };
         let rest = given(rest)?.get();
         sq.sender.push::<Ethernet, _>(|batch| match header {
@@ -131,6 +134,10 @@ pub extern "C" fn ringbell_frame_queue_storage_size(entries: u32) -> usize {
 
 /// Takes over a new Ethernet receive ring and a completion ring that only it uses, and posts every
 /// buffer. They lie end to end from the start of `region`, which must outlive the ring.
+///
+/// # Safety
+/// Both rings are true, their memory outlives the handle, and nothing else uses them. `storage` has
+/// `storage_size` bytes, which nothing else uses while the handle lives.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_frame_queue_attach(
     ring: *const ringbell_frame_ring,
@@ -140,7 +147,8 @@ pub unsafe extern "C" fn ringbell_frame_queue_attach(
     storage_size: usize,
     queue: Option<&mut MaybeUninit<*mut ringbell_frame_queue>>,
 ) -> ringbell_result {
-    // SAFETY: the caller vouches for the descriptions and their rings, and gives up the storage.
+    // SAFETY: the header requires true descriptions of rings that outlive the queue and that nothing
+    // else uses. The storage is ours from now on.
     set_up(|| unsafe {
         let (region, out, ring) = (given(region)?, given(queue)?, read_sized(ring)?);
         let completions = read_sized(completions)?;

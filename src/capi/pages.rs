@@ -57,6 +57,9 @@ impl ringbell_pages {
 ///
 /// Page `i` has the id `first_id + i`, and only the last page's completion is reported. A QP works
 /// in order, so the id of the first failure also says how many pages finished.
+///
+/// # Safety
+/// Both lists have `count` indices. They and the local region outlive the transfer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_pages_init(
     local: Option<&ringbell_region>,
@@ -74,7 +77,7 @@ pub unsafe extern "C" fn ringbell_pages_init(
             Ok::<_, ringbell_result>(PageList {
                 offset: list.offset,
                 stride: list.stride,
-                // SAFETY: the caller vouches for the array.
+                // SAFETY: `indices` is null or has `count` elements.
                 indices: unsafe { array(list.indices, count) }?,
             })
         };
@@ -164,8 +167,10 @@ pub extern "C" fn ringbell_refill(srq: Option<&mut ringbell_rq>) -> c_int {
 /// `ringbell_result` negated.
 ///
 /// A WRITE that took a bufferless receive adds one to `counts[immediate]`. Every other completion
-/// goes to `other`, as does such a WRITE if its immediate is `tags` or more. `other` must not
-/// touch `counts` or either queue.
+/// goes to `other`, as does such a WRITE if its immediate is `tags` or more.
+///
+/// # Safety
+/// `counts` has `tags` elements. `other` touches neither them nor either queue.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_poll_immediates(
     cq: Option<&mut ringbell_cq>,
@@ -180,7 +185,7 @@ pub unsafe extern "C" fn ringbell_poll_immediates(
         let (cq, srq) = (given(cq)?.core(), shared(srq)?);
         let max = usize::try_from(max).map_err(|_| RINGBELL_BAD_ARGUMENT)?;
         require(!counts.is_null(), RINGBELL_NULL_POINTER)?;
-        // SAFETY: the caller vouches for the array.
+        // SAFETY: `counts` is not null, and has `tags` elements that nothing else uses meanwhile.
         let counts = unsafe { core::slice::from_raw_parts_mut(counts, tags as usize) };
         Ok(cq.poll_immediates(max, counts, srq, reporter(other, context)) as c_int)
     };

@@ -129,7 +129,7 @@ fn code_of(operation: Operation) -> u32 {
 #[cfg_attr(not(freestanding), inline(always))]
 #[cfg_attr(freestanding, inline(never))]
 unsafe fn describe_success(done: &Completion, out: *mut ringbell_completion) {
-    // SAFETY: passed on to the caller.
+    // SAFETY: the completion is writable, and no field is read before it is written.
     unsafe {
         let mut flags = u32::from(done.is_solicited()) * RINGBELL_WITH_SOLICIT;
         if done.is_receive() {
@@ -199,7 +199,7 @@ pub(super) fn describe(outcome: &Outcome) -> ringbell_completion {
 /// As for [`describe_success`].
 #[inline(always)]
 pub(super) unsafe fn store(outcome: Outcome, out: *mut ringbell_completion) {
-    // SAFETY: passed on to the caller.
+    // SAFETY: the completion is writable, and need not be initialised.
     unsafe {
         match outcome {
             Ok(done) => describe_success(&done, out),
@@ -229,12 +229,17 @@ pub(super) extern "C" fn negated(result: ringbell_result) -> c_int {
 /// the space back.
 ///
 /// A null pointer or a negative `max` gives a `ringbell_result` negated.
+///
+/// # Safety
+/// `completions` has room for `max`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_poll(
     cq: Option<&mut ringbell_cq>,
     completions: *mut ringbell_completion,
     max: c_int,
 ) -> c_int {
+    /// # Safety
+    /// The arrays have room for `max`.
     #[inline(never)]
     unsafe extern "C" fn poll_any(
         cq: &mut ringbell_cq,
@@ -289,8 +294,11 @@ fn brief(done: &Completion) -> ringbell_brief {
 
 /// As `ringbell_poll`, but faster for a caller that needs only ids and lengths.
 ///
-/// `details` has room for `max` too. Where `briefs[i].result` is not `RINGBELL_OK`, `details[i]`
-/// is the whole completion. The others are left alone.
+/// Where `briefs[i].result` is not `RINGBELL_OK`, `details[i]` is the whole completion. The others
+/// are left alone.
+///
+/// # Safety
+/// `briefs` and `details` have room for `max`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_poll_brief(
     cq: Option<&mut ringbell_cq>,
@@ -298,6 +306,8 @@ pub unsafe extern "C" fn ringbell_poll_brief(
     max: c_int,
     details: *mut MaybeUninit<ringbell_completion>,
 ) -> c_int {
+    /// # Safety
+    /// The arrays have room for `max`.
     #[inline(never)]
     unsafe extern "C" fn poll_any(
         cq: &mut ringbell_cq,

@@ -69,7 +69,7 @@ fn datagram(transport: u32) -> bool {
 /// `data` is null, or has `length` bytes.
 #[inline(always)]
 unsafe fn inline<'d>(data: *const c_void, length: usize) -> Option<Inline<'d>> {
-    // SAFETY: passed on to the caller.
+    // SAFETY: it is called only where `data` is not null, and so has `length` bytes.
     let bytes = || unsafe { core::slice::from_raw_parts(data.cast(), length) };
     // No queue takes more than this, and the bound lets the compiler drop wider arithmetic.
     (!data.is_null() && length <= 1024).then(|| Inline(bytes()))
@@ -88,6 +88,9 @@ pub extern "C" fn ringbell_send(
 }
 
 /// A SEND of bytes that are copied before the call returns, and need no region. RC and UC.
+///
+/// # Safety
+/// `data` has `length` bytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_send_inline(
     mut sq: Option<&mut ringbell_sq>,
@@ -96,7 +99,7 @@ pub unsafe extern "C" fn ringbell_send_inline(
     id: u64,
     flags: u64,
 ) -> ringbell_result {
-    // SAFETY: the caller vouches for the data.
+    // SAFETY: `data` is null or has `length` bytes.
     let bytes = unsafe { inline(data, length) };
     try_fast_path!(sq(bytes), id, flags, RC if connected, |batch| batch.send(bytes));
     request::with_bytes::<RINGBELL_OP_SEND>(sq, data, length, core::ptr::null(), id, flags)
@@ -118,6 +121,9 @@ pub extern "C" fn ringbell_send_to(
 }
 
 /// A datagram of bytes that are copied before the call returns. UD.
+///
+/// # Safety
+/// `data` has `length` bytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_send_to_inline(
     mut sq: Option<&mut ringbell_sq>,
@@ -127,7 +133,7 @@ pub unsafe extern "C" fn ringbell_send_to_inline(
     id: u64,
     flags: u64,
 ) -> ringbell_result {
-    // SAFETY: the caller vouches for the data.
+    // SAFETY: `data` is null or has `length` bytes.
     let bytes = unsafe { inline(data, length) };
     try_fast_path!(sq(bytes, to), id, flags, UD if datagram, |batch| {
         batch.send_to(bytes, to.get())
@@ -151,6 +157,9 @@ pub extern "C" fn ringbell_write(
 }
 
 /// A WRITE of bytes that are copied before the call returns. RC and UC.
+///
+/// # Safety
+/// `data` has `length` bytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_write_inline(
     mut sq: Option<&mut ringbell_sq>,
@@ -160,7 +169,7 @@ pub unsafe extern "C" fn ringbell_write_inline(
     id: u64,
     flags: u64,
 ) -> ringbell_result {
-    // SAFETY: the caller vouches for the data.
+    // SAFETY: `data` is null or has `length` bytes.
     let bytes = unsafe { inline(data, length) };
     try_fast_path!(sq(bytes, to), id, flags, RC if connected, |batch| {
         batch.write(bytes, to.get())

@@ -63,6 +63,10 @@ pub extern "C" fn ringbell_reserve(
 /// that the queue needs. An immediate goes in the control segment, not in `flags`. Nothing else is
 /// checked: the WQE must be valid for the QP. Under `RINGBELL_SQ_RESULTS_IN_CQE`, results are
 /// delivered only for plain READs and atomics.
+///
+/// # Safety
+/// The reserved blocks hold a request that the NIC may run: ringbell checks none of its keys or
+/// addresses.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_commit(
     sq: Option<&mut ringbell_sq>,

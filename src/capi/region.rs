@@ -217,7 +217,7 @@ fn shifted(mut slice: Slice<'_>, by: i64) -> Slice<'_> {
 #[inline(always)]
 pub(super) unsafe fn inside<C, R>(opaque: &C) -> &R {
     const { assert!(size_of::<R>() <= size_of::<C>() && align_of::<R>() <= align_of::<C>()) };
-    // SAFETY: an `R` fits, and the rest is passed on to the caller.
+    // SAFETY: an `R` fits and is aligned, and these bytes make one.
     unsafe { &*core::ptr::from_ref(opaque).cast() }
 }
 
@@ -275,6 +275,9 @@ pub extern "C" fn ringbell_region_table_storage_size(regions: u32) -> usize {
 }
 
 /// Makes an empty table. It must outlive its regions and completion queues.
+///
+/// # Safety
+/// `storage` has `storage_size` bytes, which nothing else uses while the handle lives.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_region_table_init(
     storage: *mut c_void,
@@ -299,6 +302,10 @@ pub extern "C" fn ringbell_region_storage_size() -> usize {
 /// Wraps memory that is registered already. `table` is the one of the device's completion queues.
 ///
 /// Release the region before the memory is deregistered or freed.
+///
+/// # Safety
+/// The registration is true, and its memory outlives the region. `storage` has `storage_size` bytes,
+/// which nothing else uses while the handle lives.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_region_attach(
     table: Option<&'static ringbell_region_table>,
@@ -309,7 +316,8 @@ pub unsafe extern "C" fn ringbell_region_attach(
 ) -> ringbell_result {
     set_up(|| {
         let (table, region) = (given(table)?, given(region)?);
-        // SAFETY: the caller vouches for the description, and gives up the storage.
+        // SAFETY: the description is null or as long as its `size` says, and the storage is ours from
+        // now on.
         let (given, (place, _)) = unsafe {
             let given = read_sized(registration)?;
             (given, storage::split(storage, storage_size)?)
@@ -327,7 +335,7 @@ pub unsafe extern "C" fn ringbell_region_attach(
             remote_key: RemoteKey(given.remote_key),
             access: Access::from_bits_retain(given.access) & Access::KNOWN,
         };
-        // SAFETY: the caller vouches for the registration and its memory.
+        // SAFETY: the header requires a true registration, whose memory outlives the region.
         let (view, listed) = unsafe {
             let list = || Region::host(&table.0, registration, given.host.cast());
             (
@@ -347,6 +355,9 @@ pub unsafe extern "C" fn ringbell_region_attach(
 /// Ends a region however it was made, and undoes what that call did. No poll touches its memory
 /// afterwards. If the library registered it, a request or a peer that still names it fails, and a
 /// window that keeps the device from letting go is closed. Null is ignored.
+///
+/// # Safety
+/// `region` is not used again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_region_release(region: *mut ringbell_region) {
     // SAFETY: the caller gives up the handle, whose owner says how it was made.
@@ -367,6 +378,9 @@ pub extern "C" fn ringbell_region_data(region: Option<&ringbell_region>) -> *mut
 }
 
 /// Fills in a region's address, length, keys and rights. Set `registration->size` first.
+///
+/// # Safety
+/// `registration` is as long as its `size` says.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_region_query(
     region: Option<&ringbell_region>,
@@ -388,7 +402,7 @@ pub unsafe extern "C" fn ringbell_region_query(
             access: own.access.bits(),
             flags: u32::from(region.host.is_null()) * RINGBELL_REGION_DEVICE_MEMORY,
         };
-        // SAFETY: the caller vouches for the struct.
+        // SAFETY: `registration` is null or as long as its `size` says.
         unsafe { write_sized(registration, described) }
     })
 }
@@ -438,13 +452,16 @@ pub extern "C" fn ringbell_remote_at(
 type Wire = [u8; RINGBELL_REMOTE_REGION_BYTES];
 
 /// Writes `RINGBELL_REMOTE_REGION_BYTES` for a peer: the fields in their order, big-endian.
+///
+/// # Safety
+/// `bytes` has room for `RINGBELL_REMOTE_REGION_BYTES`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_remote_encode(
     remote: Option<&ringbell_remote_region>,
     bytes: *mut c_void,
 ) -> ringbell_result {
     call(|| {
-        // SAFETY: the caller vouches for the bytes.
+        // SAFETY: `bytes` is null or has room for a region's 24.
         let bytes = given(unsafe { bytes.cast::<MaybeUninit<Wire>>().as_mut() })?;
         bytes.write(RemoteRegion::from(given(remote)?).to_bytes());
         Ok(())
@@ -452,13 +469,16 @@ pub unsafe extern "C" fn ringbell_remote_encode(
 }
 
 /// Reads what `ringbell_remote_encode` wrote.
+///
+/// # Safety
+/// `bytes` has `RINGBELL_REMOTE_REGION_BYTES`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_remote_decode(
     bytes: *const c_void,
     remote: Option<&mut MaybeUninit<ringbell_remote_region>>,
 ) -> ringbell_result {
     call(|| {
-        // SAFETY: the caller vouches for the bytes.
+        // SAFETY: `bytes` is null or has a region's 24.
         let bytes = given(unsafe { bytes.cast::<Wire>().as_ref() })?;
         given(remote)?.write(RemoteRegion::from_bytes(bytes).into());
         Ok(())
@@ -466,6 +486,9 @@ pub unsafe extern "C" fn ringbell_remote_decode(
 }
 
 /// Joins the 48 bytes of an address handle's vector (`mlx5dv_ah::av`) with a QP's number and key.
+///
+/// # Safety
+/// `address_vector` has 48 bytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_destination_init(
     address_vector: *const c_void,
@@ -474,7 +497,7 @@ pub unsafe extern "C" fn ringbell_destination_init(
     destination: Option<&mut MaybeUninit<ringbell_destination>>,
 ) -> ringbell_result {
     call(|| {
-        // SAFETY: the caller vouches for the bytes.
+        // SAFETY: `address_vector` is null or has 48 bytes.
         let vector = *given(unsafe { address_vector.cast::<[u8; 48]>().as_ref() })?;
         if qp_number > crate::mlx5::MASK_24 {
             return Err(RINGBELL_BAD_ARGUMENT);

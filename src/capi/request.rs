@@ -104,12 +104,16 @@ unsafe impl Growable for ringbell_request {
 }
 
 /// Posts any request, including those with several slices or pieces, which no other call takes.
+///
+/// # Safety
+/// `request` is as long as its `size` says. Each of its lists has as many elements as it says.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_post(
     sq: Option<&mut ringbell_sq>,
     request: *const ringbell_request,
 ) -> ringbell_result {
-    // SAFETY: the caller vouches for the request and all that it points to.
+    // SAFETY: `request` is null or as long as its `size` says, and each pointer in it is null or
+    // live.
     posting(sq, |sq| unsafe { push(sq, &read_sized(request)?) })
 }
 
@@ -195,7 +199,7 @@ impl ringbell_request {
     /// The pointer is null or valid.
     #[inline(always)]
     pub(super) unsafe fn remote(&self) -> Result<RemoteAddress, ringbell_result> {
-        // SAFETY: passed on to the caller.
+        // SAFETY: the request's `remote` is null or points to a live address.
         given(unsafe { self.remote.as_ref() }).map(ringbell_remote_address::get)
     }
 
@@ -253,7 +257,7 @@ unsafe fn push(sq: &mut ringbell_sq, request: &ringbell_request) -> Result<u64, 
         RINGBELL_BAD_ARGUMENT,
     )?;
 
-    // SAFETY: passed on to the caller.
+    // SAFETY: each of the request's pointers is null or has as many elements as it says.
     unsafe {
         if request.operation == RINGBELL_OP_NOP {
             (sq.sender).push::<RC, _>(|batch| request.finish(batch.nop()))
@@ -319,7 +323,8 @@ unsafe fn dispatch(
     data: Data<'_>,
 ) -> Result<(), ringbell_result> {
     #[cfg(feature = "capi-all")]
-    // SAFETY: passed on to the caller.
+    // SAFETY: each of the request's pointers is null or live, and each arm has the queue's own
+    // transport.
     unsafe {
         match sq.transport {
             RINGBELL_DC => return super::routed::push::<crate::ext::dc::DC>(sq, request, data),
@@ -328,11 +333,11 @@ unsafe fn dispatch(
         }
     }
     if request.operation == RINGBELL_OP_SEND_TO {
-        // SAFETY: passed on to the caller.
+        // SAFETY: the request's `destination` is null or points to a live one.
         let to = given(unsafe { request.destination.as_ref() })?.get();
         return (sq.sender).push::<UD, _>(|batch| request.finish_message(batch.send_to(data, to)));
     }
-    // SAFETY: passed on to the caller.
+    // SAFETY: the request's `remote` is null or points to a live address.
     let remote = || unsafe { request.remote() };
     (sq.sender).push::<RC, _>(|batch| push_reliable!(batch, request, data, remote))
 }

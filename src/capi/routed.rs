@@ -64,15 +64,18 @@ pub(super) unsafe fn push<T: Routed<Destination: Packed>>(
     request: &ringbell_request,
     data: Data<'_>,
 ) -> Result<(), ringbell_result> {
-    // SAFETY: the caller vouches for the request's pointers.
+    // SAFETY: the request's `destination` is null or points to a live one.
     let to = &T::Destination::unpack(given(unsafe { request.destination.as_ref() })?);
-    // SAFETY: passed on to the caller.
+    // SAFETY: the request's `remote` is null or points to a live address.
     let remote = || unsafe { request.remote() };
     (sq.sender).push::<T, _>(|batch| push_reliable!(batch.to(to), request, data, remote))
 }
 
 /// Joins the 48 bytes of an address handle's vector (`mlx5dv_ah::av`) with a DC target's number and
 /// access key.
+///
+/// # Safety
+/// `address_vector` has 48 bytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_destination_init_dc(
     address_vector: *const c_void,
@@ -81,7 +84,7 @@ pub unsafe extern "C" fn ringbell_destination_init_dc(
     destination: Option<&mut MaybeUninit<ringbell_destination>>,
 ) -> ringbell_result {
     call(|| {
-        // SAFETY: the caller vouches for the bytes.
+        // SAFETY: `address_vector` is null or has 48 bytes.
         let vector = *given(unsafe { address_vector.cast::<[u8; 48]>().as_ref() })?;
         require(target <= MASK_24, RINGBELL_BAD_ARGUMENT)?;
         pack_dc(
@@ -107,6 +110,9 @@ pub extern "C" fn ringbell_destination_init_xrc(
 
 /// Says that `srq` is an XRC receive queue that was created on `cq`, and reserves its depth.
 /// `user_index` is the number in bytes 33 to 35 of its CQEs. A DC target needs `ringbell_srq_join`.
+///
+/// # Safety
+/// The queue was created on this completion queue, with that index.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_xrc_join(
     cq: Option<&mut ringbell_cq>,
@@ -115,13 +121,16 @@ pub unsafe extern "C" fn ringbell_xrc_join(
 ) -> ringbell_result {
     set_up(|| {
         let (cq, queue) = (given(cq)?.attached()?, given(srq)?.attached_shared()?);
-        // SAFETY: the caller vouches for the queue's CQ and number.
+        // SAFETY: the header requires that the queue was created on this CQ, with that index.
         Ok(unsafe { cq.attach_xrc(user_index, queue) }?)
     })
 }
 
 /// Parts with an XRC receive queue whose senders have stopped. `report` gets its completions that
 /// have not been polled.
+///
+/// # Safety
+/// `report` uses neither queue.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_xrc_leave(
     cq: Option<&mut ringbell_cq>,

@@ -203,6 +203,10 @@ pub extern "C" fn ringbell_rq_storage_size(entries: u32) -> usize {
 
 /// Takes over the receive ring of a new QP whose receives complete on `cq`. Nothing else may post
 /// to it. Post only once the QP has left RESET.
+///
+/// # Safety
+/// `ring` is true, its memory outlives the handle, and nothing else posts to it. `storage` has
+/// `storage_size` bytes, which nothing else uses while the handle lives.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_rq_attach(
     cq: Option<&mut ringbell_cq>,
@@ -213,7 +217,8 @@ pub unsafe extern "C" fn ringbell_rq_attach(
 ) -> ringbell_result {
     set_up(|| {
         let (cq, rq) = (given(cq)?.attached()?, given(rq)?);
-        // SAFETY: the caller vouches for the description, and gives up the storage.
+        // SAFETY: the description is null or as long as its `size` says, and the storage is ours from
+        // now on.
         let (ring, (place, lines)) =
             unsafe { (read_sized(ring)?, storage::split(storage, storage_size)?) };
         let _ = known_flags(ring.flags, 0)?;
@@ -227,7 +232,8 @@ pub unsafe extern "C" fn ringbell_rq_attach(
             first_index: ring.first_index,
             ..Default::default()
         };
-        // SAFETY: the caller vouches for the ring.
+        // SAFETY: the header requires a true ring that outlives the queue, and that nothing else
+        // posts to.
         let queue = unsafe { cq.attach_receive(&ring, lines) }?;
         rq.write(settle(place, queue, Queue::Own));
         Ok(())
@@ -235,6 +241,9 @@ pub unsafe extern "C" fn ringbell_rq_attach(
 }
 
 /// Parts with a QP's receive queue, just as `ringbell_sq_detach` does with its send queue.
+///
+/// # Safety
+/// `rq` is not used again. `report` uses neither queue.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_rq_detach(
     cq: Option<&mut ringbell_cq>,
@@ -253,6 +262,9 @@ pub unsafe extern "C" fn ringbell_rq_detach(
 
 /// Starts a QP's receive queue afresh while the QP is in RESET. `report` is as for
 /// `ringbell_sq_detach`.
+///
+/// # Safety
+/// The QP is in the RESET state. `report` uses neither queue.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_rq_reset(
     cq: Option<&mut ringbell_cq>,
@@ -276,6 +288,10 @@ pub extern "C" fn ringbell_srq_storage_size(entries: u32) -> usize {
 /// Takes over a new shared receive ring. Nothing else may post to it.
 ///
 /// Its storage is free again once each of its QPs has left.
+///
+/// # Safety
+/// `ring` is true, its memory outlives the handle, and nothing else posts to it. `storage` has
+/// `storage_size` bytes, which nothing else uses while the handle lives.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_srq_attach(
     ring: *const ringbell_shared_ring,
@@ -285,7 +301,8 @@ pub unsafe extern "C" fn ringbell_srq_attach(
 ) -> ringbell_result {
     set_up(|| {
         let srq = given(srq)?;
-        // SAFETY: the caller vouches for the description, and gives up the storage.
+        // SAFETY: the description is null or as long as its `size` says, and the storage is ours from
+        // now on.
         let (ring, (place, lines)) =
             unsafe { (read_sized(ring)?, storage::split(storage, storage_size)?) };
         let _ = known_flags(ring.reserved, 0)?;
@@ -300,7 +317,8 @@ pub unsafe extern "C" fn ringbell_srq_attach(
             first_index: ring.first_index,
             ..Default::default()
         };
-        // SAFETY: the caller vouches for the ring.
+        // SAFETY: the header requires a true ring that outlives the queue, and that nothing else
+        // posts to.
         let queue = unsafe { SharedReceiveQueue::attach(&ring, lines) }?;
         srq.write(settle(place, queue, Queue::Shared));
         Ok(())
@@ -309,6 +327,9 @@ pub unsafe extern "C" fn ringbell_srq_attach(
 
 /// Says that a QP's receives come from `srq` and complete on `cq`. The first such QP reserves the
 /// shared queue's depth there. Both queues are from `_attach` calls.
+///
+/// # Safety
+/// The QP was created on that shared receive queue.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_srq_join(
     cq: Option<&mut ringbell_cq>,
@@ -318,7 +339,7 @@ pub unsafe extern "C" fn ringbell_srq_join(
     set_up(|| {
         let cq = given(cq)?.attached()?;
         let queue = given(srq)?.attached_shared()?;
-        // SAFETY: the caller vouches for the QP.
+        // SAFETY: the header requires that the QP was created on this shared queue.
         Ok(unsafe { cq.attach_shared(qp_number, queue) }?)
     })
 }
@@ -327,6 +348,9 @@ pub unsafe extern "C" fn ringbell_srq_join(
 ///
 /// Move the QP to the error state first, and wait for `IBV_EVENT_QP_LAST_WQE_REACHED`: a receive
 /// that it has taken and not completed would be lost to the shared queue.
+///
+/// # Safety
+/// `report` uses neither queue.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_srq_leave(
     cq: Option<&mut ringbell_cq>,
@@ -338,6 +362,9 @@ pub unsafe extern "C" fn ringbell_srq_leave(
 }
 
 /// Fills in a receive queue's limits and state. Set `info->size` first.
+///
+/// # Safety
+/// `info` is as long as its `size` says.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_rq_query(
     rq: Option<&mut ringbell_rq>,
@@ -352,13 +379,16 @@ pub unsafe extern "C" fn ringbell_rq_query(
             max_slices: queue.max_slices(),
             shared: matches!(rq.queue, Queue::Shared(_)).into(),
         });
-        // SAFETY: the caller vouches for the struct.
+        // SAFETY: `info` is null or as long as its `size` says.
         unsafe { write_sized(info, described) }
     })
 }
 
 /// Posts one receive that fills `count` slices in order. With none, it is a receive for a WRITE
 /// with immediate, which needs no buffer.
+///
+/// # Safety
+/// `slices` has `count` elements.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_receive(
     rq: Option<&mut ringbell_rq>,
@@ -374,7 +404,7 @@ pub unsafe extern "C" fn ringbell_receive(
             })
         })
     }
-    // SAFETY: the caller vouches for the array.
+    // SAFETY: `slices` is null or has `count` elements.
     match (given(rq), unsafe { array(slices, count) }) {
         (Ok(rq), Ok([slice])) => {
             call(|| Ok(either!(rq, |queue| queue.batch().push(slice.get(), id))?))
@@ -388,6 +418,9 @@ pub unsafe extern "C" fn ringbell_receive(
 ///
 /// It stops at the first that is refused, and returns why. Either way `*taken` is how many it
 /// posted.
+///
+/// # Safety
+/// `buffers` has `count` elements.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_receive_bulk(
     rq: Option<&mut ringbell_rq>,
@@ -397,7 +430,7 @@ pub unsafe extern "C" fn ringbell_receive_bulk(
 ) -> ringbell_result {
     call(|| {
         let taken = given(taken)?.write(0);
-        // SAFETY: the caller vouches for the array.
+        // SAFETY: `buffers` is null or has `count` elements.
         let buffers = unsafe { array(buffers, count) }?;
         either!(given(rq)?, |queue| {
             let (mut batch, mut rest) = (queue.batch(), buffers.iter());

@@ -127,7 +127,8 @@ impl ringbell_sq {
         transport: u32,
     ) -> Self {
         Self {
-            // SAFETY: passed on to the caller.
+            // SAFETY: the queue stays in place while this handle lives, and only this handle borrows
+            // it.
             sender: unsafe { CQueue::new(queue) },
             transport,
             queue,
@@ -234,6 +235,10 @@ pub extern "C" fn ringbell_doorbell_storage_size() -> usize {
 /// nothing else may write it: a thread domain's register can be had that way. With 0 it is rung by
 /// 8-byte stores, and other doorbells may do the same from any thread, but none may use BlueFlame.
 /// Each such store takes a spin lock, since the register may be write-combining.
+///
+/// # Safety
+/// The register stays mapped while the handle lives, and nothing else copies a request to it by
+/// BlueFlame. `storage` has `storage_size` bytes, which nothing else uses while the handle lives.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_doorbell_attach(
     address: *mut c_void,
@@ -269,6 +274,11 @@ pub extern "C" fn ringbell_sq_storage_size(blocks: u32) -> usize {
 /// Takes over the send ring of a new QP whose sends complete on `cq`. Nothing else may post to it.
 ///
 /// `doorbell` is a register of the QP's UAR page. Post only once the QP is in RTS.
+///
+/// # Safety
+/// `ring` is true, its memory outlives the handle, and nothing else posts to it. The doorbell is a
+/// register of the QP's UAR page. `storage` has `storage_size` bytes, which nothing else uses while
+/// the handle lives.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_sq_attach(
     cq: Option<&mut ringbell_cq>,
@@ -280,7 +290,8 @@ pub unsafe extern "C" fn ringbell_sq_attach(
 ) -> ringbell_result {
     set_up(|| {
         let (cq, doorbell, sq) = (given(cq)?.attached()?, &given(doorbell)?.0, given(sq)?);
-        // SAFETY: the caller vouches for the description, and gives up the storage.
+        // SAFETY: the description is null or as long as its `size` says, and the storage is ours from
+        // now on.
         let (given, (place, lines)) =
             unsafe { (read_sized(ring)?, storage::split(storage, storage_size)?) };
         let has = known_flags(
@@ -307,7 +318,8 @@ pub unsafe extern "C" fn ringbell_sq_attach(
             first_index: given.first_index,
             ..Default::default()
         };
-        // SAFETY: the caller vouches for the ring, its transport and the doorbell.
+        // SAFETY: the header requires a true ring of that transport, a register of its UAR page, and
+        // that nothing else posts to it.
         let mut queue = unsafe {
             match given.transport {
                 RINGBELL_RC => cq.attach_send::<RC, _>(&ring, doorbell, lines)?,
@@ -347,6 +359,9 @@ pub unsafe extern "C" fn ringbell_sq_attach(
 ///
 /// `report` gets the queue's completions that have not been polled, and then
 /// `RINGBELL_FAILED_ABANDONED` for each request that is left.
+///
+/// # Safety
+/// `sq` is not used again. `report` uses neither queue.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_sq_detach(
     cq: Option<&mut ringbell_cq>,
@@ -368,6 +383,9 @@ pub unsafe extern "C" fn ringbell_sq_detach(
 /// Starts a send queue afresh while its QP is in RESET. `report` is as for `ringbell_sq_detach`.
 ///
 /// The queue then refuses requests until `ringbell_sq_set_ready`.
+///
+/// # Safety
+/// The QP is in the RESET state. `report` uses neither queue.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_sq_reset(
     cq: Option<&mut ringbell_cq>,
@@ -426,6 +444,9 @@ pub extern "C" fn ringbell_sq_drain(
 }
 
 /// Fills in a send queue's limits and state. Set `info->size` first.
+///
+/// # Safety
+/// `info` is as long as its `size` says.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_sq_query(
     sq: Option<&mut ringbell_sq>,
@@ -434,7 +455,7 @@ pub unsafe extern "C" fn ringbell_sq_query(
     call(|| {
         let sq = given(sq)?;
         let (transport, max_blocks) = (sq.transport, sq.sender.max_blocks());
-        // SAFETY: the caller vouches for the struct.
+        // SAFETY: `info` is null or as long as its `size` says.
         unsafe { write_sized(info, sq.queue().describe(transport, max_blocks)) }
     })
 }

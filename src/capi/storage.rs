@@ -39,7 +39,7 @@ pub(super) unsafe fn lines(
     if size > isize::MAX as usize {
         return Err(RINGBELL_BAD_ARGUMENT);
     }
-    // SAFETY: the caller vouches for the bytes, and a line may hold anything.
+    // SAFETY: the `size` bytes are ours from now on, and a line may hold anything.
     Ok(unsafe { core::slice::from_raw_parts_mut(first.as_ptr(), size / size_of::<Storage>()) })
 }
 
@@ -52,7 +52,7 @@ pub(super) unsafe fn split<H>(
     size: usize,
 ) -> Result<(&'static mut MaybeUninit<H>, &'static mut [Storage]), ringbell_result> {
     const { assert!(align_of::<H>() <= align_of::<Storage>()) };
-    // SAFETY: passed on to the caller.
+    // SAFETY: the `size` bytes at `storage` are ours from now on.
     let (handle, rest) = unsafe { lines(storage, size) }?
         .split_at_mut_checked(handle_lines::<H>())
         .ok_or(RINGBELL_STORAGE_TOO_SMALL)?;

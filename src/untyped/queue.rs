@@ -37,15 +37,17 @@ impl<P: BorrowMut<Poster>> UntypedQueue<P> {
         self.last = batch.last;
         result
     }
+}
 
+impl Poster {
     /// Lets `push` add one request when nothing is waiting, and rings if it says that it did.
     #[inline(always)]
-    pub fn post_lone<T>(
+    pub(super) fn post_lone<T>(
         &mut self,
         doorbell: &Doorbell,
         push: impl FnOnce(&mut Batch<'_, T>) -> bool,
     ) -> bool {
-        let mut batch = ManuallyDrop::new(Batch::new(self.poster.borrow_mut(), doorbell));
+        let mut batch = ManuallyDrop::new(Batch::new(self, doorbell));
         if !push(&mut batch) {
             return false;
         }
@@ -57,9 +59,7 @@ impl<P: BorrowMut<Poster>> UntypedQueue<P> {
         }
         true
     }
-}
 
-impl Poster {
     /// Rings for all that is waiting, of which the last request starts at `last`.
     #[inline(always)]
     pub(super) fn ring_from(&self, last: Position, doorbell: &Doorbell) {

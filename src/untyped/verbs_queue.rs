@@ -212,7 +212,7 @@ impl VerbsQueue {
         push: impl FnOnce(&mut Pusher) -> bool,
     ) -> bool {
         self.place.is_stale = true;
-        self.open.post_lone(
+        self.open.poster.post_lone(
             doorbell,
             #[inline(always)]
             |batch| push(&mut Pusher(batch)),

@@ -253,7 +253,7 @@ fn a_queue_is_not_detached_or_reset_by_a_cq_that_it_is_not_attached_to() {
     let refusals = [
         // SAFETY: it is refused before it relies on the QP's state.
         unsafe { stranger.reset_send(&mut sq, never) },
-        // SAFETY: likewise.
+        // SAFETY: it too is refused before it relies on the QP's state.
         unsafe { stranger.reset_receive(&mut rq, never) },
         stranger.detach_shared(number, never),
         link.a_cq.queue.detach_shared(number, never),

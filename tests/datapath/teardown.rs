@@ -94,7 +94,7 @@ fn detached_storage_comes_back_whole() {
         let sq =
             unsafe { (cq.queue).attach_send::<RC, _>(&sends, rig.doorbell(raw.register), lines) };
         lines = cq.queue.detach_send(sq.unwrap(), |_| ()).unwrap();
-        // SAFETY: likewise.
+        // SAFETY: the ring is the sim's, and new.
         let rq = unsafe { cq.queue.attach_receive(&receives, lines) };
         lines = cq.queue.detach_receive(rq.unwrap(), |_| ()).unwrap();
         assert_eq!(lines.as_ptr_range(), lent);

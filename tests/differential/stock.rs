@@ -144,7 +144,7 @@ unsafe fn start<T: Transport>(qp: *mut ibv_qp, ah_attr: ibv_ah_attr) {
             path_mtu: IBV_MTU_4096,
             ..Default::default()
         };
-        // SAFETY: the caller vouches for the QP.
+        // SAFETY: the QP is live, and the attributes outlive the call.
         let code =
             unsafe { API.ibv_modify_qp(qp, &mut attributes, (mask | IBV_QP_STATE) as c_int) };
         assert_eq!(code, 0, "moving to state {qp_state}");
