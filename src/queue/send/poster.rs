@@ -171,7 +171,9 @@ impl Poster {
         } else {
             (work.flags & flag::CQ_UPDATE != 0).then_some(SignalledFor::Caller)
         };
-        if let Some((window, warden)) = work.payload.window().zip(self.warden) {
+        if O::CHANGES_KEY
+            && let Some((window, warden)) = work.payload.window().zip(self.warden)
+        {
             let mut push = || (self.push_for(work, asked)).map(|()| (self.ledger, self.head));
             // SAFETY: the warden outlives the poster.
             return unsafe { warden.as_ref() }.post(window, &mut push);
