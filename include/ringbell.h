@@ -9,7 +9,7 @@
  *   refused, unless the call says what it means.
  * - A handle is used by one thread at a time, unless its type says otherwise. So one thread may
  *   post to a queue while another polls. Calls that post, slice or poll take no lock, allocate
- *   nothing and make no system call.
+ *   nothing and make no system call. Only a bind of a window that the library made may do so.
  * - A struct that starts with `size` may grow. Zero it, and set `size` to its sizeof.
  * - A call that fails has changed nothing, unless it says so. A refused post rings for earlier ones.
  */

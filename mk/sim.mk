@@ -4,7 +4,14 @@ BINDGEN ?= bindgen
 MICROMAMBA ?= micromamba
 SIM_CONDA := $(abspath $(or $(CARGO_TARGET_DIR),target))/sim-conda-forge
 
-.PHONY: sim-bindings bench-sim test-sim-conda
+.PHONY: sim-bindings bench-sim test-sim-conda test-profiles
+
+TESTS += test-profiles
+
+# Without the examples the dependencies would get other features, and be built again.
+test-profiles:
+	cargo build --workspace --features ringbell/verbs --lib --bins --examples
+	tests/packaging/profiles.sh $(TARGET_DIR)/debug
 
 bench-sim:
 	cargo bench --package ringbell-cli --bench sim
