@@ -98,6 +98,8 @@ impl<'a> CompletionQueue<'a> {
     /// `ring` is true, the QP's transport is `T`, and `doorbell` is a register of its UAR page.
     /// Nothing else posts to the ring. Its memory stays valid while the returned handle is used,
     /// and until it is detached or this completion queue is no longer used.
+    // A copy for each transport would only move the poster about, and fill the freestanding library.
+    #[inline(always)]
     pub unsafe fn attach_send<T: Transport, D: Borrow<Doorbell>>(
         &mut self,
         ring: &SendRing,
