@@ -13,7 +13,7 @@ pub(super) struct Context {
 
 // SAFETY: a context may be current on any number of threads.
 unsafe impl Send for Context {}
-// SAFETY: likewise.
+// SAFETY: any number of threads may have one context current at once.
 unsafe impl Sync for Context {}
 
 impl Context {

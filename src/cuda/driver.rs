@@ -67,14 +67,14 @@ impl Error {
 /// # Safety
 /// libcuda is present, and `F` is the function's type.
 pub(super) unsafe fn function<F: Copy>(name: &str) -> Option<F> {
-    // SAFETY: passed on to the caller. The library is never unloaded.
+    // SAFETY: the caller gives the function's true type. The library is never unloaded.
     unsafe { sys::culib().get::<F>(name).ok().map(|function| *function) }
 }
 
 /// # Safety
 /// libcuda is present.
 pub(super) unsafe fn has(name: &str) -> bool {
-    // SAFETY: passed on to the caller. The function is not called.
+    // SAFETY: the function is never called, so any type will do.
     unsafe { function::<unsafe extern "C" fn()>(name).is_some() }
 }
 

@@ -83,7 +83,7 @@ impl Gpu {
         // A driver refuses an attribute that is newer than itself, and 0 is the safe reading.
         let attribute = |which: CUdevice_attribute| {
             let mut value = 0;
-            // SAFETY: as above.
+            // SAFETY: the driver has the function, and `value` is writable.
             unsafe { call!(cuDeviceGetAttribute(&mut value, which, device)) }.map_or(0, |()| value)
         };
         let ordering = attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING);

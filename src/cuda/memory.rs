@@ -101,7 +101,7 @@ impl Home {
         // Memory from pools and from cuMemCreate belongs to no context.
         let context = match context.is_null() {
             true => Context::primary(gpu.device)?,
-            // SAFETY: passed on to the caller.
+            // SAFETY: it is the memory's context, which the caller keeps alive.
             false => unsafe { Context::foreign(context) },
         };
         Ok(Self {

@@ -95,7 +95,7 @@ impl Device {
         len: usize,
         access: Access,
     ) -> Result<Region, Error> {
-        // SAFETY: passed on to the caller.
+        // SAFETY: the caller keeps the memory and its context until the region drops.
         Ok(region(
             unsafe { self.reach_gpu(pointer, len, access) }?,
             None,
@@ -112,9 +112,9 @@ impl Device {
         access: Access,
     ) -> Result<Registered, Error> {
         self.check_len(len)?;
-        // SAFETY: passed on to the caller.
+        // SAFETY: the memory's context outlives the result, as the caller promises.
         let home = unsafe { Home::of(pointer, len) }?;
-        // SAFETY: likewise.
+        // SAFETY: `Home::of` found the range in GPU memory, and the caller keeps it.
         let (registered, route) = unsafe { self.find_route(&home, pointer, len, access) }?;
         // Last, since it cannot be undone.
         home.synchronise_copies(pointer)?;

@@ -156,7 +156,7 @@ impl CompletionQueue {
         channel: Option<Channel>,
         capacity: Capacity,
     ) -> Result<Self, Error> {
-        // SAFETY: passed on to the caller.
+        // SAFETY: the caller gives a live queue of this device, which is libmlx5's.
         let ring = unsafe { ring_of(handle.raw(), capacity) }?;
         let room = 8;
         let storage = Lines::new(CompletionRing::lines(room));

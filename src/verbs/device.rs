@@ -153,7 +153,7 @@ impl Device {
             // SAFETY: the device is in the list.
             let name = unsafe { name_of(device) };
             if options.name.as_ref().is_none_or(|wanted| *wanted == name) {
-                // SAFETY: likewise.
+                // SAFETY: the list is live until this returns.
                 match unsafe { Self::open_one(api, device, options) } {
                     Ok(device) => return Ok(device),
                     // Why an mlx5 device failed says more than that another one is not mlx5.
@@ -291,7 +291,7 @@ impl Device {
 /// # Safety
 /// `device` is live.
 unsafe fn require_mlx5(api: &sys::Api, device: *mut sys::ibv_device) -> Result<(), Error> {
-    // SAFETY: passed on to the caller.
+    // SAFETY: the caller keeps the device live, and both calls only read it.
     unsafe {
         if api.mlx5dv_is_supported(device) {
             return Ok(());

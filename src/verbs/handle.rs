@@ -20,7 +20,7 @@ use crate::storage::Storage;
 /// # Safety
 /// For each bit of `kinds`, `request` has a live object of libmlx5 and a zeroed output.
 pub(crate) unsafe fn expose(mut request: sys::mlx5dv_obj, kinds: u32) -> Result<(), Error> {
-    // SAFETY: passed on to the caller.
+    // SAFETY: each object that `kinds` names is live, and its output is writable.
     let code = unsafe { api()?.mlx5dv_init_obj(&mut request, kinds.into()) };
     super::error::status("mlx5dv_init_obj", code)
 }
@@ -145,7 +145,7 @@ impl Lines {
     /// # Safety
     /// It is lent once, and the borrower is not used after this drops.
     pub unsafe fn lend(&self) -> &'static mut [Storage] {
-        // SAFETY: passed on to the caller.
+        // SAFETY: the box is live until this drops, and the caller takes the only borrow.
         unsafe { &mut *self.0.as_ptr() }
     }
 }

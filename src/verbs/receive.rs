@@ -1,6 +1,7 @@
 //! Receive queues that keep their rings alive.
 
 use core::fmt;
+use core::mem::MaybeUninit;
 use core::ops::Deref;
 use std::sync::Arc;
 
@@ -142,13 +143,12 @@ impl Device {
     ) -> Result<SharedReceiveQueue, Error> {
         refuse_signatures("MLX5_SRQ_SIGNATURE")?;
         let api = self.0.api;
-        let mut request = sys::ibv_srq_init_attr {
-            attr: options.check(self)?,
-            ..Default::default()
-        };
-        // SAFETY: the domain is live, and the new queue is ours alone.
+        // libibverbs reads the padding at its end as a `comp_mask` (`ibv_cmd_create_srq`).
+        let mut request = MaybeUninit::<sys::ibv_srq_init_attr>::zeroed();
+        // SAFETY: zeros are a valid request, the domain is live, and the new queue is ours alone.
         unsafe {
-            let srq = api.ibv_create_srq(self.0.pd.raw(), &mut request);
+            (*request.as_mut_ptr()).attr = options.check(self)?;
+            let srq = api.ibv_create_srq(self.0.pd.raw(), request.as_mut_ptr());
             let handle = Handle::own(srq, api.ibv_destroy_srq)
                 .ok_or_else(|| Error::last_pinning("ibv_create_srq", NO_MORE_SRQS))?;
             SharedReceiveQueue::new(self, handle, options.depth, options.several_cqs, None)

@@ -69,7 +69,7 @@ impl Foreign {
         cq: &mut CompletionQueue,
         adoption: Adoption<'_>,
     ) -> Result<(QueuePair<T>, Option<ReceiveQueue>), Error> {
-        // SAFETY: likewise, and only this thread rings the register.
+        // SAFETY: the QP outlives the result, and only this thread rings the register.
         unsafe {
             self.device
                 .adopt_queue_pair(self.qp, cq, adoption, |register, _| {

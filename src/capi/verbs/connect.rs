@@ -248,7 +248,7 @@ pub(super) unsafe fn read_path(path: *const ringbell_path) -> Result<Path, ringb
     if path.is_null() {
         return Ok(Path::default());
     }
-    // SAFETY: passed on to the caller.
+    // SAFETY: the caller gives a readable path that starts with its size.
     match unsafe { read_sized(path) }? {
         path if path.reserved == 0 => Ok(convert_path!(path => Path { ..Default::default() })),
         _ => Err(RINGBELL_BAD_ARGUMENT),

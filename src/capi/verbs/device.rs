@@ -103,14 +103,14 @@ unsafe fn make(
     open: impl FnOnce(&DeviceOptions) -> Result<Device, Refusal>,
 ) -> ringbell_result {
     set_up(|| {
-        // SAFETY: passed on to the caller.
+        // SAFETY: the caller gives null, or readable options that start with their size.
         let (device, asked) = (given(device)?, unsafe { read_options(options) }?);
         let has = known_flags(asked.flags, RINGBELL_DEVICE_GID_INDEX)?;
         if asked.gid_index != 0 && !has(RINGBELL_DEVICE_GID_INDEX) {
             let text = "gid_index is set, but flags lacks RINGBELL_DEVICE_GID_INDEX";
             return Err(Refusal::new(RINGBELL_BAD_ARGUMENT, &text));
         }
-        // SAFETY: passed on to the caller.
+        // SAFETY: a name that is not null is a terminated string, which outlives this call.
         let name = (!asked.name.is_null()).then(|| unsafe { CStr::from_ptr(asked.name) });
         let usual = DeviceOptions::default();
         let opened = open(&DeviceOptions {

@@ -35,7 +35,7 @@ fn leak<T>(value: T) -> NonNull<T> {
 /// `value` is null, or came from [`leak`] and is not used again.
 unsafe fn free<T: ?Sized>(value: *mut T) {
     if !value.is_null() {
-        // SAFETY: passed on to the caller.
+        // SAFETY: `leak` made the box, and the caller gives it up.
         drop(unsafe { Box::from_raw(value) });
     }
 }

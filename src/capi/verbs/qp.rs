@@ -159,7 +159,7 @@ impl Queues<'_> {
         receive_cq: *mut ringbell_cq,
         srq: *const ringbell_rq,
     ) -> Result<Self, Refusal> {
-        // SAFETY: passed on to the caller. One queue is not borrowed twice.
+        // SAFETY: each handle is null or live. One queue is not borrowed twice.
         unsafe {
             let other = NonNull::new(receive_cq).filter(|other| other.as_ptr() != cq);
             let other = other.map(|mut other| other.as_mut());

@@ -127,6 +127,13 @@ fn perftest_with_both_posting_apis() {
 }
 
 #[test]
+fn dci_streams_are_refused_by_name() {
+    let network = Network::new();
+    let [_server, client] = network.start_pair([""; 2], "ib_write_bw -c DC --log_dci_streams=2 -F");
+    client.finish().says("the sim has no DCI streams");
+}
+
+#[test]
 fn perftest_latency_on_events() {
     for program in ["send_lat", "send_lat -c UD", "read_lat", "atomic_lat"] {
         perftest(&format!("ib_{program} -e"));

@@ -199,6 +199,11 @@ pub(crate) fn query(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
             supported_qpts: u32::from(ethernet) << abi::IB_UVERBS_QPT_RAW_PACKET,
             reserved: 0,
         },
+        // Or libmlx5 would refuse such a QP itself, with a bare `EINVAL`.
+        dci_streams_caps: abi::mlx5_ib_dci_streams_caps {
+            max_log_num_concurent: 8 * u8::from(profile.dc),
+            max_log_num_errored: 8 * u8::from(profile.dc),
+        },
         ..Default::default()
     });
     Ok(())

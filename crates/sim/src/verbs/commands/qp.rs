@@ -78,6 +78,9 @@ fn transport(
             )));
         }
     };
+    if driver_flags & abi::MLX5_QP_FLAG_DCI_STREAM != 0 {
+        return Err(Error::lacking("DCI streams"));
+    }
     let known = DC
         | abi::MLX5_QP_FLAG_SCATTER_CQE
         | abi::MLX5_QP_FLAG_ALLOW_SCATTER_CQE
