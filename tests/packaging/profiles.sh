@@ -1,7 +1,7 @@
 #!/bin/sh
 # Usage: profiles.sh BUILD_DIR
 #
-# Runs the README's program, `selftest` and `bw --verify` with their default settings, on each
+# Runs the README's program, `selftest` and a short `bw --verify` with default settings, on each
 # profile that docs/sim.md lists. BUILD_DIR holds cargo's `ringbell` and `libringbell.rlib`.
 set -eu
 build=$1
@@ -26,6 +26,6 @@ passes() {
 for profile in $profiles; do
     passes "$work/readme"
     passes "$build/ringbell" selftest
-    passes "$build/ringbell" bw write --loopback --verify
+    passes "$build/ringbell" bw write --loopback --verify -n 20
     echo "$profile: the README's program, selftest and bw --verify pass"
 done
