@@ -1248,6 +1248,9 @@ RINGBELL_API size_t ringbell_storage_alignment(void);
 RINGBELL_API size_t ringbell_region_table_storage_size(uint32_t regions);
 
 // Makes an empty table. It must outlive its regions and completion queues.
+//
+// # Safety
+// `storage` has `storage_size` bytes, which nothing else uses while the handle lives.
 RINGBELL_API
 enum ringbell_result ringbell_region_table_init(void *storage,
                                                 size_t storage_size,
@@ -1259,6 +1262,10 @@ RINGBELL_API size_t ringbell_region_storage_size(void);
 // Wraps memory that is registered already. `table` is the one of the device's completion queues.
 //
 // Release the region before the memory is deregistered or freed.
+//
+// # Safety
+// The registration is true, and its memory outlives the region. `storage` has `storage_size` bytes,
+// which nothing else uses while the handle lives.
 RINGBELL_API
 enum ringbell_result ringbell_region_attach(const struct ringbell_region_table *table,
                                             const struct ringbell_registration *registration,
@@ -1269,12 +1276,18 @@ enum ringbell_result ringbell_region_attach(const struct ringbell_region_table *
 // Ends a region however it was made, and undoes what that call did. No poll touches its memory
 // afterwards. If the library registered it, a request or a peer that still names it fails, and a
 // window that keeps the device from letting go is closed. Null is ignored.
+//
+// # Safety
+// `region` is not used again.
 RINGBELL_API void ringbell_region_release(struct ringbell_region *region);
 
 // The CPU's address of a region's first byte. Null for device memory, or for a null region.
 RINGBELL_API void *ringbell_region_data(const struct ringbell_region *region);
 
 // Fills in a region's address, length, keys and rights. Set `registration->size` first.
+//
+// # Safety
+// `registration` is as long as its `size` says.
 RINGBELL_API
 enum ringbell_result ringbell_region_query(const struct ringbell_region *region,
                                            struct ringbell_registration *registration);
@@ -1298,16 +1311,25 @@ enum ringbell_result ringbell_remote_at(const struct ringbell_remote_region *rem
                                         struct ringbell_remote_address *address);
 
 // Writes `RINGBELL_REMOTE_REGION_BYTES` for a peer: the fields in their order, big-endian.
+//
+// # Safety
+// `bytes` has room for `RINGBELL_REMOTE_REGION_BYTES`.
 RINGBELL_API
 enum ringbell_result ringbell_remote_encode(const struct ringbell_remote_region *remote,
                                             void *bytes);
 
 // Reads what `ringbell_remote_encode` wrote.
+//
+// # Safety
+// `bytes` has `RINGBELL_REMOTE_REGION_BYTES`.
 RINGBELL_API
 enum ringbell_result ringbell_remote_decode(const void *bytes,
                                             struct ringbell_remote_region *remote);
 
 // Joins the 48 bytes of an address handle's vector (`mlx5dv_ah::av`) with a QP's number and key.
+//
+// # Safety
+// `address_vector` has 48 bytes.
 RINGBELL_API
 enum ringbell_result ringbell_destination_init(const void *address_vector,
                                                uint32_t qp_number,
@@ -1320,6 +1342,10 @@ RINGBELL_API size_t ringbell_cq_storage_size(uint32_t qps);
 // Takes over a new completion ring. Nothing else may poll, arm or resize it from now on.
 //
 // To part with it, stop using it and its queues.
+//
+// # Safety
+// `ring` is true, its memory outlives the handle, and nothing else polls, arms or resizes it.
+// `storage` has `storage_size` bytes, which nothing else uses while the handle lives.
 RINGBELL_API
 enum ringbell_result ringbell_cq_attach(const struct ringbell_region_table *table,
                                         const struct ringbell_completion_ring *ring,
@@ -1329,6 +1355,9 @@ enum ringbell_result ringbell_cq_attach(const struct ringbell_region_table *tabl
 
 // Makes room for more QPs, in further storage of `ringbell_cq_storage_size`. The handle stays in
 // its first storage. Any given to this call before is free again.
+//
+// # Safety
+// `storage` has `storage_size` bytes, which nothing else uses while the handle lives.
 RINGBELL_API
 enum ringbell_result ringbell_cq_grow(struct ringbell_cq *cq,
                                       void *storage,
@@ -1360,6 +1389,10 @@ RINGBELL_API size_t ringbell_doorbell_storage_size(void);
 // nothing else may write it: a thread domain's register can be had that way. With 0 it is rung by
 // 8-byte stores, and other doorbells may do the same from any thread, but none may use BlueFlame.
 // Each such store takes a spin lock, since the register may be write-combining.
+//
+// # Safety
+// The register stays mapped while the handle lives, and nothing else copies a request to it by
+// BlueFlame. `storage` has `storage_size` bytes, which nothing else uses while the handle lives.
 RINGBELL_API
 enum ringbell_result ringbell_doorbell_attach(void *address,
                                               size_t blueflame_bytes,
@@ -1373,6 +1406,11 @@ RINGBELL_API size_t ringbell_sq_storage_size(uint32_t blocks);
 // Takes over the send ring of a new QP whose sends complete on `cq`. Nothing else may post to it.
 //
 // `doorbell` is a register of the QP's UAR page. Post only once the QP is in RTS.
+//
+// # Safety
+// `ring` is true, its memory outlives the handle, and nothing else posts to it. The doorbell is a
+// register of the QP's UAR page. `storage` has `storage_size` bytes, which nothing else uses while
+// the handle lives.
 RINGBELL_API
 enum ringbell_result ringbell_sq_attach(struct ringbell_cq *cq,
                                         const struct ringbell_send_ring *ring,
@@ -1386,6 +1424,9 @@ enum ringbell_result ringbell_sq_attach(struct ringbell_cq *cq,
 //
 // `report` gets the queue's completions that have not been polled, and then
 // `RINGBELL_FAILED_ABANDONED` for each request that is left.
+//
+// # Safety
+// `sq` is not used again. `report` uses neither queue.
 RINGBELL_API
 enum ringbell_result ringbell_sq_detach(struct ringbell_cq *cq,
                                         struct ringbell_sq *sq,
@@ -1395,6 +1436,9 @@ enum ringbell_result ringbell_sq_detach(struct ringbell_cq *cq,
 // Starts a send queue afresh while its QP is in RESET. `report` is as for `ringbell_sq_detach`.
 //
 // The queue then refuses requests until `ringbell_sq_set_ready`.
+//
+// # Safety
+// The QP is in the RESET state. `report` uses neither queue.
 RINGBELL_API
 enum ringbell_result ringbell_sq_reset(struct ringbell_cq *cq,
                                        struct ringbell_sq *sq,
@@ -1418,6 +1462,9 @@ enum ringbell_result ringbell_sq_set_signalling(struct ringbell_sq *sq,
 RINGBELL_API enum ringbell_result ringbell_sq_drain(struct ringbell_sq *sq, bool *drained);
 
 // Fills in a send queue's limits and state. Set `info->size` first.
+//
+// # Safety
+// `info` is as long as its `size` says.
 RINGBELL_API
 enum ringbell_result ringbell_sq_query(struct ringbell_sq *sq,
                                        struct ringbell_sq_info *info);
@@ -1427,6 +1474,10 @@ RINGBELL_API size_t ringbell_rq_storage_size(uint32_t entries);
 
 // Takes over the receive ring of a new QP whose receives complete on `cq`. Nothing else may post
 // to it. Post only once the QP has left RESET.
+//
+// # Safety
+// `ring` is true, its memory outlives the handle, and nothing else posts to it. `storage` has
+// `storage_size` bytes, which nothing else uses while the handle lives.
 RINGBELL_API
 enum ringbell_result ringbell_rq_attach(struct ringbell_cq *cq,
                                         const struct ringbell_receive_ring *ring,
@@ -1435,6 +1486,9 @@ enum ringbell_result ringbell_rq_attach(struct ringbell_cq *cq,
                                         struct ringbell_rq **rq);
 
 // Parts with a QP's receive queue, just as `ringbell_sq_detach` does with its send queue.
+//
+// # Safety
+// `rq` is not used again. `report` uses neither queue.
 RINGBELL_API
 enum ringbell_result ringbell_rq_detach(struct ringbell_cq *cq,
                                         struct ringbell_rq *rq,
@@ -1443,6 +1497,9 @@ enum ringbell_result ringbell_rq_detach(struct ringbell_cq *cq,
 
 // Starts a QP's receive queue afresh while the QP is in RESET. `report` is as for
 // `ringbell_sq_detach`.
+//
+// # Safety
+// The QP is in the RESET state. `report` uses neither queue.
 RINGBELL_API
 enum ringbell_result ringbell_rq_reset(struct ringbell_cq *cq,
                                        struct ringbell_rq *rq,
@@ -1455,6 +1512,10 @@ RINGBELL_API size_t ringbell_srq_storage_size(uint32_t entries);
 // Takes over a new shared receive ring. Nothing else may post to it.
 //
 // Its storage is free again once each of its QPs has left.
+//
+// # Safety
+// `ring` is true, its memory outlives the handle, and nothing else posts to it. `storage` has
+// `storage_size` bytes, which nothing else uses while the handle lives.
 RINGBELL_API
 enum ringbell_result ringbell_srq_attach(const struct ringbell_shared_ring *ring,
                                          void *storage,
@@ -1463,6 +1524,9 @@ enum ringbell_result ringbell_srq_attach(const struct ringbell_shared_ring *ring
 
 // Says that a QP's receives come from `srq` and complete on `cq`. The first such QP reserves the
 // shared queue's depth there. Both queues are from `_attach` calls.
+//
+// # Safety
+// The QP was created on that shared receive queue.
 RINGBELL_API
 enum ringbell_result ringbell_srq_join(struct ringbell_cq *cq,
                                        const struct ringbell_rq *srq,
@@ -1472,6 +1536,9 @@ enum ringbell_result ringbell_srq_join(struct ringbell_cq *cq,
 //
 // Move the QP to the error state first, and wait for `IBV_EVENT_QP_LAST_WQE_REACHED`: a receive
 // that it has taken and not completed would be lost to the shared queue.
+//
+// # Safety
+// `report` uses neither queue.
 RINGBELL_API
 enum ringbell_result ringbell_srq_leave(struct ringbell_cq *cq,
                                         uint32_t qp_number,
@@ -1479,12 +1546,18 @@ enum ringbell_result ringbell_srq_leave(struct ringbell_cq *cq,
                                         void *context);
 
 // Fills in a receive queue's limits and state. Set `info->size` first.
+//
+// # Safety
+// `info` is as long as its `size` says.
 RINGBELL_API
 enum ringbell_result ringbell_rq_query(struct ringbell_rq *rq,
                                        struct ringbell_rq_info *info);
 
 // Posts one receive that fills `count` slices in order. With none, it is a receive for a WRITE
 // with immediate, which needs no buffer.
+//
+// # Safety
+// `slices` has `count` elements.
 RINGBELL_API
 enum ringbell_result ringbell_receive(struct ringbell_rq *rq,
                                       const struct ringbell_slice *slices,
@@ -1495,6 +1568,9 @@ enum ringbell_result ringbell_receive(struct ringbell_rq *rq,
 //
 // It stops at the first that is refused, and returns why. Either way `*taken` is how many it
 // posted.
+//
+// # Safety
+// `buffers` has `count` elements.
 RINGBELL_API
 enum ringbell_result ringbell_receive_bulk(struct ringbell_rq *rq,
                                            const struct ringbell_buffer *buffers,
@@ -1515,6 +1591,9 @@ enum ringbell_result ringbell_send(struct ringbell_sq *sq,
                                    uint64_t flags);
 
 // A SEND of bytes that are copied before the call returns, and need no region. RC and UC.
+//
+// # Safety
+// `data` has `length` bytes.
 RINGBELL_API
 enum ringbell_result ringbell_send_inline(struct ringbell_sq *sq,
                                           const void *data,
@@ -1531,6 +1610,9 @@ enum ringbell_result ringbell_send_to(struct ringbell_sq *sq,
                                       uint64_t flags);
 
 // A datagram of bytes that are copied before the call returns. UD.
+//
+// # Safety
+// `data` has `length` bytes.
 RINGBELL_API
 enum ringbell_result ringbell_send_to_inline(struct ringbell_sq *sq,
                                              const void *data,
@@ -1548,6 +1630,9 @@ enum ringbell_result ringbell_write(struct ringbell_sq *sq,
                                     uint64_t flags);
 
 // A WRITE of bytes that are copied before the call returns. RC and UC.
+//
+// # Safety
+// `data` has `length` bytes.
 RINGBELL_API
 enum ringbell_result ringbell_write_inline(struct ringbell_sq *sq,
                                            const void *data,
@@ -1589,6 +1674,9 @@ enum ringbell_result ringbell_compare_swap(struct ringbell_sq *sq,
 RINGBELL_API enum ringbell_result ringbell_ring(struct ringbell_sq *sq);
 
 // Posts any request, including those with several slices or pieces, which no other call takes.
+//
+// # Safety
+// `request` is as long as its `size` says. Each of its lists has as many elements as it says.
 RINGBELL_API
 enum ringbell_result ringbell_post(struct ringbell_sq *sq,
                                    const struct ringbell_request *request);
@@ -1598,6 +1686,9 @@ enum ringbell_result ringbell_post(struct ringbell_sq *sq,
 // It stops short when the ring fills or at a transfer that is not valid, and fails only if it took
 // none. So to resume, call it again with the rest. Transfer `i` has the id `first_id + i`, and only
 // the last one taken is signalled. `flags` is `RINGBELL_MORE` or 0.
+//
+// # Safety
+// `transfers` has `count` elements.
 RINGBELL_API
 enum ringbell_result ringbell_write_bulk(struct ringbell_sq *sq,
                                          const struct ringbell_region *local,
@@ -1609,6 +1700,9 @@ enum ringbell_result ringbell_write_bulk(struct ringbell_sq *sq,
                                          size_t *taken);
 
 // Posts a READ for each transfer, just as `ringbell_write_bulk` posts WRITEs. RC.
+//
+// # Safety
+// `transfers` has `count` elements.
 RINGBELL_API
 enum ringbell_result ringbell_read_bulk(struct ringbell_sq *sq,
                                         const struct ringbell_region *local,
@@ -1620,6 +1714,9 @@ enum ringbell_result ringbell_read_bulk(struct ringbell_sq *sq,
                                         size_t *taken);
 
 // Posts each datagram, just as `ringbell_write_bulk` posts WRITEs. UD.
+//
+// # Safety
+// `datagrams` has `count` elements.
 RINGBELL_API
 enum ringbell_result ringbell_send_burst(struct ringbell_sq *sq,
                                          const struct ringbell_datagram *datagrams,
@@ -1629,6 +1726,9 @@ enum ringbell_result ringbell_send_burst(struct ringbell_sq *sq,
                                          size_t *taken);
 
 // As `ringbell_ring` for each queue, with fewer barriers. A queue may be listed twice.
+//
+// # Safety
+// `sqs` has `count` elements.
 RINGBELL_API enum ringbell_result ringbell_ring_all(struct ringbell_sq *const *sqs, size_t count);
 
 // Pairs `count` pages of `page_length` bytes, and checks that each lies within its region. The
@@ -1636,6 +1736,9 @@ RINGBELL_API enum ringbell_result ringbell_ring_all(struct ringbell_sq *const *s
 //
 // Page `i` has the id `first_id + i`, and only the last page's completion is reported. A QP works
 // in order, so the id of the first failure also says how many pages finished.
+//
+// # Safety
+// Both lists have `count` indices. They and the local region outlive the transfer.
 RINGBELL_API
 enum ringbell_result ringbell_pages_init(const struct ringbell_region *local,
                                          const struct ringbell_page_list *local_pages,
@@ -1671,8 +1774,10 @@ RINGBELL_API int ringbell_refill(struct ringbell_rq *srq);
 // `ringbell_result` negated.
 //
 // A WRITE that took a bufferless receive adds one to `counts[immediate]`. Every other completion
-// goes to `other`, as does such a WRITE if its immediate is `tags` or more. `other` must not
-// touch `counts` or either queue.
+// goes to `other`, as does such a WRITE if its immediate is `tags` or more.
+//
+// # Safety
+// `counts` has `tags` elements. `other` touches neither them nor either queue.
 RINGBELL_API
 int ringbell_poll_immediates(struct ringbell_cq *cq,
                              int max,
@@ -1698,6 +1803,10 @@ enum ringbell_result ringbell_reserve(struct ringbell_sq *sq,
 // that the queue needs. An immediate goes in the control segment, not in `flags`. Nothing else is
 // checked: the WQE must be valid for the QP. Under `RINGBELL_SQ_RESULTS_IN_CQE`, results are
 // delivered only for plain READs and atomics.
+//
+// # Safety
+// The reserved blocks hold a request that the NIC may run: ringbell checks none of its keys or
+// addresses.
 RINGBELL_API
 enum ringbell_result ringbell_commit(struct ringbell_sq *sq,
                                      uint64_t id,
@@ -1708,6 +1817,9 @@ enum ringbell_result ringbell_commit(struct ringbell_sq *sq,
 // the space back.
 //
 // A null pointer or a negative `max` gives a `ringbell_result` negated.
+//
+// # Safety
+// `completions` has room for `max`.
 RINGBELL_API
 int ringbell_poll(struct ringbell_cq *cq,
                   struct ringbell_completion *completions,
@@ -1715,8 +1827,11 @@ int ringbell_poll(struct ringbell_cq *cq,
 
 // As `ringbell_poll`, but faster for a caller that needs only ids and lengths.
 //
-// `details` has room for `max` too. Where `briefs[i].result` is not `RINGBELL_OK`, `details[i]`
-// is the whole completion. The others are left alone.
+// Where `briefs[i].result` is not `RINGBELL_OK`, `details[i]` is the whole completion. The others
+// are left alone.
+//
+// # Safety
+// `briefs` and `details` have room for `max`.
 RINGBELL_API
 int ringbell_poll_brief(struct ringbell_cq *cq,
                         struct ringbell_brief *briefs,
@@ -1743,6 +1858,9 @@ enum ringbell_result ringbell_clock_nanoseconds(const struct ringbell_clock *clo
 
 // Joins the 48 bytes of an address handle's vector (`mlx5dv_ah::av`) with a DC target's number and
 // access key.
+//
+// # Safety
+// `address_vector` has 48 bytes.
 RINGBELL_API
 enum ringbell_result ringbell_destination_init_dc(const void *address_vector,
                                                   uint32_t target,
@@ -1756,6 +1874,9 @@ enum ringbell_result ringbell_destination_init_xrc(uint32_t srq_number,
 
 // Says that `srq` is an XRC receive queue that was created on `cq`, and reserves its depth.
 // `user_index` is the number in bytes 33 to 35 of its CQEs. A DC target needs `ringbell_srq_join`.
+//
+// # Safety
+// The queue was created on this completion queue, with that index.
 RINGBELL_API
 enum ringbell_result ringbell_xrc_join(struct ringbell_cq *cq,
                                        const struct ringbell_rq *srq,
@@ -1763,6 +1884,9 @@ enum ringbell_result ringbell_xrc_join(struct ringbell_cq *cq,
 
 // Parts with an XRC receive queue whose senders have stopped. `report` gets its completions that
 // have not been polled.
+//
+// # Safety
+// `report` uses neither queue.
 RINGBELL_API
 enum ringbell_result ringbell_xrc_leave(struct ringbell_cq *cq,
                                         uint32_t user_index,
@@ -1772,6 +1896,9 @@ enum ringbell_result ringbell_xrc_leave(struct ringbell_cq *cq,
 // Sends the `RINGBELL_FRAME_HEADER` bytes at `header`, which are copied, and then `rest`. With a
 // null `header`, `rest` is the whole frame: a ConnectX-4 fails that, and so does a port that is set
 // to require inline headers. The flags are `RINGBELL_SIGNAL`, `_MORE` and `_CHECKSUMS`.
+//
+// # Safety
+// `header` has `RINGBELL_FRAME_HEADER` bytes.
 RINGBELL_API
 enum ringbell_result ringbell_send_frame(struct ringbell_sq *sq,
                                          const void *header,
@@ -1784,6 +1911,10 @@ RINGBELL_API size_t ringbell_frame_queue_storage_size(uint32_t entries);
 
 // Takes over a new Ethernet receive ring and a completion ring that only it uses, and posts every
 // buffer. They lie end to end from the start of `region`, which must outlive the ring.
+//
+// # Safety
+// Both rings are true, their memory outlives the handle, and nothing else uses them. `storage` has
+// `storage_size` bytes, which nothing else uses while the handle lives.
 RINGBELL_API
 enum ringbell_result ringbell_frame_queue_attach(const struct ringbell_frame_ring *ring,
                                                  const struct ringbell_completion_ring *completions,
@@ -1810,12 +1941,19 @@ enum ringbell_result ringbell_frame_release(struct ringbell_frame_queue *queue,
 //
 // The device's asynchronous events come from `ringbell_device_next_event`. To read them through verbs,
 // open it with verbs and use `ringbell_device_adopt`.
+//
+// # Safety
+// `options` is null, or as long as its `size` says. Its `name` is null, or a terminated string.
 RINGBELL_API
 enum ringbell_result ringbell_device_open(const struct ringbell_device_options *options,
                                           struct ringbell_device **device);
 
 // Wraps a protection domain that was made elsewhere, so that its queues can be adopted. It and its
 // context must outlive all that is made from the result. `options->name` is not used.
+//
+// # Safety
+// `pd` and its context outlive all that is made from the result. `options` is as for
+// `ringbell_device_open`.
 RINGBELL_API
 enum ringbell_result ringbell_device_adopt(struct ibv_pd *pd,
                                            const struct ringbell_device_options *options,
@@ -1823,9 +1961,15 @@ enum ringbell_result ringbell_device_adopt(struct ibv_pd *pd,
 
 // Ends the handle. What was made from it keeps the device open, so objects may be ended in any
 // order. Null is ignored.
+//
+// # Safety
+// `device` is not used again.
 RINGBELL_API void ringbell_device_close(struct ringbell_device *device);
 
 // Fills in a device's name and port. Set `info->size` first.
+//
+// # Safety
+// `info` is as long as its `size` says.
 RINGBELL_API
 enum ringbell_result ringbell_device_query(const struct ringbell_device *device,
                                            struct ringbell_device_info *info);
@@ -1835,6 +1979,9 @@ enum ringbell_result ringbell_device_query(const struct ringbell_device *device,
 RINGBELL_API enum ringbell_result ringbell_gpu_count(uint32_t *count);
 
 // Describes the GPU that CUDA gives this number, from 0. Set `info->size` first.
+//
+// # Safety
+// `info` is as long as its `size` says.
 RINGBELL_API enum ringbell_result ringbell_gpu_query(uint32_t gpu, struct ringbell_gpu_info *info);
 
 // Allocates and registers `length` bytes of zeros on a GPU, in its primary context. The address
@@ -1850,6 +1997,9 @@ enum ringbell_result ringbell_region_allocate_gpu(const struct ringbell_device *
 
 // Registers any part of an allocation on any GPU, by its device pointer. The memory stays the
 // caller's. It and its CUDA context must outlive the region.
+//
+// # Safety
+// The memory and its CUDA context outlive the region.
 RINGBELL_API
 enum ringbell_result ringbell_region_register_gpu(const struct ringbell_device *device,
                                                   uint64_t pointer,
@@ -1861,6 +2011,9 @@ enum ringbell_result ringbell_region_register_gpu(const struct ringbell_device *
 // `address` stands for the first as a pointer does for host memory, and has the same place in a host
 // page as `offset`: pass the device pointer, or `offset`. `fd` stays the caller's, and may be closed
 // at once. No window can be bound to a dma-buf.
+//
+// # Safety
+// `fd` stays open during the call.
 RINGBELL_API
 enum ringbell_result ringbell_region_register_dma_buf(const struct ringbell_device *device,
                                                       int fd,
@@ -1871,6 +2024,9 @@ enum ringbell_result ringbell_region_register_dma_buf(const struct ringbell_devi
                                                       struct ringbell_region **region);
 
 // Tells which GPU holds a region, and how it was registered. Set `info->size` first.
+//
+// # Safety
+// `info` is as long as its `size` says.
 RINGBELL_API
 enum ringbell_result ringbell_region_query_gpu(const struct ringbell_region *region,
                                                struct ringbell_gpu_region_info *info);
@@ -1885,6 +2041,9 @@ RINGBELL_API enum ringbell_result ringbell_region_flush(const struct ringbell_re
 //
 // Like `cudaMemcpy` it first waits for the default stream, so launch a kernel that waits for the
 // bytes on a non-blocking one.
+//
+// # Safety
+// `data` has `length` bytes.
 RINGBELL_API
 enum ringbell_result ringbell_region_copy_to_gpu(const struct ringbell_region *region,
                                                  size_t offset,
@@ -1892,6 +2051,9 @@ enum ringbell_result ringbell_region_copy_to_gpu(const struct ringbell_region *r
                                                  size_t length);
 
 // Copies bytes of a GPU region to the host through the driver. Flush first for received data.
+//
+// # Safety
+// `buffer` has room for `length` bytes.
 RINGBELL_API
 enum ringbell_result ringbell_region_copy_from_gpu(const struct ringbell_region *region,
                                                    size_t offset,
@@ -1907,6 +2069,9 @@ enum ringbell_result ringbell_region_allocate(const struct ringbell_device *devi
                                               struct ringbell_region **region);
 
 // Registers host memory that stays the caller's, and must outlive the region.
+//
+// # Safety
+// `data` has `length` readable and writable bytes, which outlive the region.
 RINGBELL_API
 enum ringbell_result ringbell_region_register(const struct ringbell_device *device,
                                               void *data,
@@ -1916,12 +2081,18 @@ enum ringbell_result ringbell_region_register(const struct ringbell_device *devi
 
 // As `ringbell_region_release`, but if the device refuses to let go of the memory, this fails and
 // the region stays. Use it before freeing memory of your own.
+//
+// # Safety
+// Unless this fails, `region` is not used again.
 RINGBELL_API enum ringbell_result ringbell_region_deregister(struct ringbell_region *region);
 
 // Wraps host memory from `ibv_reg_mr`, given the access flags of that call. Release the region
 // before deregistering it.
 //
 // For device memory, or an address other than the CPU's, use `ringbell_region_attach`.
+//
+// # Safety
+// `mr` is of host memory, was registered with `access`, and outlives the region.
 RINGBELL_API
 enum ringbell_result ringbell_region_adopt(const struct ringbell_device *device,
                                            const struct ibv_mr *mr,
@@ -1946,6 +2117,9 @@ enum ringbell_result ringbell_cq_create(const struct ringbell_device *device,
 //
 // Every QP that completes on it must be adopted too. Adopting cannot be undone: even if it fails,
 // libmlx5 stops removing a QP's entries when that is reset or destroyed.
+//
+// # Safety
+// `theirs` outlives the result and its QPs, and nothing else polls, arms or resizes it.
 RINGBELL_API
 enum ringbell_result ringbell_cq_adopt(const struct ringbell_device *device,
                                        struct ibv_cq *theirs,
@@ -1954,6 +2128,9 @@ enum ringbell_result ringbell_cq_adopt(const struct ringbell_device *device,
 
 // Ends a queue from `ringbell_cq_create` or `ringbell_cq_adopt`. The verbs object of the second
 // stays. Null is ignored.
+//
+// # Safety
+// Unless this fails, `cq` is not used again.
 RINGBELL_API enum ringbell_result ringbell_cq_destroy(struct ringbell_cq *cq);
 
 // The descriptor to sleep on after `ringbell_cq_arm`, for a queue with `RINGBELL_CQ_EVENTS`. Wait
@@ -1968,6 +2145,9 @@ RINGBELL_API enum ringbell_result ringbell_cq_event_fd(struct ringbell_cq *cq, i
 // A call that creates or adopts anything on the queue frees them too, even if the device then refuses
 // it, and keeps their outcomes for this call. Polls still report those of a shared receive queue, and
 // the oldest of the rest once 65,536 are waiting.
+//
+// # Safety
+// `report` does not use `cq`.
 RINGBELL_API
 enum ringbell_result ringbell_cq_reap(struct ringbell_cq *cq,
                                       ringbell_report_fn report,
@@ -1988,6 +2168,9 @@ enum ringbell_result ringbell_srq_create(const struct ringbell_device *device,
 
 // Takes over posting to a new basic SRQ that was made elsewhere. It must outlive the result, and
 // stay until each of its QPs has been reaped. They must all be adopted too.
+//
+// # Safety
+// `theirs` outlives the result and its QPs, and nothing else posts to it.
 RINGBELL_API
 enum ringbell_result ringbell_srq_adopt(const struct ringbell_device *device,
                                         struct ibv_srq *theirs,
@@ -1996,6 +2179,9 @@ enum ringbell_result ringbell_srq_adopt(const struct ringbell_device *device,
 
 // Ends a queue from `ringbell_srq_create` or `ringbell_srq_adopt`. The verbs object of the second
 // stays. Null is ignored.
+//
+// # Safety
+// Unless this fails, `srq` is not used again.
 RINGBELL_API enum ringbell_result ringbell_srq_destroy(struct ringbell_rq *srq);
 
 // The verbs object, for calls that ringbell does not wrap, or null if it has none. Do not post to
@@ -2009,10 +2195,17 @@ enum ringbell_result ringbell_thread_domain_create(const struct ringbell_device 
                                                    struct ringbell_thread_domain **domain);
 
 // Ends the handle. Its QPs keep the register. Null is ignored.
+//
+// # Safety
+// `domain` is not used again.
 RINGBELL_API void ringbell_thread_domain_destroy(struct ringbell_thread_domain *domain);
 
 // Creates a QP whose sends complete on `cq`. Receives can be posted at once, and so can a datagram
 // QP's sends. Any other must first be connected.
+//
+// # Safety
+// `options` and its `path` are each null, or as long as their `size` says. No other thread is
+// using the queues that the call names.
 RINGBELL_API
 enum ringbell_result ringbell_qp_create(const struct ringbell_device *device,
                                         struct ringbell_cq *cq,
@@ -2024,6 +2217,10 @@ enum ringbell_result ringbell_qp_create(const struct ringbell_device *device,
 //
 // A QP that has not reached RTS refuses requests until it is connected or refreshed. One made with
 // `sq_sig_all` reports every request.
+//
+// # Safety
+// `theirs` stays until it has been reaped, and nothing else posts to it or resets it. `adoption`
+// is null, or is true and as long as its `size` says.
 RINGBELL_API
 enum ringbell_result ringbell_qp_adopt(const struct ringbell_device *device,
                                        struct ibv_qp *theirs,
@@ -2033,6 +2230,9 @@ enum ringbell_result ringbell_qp_adopt(const struct ringbell_device *device,
 
 // Resets a QP, which stops its work at once, and ends its handles: drain it first to let that
 // finish. `ringbell_cq_reap` then frees it. An adopted verbs object stays. Null is ignored.
+//
+// # Safety
+// Neither `qp` nor its send and receive queues are used again.
 RINGBELL_API void ringbell_qp_destroy(struct ringbell_qp *qp);
 
 // A QP's send queue, or null for a null QP.
@@ -2042,6 +2242,9 @@ RINGBELL_API struct ringbell_sq *ringbell_qp_sq(const struct ringbell_qp *qp);
 RINGBELL_API struct ringbell_rq *ringbell_qp_rq(const struct ringbell_qp *qp);
 
 // Fills in the default path. Set `path->size` first.
+//
+// # Safety
+// `path` is as long as its `size` says.
 RINGBELL_API enum ringbell_result ringbell_path_init(struct ringbell_path *path);
 
 // What to tell the peer.
@@ -2051,6 +2254,9 @@ enum ringbell_result ringbell_qp_address(struct ringbell_qp *qp,
 
 // Connects to `peer` on `path`, or on the default one if that is null. Send only once the peer has
 // connected too. RC, UC and XRC.
+//
+// # Safety
+// `path` is null, or as long as its `size` says.
 RINGBELL_API
 enum ringbell_result ringbell_qp_connect(struct ringbell_qp *qp,
                                          const struct ringbell_address *peer,
@@ -2062,6 +2268,9 @@ RINGBELL_API enum ringbell_result ringbell_qp_refresh(struct ringbell_qp *qp, bo
 
 // Prepares to send datagrams to `peer` on `path`, which may be null. The result suits any datagram
 // QP of the device, and refuses a datagram above the peer's MTU. UD.
+//
+// # Safety
+// `path` is null, or as long as its `size` says.
 RINGBELL_API
 enum ringbell_result ringbell_qp_destination(struct ringbell_qp *qp,
                                              const struct ringbell_address *peer,
@@ -2070,6 +2279,9 @@ enum ringbell_result ringbell_qp_destination(struct ringbell_qp *qp,
 
 // Prepares to answer a received datagram. `header` is the first 40 bytes of its buffer, and
 // `queue_key` is the sender's. This can take several system calls, so keep the result. UD.
+//
+// # Safety
+// `arrival` is from a poll, and `header` has `RINGBELL_DATAGRAM_HEADER` bytes.
 RINGBELL_API
 enum ringbell_result ringbell_qp_reply_destination(struct ringbell_qp *qp,
                                                    const struct ringbell_completion *arrival,
@@ -2082,6 +2294,9 @@ enum ringbell_result ringbell_qp_reply_destination(struct ringbell_qp *qp,
 RINGBELL_API struct ibv_qp *ringbell_qp_verbs(struct ringbell_qp *qp);
 
 // Describes a QP. Its state takes a system call and a firmware command. Set `info->size` first.
+//
+// # Safety
+// `info` is as long as its `size` says.
 RINGBELL_API
 enum ringbell_result ringbell_qp_query(struct ringbell_qp *qp,
                                        struct ringbell_qp_info *info);
@@ -2089,6 +2304,9 @@ enum ringbell_result ringbell_qp_query(struct ringbell_qp *qp,
 // Exchanges addresses over a blocking stream socket with a peer that does the same, and connects on
 // `path`, which may be null. On return the peer is connected too, so it is safe to send. The socket
 // stays open. If the peer fails late, the QP may be left connected: destroy it. RC and UC.
+//
+// # Safety
+// `socket` stays open during the call. `path` is null, or as long as its `size` says.
 RINGBELL_API
 enum ringbell_result ringbell_qp_connect_over(struct ringbell_qp *qp,
                                               int socket,
@@ -2096,11 +2314,17 @@ enum ringbell_result ringbell_qp_connect_over(struct ringbell_qp *qp,
 
 // Describes a region to a peer that calls `ringbell_remote_receive_over`, on a blocking stream
 // socket.
+//
+// # Safety
+// `socket` stays open during the call.
 RINGBELL_API
 enum ringbell_result ringbell_remote_send_over(const struct ringbell_remote_region *remote,
                                                int socket);
 
 // Waits for the description that a peer gives to `ringbell_remote_send_over`.
+//
+// # Safety
+// `socket` stays open during the call.
 RINGBELL_API
 enum ringbell_result ringbell_remote_receive_over(int socket,
                                                   struct ringbell_remote_region *remote);
@@ -2110,6 +2334,9 @@ enum ringbell_result ringbell_remote_receive_over(int socket,
 //
 // On an adopted device, this call and the next make the library the only reader of the context's
 // events from then on.
+//
+// # Safety
+// `event` is as long as its `size` says.
 RINGBELL_API
 enum ringbell_result ringbell_device_next_event(const struct ringbell_device *device,
                                                 struct ringbell_event *event);
@@ -2133,6 +2360,9 @@ enum ringbell_result ringbell_srq_set_limit(const struct ringbell_rq *srq,
                                             uint32_t receives);
 
 // Ends an object. Null is ignored.
+//
+// # Safety
+// `object` is not used again.
 RINGBELL_API void ringbell_object_destroy(struct ringbell_object *object);
 
 // Allocates a memory window of `kind` 1 or 2, which lasts as long as `owner`.
@@ -2159,6 +2389,9 @@ enum ringbell_result ringbell_dc_target_create(const struct ringbell_device *dev
                                                struct ringbell_object **target);
 
 // As `ringbell_dc_target_create`, with a path or an MTU.
+//
+// # Safety
+// `options` and its `path` are each null, or as long as their `size` says.
 RINGBELL_API
 enum ringbell_result ringbell_dc_target_create_with(const struct ringbell_device *device,
                                                     const struct ringbell_rq *srq,
@@ -2173,6 +2406,9 @@ enum ringbell_result ringbell_dc_target_create_with(const struct ringbell_device
 //
 // `path` chooses the `traffic_class` and `hop_limit`. Its other settings are those of
 // `ringbell_qp_options::path`, and are refused unless they are the same or the default.
+//
+// # Safety
+// `path` is null, or as long as its `size` says.
 RINGBELL_API
 enum ringbell_result ringbell_qp_dc_destination(struct ringbell_qp *qp,
                                                 const struct ringbell_address *target,
@@ -2181,6 +2417,9 @@ enum ringbell_result ringbell_qp_dc_destination(struct ringbell_qp *qp,
                                                 struct ringbell_destination *destination);
 
 // Opens an XRC domain. Processes whose `fd` is of the same file share one; -1 gives a private one.
+//
+// # Safety
+// `fd` is -1, or stays open during the call.
 RINGBELL_API
 enum ringbell_result ringbell_xrc_domain_open(const struct ringbell_device *device,
                                               int fd,
@@ -2198,6 +2437,9 @@ enum ringbell_result ringbell_xrc_srq_create(const struct ringbell_object *domai
 
 // Makes the receiving end for the XRC QP at `sender`, which then gives `address` to
 // `ringbell_qp_connect`. `path` may be null.
+//
+// # Safety
+// `path` is null, or as long as its `size` says.
 RINGBELL_API
 enum ringbell_result ringbell_xrc_accept(const struct ringbell_object *domain,
                                          const struct ringbell_address *sender,
@@ -2207,6 +2449,9 @@ enum ringbell_result ringbell_xrc_accept(const struct ringbell_object *domain,
 
 // Starts to receive frames into `region`, which holds `buffers * strides * stride_bytes` bytes. It
 // needs `CAP_NET_RAW`. Destroy the queue before releasing the region.
+//
+// # Safety
+// `options` is null, or as long as its `size` says.
 RINGBELL_API
 enum ringbell_result ringbell_frame_queue_create(const struct ringbell_device *device,
                                                  const struct ringbell_region *region,
@@ -2219,6 +2464,9 @@ enum ringbell_result ringbell_frame_queue_clock(struct ringbell_frame_queue *que
                                                 struct ringbell_clock *clock);
 
 // Ends a queue from `ringbell_frame_queue_create`. Null is ignored.
+//
+// # Safety
+// `queue` is not used again.
 RINGBELL_API enum ringbell_result ringbell_frame_queue_destroy(struct ringbell_frame_queue *queue);
 
 #ifdef __cplusplus

@@ -256,6 +256,9 @@ pub(super) unsafe fn read_path(path: *const ringbell_path) -> Result<Path, ringb
 }
 
 /// Fills in the default path. Set `path->size` first.
+///
+/// # Safety
+/// `path` is as long as its `size` says.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_path_init(path: *mut ringbell_path) -> ringbell_result {
     let usual = convert_path!(Path::default() => ringbell_path { size: 0, reserved: 0 });
@@ -278,6 +281,9 @@ pub extern "C" fn ringbell_qp_address(
 
 /// Connects to `peer` on `path`, or on the default one if that is null. Send only once the peer has
 /// connected too. RC, UC and XRC.
+///
+/// # Safety
+/// `path` is null, or as long as its `size` says.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_qp_connect(
     qp: Option<&mut ringbell_qp>,
@@ -307,6 +313,9 @@ pub extern "C" fn ringbell_qp_refresh(
 
 /// Prepares to send datagrams to `peer` on `path`, which may be null. The result suits any datagram
 /// QP of the device, and refuses a datagram above the peer's MTU. UD.
+///
+/// # Safety
+/// `path` is null, or as long as its `size` says.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_qp_destination(
     qp: Option<&mut ringbell_qp>,
@@ -326,6 +335,9 @@ pub unsafe extern "C" fn ringbell_qp_destination(
 
 /// Prepares to answer a received datagram. `header` is the first 40 bytes of its buffer, and
 /// `queue_key` is the sender's. This can take several system calls, so keep the result. UD.
+///
+/// # Safety
+/// `arrival` is from a poll, and `header` has `RINGBELL_DATAGRAM_HEADER` bytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_qp_reply_destination(
     qp: Option<&mut ringbell_qp>,

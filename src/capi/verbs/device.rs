@@ -133,6 +133,9 @@ unsafe fn make(
 ///
 /// The device's asynchronous events come from `ringbell_device_next_event`. To read them through verbs,
 /// open it with verbs and use `ringbell_device_adopt`.
+///
+/// # Safety
+/// `options` is null, or as long as its `size` says. Its `name` is null, or a terminated string.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_device_open(
     options: *const ringbell_device_options,
@@ -144,6 +147,10 @@ pub unsafe extern "C" fn ringbell_device_open(
 
 /// Wraps a protection domain that was made elsewhere, so that its queues can be adopted. It and its
 /// context must outlive all that is made from the result. `options->name` is not used.
+///
+/// # Safety
+/// `pd` and its context outlive all that is made from the result. `options` is as for
+/// `ringbell_device_open`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_device_adopt(
     pd: Option<NonNull<sys::ibv_pd>>,
@@ -160,6 +167,9 @@ pub unsafe extern "C" fn ringbell_device_adopt(
 
 /// Ends the handle. What was made from it keeps the device open, so objects may be ended in any
 /// order. Null is ignored.
+///
+/// # Safety
+/// `device` is not used again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_device_close(device: *mut ringbell_device) {
     // SAFETY: the caller gives up the handle.
@@ -167,6 +177,9 @@ pub unsafe extern "C" fn ringbell_device_close(device: *mut ringbell_device) {
 }
 
 /// Fills in a device's name and port. Set `info->size` first.
+///
+/// # Safety
+/// `info` is as long as its `size` says.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_device_query(
     device: Option<&ringbell_device>,

@@ -91,6 +91,9 @@ fn kind_and_subject(event: Event) -> (u32, u32) {
 ///
 /// On an adopted device, this call and the next make the library the only reader of the context's
 /// events from then on.
+///
+/// # Safety
+/// `event` is as long as its `size` says.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_device_next_event(
     device: Option<&ringbell_device>,

@@ -37,6 +37,9 @@ impl ringbell_object {
 }
 
 /// Ends an object. Null is ignored.
+///
+/// # Safety
+/// `object` is not used again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_object_destroy(object: *mut ringbell_object) {
     // SAFETY: the caller gives up the handle.
@@ -113,6 +116,9 @@ unsafe impl Growable for ringbell_dc_target_options {
 }
 
 /// As `ringbell_dc_target_create`, with a path or an MTU.
+///
+/// # Safety
+/// `options` and its `path` are each null, or as long as their `size` says.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_dc_target_create_with(
     device: Option<&ringbell_device>,
@@ -150,6 +156,9 @@ pub unsafe extern "C" fn ringbell_dc_target_create_with(
 ///
 /// `path` chooses the `traffic_class` and `hop_limit`. Its other settings are those of
 /// `ringbell_qp_options::path`, and are refused unless they are the same or the default.
+///
+/// # Safety
+/// `path` is null, or as long as its `size` says.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_qp_dc_destination(
     qp: Option<&mut ringbell_qp>,
@@ -180,6 +189,9 @@ pub unsafe extern "C" fn ringbell_qp_dc_destination(
 }
 
 /// Opens an XRC domain. Processes whose `fd` is of the same file share one; -1 gives a private one.
+///
+/// # Safety
+/// `fd` is -1, or stays open during the call.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_xrc_domain_open(
     device: Option<&ringbell_device>,
@@ -222,6 +234,9 @@ pub extern "C" fn ringbell_xrc_srq_create(
 
 /// Makes the receiving end for the XRC QP at `sender`, which then gives `address` to
 /// `ringbell_qp_connect`. `path` may be null.
+///
+/// # Safety
+/// `path` is null, or as long as its `size` says.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_xrc_accept(
     domain: Option<&ringbell_object>,
@@ -268,6 +283,9 @@ unsafe impl Growable for ringbell_frame_options {
 
 /// Starts to receive frames into `region`, which holds `buffers * strides * stride_bytes` bytes. It
 /// needs `CAP_NET_RAW`. Destroy the queue before releasing the region.
+///
+/// # Safety
+/// `options` is null, or as long as its `size` says.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_frame_queue_create(
     device: Option<&ringbell_device>,
@@ -314,6 +332,9 @@ pub extern "C" fn ringbell_frame_queue_clock(
 }
 
 /// Ends a queue from `ringbell_frame_queue_create`. Null is ignored.
+///
+/// # Safety
+/// `queue` is not used again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_frame_queue_destroy(
     queue: *mut ringbell_frame_queue,

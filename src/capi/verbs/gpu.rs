@@ -149,6 +149,9 @@ pub extern "C" fn ringbell_gpu_count(count: Option<&mut MaybeUninit<u32>>) -> ri
 }
 
 /// Describes the GPU that CUDA gives this number, from 0. Set `info->size` first.
+///
+/// # Safety
+/// `info` is as long as its `size` says.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_gpu_query(
     gpu: u32,
@@ -192,6 +195,9 @@ pub extern "C" fn ringbell_region_allocate_gpu(
 
 /// Registers any part of an allocation on any GPU, by its device pointer. The memory stays the
 /// caller's. It and its CUDA context must outlive the region.
+///
+/// # Safety
+/// The memory and its CUDA context outlive the region.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_region_register_gpu(
     device: Option<&ringbell_device>,
@@ -210,6 +216,9 @@ pub unsafe extern "C" fn ringbell_region_register_gpu(
 /// `address` stands for the first as a pointer does for host memory, and has the same place in a host
 /// page as `offset`: pass the device pointer, or `offset`. `fd` stays the caller's, and may be closed
 /// at once. No window can be bound to a dma-buf.
+///
+/// # Safety
+/// `fd` stays open during the call.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_region_register_dma_buf(
     device: Option<&ringbell_device>,
@@ -237,6 +246,9 @@ pub unsafe extern "C" fn ringbell_region_register_dma_buf(
 }
 
 /// Tells which GPU holds a region, and how it was registered. Set `info->size` first.
+///
+/// # Safety
+/// `info` is as long as its `size` says.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_region_query_gpu(
     region: Option<&ringbell_region>,
@@ -282,6 +294,9 @@ pub extern "C" fn ringbell_region_flush(region: Option<&ringbell_region>) -> rin
 ///
 /// Like `cudaMemcpy` it first waits for the default stream, so launch a kernel that waits for the
 /// bytes on a non-blocking one.
+///
+/// # Safety
+/// `data` has `length` bytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_region_copy_to_gpu(
     region: Option<&ringbell_region>,
@@ -297,6 +312,9 @@ pub unsafe extern "C" fn ringbell_region_copy_to_gpu(
 }
 
 /// Copies bytes of a GPU region to the host through the driver. Flush first for received data.
+///
+/// # Safety
+/// `buffer` has room for `length` bytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_region_copy_from_gpu(
     region: Option<&ringbell_region>,

@@ -69,6 +69,9 @@ pub extern "C" fn ringbell_region_allocate(
 }
 
 /// Registers host memory that stays the caller's, and must outlive the region.
+///
+/// # Safety
+/// `data` has `length` readable and writable bytes, which outlive the region.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_region_register(
     device: Option<&ringbell_device>,
@@ -86,6 +89,9 @@ pub unsafe extern "C" fn ringbell_region_register(
 
 /// As `ringbell_region_release`, but if the device refuses to let go of the memory, this fails and
 /// the region stays. Use it before freeing memory of your own.
+///
+/// # Safety
+/// Unless this fails, `region` is not used again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_region_deregister(
     region: *mut ringbell_region,
@@ -104,6 +110,9 @@ pub unsafe extern "C" fn ringbell_region_deregister(
 /// before deregistering it.
 ///
 /// For device memory, or an address other than the CPU's, use `ringbell_region_attach`.
+///
+/// # Safety
+/// `mr` is of host memory, was registered with `access`, and outlives the region.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_region_adopt(
     device: Option<&ringbell_device>,

@@ -194,6 +194,9 @@ pub extern "C" fn ringbell_thread_domain_create(
 }
 
 /// Ends the handle. Its QPs keep the register. Null is ignored.
+///
+/// # Safety
+/// `domain` is not used again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_thread_domain_destroy(domain: *mut ringbell_thread_domain) {
     // SAFETY: the caller gives up the handle.
@@ -254,6 +257,10 @@ fn create<'q, T: Erase>(
 
 /// Creates a QP whose sends complete on `cq`. Receives can be posted at once, and so can a datagram
 /// QP's sends. Any other must first be connected.
+///
+/// # Safety
+/// `options` and its `path` are each null, or as long as their `size` says. No other thread is
+/// using the queues that the call names.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_qp_create(
     device: Option<&ringbell_device>,
@@ -345,6 +352,10 @@ unsafe fn adopt<T: Erase>(
 ///
 /// A QP that has not reached RTS refuses requests until it is connected or refreshed. One made with
 /// `sq_sig_all` reports every request.
+///
+/// # Safety
+/// `theirs` stays until it has been reaped, and nothing else posts to it or resets it. `adoption`
+/// is null, or is true and as long as its `size` says.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_qp_adopt(
     device: Option<&ringbell_device>,
@@ -377,6 +388,9 @@ pub unsafe extern "C" fn ringbell_qp_adopt(
 
 /// Resets a QP, which stops its work at once, and ends its handles: drain it first to let that
 /// finish. `ringbell_cq_reap` then frees it. An adopted verbs object stays. Null is ignored.
+///
+/// # Safety
+/// Neither `qp` nor its send and receive queues are used again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_qp_destroy(qp: *mut ringbell_qp) {
     // SAFETY: the caller gives up the handle.

@@ -95,6 +95,9 @@ pub extern "C" fn ringbell_cq_create(
 ///
 /// Every QP that completes on it must be adopted too. Adopting cannot be undone: even if it fails,
 /// libmlx5 stops removing a QP's entries when that is reset or destroyed.
+///
+/// # Safety
+/// `theirs` outlives the result and its QPs, and nothing else polls, arms or resizes it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_cq_adopt(
     device: Option<&ringbell_device>,
@@ -114,6 +117,9 @@ pub unsafe extern "C" fn ringbell_cq_adopt(
 
 /// Ends a queue from `ringbell_cq_create` or `ringbell_cq_adopt`. The verbs object of the second
 /// stays. Null is ignored.
+///
+/// # Safety
+/// Unless this fails, `cq` is not used again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_cq_destroy(cq: *mut ringbell_cq) -> ringbell_result {
     // SAFETY: the caller gives up the handle, and `made` shows that both are on the heap.
@@ -150,6 +156,9 @@ pub extern "C" fn ringbell_cq_event_fd(
 /// A call that creates or adopts anything on the queue frees them too, even if the device then refuses
 /// it, and keeps their outcomes for this call. Polls still report those of a shared receive queue, and
 /// the oldest of the rest once 65,536 are waiting.
+///
+/// # Safety
+/// `report` does not use `cq`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_cq_reap(
     cq: Option<&mut ringbell_cq>,
@@ -199,6 +208,9 @@ fn several_cqs(flags: u32) -> Result<bool, ringbell_result> {
 
 /// Takes over posting to a new basic SRQ that was made elsewhere. It must outlive the result, and
 /// stay until each of its QPs has been reaped. They must all be adopted too.
+///
+/// # Safety
+/// `theirs` outlives the result and its QPs, and nothing else posts to it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_srq_adopt(
     device: Option<&ringbell_device>,
@@ -218,6 +230,9 @@ pub unsafe extern "C" fn ringbell_srq_adopt(
 
 /// Ends a queue from `ringbell_srq_create` or `ringbell_srq_adopt`. The verbs object of the second
 /// stays. Null is ignored.
+///
+/// # Safety
+/// Unless this fails, `srq` is not used again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_srq_destroy(srq: *mut ringbell_rq) -> ringbell_result {
     // SAFETY: the caller gives up the handle, and its maker shows that both are on the heap.

@@ -55,6 +55,9 @@ unsafe impl Growable for ringbell_qp_info {
 }
 
 /// Describes a QP. Its state takes a system call and a firmware command. Set `info->size` first.
+///
+/// # Safety
+/// `info` is as long as its `size` says.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_qp_query(
     qp: Option<&mut ringbell_qp>,

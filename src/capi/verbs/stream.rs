@@ -28,6 +28,9 @@ unsafe fn borrow(socket: c_int) -> Result<ManuallyDrop<TcpStream>, Refusal> {
 /// Exchanges addresses over a blocking stream socket with a peer that does the same, and connects on
 /// `path`, which may be null. On return the peer is connected too, so it is safe to send. The socket
 /// stays open. If the peer fails late, the QP may be left connected: destroy it. RC and UC.
+///
+/// # Safety
+/// `socket` stays open during the call. `path` is null, or as long as its `size` says.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_qp_connect_over(
     qp: Option<&mut ringbell_qp>,
@@ -44,6 +47,9 @@ pub unsafe extern "C" fn ringbell_qp_connect_over(
 
 /// Describes a region to a peer that calls `ringbell_remote_receive_over`, on a blocking stream
 /// socket.
+///
+/// # Safety
+/// `socket` stays open during the call.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_remote_send_over(
     remote: Option<&ringbell_remote_region>,
@@ -57,6 +63,9 @@ pub unsafe extern "C" fn ringbell_remote_send_over(
 }
 
 /// Waits for the description that a peer gives to `ringbell_remote_send_over`.
+///
+/// # Safety
+/// `socket` stays open during the call.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_remote_receive_over(
     socket: c_int,
