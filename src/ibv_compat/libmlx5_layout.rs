@@ -10,6 +10,7 @@ use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize};
 
 use crate::ibv_compat::stock::{call, cq_ring, srq_rings};
 use crate::mlx5::consumer_record;
+use crate::mlx5::wqe::ADDRESS_VECTOR_BYTES;
 use crate::verbs::error::{Error, matching};
 use crate::verbs::handle::{Handle, api, expose};
 use crate::verbs::sys;
@@ -137,7 +138,7 @@ pub(crate) unsafe fn user_index<T>(queue: *mut T) -> u32 {
 /// # Safety
 /// The handle is a live one of libmlx5.
 #[inline(always)]
-pub(crate) unsafe fn address_vector(handle: *mut sys::ibv_ah) -> *const [u8; 48] {
+pub(crate) unsafe fn address_vector(handle: *mut sys::ibv_ah) -> *const [u8; ADDRESS_VECTOR_BYTES] {
     /// It is the same in every handle.
     static OFFSET: AtomicUsize = AtomicUsize::new(0);
     /// # Safety

@@ -25,6 +25,14 @@ pub(crate) const fn consumer_record(index: u32) -> u32 {
     (index & MASK_24).to_be()
 }
 
+/// Undoes [`consumer_record`].
+pub(crate) const fn consumer_index(record: u32) -> u32 {
+    u32::from_be(record)
+}
+
+/// The word of a QP's doorbell record that is its send queue's (`MLX5_SND_DBR`).
+pub(crate) const SND_DBR: usize = 1;
+
 /// Where a UAR page has the register that arms completion queues (`MLX5_CQ_DOORBELL`).
 pub(crate) const ARM_REGISTER: usize = 0x20;
 

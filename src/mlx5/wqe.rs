@@ -200,6 +200,17 @@ pub(crate) const fn inline_segments(len: u32) -> u32 {
     len.wrapping_add((INLINE_HEADER_BYTES + SEGMENT_BYTES - 1) as u32) / SEGMENT_BYTES as u32
 }
 
+/// [`inline_segments`] of a length that is not 0, in a form that is plainly not 0 either.
+#[inline(always)]
+pub(crate) const fn some_inline_segments(len: u32) -> u32 {
+    1 + len.wrapping_add(INLINE_HEADER_BYTES as u32 - 1) / SEGMENT_BYTES as u32
+}
+
+/// The most inline bytes that so many segments hold.
+pub(crate) const fn inline_room(segments: u32) -> u32 {
+    segments * SEGMENT_BYTES as u32 - INLINE_HEADER_BYTES as u32
+}
+
 /// `mlx5_wqe_srq_next_seg`, which starts each entry of a shared receive queue.
 #[inline(always)]
 pub(crate) const fn link(next_wqe_index: u16) -> [u64; 2] {
@@ -284,5 +295,6 @@ mod tests {
             [0, 1, 12, 13, 28, 29].map(inline_segments),
             [0, 1, 1, 2, 2, 3]
         );
+        assert!((1..1024).all(|len| some_inline_segments(len) == inline_segments(len)));
     }
 }

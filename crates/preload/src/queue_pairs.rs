@@ -13,6 +13,12 @@ use crate::records::{Device, Fate, Qp};
 use crate::watched::{WATCHED, with_device};
 use crate::{decide, holds};
 
+// `MLX5_CMD_OP_*` in libmlx5's `mlx5_ifc.h`: the first two bytes of a DevX command.
+const RST2INIT_QP: u16 = 0x502;
+const INIT2RTR_QP: u16 = 0x503;
+const RTR2RTS_QP: u16 = 0x504;
+const TO_RST_QP: u16 = 0x50a;
+
 impl Device {
     /// Why a QP that is about to be created must stay with libmlx5, and whether it is in a thread
     /// domain of the program's.
@@ -173,10 +179,10 @@ hooks! {
         // libmlx5 notes the new state only privately, and posts here go by the public one.
         if errno == 0 {
             (*qp).state = match u16::from_be_bytes(*command) {
-                0x502 => IBV_QPS_INIT,
-                0x503 => IBV_QPS_RTR,
-                0x504 => IBV_QPS_RTS,
-                0x50a => IBV_QPS_RESET,
+                RST2INIT_QP => IBV_QPS_INIT,
+                INIT2RTR_QP => IBV_QPS_RTR,
+                RTR2RTS_QP => IBV_QPS_RTS,
+                TO_RST_QP => IBV_QPS_RESET,
                 _ => (*qp).state,
             };
         }

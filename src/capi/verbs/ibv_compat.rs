@@ -10,7 +10,7 @@ use crate::ibv_compat::attach::{context_ops, cq, srq, transitions};
 use crate::ibv_compat::errors::errno_of;
 use crate::ibv_compat::objects::doorbell::Register;
 use crate::ibv_compat::objects::memory;
-use crate::verbs::Error;
+use crate::verbs::error::Error;
 use crate::verbs::handle::api;
 use crate::verbs::sys::*;
 

@@ -18,7 +18,7 @@ use crate::ibv_compat::objects::cq::{
 };
 use crate::ibv_compat::objects::{context, user_index};
 use crate::ibv_compat::stock::{call, cq_ring};
-use crate::mlx5::{MASK_24, consumer_record};
+use crate::mlx5::{MASK_24, consumer_index, consumer_record};
 use crate::queue::cq::queue::CompletionQueue;
 use crate::queue::cq::ring::CompletionRing;
 use crate::verbs::error::{Error, matching};
@@ -171,7 +171,7 @@ unsafe fn attach_now(cq: *mut sys::ibv_cq, single_threaded: bool) -> Result<(), 
         let ring = cq_ring(cq, context.probed().private_index.of(cq).load(Relaxed))?;
         // Arming goes by the record, which libmlx5 leaves behind in a resize. A program that polls the
         // ring by itself has it ahead.
-        let recorded = u32::from_be(ring.record.read_volatile());
+        let recorded = consumer_index(ring.record.read_volatile());
         if ring.first_index.wrapping_sub(recorded) & MASK_24 < 1 << 16 {
             ring.record
                 .write_volatile(consumer_record(ring.first_index));
@@ -335,7 +335,7 @@ pub unsafe fn counts(cq: *mut sys::ibv_cq) -> Counts {
     };
     let recent = state.rules.recent_index.load(Acquire);
     // SAFETY: the record is as much a device's memory as ours, and lives as long as the CQ.
-    let index = u32::from_be(unsafe { state.record.read_volatile() });
+    let index = consumer_index(unsafe { state.record.read_volatile() });
     let all = recent + u64::from(index.wrapping_sub(recent as u32) & MASK_24);
     Counts {
         ours: all.saturating_sub(state.passed_over.load(Relaxed)),

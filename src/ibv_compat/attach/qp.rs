@@ -18,6 +18,7 @@ use crate::ibv_compat::objects::qp::{CALLS, FIRST_CALL, LEFT, Qp, attached};
 use crate::ibv_compat::objects::sq::{Draft, Rules, Sq};
 use crate::ibv_compat::objects::work_queue::WorkQueue;
 use crate::ibv_compat::stock::qp_rings;
+use crate::mlx5::SND_DBR;
 use crate::mlx5::wqe::MAX_RING_ENTRIES;
 use crate::queue::geometry::scatter_ring;
 use crate::queue::rq::{ReceiveQueue, ReceiveRing};
@@ -68,7 +69,7 @@ unsafe fn new_sq(
             qp_number: (*qp).qp_num,
             buffer: rings.sq.buf.cast(),
             blocks: rings.sq.wqe_cnt,
-            record: rings.dbrec.wrapping_add(1),
+            record: rings.dbrec.wrapping_add(SND_DBR),
             depth: limits.max_send_wr.min(rings.sq.wqe_cnt),
             max_slices: 1,
             windows: context.windows,

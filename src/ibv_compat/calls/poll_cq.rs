@@ -9,6 +9,7 @@ use crate::ibv_compat::objects::context;
 use crate::ibv_compat::objects::cq::{Cq, Poller};
 use crate::ibv_compat::objects::wc::{describe, succeed};
 use crate::ibv_compat::stock::call;
+use crate::mlx5::consumer_index;
 use crate::verbs::handle::locked;
 use crate::verbs::sys::*;
 
@@ -34,9 +35,10 @@ unsafe fn poll_own(poller: &mut Poller, max: usize, mut out: *mut ibv_wc) -> usi
 pub(crate) unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, max: c_int, out: *mut ibv_wc) -> c_int {
     // SAFETY: the caller gives a live CQ and room for `max`. Each callee releases the lock.
     unsafe {
-        let Some(state) = Cq::of_quick(cq) else {
+        if !Cq::is_quick(cq) {
             return poll_otherwise(cq, max, out);
-        };
+        }
+        let state = Cq::in_place(cq);
         if !state.lock.try_take() {
             return poll_contended(state, max, out);
         }
@@ -45,7 +47,7 @@ pub(crate) unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, max: c_int, out: *mut i
             return 0;
         }
         match max {
-            1 => poll_one(state, max, out),
+            1 => poll_one(state, out),
             _ => poll_locked(state, max, out),
         }
     }
@@ -62,20 +64,30 @@ unsafe extern "C" fn poll_contended(state: &Cq, max: c_int, out: *mut ibv_wc) ->
 }
 
 /// # Safety
-/// The caller holds the lock, which this releases, and `out` has room for `max`, which is 1.
+/// The caller holds the lock, which this releases, and `out` is writable.
 #[inline(never)]
-unsafe extern "C" fn poll_one(state: &Cq, max: c_int, out: *mut ibv_wc) -> c_int {
+unsafe extern "C" fn poll_one(state: &Cq, out: *mut ibv_wc) -> c_int {
     // SAFETY: the lock is held, and `out` has room for the one completion.
     unsafe {
         if !state.poller().core.poll_usual(
             #[inline(always)]
             |done| succeed(out, &done),
         ) {
-            return poll_locked(state, max, out);
+            return poll_one_slowly(state, out);
         }
     }
     state.lock.release();
     1
+}
+
+/// Apart, so that [`poll_one`] need not move its arguments.
+///
+/// # Safety
+/// The caller holds the lock, which this releases, and `out` is writable.
+#[inline(never)]
+unsafe extern "C" fn poll_one_slowly(state: &Cq, out: *mut ibv_wc) -> c_int {
+    // SAFETY: the lock is held, and `out` has room for the one completion.
+    unsafe { poll_locked(state, 1, out) }
 }
 
 /// # Safety
@@ -150,7 +162,7 @@ pub(crate) unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c
         let context = context::of((*cq).context);
         let _lent = Cq::of(cq).map(|state| {
             let lent = locked(&state.lent);
-            let index = u32::from_be(state.record.read_volatile());
+            let index = consumer_index(state.record.read_volatile());
             context.probed().private_index.of(cq).store(index, Relaxed);
             lent
         });

@@ -6,7 +6,7 @@ use crate::arch::usually;
 use crate::ibv_compat::objects::context;
 use crate::ibv_compat::objects::qp::Qp;
 use crate::ibv_compat::objects::qp_state::takes_sends;
-use crate::ibv_compat::objects::request::{self, Bytes, OPCODES, is_usual, list, with_head};
+use crate::ibv_compat::objects::request::{self, Bytes, OPCODES, is_usual, with_head};
 use crate::ibv_compat::objects::sq::{FastPath, Rules, Sq};
 use crate::ibv_compat::stock::call;
 use crate::mlx5::wqe::Data;
@@ -143,6 +143,7 @@ pub(crate) unsafe extern "C" fn bind_mw(
         if (*bind).bind_info.mw_access_flags & IBV_ACCESS_ZERO_BASED != 0 {
             return libc::EINVAL;
         }
+        // `ibv_inc_rkey`.
         let key = (*window).rkey & !0xff | (*window).rkey.wrapping_add(1) & 0xff;
         let mut request = ibv_send_wr {
             wr_id: (*bind).wr_id,
@@ -217,7 +218,12 @@ unsafe fn push<const KIND: u32>(pusher: &mut Pusher, rules: &Rules, request: &ib
                 entry.length as usize,
             );
             return usually(len.wrapping_sub(1) < rules.max_inline)
-                && push_with::<KIND>(pusher, rules, request, Bytes(list(first, len)));
+                && push_with::<KIND>(
+                    pusher,
+                    rules,
+                    request,
+                    Bytes(core::slice::from_raw_parts(first, len)),
+                );
         }
         let is_atomic = KIND >= IBV_WR_ATOMIC_CMP_AND_SWP && KIND < INLINE;
         let len = if is_atomic { 8 } else { entry.length };

@@ -114,14 +114,14 @@ impl Cq {
         unsafe { (!cq.is_null() && context::is_taken((*cq).context)).then(|| Self::of(cq))? }
     }
 
-    /// The state, if the hot loop may poll the CQ.
+    /// Whether the hot loop may poll the CQ. Its state is then [in place](Self::in_place).
     ///
     /// # Safety
-    /// As for [`of`](Self::of).
+    /// The CQ is a live one of libmlx5.
     #[inline(always)]
-    pub unsafe fn of_quick<'c>(cq: *mut sys::ibv_cq) -> Option<&'c Self> {
-        // SAFETY: the mark says that the state is in place.
-        unsafe { (cq_mark(cq).load(Acquire) == QUICK).then(|| Self::in_place(cq)) }
+    pub unsafe fn is_quick(cq: *mut sys::ibv_cq) -> bool {
+        // SAFETY: the CQ is libmlx5's.
+        unsafe { cq_mark(cq) }.load(Acquire) == QUICK
     }
 
     /// # Safety

@@ -33,6 +33,12 @@ impl Entry {
         unsafe { fields.as_ptr().cast::<Cqe>().read_unaligned() }
     }
 
+    /// The same entry with the owner bit of a ring's first lap.
+    pub fn on_first_lap(mut self) -> Self {
+        self.bytes[self.len - 1] = self.fields().tail.with_owner(0).op_own();
+        self
+    }
+
     /// The same entry under another opcode, and with no payload inside.
     pub fn recast(mut self, opcode: u8) -> Self {
         self.bytes[self.len - 1] = Tail::plain(opcode).op_own();

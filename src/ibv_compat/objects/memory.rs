@@ -4,6 +4,7 @@ use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::{Acquire, Release};
 use std::collections::{BTreeMap, HashMap};
 
+use crate::arch::copy_shared;
 use crate::ibv_compat::gpu_copy;
 use crate::verbs::sys;
 
@@ -137,6 +138,8 @@ pub fn has_device_memory(context: *mut sys::ibv_context) -> bool {
     (UNUSUAL.read().get(&context.addr())).is_some_and(|regions| regions.on_device != 0)
 }
 
+/// Puts a payload from a CQE at an address under a key of `device`, and says whether it could.
+#[inline(always)]
 pub(crate) fn deliver(device: usize, key: u32, address: u64, bytes: &[u8]) -> bool {
     if ANY_UNUSUAL.load(Acquire) {
         return deliver_anywhere(device, key, address, bytes);
@@ -160,8 +163,22 @@ fn deliver_anywhere(device: usize, key: u32, address: u64, bytes: &[u8]) -> bool
 
 #[inline(always)]
 fn deliver_to_host(address: u64, bytes: &[u8]) -> bool {
-    let to = core::ptr::with_exposed_provenance_mut(address as usize);
-    // SAFETY: under verbs, a request's buffers stay valid until its completion has been polled.
-    unsafe { crate::arch::copy_shared(bytes.as_ptr(), to, bytes.len()) };
+    let (from, len) = (bytes.as_ptr(), bytes.len());
+    let to = core::ptr::with_exposed_provenance_mut::<u8>(address as usize);
+    // SAFETY: under verbs, a request's buffers are the provider's to write until its completion has
+    // been polled. Each piece is within the payload, and so within the buffer.
+    unsafe {
+        // Two pieces that may overlap cost less than a call of `memcpy`.
+        let copy_ends = |piece: usize| {
+            for at in [0, len - piece] {
+                to.add(at).copy_from_nonoverlapping(from.add(at), piece);
+            }
+        };
+        match len {
+            16..=32 => copy_ends(16),
+            8..16 => copy_ends(8),
+            _ => copy_shared(from, to, len),
+        }
+    }
     true
 }

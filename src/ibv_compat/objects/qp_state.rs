@@ -17,9 +17,10 @@ const NO_RECEIVES: u32 = 2;
 /// The QP is a live one of libmlx5.
 #[inline(always)]
 pub(crate) unsafe fn closed(qp: *mut ibv_qp) -> u32 {
-    // SAFETY: the QP is live.
+    // SAFETY: the QP is live. Volatile keeps this load apart from a caller's test for RTS, which then
+    // needs no register.
     unsafe {
-        match (*qp).state {
+        match (&raw const (*qp).state).read_volatile() {
             IBV_QPS_RESET => NO_SENDS | NO_RECEIVES,
             IBV_QPS_INIT | IBV_QPS_RTR => NO_SENDS,
             IBV_QPS_ERR => qp_padding(qp).load(Relaxed),

@@ -10,7 +10,7 @@ use crate::ext::window::{Binding, WindowType};
 use crate::ibv_compat::libmlx5_layout::address_vector;
 use crate::mlx5::umr::MAX_WINDOW;
 use crate::mlx5::wqe::{self, Control, Data, opcode};
-use crate::queue::payload::{Direction, Payload, PayloadLimits, Sink, Size};
+use crate::queue::payload::{Direction, Inline, Payload, PayloadLimits, Sink, Size};
 use crate::queue::send::destination::Destination;
 use crate::region::registration::{Access, RemoteKey};
 use crate::verbs::sys::*;
@@ -40,10 +40,10 @@ pub(crate) fn data(entry: &ibv_sge) -> Data {
     }
 }
 
-/// Whether a length makes a data segment. With its top bit set it would read as inline data.
+/// Whether a length makes a data segment: it is not 0, and would not read as inline data.
 #[inline(always)]
 pub(crate) fn is_usual(len: u32) -> bool {
-    len.cast_signed() > 0
+    (1..wqe::INLINE_SEG).contains(&len)
 }
 
 /// A C array whose pointer may be null if it is empty.
@@ -182,7 +182,7 @@ pub(crate) enum Checked<'p> {
 
 impl<'p> Checked<'p> {
     pub fn entries(entries: &'p [ibv_sge]) -> Result<Self, c_int> {
-        let valid = entries.iter().all(|entry| entry.length.cast_signed() >= 0);
+        let valid = entries.iter().all(|entry| entry.length < wqe::INLINE_SEG);
         valid.then_some(Self::Entries(entries)).ok_or(libc::EINVAL)
     }
 }
@@ -239,19 +239,19 @@ impl Payload for Checked<'_> {
     }
 }
 
-/// Inline bytes that have been checked against their queue's limit.
+/// Inline bytes that have been checked against their queue's limit. There are some.
 #[derive(Clone, Copy)]
 pub(crate) struct Bytes<'p>(pub &'p [u8]);
 
 impl Payload for Bytes<'_> {
     #[inline(always)]
     fn measure(self, _: Direction, _: &PayloadLimits) -> Result<Size, PostError> {
-        let segments = wqe::inline_segments(self.0.len() as u32);
+        let segments = wqe::some_inline_segments(self.0.len() as u32);
         Ok(Size { segments, bytes: 0 })
     }
 
     #[inline(always)]
     fn encode(self, put: impl FnMut(Segment)) {
-        crate::queue::payload::Inline(self.0).encode(put);
+        Inline(self.0).encode(put);
     }
 }

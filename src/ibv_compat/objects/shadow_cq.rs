@@ -71,9 +71,8 @@ impl ShadowCq {
         // SAFETY: the CQ and its first entry are ours alone, and the slice has that entry's size. The
         // second entry is never written, so libmlx5 stops there.
         unsafe {
-            (self.ring.buffer).copy_from_nonoverlapping(entry.bytes()[..len].as_ptr(), len);
-            // The owner bit of the first lap.
-            *self.ring.buffer.add(len - 1) &= !1;
+            (self.ring.buffer)
+                .copy_from_nonoverlapping(entry.on_first_lap().bytes()[..len].as_ptr(), len);
             let probed = context::of((*cq).context).probed();
             probed.private_index.poll_unseen(cq, 0, poll).0
         }

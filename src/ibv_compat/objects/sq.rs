@@ -51,7 +51,7 @@ impl Rules {
             flag_words: core::array::from_fn(|verbs| flags_of(verbs).words()[1]),
             transport,
             max_entries: limits.max_send_sge.min(spare) as usize,
-            max_inline: limits.max_inline_data.min(spare * 16 - 4) as usize,
+            max_inline: limits.max_inline_data.min(wqe::inline_room(spare)) as usize,
             atomics: atomics && transport == IBV_QPT_RC,
         }
     }

@@ -2,8 +2,7 @@
 
 use crate::arch::usually;
 use crate::ibv_compat::errors::complain;
-use crate::mlx5::MASK_24;
-use crate::mlx5::cqe::{self, Tail};
+use crate::mlx5::cqe::{self, Origin, Tail};
 use crate::mlx5::syndrome::Status;
 use crate::mlx5::wqe::opcode as wqe;
 use crate::queue::cq::completion::Completion;
@@ -30,7 +29,7 @@ static SENT: [[u32; 2]; 256] = {
 /// `out` is writable. It need not be initialised.
 #[inline(always)]
 pub(crate) unsafe fn succeed(out: *mut ibv_wc, done: &Completion) {
-    let bytes = u32::from_be_bytes(done.byte_cnt);
+    let bytes = done.byte_count();
     // SAFETY: `out` is writable, and no field is read before it is written.
     unsafe {
         ((*out).wr_id, (*out).status) = (done.id(), IBV_WC_SUCCESS);
@@ -43,15 +42,17 @@ pub(crate) unsafe fn succeed(out: *mut ibv_wc, done: &Completion) {
             }
             return;
         }
-        let (source, value) = (u32::from_be_bytes(done.flags_rqpn), done.imm_inval_pkey);
+        // Decoded afresh for each field, so that no register holds one until its store.
+        let origin = || Origin::decode(done.flags_rqpn, done.slid, done.ml_path);
+        let value = done.imm_inval_pkey;
         (*out).byte_len = bytes;
-        (*out).src_qp = source & MASK_24;
-        (*out).sl = (source >> 24) as u8 & 0xf;
-        (*out).slid = u16::from_be_bytes(done.slid);
-        (*out).dlid_path_bits = done.ml_path & 0x7f;
+        (*out).src_qp = origin().qp_number;
+        (*out).sl = origin().service_level;
+        (*out).slid = origin().lid;
+        (*out).dlid_path_bits = origin().path_bits;
         (*out).pkey_index = u32::from_be_bytes(value) as u16;
         (*out).opcode = IBV_WC_RECV;
-        (*out).wc_flags = u32::from(source >> 28 & 3 != 0) * IBV_WC_GRH;
+        (*out).wc_flags = u32::from(origin().has_grh) * IBV_WC_GRH;
         if done.invalidated().is_some() {
             (*out).__bindgen_anon_1.invalidated_rkey = u32::from_be_bytes(value);
             (*out).wc_flags |= IBV_WC_WITH_INV;
@@ -184,7 +185,7 @@ impl Current {
     pub fn decode(&self) -> ibv_wc {
         self.success().map_or(self.other, |done| {
             let mut out = ibv_wc {
-                byte_len: u32::from_be_bytes(done.byte_cnt),
+                byte_len: done.byte_count(),
                 ..Default::default()
             };
             // SAFETY: `out` is ours.

@@ -9,7 +9,7 @@ use crate::ibv_compat::attach::qp::{self, Settings};
 use crate::ibv_compat::attach::{context_ops, cq, srq, transitions};
 use crate::ibv_compat::environment::all_single_threaded;
 use crate::ibv_compat::objects::domain::QpDomain;
-use crate::verbs::Error;
+use crate::verbs::error::Error;
 use crate::verbs::handle::{api, extended};
 use crate::verbs::sys::*;
 
