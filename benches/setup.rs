@@ -1,7 +1,8 @@
 //! What one more object costs when there are few, and when there are many.
 //!
 //! The times include libibverbs, libmlx5 and the sim, and no real kernel or firmware. So only the
-//! ratio means anything, and it should be near 1.
+//! ratio means anything, and it should be near 1. Closing any object but the newest also finds it
+//! out of the cache.
 
 use std::time::{Duration, Instant};
 
@@ -45,7 +46,7 @@ fn measure<T>(name: &str, create: impl Fn(&Device, &mut CompletionQueue) -> T) {
             _nic: nic,
         }
     });
-    let mut times = [[vec![], vec![]], [vec![], vec![]]];
+    let mut times = [(); 3].map(|()| [vec![], vec![]]);
     // They take turns, so that a busy host slows both alike.
     for _ in 0..SAMPLES {
         for (
@@ -62,16 +63,25 @@ fn measure<T>(name: &str, create: impl Fn(&Device, &mut CompletionQueue) -> T) {
             objects.push(create(device, cq));
             times[0][nth].push(start.elapsed());
 
+            let start = Instant::now();
+            objects.pop();
+            cq.reap(drop);
+            times[1][nth].push(start.elapsed());
+
+            objects.push(create(device, cq));
             let (any, start) = (fastrand::usize(..objects.len()), Instant::now());
             objects.swap_remove(any);
             cq.reap(drop);
-            times[1][nth].push(start.elapsed());
+            times[2][nth].push(start.elapsed());
         }
     }
-    for (step, times) in ["create", "close"].into_iter().zip(times) {
+    for (step, times) in ["create", "close newest", "close any"]
+        .into_iter()
+        .zip(times)
+    {
         let [few, many] = times.map(median);
         println!(
-            "{name:<24}{step:<8}{few:>10.1}{many:>14.1}{:>8.2}",
+            "{name:<24}{step:<14}{few:>10.1}{many:>14.1}{:>8.2}",
             many / few
         );
     }
@@ -79,7 +89,7 @@ fn measure<T>(name: &str, create: impl Fn(&Device, &mut CompletionQueue) -> T) {
 
 fn main() {
     println!(
-        "{:<32}{:>10}{:>14}{:>8}",
+        "{:<38}{:>10}{:>14}{:>8}",
         "", "10th, us", "10,000th, us", "ratio"
     );
     let shallow = SharedOptions {
