@@ -62,7 +62,7 @@ pub(super) fn set_up(body: impl FnOnce() -> Result<(), Refusal>) -> ringbell_res
 
 /// Refuses a null pointer.
 #[inline(always)]
-pub(super) fn given<T>(pointer: Option<T>) -> Result<T, ringbell_result> {
+pub(super) fn non_null<T>(pointer: Option<T>) -> Result<T, ringbell_result> {
     pointer.ok_or_else(|| {
         crate::arch::rarely();
         RINGBELL_NULL_POINTER
@@ -79,7 +79,7 @@ pub(super) unsafe fn array<'a, T>(
     count: usize,
 ) -> Result<&'a [T], ringbell_result> {
     if first.is_null() {
-        return given((count == 0).then_some(&[]));
+        return non_null((count == 0).then_some(&[]));
     }
     if count > isize::MAX as usize / size_of::<T>() {
         return Err(RINGBELL_BAD_ARGUMENT);
@@ -102,7 +102,7 @@ pub(super) unsafe trait Growable: Copy {
 unsafe fn stated_size<T: Growable>(theirs: *const T) -> Result<usize, ringbell_result> {
     const IMPLAUSIBLE: usize = 4096;
     // SAFETY: the struct starts with its size.
-    let size = *given(unsafe { theirs.cast::<usize>().as_ref() })?;
+    let size = *non_null(unsafe { theirs.cast::<usize>().as_ref() })?;
     ((T::FIRST_SIZE..IMPLAUSIBLE).contains(&size).then_some(size)).ok_or(RINGBELL_BAD_SIZE)
 }
 

@@ -2,7 +2,7 @@
 
 use core::mem::MaybeUninit;
 
-use super::boundary::{array, call, given};
+use super::boundary::{array, call, non_null};
 use super::post::RINGBELL_MORE;
 use super::region::{
     ringbell_destination, ringbell_region, ringbell_remote_region, ringbell_slice,
@@ -42,7 +42,7 @@ unsafe fn bulk(
 ) -> ringbell_result {
     let taken = taken.map(|taken| taken.write(0));
     posting(sq, |sq| {
-        let taken = given(taken)?;
+        let taken = non_null(taken)?;
         require(suits(sq.transport), RINGBELL_WRONG_TRANSPORT)?;
         require(flags & !RINGBELL_MORE == 0, RINGBELL_BAD_ARGUMENT)?;
         // SAFETY: `transfers` is null or has `count` elements, and the two structs have one layout.
@@ -72,7 +72,10 @@ pub unsafe extern "C" fn ringbell_write_bulk(
     taken: Option<&mut MaybeUninit<usize>>,
 ) -> ringbell_result {
     let push = |batch: &mut Batch<'_>, transfers: &[Transfer]| {
-        let (local, remote) = (&given(local)?.view, RemoteRegion::from(given(remote)?));
+        let (local, remote) = (
+            &non_null(local)?.view,
+            RemoteRegion::from(non_null(remote)?),
+        );
         (batch.write_bulk(local, &remote, transfers, first_id)).map_err(PostError::into)
     };
     let sq = (sq, super::sq::connected);
@@ -96,7 +99,10 @@ pub unsafe extern "C" fn ringbell_read_bulk(
     taken: Option<&mut MaybeUninit<usize>>,
 ) -> ringbell_result {
     let push = |batch: &mut Batch<'_>, transfers: &[Transfer]| {
-        let (local, remote) = (&given(local)?.view, RemoteRegion::from(given(remote)?));
+        let (local, remote) = (
+            &non_null(local)?.view,
+            RemoteRegion::from(non_null(remote)?),
+        );
         (batch.read_bulk(local, &remote, transfers, first_id)).map_err(PostError::into)
     };
     let sq = (sq, |transport| transport == RINGBELL_RC);
@@ -129,7 +135,7 @@ pub unsafe extern "C" fn ringbell_send_burst(
 ) -> ringbell_result {
     let taken = taken.map(|taken| taken.write(0));
     posting(sq, |sq| {
-        let taken = given(taken)?;
+        let taken = non_null(taken)?;
         require(sq.transport == RINGBELL_UD, RINGBELL_WRONG_TRANSPORT)?;
         require(flags & !RINGBELL_MORE == 0, RINGBELL_BAD_ARGUMENT)?;
         // SAFETY: `datagrams` is null or has `count` elements, and each destination is null or live.

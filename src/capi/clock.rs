@@ -2,7 +2,7 @@
 
 use core::mem::MaybeUninit;
 
-use super::boundary::{call, given};
+use super::boundary::{call, non_null};
 use super::result::ringbell_result;
 use crate::clock::{Clock, Cycles};
 
@@ -57,11 +57,11 @@ pub extern "C" fn ringbell_clock_nanoseconds(
     nanoseconds: Option<&mut MaybeUninit<u64>>,
 ) -> ringbell_result {
     call(|| {
-        let clock = match given(clock)? {
+        let clock = match non_null(clock)? {
             clock if clock.mask == 0 => Clock::RealTime,
             clock => Clock::FreeRunning(convert!(clock => Cycles)),
         };
-        given(nanoseconds)?.write(clock.nanoseconds(timestamp));
+        non_null(nanoseconds)?.write(clock.nanoseconds(timestamp));
         Ok(())
     })
 }

@@ -4,7 +4,7 @@ use core::ffi::c_void;
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
-use super::boundary::{Growable, Refusal, call, given, known_flags, read_sized, set_up};
+use super::boundary::{Growable, Refusal, call, known_flags, non_null, read_sized, set_up};
 use super::region::ringbell_region_table;
 use super::result::ringbell_result::{self, *};
 use super::storage;
@@ -128,7 +128,7 @@ pub unsafe extern "C" fn ringbell_cq_attach(
     cq: Option<&mut MaybeUninit<*mut ringbell_cq>>,
 ) -> ringbell_result {
     set_up(|| {
-        let (table, cq) = (given(table)?, given(cq)?);
+        let (table, cq) = (non_null(table)?, non_null(cq)?);
         // SAFETY: the description is null or as long as its `size` says, and the storage is ours from
         // now on.
         let (ring, (place, lines)) =
@@ -163,7 +163,7 @@ pub unsafe extern "C" fn ringbell_cq_grow(
     set_up(|| {
         // SAFETY: the caller gives up the storage.
         let lines = unsafe { storage::lines(storage, storage_size) }?;
-        Ok(given(cq)?.attached()?.relocate(lines)?)
+        Ok(non_null(cq)?.attached()?.relocate(lines)?)
     })
 }
 
@@ -186,7 +186,7 @@ pub extern "C" fn ringbell_cq_arm(
     may_sleep: Option<&mut MaybeUninit<bool>>,
 ) -> ringbell_result {
     set_up(|| {
-        let (cq, may_sleep) = (given(cq)?, given(may_sleep)?);
+        let (cq, may_sleep) = (non_null(cq)?, non_null(may_sleep)?);
         let wake = if solicited_only {
             Wake::Solicited
         } else {
@@ -208,5 +208,5 @@ pub extern "C" fn ringbell_cq_count_events(
     cq: Option<&mut ringbell_cq>,
     events: u32,
 ) -> ringbell_result {
-    call(|| given(cq).map(|cq| cq.core().count_events(events)))
+    call(|| non_null(cq).map(|cq| cq.core().count_events(events)))
 }

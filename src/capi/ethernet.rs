@@ -4,7 +4,7 @@ use core::ffi::c_void;
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
-use super::boundary::{Growable, call, given, known_flags, read_sized, set_up};
+use super::boundary::{Growable, call, known_flags, non_null, read_sized, set_up};
 use super::cq::ringbell_completion_ring;
 use super::poll::describe;
 use super::post::{RINGBELL_MORE, RINGBELL_SIGNAL};
@@ -117,7 +117,7 @@ pub unsafe extern "C" fn ringbell_send_frame(
         require(flags & !known == 0, RINGBELL_BAD_ARGUMENT)?;
         // SAFETY: `header` is null or has `RINGBELL_FRAME_HEADER` bytes.
         let header = unsafe { header.cast::<[u8; RINGBELL_FRAME_HEADER]>().as_ref() };
-        let rest = given(rest)?.get();
+        let rest = non_null(rest)?.get();
         sq.sender.push::<Ethernet, _>(|batch| match header {
             Some(header) => finish!(batch.send_frame(header, rest)),
             None => finish!(batch.send_whole_frame(rest)),
@@ -150,7 +150,7 @@ pub unsafe extern "C" fn ringbell_frame_queue_attach(
     // SAFETY: the header requires true descriptions of rings that outlive the queue and that nothing
     // else uses. The storage is ours from now on.
     set_up(|| unsafe {
-        let (region, out, ring) = (given(region)?, given(queue)?, read_sized(ring)?);
+        let (region, out, ring) = (non_null(region)?, non_null(queue)?, read_sized(ring)?);
         let completions = read_sized(completions)?;
         let _ = known_flags(completions.flags, 0)?;
         let (place, lines) = storage::split(storage, storage_size)?;
@@ -184,7 +184,7 @@ pub extern "C" fn ringbell_frame_poll(
     frame: Option<&mut MaybeUninit<ringbell_frame>>,
 ) -> ringbell_result {
     call(|| {
-        let (queue, out) = (given(queue)?.core(), given(frame)?);
+        let (queue, out) = (non_null(queue)?.core(), non_null(frame)?);
         out.write(
             match queue.poll().map_err(|error| describe(&Err(error)).result)? {
                 Some(frame) => ringbell_frame {
@@ -212,7 +212,7 @@ pub extern "C" fn ringbell_frame_release(
     frame: Option<&mut ringbell_frame>,
 ) -> ringbell_result {
     call(|| {
-        let (queue, frame) = (given(queue)?.core(), given(frame)?);
+        let (queue, frame) = (non_null(queue)?.core(), non_null(frame)?);
         queue.release(Frame {
             offset: frame.offset,
             timestamp: frame.timestamp,

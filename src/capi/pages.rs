@@ -3,7 +3,7 @@
 use core::ffi::{c_int, c_void};
 use core::mem::MaybeUninit;
 
-use super::boundary::{array, call, given};
+use super::boundary::{array, call, non_null};
 use super::cq::ringbell_cq;
 use super::poll::{negated, reporter, ringbell_report_fn};
 use super::post::{RINGBELL_HAS_IMMEDIATE, RINGBELL_MORE};
@@ -73,7 +73,7 @@ pub unsafe extern "C" fn ringbell_pages_init(
 ) -> ringbell_result {
     call(|| {
         let list = |list: Option<&ringbell_page_list>| {
-            let list = given(list)?;
+            let list = non_null(list)?;
             Ok::<_, ringbell_result>(PageList {
                 offset: list.offset,
                 stride: list.stride,
@@ -81,7 +81,11 @@ pub unsafe extern "C" fn ringbell_pages_init(
                 indices: unsafe { array(list.indices, count) }?,
             })
         };
-        let (local, remote, pages) = (&given(local)?.view, given(remote)?.into(), given(pages)?);
+        let (local, remote, pages) = (
+            &non_null(local)?.view,
+            non_null(remote)?.into(),
+            non_null(pages)?,
+        );
         let (ours, theirs) = (list(local_pages)?, list(remote_pages)?);
         let checked = Pages::new(local, ours, &remote, theirs, page_length, first_id)?;
         hide(checked, pages);
@@ -97,7 +101,7 @@ fn post_pages(
     push: impl FnOnce(&mut ringbell_sq, &mut Pages<'_>) -> Result<u64, ringbell_result>,
 ) -> ringbell_result {
     posting(sq, |sq| {
-        let (pages, remaining) = (given(pages)?.get()?, given(remaining)?);
+        let (pages, remaining) = (non_null(pages)?.get()?, non_null(remaining)?);
         let pushed = push(sq, pages);
         remaining.write(pages.remaining());
         pushed
@@ -149,7 +153,7 @@ pub extern "C" fn ringbell_read_pages(
 fn shared(
     rq: Option<&mut ringbell_rq>,
 ) -> Result<&mut SharedReceiveQueue<'static>, ringbell_result> {
-    match given(rq)?.queue {
+    match non_null(rq)?.queue {
         // SAFETY: the queue lives as long as its handle, which is its only user.
         Queue::Shared(mut queue) => Ok(unsafe { queue.as_mut() }),
         _ => Err(RINGBELL_MISMATCH),
@@ -182,7 +186,7 @@ pub unsafe extern "C" fn ringbell_poll_immediates(
     context: *mut c_void,
 ) -> c_int {
     let poll = || {
-        let (cq, srq) = (given(cq)?.core(), shared(srq)?);
+        let (cq, srq) = (non_null(cq)?.core(), shared(srq)?);
         let max = usize::try_from(max).map_err(|_| RINGBELL_BAD_ARGUMENT)?;
         require(!counts.is_null(), RINGBELL_NULL_POINTER)?;
         // SAFETY: `counts` is not null, and has `tags` elements that nothing else uses meanwhile.

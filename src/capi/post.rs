@@ -3,7 +3,7 @@
 
 use core::ffi::c_void;
 
-use super::boundary::{call, given};
+use super::boundary::{call, non_null};
 use super::region::{ringbell_destination, ringbell_remote_address, ringbell_slice};
 use super::request::{self, *};
 use super::result::ringbell_result::{self, *};
@@ -230,5 +230,5 @@ pub extern "C" fn ringbell_compare_swap(
 /// Tells the NIC about requests that were posted with `RINGBELL_MORE`, if there are any.
 #[unsafe(no_mangle)]
 pub extern "C" fn ringbell_ring(sq: Option<&mut ringbell_sq>) -> ringbell_result {
-    call(|| given(sq).map(|sq| sq.sender.ring()))
+    call(|| non_null(sq).map(|sq| sq.sender.ring()))
 }

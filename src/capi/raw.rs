@@ -3,7 +3,7 @@
 use core::ffi::c_void;
 use core::mem::MaybeUninit;
 
-use super::boundary::given;
+use super::boundary::non_null;
 use super::post::{CONTROL_FLAGS, RINGBELL_MORE};
 use super::request::{posting, require};
 use super::result::ringbell_result::{self, *};
@@ -45,7 +45,7 @@ pub extern "C" fn ringbell_reserve(
     blocks: Option<&mut MaybeUninit<ringbell_blocks>>,
 ) -> ringbell_result {
     posting(sq, |sq| {
-        let (blocks, reserved) = (given(blocks)?, sq.sender.reserve(count)?);
+        let (blocks, reserved) = (non_null(blocks)?, sq.sender.reserve(count)?);
         blocks.write(ringbell_blocks {
             first: reserved.first.cast(),
             rest: reserved.ring_start.cast(),

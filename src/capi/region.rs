@@ -3,7 +3,7 @@
 use core::ffi::c_void;
 use core::mem::MaybeUninit;
 
-use super::boundary::{Growable, call, given, known_flags, read_sized, set_up, write_sized};
+use super::boundary::{Growable, call, known_flags, non_null, read_sized, set_up, write_sized};
 use super::result::ringbell_result::{self, *};
 use super::storage;
 use crate::queue::send::destination::Destination;
@@ -285,7 +285,7 @@ pub unsafe extern "C" fn ringbell_region_table_init(
     table: Option<&mut MaybeUninit<*mut ringbell_region_table>>,
 ) -> ringbell_result {
     set_up(|| {
-        let table = given(table)?;
+        let table = non_null(table)?;
         // SAFETY: the caller gives up the storage.
         let (place, lines) = unsafe { storage::split(storage, storage_size) }?;
         table.write(place.write(ringbell_region_table(RegionTable::new(lines))));
@@ -315,7 +315,7 @@ pub unsafe extern "C" fn ringbell_region_attach(
     region: Option<&mut MaybeUninit<*mut ringbell_region>>,
 ) -> ringbell_result {
     set_up(|| {
-        let (table, region) = (given(table)?, given(region)?);
+        let (table, region) = (non_null(table)?, non_null(region)?);
         // SAFETY: the description is null or as long as its `size` says, and the storage is ours from
         // now on.
         let (given, (place, _)) = unsafe {
@@ -387,7 +387,7 @@ pub unsafe extern "C" fn ringbell_region_query(
     registration: *mut ringbell_registration,
 ) -> ringbell_result {
     call(|| {
-        let region = given(region)?;
+        let region = non_null(region)?;
         let own = region.view.registration();
         let address = own.address;
         #[cfg(feature = "capi-all")]
@@ -414,7 +414,7 @@ pub extern "C" fn ringbell_region_remote(
     remote: Option<&mut MaybeUninit<ringbell_remote_region>>,
 ) -> ringbell_result {
     call(|| {
-        given(remote)?.write(given(region)?.view.remote().into());
+        non_null(remote)?.write(non_null(region)?.view.remote().into());
         Ok(())
     })
 }
@@ -428,7 +428,7 @@ pub extern "C" fn ringbell_region_slice(
     slice: Option<&mut MaybeUninit<ringbell_slice>>,
 ) -> ringbell_result {
     call(|| {
-        let (region, slice) = (given(region)?, given(slice)?);
+        let (region, slice) = (non_null(region)?, non_null(slice)?);
         let end = offset.checked_add(length).ok_or(RINGBELL_OUT_OF_BOUNDS)?;
         hide(shifted(region.view.slice(offset..end)?, 1), slice);
         Ok(())
@@ -443,7 +443,7 @@ pub extern "C" fn ringbell_remote_at(
     address: Option<&mut MaybeUninit<ringbell_remote_address>>,
 ) -> ringbell_result {
     call(|| {
-        let (remote, address) = (RemoteRegion::from(given(remote)?), given(address)?);
+        let (remote, address) = (RemoteRegion::from(non_null(remote)?), non_null(address)?);
         hide(remote.at(offset)?, address);
         Ok(())
     })
@@ -462,8 +462,8 @@ pub unsafe extern "C" fn ringbell_remote_encode(
 ) -> ringbell_result {
     call(|| {
         // SAFETY: `bytes` is null or has room for a region's 24.
-        let bytes = given(unsafe { bytes.cast::<MaybeUninit<Wire>>().as_mut() })?;
-        bytes.write(RemoteRegion::from(given(remote)?).to_bytes());
+        let bytes = non_null(unsafe { bytes.cast::<MaybeUninit<Wire>>().as_mut() })?;
+        bytes.write(RemoteRegion::from(non_null(remote)?).to_bytes());
         Ok(())
     })
 }
@@ -479,8 +479,8 @@ pub unsafe extern "C" fn ringbell_remote_decode(
 ) -> ringbell_result {
     call(|| {
         // SAFETY: `bytes` is null or has a region's 24.
-        let bytes = given(unsafe { bytes.cast::<Wire>().as_ref() })?;
-        given(remote)?.write(RemoteRegion::from_bytes(bytes).into());
+        let bytes = non_null(unsafe { bytes.cast::<Wire>().as_ref() })?;
+        non_null(remote)?.write(RemoteRegion::from_bytes(bytes).into());
         Ok(())
     })
 }
@@ -498,12 +498,12 @@ pub unsafe extern "C" fn ringbell_destination_init(
 ) -> ringbell_result {
     call(|| {
         // SAFETY: `address_vector` is null or has 48 bytes.
-        let vector = *given(unsafe { address_vector.cast::<[u8; 48]>().as_ref() })?;
+        let vector = *non_null(unsafe { address_vector.cast::<[u8; 48]>().as_ref() })?;
         if qp_number > crate::mlx5::MASK_24 {
             return Err(RINGBELL_BAD_ARGUMENT);
         }
         let built = Destination::new(vector, qp_number, queue_key);
-        hide(built, given(destination)?);
+        hide(built, non_null(destination)?);
         Ok(())
     })
 }

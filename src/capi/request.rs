@@ -2,7 +2,7 @@
 
 use core::ffi::c_void;
 
-use super::boundary::{Growable, array, call, given, read_sized};
+use super::boundary::{Growable, array, call, non_null, read_sized};
 use super::post::{CONTROL_FLAGS, RINGBELL_HAS_IMMEDIATE, RINGBELL_MORE};
 use super::region::{ringbell_destination, ringbell_remote_address, ringbell_slice};
 use super::result::ringbell_result::{self, *};
@@ -125,7 +125,7 @@ pub(super) fn posting(
     push: impl FnOnce(&mut ringbell_sq) -> Result<u64, ringbell_result>,
 ) -> ringbell_result {
     call(|| {
-        let sq = given(sq)?;
+        let sq = non_null(sq)?;
         let pushed = push(sq);
         if !pushed.is_ok_and(|flags| flags & RINGBELL_MORE != 0) {
             sq.sender.ring();
@@ -200,7 +200,7 @@ impl ringbell_request {
     #[inline(always)]
     pub(super) unsafe fn remote(&self) -> Result<RemoteAddress, ringbell_result> {
         // SAFETY: the request's `remote` is null or points to a live address.
-        given(unsafe { self.remote.as_ref() }).map(ringbell_remote_address::get)
+        non_null(unsafe { self.remote.as_ref() }).map(ringbell_remote_address::get)
     }
 
     /// Pushes `request` with this one's id and flags.
@@ -262,7 +262,7 @@ unsafe fn push(sq: &mut ringbell_sq, request: &ringbell_request) -> Result<u64, 
         if request.operation == RINGBELL_OP_NOP {
             (sq.sender).push::<RC, _>(|batch| request.finish(batch.nop()))
         } else if WINDOWS && request.operation == RINGBELL_OP_BIND {
-            let binding = given(request.binding.as_ref())?.get();
+            let binding = non_null(request.binding.as_ref())?.get();
             (sq.sender).push::<RC, _>(|batch| request.finish(batch.bind(binding)))
         } else if WINDOWS && request.operation == RINGBELL_OP_INVALIDATE {
             (sq.sender)
@@ -334,7 +334,7 @@ unsafe fn dispatch(
     }
     if request.operation == RINGBELL_OP_SEND_TO {
         // SAFETY: the request's `destination` is null or points to a live one.
-        let to = given(unsafe { request.destination.as_ref() })?.get();
+        let to = non_null(unsafe { request.destination.as_ref() })?.get();
         return (sq.sender).push::<UD, _>(|batch| request.finish_message(batch.send_to(data, to)));
     }
     // SAFETY: the request's `remote` is null or points to a live address.

@@ -3,7 +3,7 @@
 use core::ffi::c_void;
 use core::mem::MaybeUninit;
 
-use super::boundary::{call, given, set_up};
+use super::boundary::{call, non_null, set_up};
 use super::cq::ringbell_cq;
 use super::poll::{reporter, ringbell_report_fn};
 use super::region::{hide, inside, ringbell_destination};
@@ -65,7 +65,7 @@ pub(super) unsafe fn push<T: Routed<Destination: Packed>>(
     data: Data<'_>,
 ) -> Result<(), ringbell_result> {
     // SAFETY: the request's `destination` is null or points to a live one.
-    let to = &T::Destination::unpack(given(unsafe { request.destination.as_ref() })?);
+    let to = &T::Destination::unpack(non_null(unsafe { request.destination.as_ref() })?);
     // SAFETY: the request's `remote` is null or points to a live address.
     let remote = || unsafe { request.remote() };
     (sq.sender).push::<T, _>(|batch| push_reliable!(batch.to(to), request, data, remote))
@@ -85,11 +85,11 @@ pub unsafe extern "C" fn ringbell_destination_init_dc(
 ) -> ringbell_result {
     call(|| {
         // SAFETY: `address_vector` is null or has 48 bytes.
-        let vector = *given(unsafe { address_vector.cast::<[u8; 48]>().as_ref() })?;
+        let vector = *non_null(unsafe { address_vector.cast::<[u8; 48]>().as_ref() })?;
         require(target <= MASK_24, RINGBELL_BAD_ARGUMENT)?;
         pack_dc(
             DcDestination::new(vector, target, access_key),
-            given(destination)?,
+            non_null(destination)?,
         );
         Ok(())
     })
@@ -103,7 +103,7 @@ pub extern "C" fn ringbell_destination_init_xrc(
 ) -> ringbell_result {
     call(|| {
         require(srq_number <= MASK_24, RINGBELL_BAD_ARGUMENT)?;
-        hide([XrcDestination::new(srq_number); 3], given(destination)?);
+        hide([XrcDestination::new(srq_number); 3], non_null(destination)?);
         Ok(())
     })
 }
@@ -120,7 +120,7 @@ pub unsafe extern "C" fn ringbell_xrc_join(
     user_index: u32,
 ) -> ringbell_result {
     set_up(|| {
-        let (cq, queue) = (given(cq)?.attached()?, given(srq)?.attached_shared()?);
+        let (cq, queue) = (non_null(cq)?.attached()?, non_null(srq)?.attached_shared()?);
         // SAFETY: the header requires that the queue was created on this CQ, with that index.
         Ok(unsafe { cq.attach_xrc(user_index, queue) }?)
     })
@@ -138,5 +138,5 @@ pub unsafe extern "C" fn ringbell_xrc_leave(
     report: ringbell_report_fn,
     context: *mut c_void,
 ) -> ringbell_result {
-    set_up(|| Ok((given(cq)?.attached()?).detach_xrc(user_index, reporter(report, context))?))
+    set_up(|| Ok((non_null(cq)?.attached()?).detach_xrc(user_index, reporter(report, context))?))
 }

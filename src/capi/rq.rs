@@ -5,7 +5,7 @@ use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
 use super::boundary::{
-    Growable, Refusal, array, call, given, known_flags, read_sized, set_up, write_sized,
+    Growable, Refusal, array, call, known_flags, non_null, read_sized, set_up, write_sized,
 };
 use super::cq::ringbell_cq;
 use super::poll::{reporter, ringbell_report_fn};
@@ -216,7 +216,7 @@ pub unsafe extern "C" fn ringbell_rq_attach(
     rq: Option<&mut MaybeUninit<*mut ringbell_rq>>,
 ) -> ringbell_result {
     set_up(|| {
-        let (cq, rq) = (given(cq)?.attached()?, given(rq)?);
+        let (cq, rq) = (non_null(cq)?.attached()?, non_null(rq)?);
         // SAFETY: the description is null or as long as its `size` says, and the storage is ours from
         // now on.
         let (ring, (place, lines)) =
@@ -254,8 +254,8 @@ pub unsafe extern "C" fn ringbell_rq_detach(
     set_up(|| {
         // SAFETY: the caller gives up the handle. A queue needs no drop, so if it is refused the
         // one in the storage is still good.
-        let queue = unsafe { given(rq)?.attached_own()?.read() };
-        let detached = (given(cq)?.core()).detach_receive(queue, reporter(report, context));
+        let queue = unsafe { non_null(rq)?.attached_own()?.read() };
+        let detached = (non_null(cq)?.core()).detach_receive(queue, reporter(report, context));
         Ok(detached.map(|_| ()).map_err(|_| RINGBELL_NOT_ATTACHED)?)
     })
 }
@@ -273,7 +273,7 @@ pub unsafe extern "C" fn ringbell_rq_reset(
     context: *mut c_void,
 ) -> ringbell_result {
     set_up(|| {
-        let (cq, mut queue) = (given(cq)?.core(), given(rq)?.attached_own()?);
+        let (cq, mut queue) = (non_null(cq)?.core(), non_null(rq)?.attached_own()?);
         // SAFETY: the queue lives as long as its handle, and the caller has reset the QP.
         Ok(unsafe { cq.reset_receive(queue.as_mut(), reporter(report, context)) }?)
     })
@@ -300,7 +300,7 @@ pub unsafe extern "C" fn ringbell_srq_attach(
     srq: Option<&mut MaybeUninit<*mut ringbell_rq>>,
 ) -> ringbell_result {
     set_up(|| {
-        let srq = given(srq)?;
+        let srq = non_null(srq)?;
         // SAFETY: the description is null or as long as its `size` says, and the storage is ours from
         // now on.
         let (ring, (place, lines)) =
@@ -337,8 +337,8 @@ pub unsafe extern "C" fn ringbell_srq_join(
     qp_number: u32,
 ) -> ringbell_result {
     set_up(|| {
-        let cq = given(cq)?.attached()?;
-        let queue = given(srq)?.attached_shared()?;
+        let cq = non_null(cq)?.attached()?;
+        let queue = non_null(srq)?.attached_shared()?;
         // SAFETY: the header requires that the QP was created on this shared queue.
         Ok(unsafe { cq.attach_shared(qp_number, queue) }?)
     })
@@ -358,7 +358,7 @@ pub unsafe extern "C" fn ringbell_srq_leave(
     report: ringbell_report_fn,
     context: *mut c_void,
 ) -> ringbell_result {
-    set_up(|| Ok((given(cq)?.attached()?).detach_shared(qp_number, reporter(report, context))?))
+    set_up(|| Ok((non_null(cq)?.attached()?).detach_shared(qp_number, reporter(report, context))?))
 }
 
 /// Fills in a receive queue's limits and state. Set `info->size` first.
@@ -371,7 +371,7 @@ pub unsafe extern "C" fn ringbell_rq_query(
     info: *mut ringbell_rq_info,
 ) -> ringbell_result {
     call(|| {
-        let rq = given(rq)?;
+        let rq = non_null(rq)?;
         let described = either!(rq, |queue| ringbell_rq_info {
             size: 0,
             depth: queue.depth(),
@@ -405,7 +405,7 @@ pub unsafe extern "C" fn ringbell_receive(
         })
     }
     // SAFETY: `slices` is null or has `count` elements.
-    match (given(rq), unsafe { array(slices, count) }) {
+    match (non_null(rq), unsafe { array(slices, count) }) {
         (Ok(rq), Ok([slice])) => {
             call(|| Ok(either!(rq, |queue| queue.batch().push(slice.get(), id))?))
         }
@@ -429,10 +429,10 @@ pub unsafe extern "C" fn ringbell_receive_bulk(
     taken: Option<&mut MaybeUninit<usize>>,
 ) -> ringbell_result {
     call(|| {
-        let taken = given(taken)?.write(0);
+        let taken = non_null(taken)?.write(0);
         // SAFETY: `buffers` is null or has `count` elements.
         let buffers = unsafe { array(buffers, count) }?;
-        either!(given(rq)?, |queue| {
+        either!(non_null(rq)?, |queue| {
             let (mut batch, mut rest) = (queue.batch(), buffers.iter());
             while let Some(buffer) = rest.next() {
                 if let Err(refusal) = batch.push(buffer.slice.get(), buffer.id) {
@@ -452,5 +452,5 @@ pub unsafe extern "C" fn ringbell_receive_bulk(
 /// earliest completed one: a new receive replaces it, and this keeps it.
 #[unsafe(no_mangle)]
 pub extern "C" fn ringbell_rearm(rq: Option<&mut ringbell_rq>, count: u32) -> ringbell_result {
-    call(|| Ok(either!(given(rq)?, |queue| queue.rearm(count))?))
+    call(|| Ok(either!(non_null(rq)?, |queue| queue.rearm(count))?))
 }

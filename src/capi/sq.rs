@@ -7,7 +7,7 @@ use core::num::NonZeroU32;
 use core::ptr::NonNull;
 
 use super::boundary::{
-    Growable, Refusal, call, given, known_flags, read_sized, set_up, write_sized,
+    Growable, Refusal, call, known_flags, non_null, read_sized, set_up, write_sized,
 };
 use super::cq::ringbell_cq;
 use super::poll::{reporter, ringbell_report_fn};
@@ -248,7 +248,7 @@ pub unsafe extern "C" fn ringbell_doorbell_attach(
     doorbell: Option<&mut MaybeUninit<*mut ringbell_doorbell>>,
 ) -> ringbell_result {
     set_up(|| {
-        let doorbell = given(doorbell)?;
+        let doorbell = non_null(doorbell)?;
         // SAFETY: the caller gives up the storage, and vouches for the register.
         let ((place, _), register) = unsafe {
             let storage = storage::split(storage, storage_size)?;
@@ -289,7 +289,11 @@ pub unsafe extern "C" fn ringbell_sq_attach(
     sq: Option<&mut MaybeUninit<*mut ringbell_sq>>,
 ) -> ringbell_result {
     set_up(|| {
-        let (cq, doorbell, sq) = (given(cq)?.attached()?, &given(doorbell)?.0, given(sq)?);
+        let (cq, doorbell, sq) = (
+            non_null(cq)?.attached()?,
+            &non_null(doorbell)?.0,
+            non_null(sq)?,
+        );
         // SAFETY: the description is null or as long as its `size` says, and the storage is ours from
         // now on.
         let (given, (place, lines)) =
@@ -372,8 +376,8 @@ pub unsafe extern "C" fn ringbell_sq_detach(
     set_up(|| {
         // SAFETY: the caller gives up the handle. A queue needs no drop, so if it is refused the
         // one in the storage is still good.
-        let queue = unsafe { given(sq)?.attached()?.read() };
-        let detached = given(cq)?
+        let queue = unsafe { non_null(sq)?.attached()?.read() };
+        let detached = non_null(cq)?
             .core()
             .detach_send(queue, reporter(report, context));
         Ok(detached.map(|_| ()).map_err(|_| RINGBELL_NOT_ATTACHED)?)
@@ -394,7 +398,7 @@ pub unsafe extern "C" fn ringbell_sq_reset(
     context: *mut c_void,
 ) -> ringbell_result {
     set_up(|| {
-        let (cq, sq) = (given(cq)?.core(), given(sq)?);
+        let (cq, sq) = (non_null(cq)?.core(), non_null(sq)?);
         // SAFETY: the queue lives as long as its handle, and the caller has reset the QP.
         unsafe { cq.reset_send(sq.attached()?.as_mut(), reporter(report, context)) }?;
         sq.sender.cancel_reservation();
@@ -408,7 +412,7 @@ pub extern "C" fn ringbell_sq_set_ready(
     sq: Option<&mut ringbell_sq>,
     ready: bool,
 ) -> ringbell_result {
-    call(|| given(sq).map(|sq| sq.queue().set_ready(ready)))
+    call(|| non_null(sq).map(|sq| sq.queue().set_ready(ready)))
 }
 
 /// Signals and reports every `period`th request from now on, besides keeping the queue alive. A
@@ -425,7 +429,7 @@ pub extern "C" fn ringbell_sq_set_signalling(
         RINGBELL_SIGNALLING_MANUAL => Signalling::Manual,
         _ => Signalling::Every(NonZeroU32::MIN.saturating_add(period - 1)),
     };
-    call(|| given(sq).map(|sq| sq.queue().set_signalling(signalling)))
+    call(|| non_null(sq).map(|sq| sq.queue().set_signalling(signalling)))
 }
 
 /// Says whether every request has been retired, and if not makes sure that they will be: it rings,
@@ -437,7 +441,7 @@ pub extern "C" fn ringbell_sq_drain(
     drained: Option<&mut MaybeUninit<bool>>,
 ) -> ringbell_result {
     call(|| {
-        let (sq, drained) = (given(sq)?, given(drained)?);
+        let (sq, drained) = (non_null(sq)?, non_null(drained)?);
         drained.write(sq.queue().drain());
         Ok(())
     })
@@ -453,7 +457,7 @@ pub unsafe extern "C" fn ringbell_sq_query(
     info: *mut ringbell_sq_info,
 ) -> ringbell_result {
     call(|| {
-        let sq = given(sq)?;
+        let sq = non_null(sq)?;
         let (transport, max_blocks) = (sq.transport, sq.sender.max_blocks());
         // SAFETY: `info` is null or as long as its `size` says.
         unsafe { write_sized(info, sq.queue().describe(transport, max_blocks)) }

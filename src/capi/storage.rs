@@ -4,7 +4,7 @@ use core::ffi::c_void;
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
-use super::boundary::given;
+use super::boundary::non_null;
 use super::result::ringbell_result::{self, *};
 use crate::storage::Storage;
 
@@ -32,7 +32,7 @@ pub(super) unsafe fn lines(
     storage: *mut c_void,
     size: usize,
 ) -> Result<&'static mut [Storage], ringbell_result> {
-    let first = given(NonNull::new(storage))?.cast::<Storage>();
+    let first = non_null(NonNull::new(storage))?.cast::<Storage>();
     if !first.is_aligned() {
         return Err(RINGBELL_STORAGE_MISALIGNED);
     }

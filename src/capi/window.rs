@@ -2,7 +2,7 @@
 
 use core::mem::MaybeUninit;
 
-use super::boundary::{call, given, known_flags};
+use super::boundary::{call, known_flags, non_null};
 use super::region::{hide, inside, ringbell_region, ringbell_remote_region};
 use super::result::ringbell_result::{self, *};
 use crate::ext::window::{Binding, Window, WindowType};
@@ -66,10 +66,10 @@ pub extern "C" fn ringbell_window_binding(
 ) -> ringbell_result {
     call(|| {
         let (window, region, out, remote) = (
-            given(window)?,
-            given(region)?,
-            given(binding)?,
-            given(remote)?,
+            non_null(window)?,
+            non_null(region)?,
+            non_null(binding)?,
+            non_null(remote)?,
         );
         let known = Access::all() | Access::VIRTUAL_ADDRESS;
         let _ = known_flags(access, known.bits() | RINGBELL_ACCESS_ZERO_BASED)?;

@@ -49,7 +49,7 @@ impl Drop for Allocation {
 }
 
 /// Where a range of GPU memory lives.
-pub(super) struct Home {
+pub(super) struct Residence {
     pub gpu: Gpu,
     pub context: Context,
     pub rdma_capable: bool,
@@ -57,7 +57,7 @@ pub(super) struct Home {
     allocation: (u64, usize),
 }
 
-impl Home {
+impl Residence {
     /// # Safety
     /// If the range is GPU memory, it and its context outlive the result.
     pub unsafe fn of(pointer: u64, len: usize) -> Result<Self, Error> {

@@ -9,7 +9,7 @@ use cudarc::driver::sys::CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RD
 use cudarc::driver::sys::CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX as CURRENT;
 
 use super::driver::call;
-use super::memory::{Allocation, Home};
+use super::memory::{Allocation, Residence};
 use super::{Error, Flush, Gpu};
 use crate::region::local::DeviceMemory;
 use crate::verbs::DeviceRegion;
@@ -50,7 +50,7 @@ pub(super) struct Parts<O> {
     pub registered: DeviceRegion,
     pub pointer: u64,
     pub route: Route,
-    pub home: Home,
+    pub home: Residence,
     pub allocation: Option<Allocation>,
     pub owner: O,
 }

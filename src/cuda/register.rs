@@ -8,13 +8,13 @@ use cudarc::driver::{CudaSlice, DevicePtrMut};
 
 use super::context::Context;
 use super::driver::failure;
-use super::memory::{Allocation, Home};
+use super::memory::{Allocation, Residence};
 use super::region::Parts;
 use super::{Error, Gpu, Region, Route};
 use crate::region::registration::Access;
 use crate::verbs::{self, Device, DeviceRegion};
 
-type Registered = (DeviceRegion, u64, Route, Home);
+type Registered = (DeviceRegion, u64, Route, Residence);
 
 fn region<O>(registered: Registered, allocation: Option<Allocation>, owner: O) -> Region<O> {
     let (registered, pointer, route, home) = registered;
@@ -113,8 +113,8 @@ impl Device {
     ) -> Result<Registered, Error> {
         self.check_len(len)?;
         // SAFETY: the memory's context outlives the result, as the caller promises.
-        let home = unsafe { Home::of(pointer, len) }?;
-        // SAFETY: `Home::of` found the range in GPU memory, and the caller keeps it.
+        let home = unsafe { Residence::of(pointer, len) }?;
+        // SAFETY: `Residence::of` found the range in GPU memory, and the caller keeps it.
         let (registered, route) = unsafe { self.find_route(&home, pointer, len, access) }?;
         // Last, since it cannot be undone.
         home.synchronise_copies(pointer)?;
@@ -125,7 +125,7 @@ impl Device {
     /// The range is GPU memory of `home`, and outlives the result.
     unsafe fn find_route(
         &self,
-        home: &Home,
+        home: &Residence,
         pointer: u64,
         len: usize,
         access: Access,

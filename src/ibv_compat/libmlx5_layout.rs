@@ -8,11 +8,12 @@ use core::mem::offset_of;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize};
 
-use crate::ibv_compat::stock::{call, cq_ring, srq_rings};
+use crate::ibv_compat::stock::{call, cq_ring};
 use crate::mlx5::consumer_record;
 use crate::mlx5::wqe::ADDRESS_VECTOR_BYTES;
-use crate::verbs::error::{Error, matching};
-use crate::verbs::handle::{Handle, api, expose};
+use crate::verbs::error::{Error, ensure_match};
+use crate::verbs::exposed;
+use crate::verbs::handle::{Handle, api};
 use crate::verbs::sys;
 
 const UNKNOWN: &str = "this release of libmlx5 keeps its CQs in a form that ringbell does not know: \
@@ -51,7 +52,7 @@ impl PrivateIndex {
             // Even a poll that finds nothing writes the index to the doorbell record.
             let poll = || call!(stock.poll_cq, cq, 1, &mut Default::default());
             let (_, told) = found.poll_unseen(cq, PROBE, poll);
-            matching(told == consumer_record(PROBE), UNKNOWN).map(|()| found)
+            ensure_match(told == consumer_record(PROBE), UNKNOWN).map(|()| found)
         }
     }
 
@@ -108,7 +109,7 @@ pub(crate) unsafe fn srq_head(srq: *mut sys::ibv_srq, tail: u32) -> Option<*mut 
             .filter(|place| place.cast::<[u32; 2]>().read() == [0, tail])
             .find(|place| {
                 place.write(1);
-                let followed = srq_rings(srq).is_ok_and(|rings| rings.head == 1);
+                let followed = exposed::srq(srq).is_ok_and(|rings| rings.head == 1);
                 place.write(0);
                 followed
             })
@@ -145,11 +146,9 @@ pub(crate) unsafe fn address_vector(handle: *mut sys::ibv_ah) -> *const [u8; ADD
     /// The handle is a live one of libmlx5.
     #[cold]
     unsafe fn ask(handle: *mut sys::ibv_ah) -> usize {
-        let (mut request, mut exposed) = (sys::mlx5dv_obj::default(), sys::mlx5dv_ah::default());
-        (request.ah.in_, request.ah.out) = (handle, &raw mut exposed);
-        // SAFETY: the handle is live, and the output is zeroed.
-        let exposing = unsafe { expose(request, sys::MLX5DV_OBJ_AH) };
-        exposing.expect("libmlx5 has been loaded, and exposes any handle of its own");
+        // SAFETY: the handle is live.
+        let exposed = unsafe { exposed::ah(handle) }
+            .expect("libmlx5 has been loaded, and exposes any handle of its own");
         OFFSET.store(exposed.av.addr() - handle.addr(), Relaxed);
         exposed.av.addr() - handle.addr()
     }

@@ -2,7 +2,7 @@
 
 use std::net::Ipv6Addr;
 
-use super::error::{in_range, matching};
+use super::error::{ensure_match, in_range};
 use super::{Device, Error, LinkLayer, RoceVersion};
 use crate::mlx5::MASK_24;
 
@@ -74,7 +74,7 @@ impl Address {
         fn field<const N: usize>(bytes: &[u8; Address::BYTES], at: usize) -> [u8; N] {
             core::array::from_fn(|index| bytes[at + index])
         }
-        matching(
+        ensure_match(
             field(bytes, 0) == MAGIC,
             "the peer sent something other than a ringbell address: check the host and port",
         )?;
@@ -121,35 +121,35 @@ impl Address {
 
     pub(super) fn lower_mtu(&mut self, bytes: u32) -> Result<(), Error> {
         in_range("mtu", bytes, 256, self.mtu.into())?;
-        matching(bytes.is_power_of_two(), "`mtu` must be a power of two")?;
+        ensure_match(bytes.is_power_of_two(), "`mtu` must be a power of two")?;
         self.mtu = bytes as u16;
         Ok(())
     }
 
     /// Checks that a QP at `self` can talk to one at `peer`.
     pub(super) fn check_peer(&self, peer: &Self) -> Result<(), Error> {
-        matching(
+        ensure_match(
             peer.qp_number <= MASK_24 && peer.first_psn <= MASK_24,
             "the peer's QP number and first sequence number must each fit in 24 bits",
         )?;
-        matching(
+        ensure_match(
             peer.mtu.is_power_of_two() && (256..=4096).contains(&peer.mtu),
             "the peer's MTU must be a power of two from 256 to 4096",
         )?;
-        matching(
+        ensure_match(
             self.transport == peer.transport,
             "the peer's QP has another transport: both must have the same",
         )?;
-        matching(
+        ensure_match(
             self.link_layer == peer.link_layer,
             "one port is InfiniBand and the other Ethernet: open devices on the same network",
         )?;
         let versions = self.roce_version().zip(peer.roce_version());
-        matching(
+        ensure_match(
             versions.is_none_or(|(own, peer)| own == peer),
             "one GID is RoCE v1 and the other RoCE v2: set `gid_index` to one of the same version",
         )?;
-        matching(
+        ensure_match(
             self.gid.to_ipv4_mapped().is_some() == peer.gid.to_ipv4_mapped().is_some(),
             "one GID is IPv4 and the other IPv6: set `gid_index` to an address of the same family",
         )

@@ -6,8 +6,9 @@ use core::num::NonZeroU32;
 use std::hash::RandomState;
 use std::sync::Arc;
 
-use super::error::matching;
-use super::handle::{Handle, Lines, expose};
+use super::error::ensure_match;
+use super::exposed;
+use super::handle::{Handle, Lines};
 use super::qp_type::qp_type;
 use super::queue_pair::{QpParts, query};
 use super::registers::Register;
@@ -61,7 +62,7 @@ pub(crate) fn only_sends<T: Transport>() -> bool {
 
 /// libmlx5 changes the WQE format under these variables, and no query reveals it.
 pub(crate) fn refuse_signatures(variable: &str) -> Result<(), Error> {
-    matching(
+    ensure_match(
         std::env::var_os(variable).is_none(),
         "WQE signatures are not supported: unset MLX5_QP_SIGNATURE, MLX5_SRQ_SIGNATURE and \
          MLX5_RWQ_SIGNATURE",
@@ -94,10 +95,10 @@ impl Device {
         cq.free_closed();
         refuse_signatures("MLX5_QP_SIGNATURE")?;
         let handle = Handle::foreign(qp)?;
-        // SAFETY: the caller vouches for the QP.
+        // SAFETY: the QP is live.
         let made = unsafe { qp.read() };
         self.require_own(made.context)?;
-        matching(
+        ensure_match(
             made.qp_type == qp_type::<T>(),
             "the QP has another transport: adopt it as the one that it was created as",
         )?;
@@ -161,7 +162,7 @@ impl Device {
         // SAFETY: the QP is live.
         let made = unsafe { handle.raw().read() };
         let cqs = [&*cq, receive_cq.as_deref().unwrap_or(cq)].map(|cq| cq.parts.clone());
-        matching(
+        ensure_match(
             [made.send_cq, made.recv_cq] == cqs.each_ref().map(|cq| cq.handle.raw())
                 && made.srq == shared.map_or(core::ptr::null_mut(), |srq| srq.as_raw()),
             "the QP was created with other queues: pass the completion queues and the shared \
@@ -172,10 +173,8 @@ impl Device {
             cq.prepare()?;
         }
 
-        let (mut request, mut rings) = (sys::mlx5dv_obj::default(), sys::mlx5dv_qp::default());
-        (request.qp.in_, request.qp.out) = (handle.raw(), &raw mut rings);
-        // SAFETY: the QP is live, and the output is zeroed.
-        unsafe { expose(request, sys::MLX5DV_OBJ_QP) }?;
+        // SAFETY: the QP is live.
+        let rings = unsafe { exposed::qp(handle.raw()) }?;
         let send_ring = SendRing {
             qp_number: made.qp_num,
             buffer: rings.sq.buf.cast(),

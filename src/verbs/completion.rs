@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use super::channel::Channel;
 use super::error::in_range;
-use super::handle::{Handle, Lines, expose};
+use super::exposed;
+use super::handle::{Handle, Lines};
 use super::roster::Roster;
 use super::timestamps::Timestamps;
 use super::{Device, Error, SharedReceiveQueue, sys};
@@ -71,10 +72,8 @@ pub(crate) unsafe fn ring_of(
     cq: *mut sys::ibv_cq,
     capacity: Capacity,
 ) -> Result<CompletionRing, Error> {
-    let (mut request, mut exposed) = (sys::mlx5dv_obj::default(), sys::mlx5dv_cq::default());
-    (request.cq.in_, request.cq.out) = (cq, &raw mut exposed);
-    // SAFETY: the queue is live, and the output is zeroed.
-    unsafe { expose(request, sys::MLX5DV_OBJ_CQ) }?;
+    // SAFETY: the queue is live.
+    let exposed = unsafe { exposed::cq(cq) }?;
     Ok(CompletionRing {
         buffer: exposed.buf.cast(),
         entries: exposed.cqe_cnt,
@@ -139,7 +138,7 @@ impl Device {
         capacity: Capacity,
     ) -> Result<CompletionQueue, Error> {
         let handle = Handle::foreign(cq)?;
-        // SAFETY: the caller vouches for the queue.
+        // SAFETY: the queue is live and new, outlives the result, and is used by nothing else.
         unsafe {
             self.require_own((*cq).context)?;
             CompletionQueue::new(self, handle, None, capacity)

@@ -2,8 +2,9 @@
 
 use core::borrow::Borrow;
 
-use super::error::{matching, status};
-use super::handle::{Handle, expose};
+use super::error::{ensure_match, status};
+use super::exposed;
+use super::handle::Handle;
 use super::qp_type::qp_type;
 use super::{Address, Device, Error, LinkLayer, Path, QpState, QueuePair, sys};
 use crate::queue::doorbell::Doorbell;
@@ -113,7 +114,7 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
         let attributes = (self.parts.device).connection_attributes(&self.address, peer, path)?;
         match self.state()? {
             QpState::Reset => self.start()?,
-            state => matching(
+            state => ensure_match(
                 state == QpState::Init,
                 "the QP has been connected already, or has failed: create a new one for a new \
                  connection",
@@ -147,7 +148,7 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
             if !is_dc || error.errno() != Some(libc::EINVAL) || attributes.max_rd_atomic <= 1 {
                 return Err(error);
             }
-            matching(
+            ensure_match(
                 !self.reads_are_chosen,
                 "the device allows a DC initiator fewer READs in flight: lower `max_reads`, or \
                  leave it at its default",
@@ -240,15 +241,13 @@ impl Device {
     /// A route as requests carry it.
     pub(super) fn address_vector(&self, mut route: sys::ibv_ah_attr) -> Result<[u8; 48], Error> {
         let context = &self.0;
-        let (mut request, mut exposed) = (sys::mlx5dv_obj::default(), sys::mlx5dv_ah::default());
         // SAFETY: the domain is live. The vector is 48 bytes in the handle, and is copied before
         // that is destroyed: the NIC knows nothing of handles.
         unsafe {
             let created = context.api.ibv_create_ah(context.pd.raw(), &mut route);
             let handle = Handle::own(created, context.api.ibv_destroy_ah)
                 .ok_or_else(|| Error::last("ibv_create_ah"))?;
-            (request.ah.in_, request.ah.out) = (handle.raw(), &raw mut exposed);
-            expose(request, sys::MLX5DV_OBJ_AH)?;
+            let exposed = exposed::ah(handle.raw())?;
             Ok(exposed.av.cast::<[u8; 48]>().read())
         }
     }

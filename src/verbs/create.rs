@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::adopt::{Adopted, Blueprint, only_sends, refuse_signatures};
-use super::error::{OTHER_DEVICE, in_range, matching};
+use super::error::{OTHER_DEVICE, ensure_match, in_range};
 use super::handle::Handle;
 use super::qp_type::qp_type;
 use super::{
@@ -188,7 +188,7 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
         self,
         cq: &mut CompletionQueue,
     ) -> Result<(QueuePair<T, D>, ReceiveQueue), Error> {
-        matching(!only_sends::<T>(), ONLY_SENDS)?;
+        ensure_match(!only_sends::<T>(), ONLY_SENDS)?;
         let (limits, most) = (self.shape.limits, &self.device.0.limits);
         in_range(
             "receive_depth",
@@ -213,9 +213,9 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
         shared: &SharedReceiveQueue,
         cq: &mut CompletionQueue,
     ) -> Result<QueuePair<T, D>, Error> {
-        matching(!only_sends::<T>(), ONLY_SENDS)?;
+        ensure_match(!only_sends::<T>(), ONLY_SENDS)?;
         shared.require_basic()?;
-        matching(
+        ensure_match(
             T::RELIABLE || T::DATAGRAM,
             "a UC QP cannot use a shared receive queue: give it a receive queue of its own",
         )?;
@@ -275,10 +275,10 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
             self.domain.map(|domain| &domain.device),
         ];
         for owner in owners.into_iter().flatten() {
-            matching(Arc::ptr_eq(&device.0, &owner.0), OTHER_DEVICE)?;
+            ensure_match(Arc::ptr_eq(&device.0, &owner.0), OTHER_DEVICE)?;
         }
         // Only a device with real-time stamps would refuse, but a program should work on all.
-        matching(
+        ensure_match(
             cq.timestamps == receive_cq.timestamps,
             "a QP has one clock: ask for timestamps on both of its completion queues, or on neither",
         )?;
@@ -374,7 +374,7 @@ impl Shape {
                 });
             }
             in_range("max_reads", reads, 1, address.max_reads.into())?;
-            matching(
+            ensure_match(
                 reads.is_power_of_two(),
                 "`max_reads` must be a power of two",
             )?;

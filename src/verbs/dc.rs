@@ -2,7 +2,7 @@
 
 use core::borrow::Borrow;
 
-use super::error::{OTHER_DEVICE, matching};
+use super::error::{OTHER_DEVICE, ensure_match};
 use super::handle::Handle;
 use super::roster::{Closer, Receives};
 use super::{Address, CompletionQueue, Device, Error, Path, QueuePair, SharedReceiveQueue, sys};
@@ -95,7 +95,7 @@ impl Device {
     ) -> Result<DcTarget, Error> {
         cq.free_closed();
         for owner in [&cq.parts.device, &receives.parts.device] {
-            matching(std::sync::Arc::ptr_eq(&self.0, &owner.0), OTHER_DEVICE)?;
+            ensure_match(std::sync::Arc::ptr_eq(&self.0, &owner.0), OTHER_DEVICE)?;
         }
         receives.require_basic()?;
         let mut address = self.address_of(0, sys::IBV_QPT_DRIVER);
@@ -188,7 +188,7 @@ impl<D: Borrow<Doorbell>> QueuePair<DC, D> {
             merged.hop_limit = path.hop_limit;
         }
         let route = device.route(own, target, &merged)?;
-        matching(
+        ensure_match(
             own.mtu == target.mtu,
             "a DC initiator and its target need the same MTU: create the one that has the larger \
              with the other's `mtu`",

@@ -6,7 +6,7 @@ use std::string::String;
 use std::sync::{Arc, Mutex, Weak};
 use std::vec::Vec;
 
-use super::error::{OTHER_DEVICE, in_range, matching, status};
+use super::error::{OTHER_DEVICE, ensure_match, in_range, status};
 use super::events::Events;
 use super::handle::{Handle, Lines, api};
 use super::loopback::Loopback;
@@ -197,7 +197,7 @@ impl Device {
     /// `pd` is null, or it and its context outlive this device and everything made from it.
     pub unsafe fn adopt(pd: *mut sys::ibv_pd, options: &DeviceOptions) -> Result<Self, Error> {
         let (api, pd) = (api()?, Handle::foreign(pd)?);
-        // SAFETY: the caller vouches for the domain and its context.
+        // SAFETY: the domain and its context are live, and outlive the device.
         unsafe {
             let context = Handle::foreign((*pd.raw()).context)?;
             require_mlx5(api, (*context.raw()).device)?;
@@ -284,7 +284,7 @@ impl Device {
     }
 
     pub(super) fn require_own(&self, context: *mut sys::ibv_context) -> Result<(), Error> {
-        matching(context == self.0.handle.raw(), OTHER_DEVICE)
+        ensure_match(context == self.0.handle.raw(), OTHER_DEVICE)
     }
 }
 

@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::error::{in_range, matching};
+use super::error::{ensure_match, in_range};
 use super::handle::{Handle, locked};
 use super::loopback::Loopback;
 use super::mapping::page_size;
@@ -67,7 +67,7 @@ impl Device {
         address: u64,
         access: Access,
     ) -> Result<DeviceRegion, Error> {
-        matching(
+        ensure_match(
             offset % page_size() == address % page_size(),
             "a dma-buf region's offset and address must have the same place in a host page",
         )?;

@@ -266,7 +266,7 @@ pub(crate) fn in_range(
     })
 }
 
-pub(crate) fn matching(holds: bool, otherwise: &'static str) -> Result<(), Error> {
+pub(crate) fn ensure_match(holds: bool, otherwise: &'static str) -> Result<(), Error> {
     holds.then_some(()).ok_or(Error::Mismatch(otherwise))
 }
 

@@ -4,8 +4,9 @@ use core::fmt;
 
 use super::completion::{create_cq, ring_of};
 use super::create::NO_MORE_QPS;
-use super::error::{in_range, matching, status};
-use super::handle::{Handle, Lines, expose, extended};
+use super::error::{ensure_match, in_range, status};
+use super::exposed;
+use super::handle::{Handle, Lines, extended};
 use super::timestamps::Timestamps;
 use super::{Device, Error, LinkLayer, sys};
 use crate::clock::Clock;
@@ -94,7 +95,7 @@ impl Device {
         if limits.supported_qpts >> sys::IBV_QPT_RAW_PACKET & 1 == 0 {
             return Err(Error::Unsupported("striding receive queues"));
         }
-        matching(
+        ensure_match(
             options.strides.is_power_of_two() && options.stride_bytes.is_power_of_two(),
             "a striding queue's `strides` and `stride_bytes` must be powers of two",
         )?;
@@ -125,7 +126,7 @@ impl Device {
         super::adopt::refuse_signatures("MLX5_RWQ_SIGNATURE")?;
         self.require_ethernet()?;
         in_range("buffers", options.buffers, 1, 1 << 15)?;
-        matching(
+        ensure_match(
             options.buffers.is_power_of_two(),
             "the number of buffers must be a power of two",
         )?;
@@ -145,7 +146,6 @@ impl Device {
             wq_state: sys::IBV_WQS_RDY,
             ..Default::default()
         };
-        let (mut object, mut exposed) = (sys::mlx5dv_obj::default(), sys::mlx5dv_rwq::default());
         let context = self.0.handle.raw();
         // SAFETY: each request names live objects, and each handle gets its own destroy call. The
         // result keeps them and the storage with the core, which it never gives out.
@@ -160,9 +160,8 @@ impl Device {
                 .ok_or_else(|| refusal(Error::last_pinning("mlx5dv_create_wq", NO_MORE_QPS)))?;
             // This clears the record, so it comes before the first post.
             status("ibv_modify_wq", modify(queue.raw(), &mut ready))?;
-            (object.rwq.in_, object.rwq.out) = (queue.raw(), &raw mut exposed);
-            expose(object, sys::MLX5DV_OBJ_RWQ)?;
-            matching(
+            let exposed = exposed::rwq(queue.raw())?;
+            ensure_match(
                 exposed.wqe_cnt == options.buffers,
                 "libmlx5 makes no ring so small: ask for 4 buffers or more",
             )?;

@@ -15,16 +15,6 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use super::{Error, sys};
 use crate::storage::Storage;
 
-/// Asks libmlx5 for the rings of the objects that `request` points to.
-///
-/// # Safety
-/// For each bit of `kinds`, `request` has a live object of libmlx5 and a zeroed output.
-pub(crate) unsafe fn expose(mut request: sys::mlx5dv_obj, kinds: u32) -> Result<(), Error> {
-    // SAFETY: each object that `kinds` names is live, and its output is writable.
-    let code = unsafe { api()?.mlx5dv_init_obj(&mut request, kinds.into()) };
-    super::error::status("mlx5dv_init_obj", code)
-}
-
 /// libmlx5, and through it libibverbs. They are never unloaded.
 pub(crate) fn api() -> Result<&'static sys::Api, Error> {
     // No lock, which a child that is forked meanwhile would inherit. Threads that race each load.

@@ -42,6 +42,7 @@ mod device_region;
 pub(crate) mod domain;
 pub(crate) mod error;
 mod events;
+pub(crate) mod exposed;
 #[cfg(feature = "ethernet")]
 mod frames;
 pub(crate) mod handle;

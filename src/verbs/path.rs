@@ -1,6 +1,6 @@
 //! How packets reach a peer, and which of that each transport can honour.
 
-use super::error::{in_range, matching};
+use super::error::{ensure_match, in_range};
 use super::{Address, Device, Error, LinkLayer, sys};
 
 /// How packets reach a peer, and how long a reliable connection keeps trying. Fill it in with
@@ -96,7 +96,7 @@ impl Device {
         let ethernet = own.link_layer == LinkLayer::Ethernet;
         let most = if ethernet { 7 } else { 15 };
         in_range("service_level", path.service_level, 0, most)?;
-        matching(
+        ensure_match(
             ethernet || peer.lid != 0,
             "the peer's port has no LID: check that a subnet manager is running",
         )?;

@@ -6,8 +6,9 @@ use core::ops::Deref;
 use std::sync::Arc;
 
 use super::adopt::refuse_signatures;
-use super::error::{in_range, matching, status};
-use super::handle::{Handle, Lines, expose};
+use super::error::{ensure_match, in_range, status};
+use super::exposed;
+use super::handle::{Handle, Lines};
 use super::queue_pair::QpParts;
 use super::roster::{Closer, Keep};
 use super::{Device, Error, sys};
@@ -169,7 +170,7 @@ impl Device {
         refuse_signatures("MLX5_SRQ_SIGNATURE")?;
         let handle = Handle::foreign(srq)?;
         let mut attributes = sys::ibv_srq_attr::default();
-        // SAFETY: the caller vouches for the queue.
+        // SAFETY: the queue is live and new, outlives the result, and is used by nothing else.
         unsafe {
             self.require_own((*srq).context)?;
             status(
@@ -214,10 +215,8 @@ impl SharedReceiveQueue {
         several_cqs: bool,
         needs: Option<Keep>,
     ) -> Result<Self, Error> {
-        let (mut request, mut exposed) = (sys::mlx5dv_obj::default(), sys::mlx5dv_srq::default());
-        (request.srq.in_, request.srq.out) = (handle.raw(), &raw mut exposed);
-        // SAFETY: the queue is live, and the output is zeroed.
-        unsafe { expose(request, sys::MLX5DV_OBJ_SRQ) }?;
+        // SAFETY: the queue is live.
+        let exposed = unsafe { exposed::srq(handle.raw()) }?;
         let ring = shared_ring(&exposed, depth, several_cqs)?;
         let storage = Lines::new(SharedReceiveRing::lines(ring.entries));
         // SAFETY: libmlx5 described the ring. This handle and each QP keep it and the storage.
@@ -242,7 +241,7 @@ impl SharedReceiveQueue {
     }
 
     pub(super) fn require_basic(&self) -> Result<(), Error> {
-        matching(
+        ensure_match(
             self.xrc.is_none(),
             "an XRC receive queue serves only the senders of its domain",
         )

@@ -2,7 +2,7 @@
 
 use core::ffi::c_uint;
 
-use super::error::{in_range, matching};
+use super::error::{ensure_match, in_range};
 use super::handle::Handle;
 use super::{Device, Error, sys};
 use crate::ext::iova;
@@ -79,7 +79,7 @@ pub(super) const NO_MORE_REGIONS: &str =
 
 /// What the NIC must be asked for, when the caller wants `access`.
 pub(super) fn completed(mut access: Access) -> Result<Access, Error> {
-    matching(
+    ensure_match(
         Access::KNOWN.contains(access),
         "the access flags have a bit that is no right or option of `Access`",
     )?;

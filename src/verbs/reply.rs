@@ -2,7 +2,7 @@
 
 use core::borrow::Borrow;
 
-use super::error::matching;
+use super::error::ensure_match;
 use super::{Error, LinkLayer, Path, QueuePair, sys};
 use crate::DATAGRAM_HEADER;
 use crate::mlx5::cqe::Origin;
@@ -24,7 +24,7 @@ impl<D: Borrow<Doorbell>> QueuePair<UD, D> {
     ) -> Result<Destination, Error> {
         let context = &self.parts.device.0;
         let ethernet = context.port.link_layer == LinkLayer::Ethernet;
-        matching(
+        ensure_match(
             origin.has_grh || !ethernet,
             "on RoCE only a datagram with a routing header can be answered",
         )?;
@@ -43,7 +43,7 @@ impl<D: Borrow<Doorbell>> QueuePair<UD, D> {
             let (device, port) = (context.handle.raw(), context.port.number);
             (context.api).ibv_init_ah_from_wc(device, port, &mut arrival, &mut header, &mut route)
         };
-        matching(
+        ensure_match(
             code == 0,
             "the routing header names no address of this port: pass the first 40 bytes of the \
              datagram's buffer, before it is posted again",

@@ -3,7 +3,7 @@
 use core::borrow::Borrow;
 use std::io::{Read, Write};
 
-use super::error::matching;
+use super::error::ensure_match;
 use super::{Address, Error, Path, QueuePair};
 use crate::queue::doorbell::Doorbell;
 use crate::queue::transport::Connected;
@@ -56,7 +56,7 @@ impl<T: Connected, D: Borrow<Doorbell>> QueuePair<T, D> {
         let connected = self.connect_with(&peer, path);
         let answer = send(stream, &[connected.is_ok().into()]).and_then(|()| receive(stream));
         connected?;
-        matching(
+        ensure_match(
             answer? == [1],
             "the peer could not connect its QP: see its own error",
         )

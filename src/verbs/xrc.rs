@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 use super::adopt::refuse_signatures;
 use super::connect::Masks;
 use super::domain::parent_domain_of;
-use super::error::{OTHER_DEVICE, matching, status};
+use super::error::{OTHER_DEVICE, ensure_match, status};
 use super::handle::{Handle, extended};
 use super::mapping::Mapping;
 use super::receive::NO_MORE_SRQS;
@@ -172,7 +172,7 @@ impl XrcDomain {
         cq.free_closed();
         refuse_signatures("MLX5_SRQ_SIGNATURE")?;
         let device = &self.0.device;
-        matching(Arc::ptr_eq(&device.0, &cq.parts.device.0), OTHER_DEVICE)?;
+        ensure_match(Arc::ptr_eq(&device.0, &cq.parts.device.0), OTHER_DEVICE)?;
         let keeper = RingKeeper::new(device)?;
         let mut request = sys::ibv_srq_init_attr_ex {
             attr: options.check(device)?,

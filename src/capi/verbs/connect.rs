@@ -7,7 +7,7 @@ use core::ptr::NonNull;
 use std::net::TcpStream;
 
 use super::qp::ringbell_qp;
-use crate::capi::boundary::{Growable, Refusal, call, given, read_sized, set_up, write_sized};
+use crate::capi::boundary::{Growable, Refusal, call, non_null, read_sized, set_up, write_sized};
 use crate::capi::poll::{RINGBELL_WITH_GRH, RINGBELL_WITH_ORIGIN, ringbell_completion};
 use crate::capi::region::{hide, ringbell_destination};
 use crate::capi::result::ringbell_result::{self, *};
@@ -262,7 +262,7 @@ pub(super) unsafe fn read_path(path: *const ringbell_path) -> Result<Path, ringb
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_path_init(path: *mut ringbell_path) -> ringbell_result {
     let usual = convert_path!(Path::default() => ringbell_path { size: 0, reserved: 0 });
-    // SAFETY: the caller vouches for the struct.
+    // SAFETY: `path` is null or as long as its `size` says.
     call(|| unsafe { write_sized(path, usual) })
 }
 
@@ -273,8 +273,8 @@ pub extern "C" fn ringbell_qp_address(
     address: Option<&mut MaybeUninit<ringbell_address>>,
 ) -> ringbell_result {
     set_up(|| {
-        let bytes = given(qp)?.any().address().to_bytes();
-        given(address)?.write(ringbell_address { bytes });
+        let bytes = non_null(qp)?.any().address().to_bytes();
+        non_null(address)?.write(ringbell_address { bytes });
         Ok(())
     })
 }
@@ -291,8 +291,8 @@ pub unsafe extern "C" fn ringbell_qp_connect(
     path: *const ringbell_path,
 ) -> ringbell_result {
     set_up(|| {
-        let (qp, peer) = (given(qp)?.connected()?, &given(peer)?.bytes);
-        // SAFETY: the caller vouches for the path.
+        let (qp, peer) = (non_null(qp)?.connected()?, &non_null(peer)?.bytes);
+        // SAFETY: `path` is null or as long as its `size` says.
         Ok(qp.connect(&Address::from_bytes(peer)?, &unsafe { read_path(path) }?)?)
     })
 }
@@ -305,7 +305,7 @@ pub extern "C" fn ringbell_qp_refresh(
     ready: Option<&mut MaybeUninit<bool>>,
 ) -> ringbell_result {
     set_up(|| {
-        let (qp, ready) = (given(qp)?, given(ready)?);
+        let (qp, ready) = (non_null(qp)?, non_null(ready)?);
         ready.write(qp.any().refresh()?);
         Ok(())
     })
@@ -324,9 +324,9 @@ pub unsafe extern "C" fn ringbell_qp_destination(
     destination: Option<&mut MaybeUninit<ringbell_destination>>,
 ) -> ringbell_result {
     set_up(|| {
-        let (qp, destination) = (given(qp)?.datagram()?, given(destination)?);
-        let peer = Address::from_bytes(&given(peer)?.bytes)?;
-        // SAFETY: the caller vouches for the path.
+        let (qp, destination) = (non_null(qp)?.datagram()?, non_null(destination)?);
+        let peer = Address::from_bytes(&non_null(peer)?.bytes)?;
+        // SAFETY: `path` is null or as long as its `size` says.
         let path = unsafe { read_path(path) }?;
         hide(qp.destination(&peer, &path)?, destination);
         Ok(())
@@ -348,9 +348,9 @@ pub unsafe extern "C" fn ringbell_qp_reply_destination(
 ) -> ringbell_result {
     // SAFETY: the caller vouches for both pointers. The origin is read only if it has been set.
     set_up(|| unsafe {
-        let (qp, destination) = (given(qp)?.datagram()?, given(destination)?);
-        let header = given(header.cast::<[u8; 40]>().as_ref())?;
-        let arrival = given(NonNull::new(arrival.cast_mut()))?.as_ptr();
+        let (qp, destination) = (non_null(qp)?.datagram()?, non_null(destination)?);
+        let header = non_null(header.cast::<[u8; 40]>().as_ref())?;
+        let arrival = non_null(NonNull::new(arrival.cast_mut()))?.as_ptr();
         if (*arrival).flags & RINGBELL_WITH_ORIGIN == 0 {
             let text = "the completion is not that of a received datagram";
             return Err(Refusal::new(RINGBELL_BAD_ARGUMENT, &text));

@@ -6,7 +6,7 @@ use core::ptr::NonNull;
 
 use super::{chosen, free, leak, terminated};
 use crate::capi::boundary::{
-    Growable, Refusal, call, given, known_flags, read_options, set_up, write_sized,
+    Growable, Refusal, call, known_flags, non_null, read_options, set_up, write_sized,
 };
 use crate::capi::result::ringbell_result::{self, *};
 use crate::verbs::{Device, DeviceOptions, Error, LinkLayer, RoceVersion, sys};
@@ -104,7 +104,7 @@ unsafe fn make(
 ) -> ringbell_result {
     set_up(|| {
         // SAFETY: the caller gives null, or readable options that start with their size.
-        let (device, asked) = (given(device)?, unsafe { read_options(options) }?);
+        let (device, asked) = (non_null(device)?, unsafe { read_options(options) }?);
         let has = known_flags(asked.flags, RINGBELL_DEVICE_GID_INDEX)?;
         if asked.gid_index != 0 && !has(RINGBELL_DEVICE_GID_INDEX) {
             let text = "gid_index is set, but flags lacks RINGBELL_DEVICE_GID_INDEX";
@@ -141,7 +141,7 @@ pub unsafe extern "C" fn ringbell_device_open(
     options: *const ringbell_device_options,
     device: Option<&mut MaybeUninit<*mut ringbell_device>>,
 ) -> ringbell_result {
-    // SAFETY: the caller vouches for the options.
+    // SAFETY: `options` is null or as long as its `size` says.
     unsafe { make(options, device, |options| Ok(Device::open_with(options)?)) }
 }
 
@@ -157,10 +157,10 @@ pub unsafe extern "C" fn ringbell_device_adopt(
     options: *const ringbell_device_options,
     device: Option<&mut MaybeUninit<*mut ringbell_device>>,
 ) -> ringbell_result {
-    // SAFETY: the caller vouches for the domain and the options.
+    // SAFETY: the domain outlives the device, and `options` is null or as long as its `size` says.
     unsafe {
         make(options, device, |options| {
-            Ok(Device::adopt(given(pd)?.as_ptr(), options)?)
+            Ok(Device::adopt(non_null(pd)?.as_ptr(), options)?)
         })
     }
 }
@@ -186,7 +186,7 @@ pub unsafe extern "C" fn ringbell_device_query(
     info: *mut ringbell_device_info,
 ) -> ringbell_result {
     call(|| {
-        let device = &given(device)?.0;
+        let device = &non_null(device)?.0;
         let port = device.port();
         let described = ringbell_device_info {
             size: 0,
@@ -207,7 +207,7 @@ pub unsafe extern "C" fn ringbell_device_query(
                 Some(RoceVersion::V2) => 2,
             },
         };
-        // SAFETY: the caller vouches for the struct.
+        // SAFETY: `info` is null or as long as its `size` says.
         unsafe { write_sized(info, described) }
     })
 }

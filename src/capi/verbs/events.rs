@@ -7,7 +7,7 @@ use std::string::ToString;
 
 use super::device::ringbell_device;
 use super::terminated;
-use crate::capi::boundary::{Growable, given, set_up, write_sized};
+use crate::capi::boundary::{Growable, non_null, set_up, write_sized};
 use crate::capi::cq::ringbell_cq;
 use crate::capi::result::ringbell_result;
 use crate::capi::rq::ringbell_rq;
@@ -106,7 +106,7 @@ pub unsafe extern "C" fn ringbell_device_next_event(
             subject,
             text: terminated(text),
         };
-        let device = &given(device)?.0;
+        let device = &non_null(device)?.0;
         // SAFETY: the caller vouches for the struct. A bad one is refused before an event is taken.
         unsafe {
             write_sized(event, describe((RINGBELL_EVENT_NONE, 0), ""))?;
@@ -126,7 +126,7 @@ pub extern "C" fn ringbell_device_event_fd(
     fd: Option<&mut MaybeUninit<c_int>>,
 ) -> ringbell_result {
     set_up(|| {
-        let (device, fd) = (&given(device)?.0, given(fd)?);
+        let (device, fd) = (&non_null(device)?.0, non_null(fd)?);
         fd.write(device.event_fd()?.as_raw_fd());
         Ok(())
     })
@@ -139,7 +139,7 @@ pub extern "C" fn ringbell_cq_id(
     id: Option<&mut MaybeUninit<u32>>,
 ) -> ringbell_result {
     set_up(|| {
-        given(id)?.write(given(cq)?.made()?.id());
+        non_null(id)?.write(non_null(cq)?.made()?.id());
         Ok(())
     })
 }
@@ -151,7 +151,7 @@ pub extern "C" fn ringbell_srq_id(
     id: Option<&mut MaybeUninit<u32>>,
 ) -> ringbell_result {
     set_up(|| {
-        given(id)?.write(given(srq)?.made()?.id());
+        non_null(id)?.write(non_null(srq)?.made()?.id());
         Ok(())
     })
 }
@@ -163,5 +163,5 @@ pub extern "C" fn ringbell_srq_set_limit(
     srq: Option<&ringbell_rq>,
     receives: u32,
 ) -> ringbell_result {
-    set_up(|| Ok(given(srq)?.made()?.set_limit(receives)?))
+    set_up(|| Ok(non_null(srq)?.made()?.set_limit(receives)?))
 }

@@ -10,7 +10,7 @@ use super::connect::{Kind, read_path, ringbell_address, ringbell_path};
 use super::device::ringbell_device;
 use super::qp::ringbell_qp;
 use super::{chosen, free, leak};
-use crate::capi::boundary::{Growable, Refusal, given, read_options, set_up};
+use crate::capi::boundary::{Growable, Refusal, non_null, read_options, set_up};
 use crate::capi::clock::ringbell_clock;
 use crate::capi::cq::ringbell_cq;
 use crate::capi::ethernet::ringbell_frame_queue;
@@ -55,7 +55,7 @@ pub extern "C" fn ringbell_window_create(
     owner: Option<&mut MaybeUninit<*mut ringbell_object>>,
 ) -> ringbell_result {
     set_up(|| {
-        let (device, window, owner) = (&given(device)?.0, given(window)?, given(owner)?);
+        let (device, window, owner) = (&non_null(device)?.0, non_null(window)?, non_null(owner)?);
         let made = device.window(ringbell_window::kind_of(kind)?)?;
         let key = made.key().0;
         window.write(ringbell_window { key, kind });
@@ -72,7 +72,7 @@ pub extern "C" fn ringbell_cq_clock(
     clock: Option<&mut MaybeUninit<ringbell_clock>>,
 ) -> ringbell_result {
     set_up(|| {
-        given(clock)?.write(given(cq)?.made()?.clock()?.into());
+        non_null(clock)?.write(non_null(cq)?.made()?.clock()?.into());
         Ok(())
     })
 }
@@ -130,8 +130,9 @@ pub unsafe extern "C" fn ringbell_dc_target_create_with(
     target: Option<&mut MaybeUninit<*mut ringbell_object>>,
 ) -> ringbell_result {
     set_up(|| {
-        let (device, address, target) = (&given(device)?.0, given(address)?, given(target)?);
-        // SAFETY: the caller vouches for the options and their path.
+        let (device, address, target) =
+            (&non_null(device)?.0, non_null(address)?, non_null(target)?);
+        // SAFETY: the options and their path are each null or as long as their `size` says.
         let (asked, path) = unsafe {
             let asked = read_options(options)?;
             (asked, read_path(asked.path)?)
@@ -142,7 +143,7 @@ pub unsafe extern "C" fn ringbell_dc_target_create_with(
             mtu: chosen(asked.mtu),
             ..Default::default()
         };
-        let (srq, cq) = (given(srq)?.made()?, given(cq)?.made()?);
+        let (srq, cq) = (non_null(srq)?.made()?, non_null(cq)?.made()?);
         let made = device.dc_target_with(srq, cq, access_key, &options)?;
         let bytes = made.address().to_bytes();
         address.write(ringbell_address { bytes });
@@ -170,10 +171,10 @@ pub unsafe extern "C" fn ringbell_qp_dc_destination(
     // SAFETY: the QP lives as long as its handle, and the caller vouches for the path.
     set_up(|| unsafe {
         let (target, destination) = (
-            Address::from_bytes(&given(target)?.bytes)?,
-            given(destination)?,
+            Address::from_bytes(&non_null(target)?.bytes)?,
+            non_null(destination)?,
         );
-        let Kind::Dc(qp) = given(qp)?.kind else {
+        let Kind::Dc(qp) = non_null(qp)?.kind else {
             return Err(Refusal::new(
                 RINGBELL_WRONG_TRANSPORT,
                 &"this call needs a DC QP",
@@ -199,7 +200,7 @@ pub unsafe extern "C" fn ringbell_xrc_domain_open(
     domain: Option<&mut MaybeUninit<*mut ringbell_object>>,
 ) -> ringbell_result {
     set_up(|| {
-        let (device, domain) = (&given(device)?.0, given(domain)?);
+        let (device, domain) = (&non_null(device)?.0, non_null(domain)?);
         // SAFETY: the descriptor is the caller's, and is only borrowed.
         let file = (fd != -1).then(|| unsafe { BorrowedFd::borrow_raw(fd) });
         domain.write(ringbell_object::holding(device.xrc_domain(file)?));
@@ -219,13 +220,13 @@ pub extern "C" fn ringbell_xrc_srq_create(
     srq: Option<&mut MaybeUninit<*mut ringbell_rq>>,
 ) -> ringbell_result {
     set_up(|| {
-        let (number, srq, usual) = (given(number)?, given(srq)?, SharedOptions::default());
+        let (number, srq, usual) = (non_null(number)?, non_null(srq)?, SharedOptions::default());
         let options = SharedOptions {
             depth: chosen(depth).unwrap_or(usual.depth),
             max_slices: chosen(max_slices).unwrap_or(usual.max_slices),
             ..usual
         };
-        let made = (given(domain)?.domain()?).receive_queue(given(cq)?.made()?, &options)?;
+        let made = (non_null(domain)?.domain()?).receive_queue(non_null(cq)?.made()?, &options)?;
         number.write(made.1);
         srq.write(ringbell_rq::owning(made.0));
         Ok(())
@@ -246,10 +247,14 @@ pub unsafe extern "C" fn ringbell_xrc_accept(
     target: Option<&mut MaybeUninit<*mut ringbell_object>>,
 ) -> ringbell_result {
     set_up(|| {
-        let (domain, address, target) = (given(domain)?.domain()?, given(address)?, given(target)?);
-        // SAFETY: the caller vouches for the path.
+        let (domain, address, target) = (
+            non_null(domain)?.domain()?,
+            non_null(address)?,
+            non_null(target)?,
+        );
+        // SAFETY: `path` is null or as long as its `size` says.
         let path = unsafe { read_path(path) }?;
-        let made = domain.accept(&Address::from_bytes(&given(sender)?.bytes)?, &path)?;
+        let made = domain.accept(&Address::from_bytes(&non_null(sender)?.bytes)?, &path)?;
         let bytes = made.address().to_bytes();
         address.write(ringbell_address { bytes });
         target.write(ringbell_object::holding(made));
@@ -293,9 +298,9 @@ pub unsafe extern "C" fn ringbell_frame_queue_create(
     options: *const ringbell_frame_options,
     queue: Option<&mut MaybeUninit<*mut ringbell_frame_queue>>,
 ) -> ringbell_result {
-    // SAFETY: the caller vouches for the options and their address.
+    // SAFETY: `options` is null or as long as its `size` says, and its address is null or live.
     set_up(|| unsafe {
-        let (device, region, queue) = (&given(device)?.0, given(region)?, given(queue)?);
+        let (device, region, queue) = (&non_null(device)?.0, non_null(region)?, non_null(queue)?);
         let (asked, usual) = (read_options(options)?, FrameOptions::default());
         crate::capi::request::require(asked.reserved == 0, RINGBELL_BAD_ARGUMENT)?;
         let options = FrameOptions {
@@ -324,9 +329,9 @@ pub extern "C" fn ringbell_frame_queue_clock(
     clock: Option<&mut MaybeUninit<ringbell_clock>>,
 ) -> ringbell_result {
     set_up(|| {
-        let queue = given(queue)?.verbs.ok_or_else(not_created)?;
+        let queue = non_null(queue)?.verbs.ok_or_else(not_created)?;
         // SAFETY: the queue lives as long as its handle, which is its only user.
-        given(clock)?.write(unsafe { queue.as_ref() }.clock()?.into());
+        non_null(clock)?.write(unsafe { queue.as_ref() }.clock()?.into());
         Ok(())
     })
 }

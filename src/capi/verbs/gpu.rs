@@ -8,7 +8,7 @@ use std::os::fd::BorrowedFd;
 use super::device::ringbell_device;
 use super::memory::hold;
 use super::terminated;
-use crate::capi::boundary::{Growable, Refusal, array, given, set_up, write_sized};
+use crate::capi::boundary::{Growable, Refusal, array, non_null, set_up, write_sized};
 use crate::capi::region::{Registered, ringbell_region, ringbell_region_data};
 use crate::capi::result::ringbell_result::{self, *};
 use crate::cuda::{self, Error, Flush, Gpu, Route};
@@ -135,7 +135,7 @@ fn on_gpu(region: cuda::Region) -> Result<*mut ringbell_region, Refusal> {
 fn gpu_owner(region: Option<&ringbell_region>) -> Result<&OnGpu, Refusal> {
     let text =
         "the region is not from ringbell_region_allocate_gpu or ringbell_region_register_gpu";
-    (given(region)?.owner()).ok_or_else(|| Refusal::new(RINGBELL_NOT_GPU_MEMORY, &text))
+    (non_null(region)?.owner()).ok_or_else(|| Refusal::new(RINGBELL_NOT_GPU_MEMORY, &text))
 }
 
 /// Counts the GPUs, and fails if there is none. The first call that needs libcuda loads it, and no
@@ -143,7 +143,7 @@ fn gpu_owner(region: Option<&ringbell_region>) -> Result<&OnGpu, Refusal> {
 #[unsafe(no_mangle)]
 pub extern "C" fn ringbell_gpu_count(count: Option<&mut MaybeUninit<u32>>) -> ringbell_result {
     set_up(|| {
-        given(count)?.write(Gpu::count()?);
+        non_null(count)?.write(Gpu::count()?);
         Ok(())
     })
 }
@@ -171,7 +171,7 @@ pub unsafe extern "C" fn ringbell_gpu_query(
                 Flush::NicRead => RINGBELL_FLUSH_NIC_READ,
             },
         };
-        // SAFETY: the caller vouches for the struct.
+        // SAFETY: `info` is null or as long as its `size` says.
         Ok(unsafe { write_sized(info, described) }?)
     })
 }
@@ -207,7 +207,7 @@ pub unsafe extern "C" fn ringbell_region_register_gpu(
     region: Option<&mut MaybeUninit<*mut ringbell_region>>,
 ) -> ringbell_result {
     hold(device, access, region, |device, access| {
-        // SAFETY: the caller vouches for the memory.
+        // SAFETY: the memory stays allocated until the region is deregistered.
         on_gpu(unsafe { device.register_gpu_raw(pointer, length, access) }?)
     })
 }
@@ -265,7 +265,7 @@ pub unsafe extern "C" fn ringbell_region_query_gpu(
                 Route::PeerMemory { .. } => RINGBELL_ROUTE_PEER_MEMORY,
             },
         };
-        // SAFETY: the caller vouches for the struct.
+        // SAFETY: `info` is null or as long as its `size` says.
         Ok(unsafe { write_sized(info, described) }?)
     })
 }
@@ -276,7 +276,7 @@ pub unsafe extern "C" fn ringbell_region_query_gpu(
 #[unsafe(no_mangle)]
 pub extern "C" fn ringbell_region_flush(region: Option<&ringbell_region>) -> ringbell_result {
     set_up(|| {
-        let region = given(region)?;
+        let region = non_null(region)?;
         if let Some(owner) = region.owner::<OnGpu>() {
             owner.region.flush()?;
         } else if let Some(registered) = region.owner::<DeviceRegion>() {
@@ -305,7 +305,7 @@ pub unsafe extern "C" fn ringbell_region_copy_to_gpu(
     length: usize,
 ) -> ringbell_result {
     set_up(|| {
-        // SAFETY: the caller vouches for the bytes.
+        // SAFETY: `data` is null or has `length` bytes.
         let bytes = unsafe { array(data.cast::<u8>(), length) }?;
         Ok(gpu_owner(region)?.region.write(offset, bytes)?)
     })
@@ -324,8 +324,8 @@ pub unsafe extern "C" fn ringbell_region_copy_from_gpu(
 ) -> ringbell_result {
     set_up(|| {
         let owner = gpu_owner(region)?;
-        given((length == 0 || !buffer.is_null()).then_some(()))?;
-        // SAFETY: the caller vouches for the buffer.
+        non_null((length == 0 || !buffer.is_null()).then_some(()))?;
+        // SAFETY: `buffer` has room for `length` bytes.
         Ok(unsafe { owner.region.read_raw(offset, buffer, length) }?)
     })
 }

@@ -3,7 +3,7 @@
 use core::ffi::{c_int, c_uint};
 use core::ptr::{NonNull, null_mut};
 
-use crate::capi::boundary::{Refusal, given, known_flags, set_up};
+use crate::capi::boundary::{Refusal, known_flags, non_null, set_up};
 use crate::capi::result::ringbell_result::{self, *};
 use crate::ibv_compat::attach::qp::{self, Settings};
 use crate::ibv_compat::attach::{context_ops, cq, srq, transitions};
@@ -27,7 +27,7 @@ fn is_under_run() -> bool {
 /// Runs the body of an attach or a detach.
 fn on_object<T>(object: *mut T, body: impl FnOnce() -> Result<(), Refusal>) -> ringbell_result {
     set_up(|| {
-        given(NonNull::new(object))?;
+        non_null(NonNull::new(object))?;
         if is_under_run() { Ok(()) } else { body() }
     })
 }

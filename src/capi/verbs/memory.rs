@@ -4,7 +4,7 @@ use core::ffi::c_void;
 use core::mem::MaybeUninit;
 
 use super::device::ringbell_device;
-use crate::capi::boundary::{Refusal, given, known_flags, set_up};
+use crate::capi::boundary::{Refusal, known_flags, non_null, set_up};
 use crate::capi::region::{
     Registered, ringbell_region, ringbell_region_release, ringbell_region_table,
 };
@@ -21,7 +21,7 @@ pub(super) fn hold(
     register: impl FnOnce(&Device, Access) -> Result<*mut ringbell_region, Refusal>,
 ) -> ringbell_result {
     set_up(|| {
-        let (device, region) = (&given(device)?.0, given(region)?);
+        let (device, region) = (&non_null(device)?.0, non_null(region)?);
         let _ = known_flags(access, Access::KNOWN.bits())?;
         region.write(register(device, Access::from_bits_retain(access))?);
         Ok(())
@@ -81,8 +81,8 @@ pub unsafe extern "C" fn ringbell_region_register(
     region: Option<&mut MaybeUninit<*mut ringbell_region>>,
 ) -> ringbell_result {
     hold(device, access, region, |device, access| {
-        let start = given(core::ptr::NonNull::new(data))?.as_ptr().cast();
-        // SAFETY: the caller vouches for the memory.
+        let start = non_null(core::ptr::NonNull::new(data))?.as_ptr().cast();
+        // SAFETY: the memory stays allocated until the region is deregistered.
         on_host(unsafe { device.register_raw(start, length, access) }?)
     })
 }
@@ -122,7 +122,7 @@ pub unsafe extern "C" fn ringbell_region_adopt(
 ) -> ringbell_result {
     const ZERO_BASED: u32 = 1 << 5;
     set_up(|| {
-        let (device, mr, region) = (&given(device)?.0, given(mr)?, given(region)?);
+        let (device, mr, region) = (&non_null(device)?.0, non_null(mr)?, non_null(region)?);
         // SAFETY: the device keeps its domain.
         if mr.context != unsafe { (*device.as_raw()).context } {
             let text = "the memory is registered with another device";

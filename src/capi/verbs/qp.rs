@@ -7,7 +7,7 @@ use core::ptr::NonNull;
 use super::connect::{Erase, Kind, read_path, ringbell_path};
 use super::device::ringbell_device;
 use super::{chosen, free, leak};
-use crate::capi::boundary::{Growable, Refusal, given, known_flags, read_options, set_up};
+use crate::capi::boundary::{Growable, Refusal, known_flags, non_null, read_options, set_up};
 use crate::capi::cq::ringbell_cq;
 use crate::capi::result::ringbell_result::{self, *};
 use crate::capi::rq::{Maker, Queue, ringbell_rq};
@@ -164,7 +164,7 @@ impl Queues<'_> {
             let other = NonNull::new(receive_cq).filter(|other| other.as_ptr() != cq);
             let other = other.map(|mut other| other.as_mut());
             Ok(Self {
-                cq: given(cq.as_mut())?.made()?,
+                cq: non_null(cq.as_mut())?.made()?,
                 receive_cq: other.map(ringbell_cq::made).transpose()?,
                 shared: srq.as_ref().map(ringbell_rq::made).transpose()?,
             })
@@ -187,7 +187,7 @@ pub extern "C" fn ringbell_thread_domain_create(
     domain: Option<&mut MaybeUninit<*mut ringbell_thread_domain>>,
 ) -> ringbell_result {
     set_up(|| {
-        let (device, domain) = (&given(device)?.0, given(domain)?);
+        let (device, domain) = (&non_null(device)?.0, non_null(domain)?);
         domain.write(leak(ringbell_thread_domain(device.thread_domain()?)).as_ptr());
         Ok(())
     })
@@ -269,8 +269,8 @@ pub unsafe extern "C" fn ringbell_qp_create(
     qp: Option<&mut MaybeUninit<*mut ringbell_qp>>,
 ) -> ringbell_result {
     set_up(|| {
-        let (device, qp) = (&given(device)?.0, given(qp)?);
-        // SAFETY: the caller vouches for the options and for every handle.
+        let (device, qp) = (&non_null(device)?.0, non_null(qp)?);
+        // SAFETY: `options` is null or as long as its `size` says, and each handle is null or live.
         let (options, domain, queues) = unsafe {
             let options = read_options(options)?;
             let queues = Queues::new(cq, options.receive_cq, options.srq)?;
@@ -285,7 +285,7 @@ pub unsafe extern "C" fn ringbell_qp_create(
             !options.path.is_null() && options.transport != RINGBELL_DC,
             "only a DC QP is created with a path: give it to ringbell_qp_connect or _destination",
         )?;
-        // SAFETY: the caller vouches for the path.
+        // SAFETY: `path` is null or as long as its `size` says.
         let (key, path) = (chosen(options.queue_key), unsafe {
             read_path(options.path)
         }?);
@@ -366,14 +366,14 @@ pub unsafe extern "C" fn ringbell_qp_adopt(
 ) -> ringbell_result {
     // SAFETY: the caller vouches for the QP, the description and every handle.
     set_up(|| unsafe {
-        let (device, qp, asked) = (&given(device)?.0, given(qp)?, read_options(adoption)?);
+        let (device, qp, asked) = (&non_null(device)?.0, non_null(qp)?, read_options(adoption)?);
         let known = RINGBELL_QP_OWN_REGISTER | RINGBELL_QP_RESULTS_IN_CQE;
         let _ = (
             known_flags(asked.flags, known)?,
             known_flags(asked.reserved, 0)?,
         );
         let queues = Queues::new(cq, asked.receive_cq, asked.srq)?;
-        qp.write(match given(theirs.as_ref())?.qp_type {
+        qp.write(match non_null(theirs.as_ref())?.qp_type {
             sys::IBV_QPT_RC => adopt::<RC>(device, theirs, &asked, queues),
             sys::IBV_QPT_UC => adopt::<UC>(device, theirs, &asked, queues),
             sys::IBV_QPT_UD => adopt::<UD>(device, theirs, &asked, queues),

@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 
 use super::device::ringbell_device;
 use super::{chosen, free, leak};
-use crate::capi::boundary::{Refusal, given, known_flags, set_up};
+use crate::capi::boundary::{Refusal, known_flags, non_null, set_up};
 use crate::capi::cq::{capacity, ringbell_cq};
 use crate::capi::poll::{reporter, ringbell_report_fn};
 use crate::capi::result::ringbell_result::{self, *};
@@ -74,7 +74,7 @@ pub extern "C" fn ringbell_cq_create(
     cq: Option<&mut MaybeUninit<*mut ringbell_cq>>,
 ) -> ringbell_result {
     set_up(|| {
-        let (device, cq) = (&given(device)?.0, given(cq)?);
+        let (device, cq) = (&non_null(device)?.0, non_null(cq)?);
         let has = known_flags(flags, RINGBELL_CQ_EVENTS | RINGBELL_CQ_TIMESTAMPS)?;
         let (events, timestamps) = (has(RINGBELL_CQ_EVENTS), has(RINGBELL_CQ_TIMESTAMPS));
         let queue = device.completion_queue_with(
@@ -106,9 +106,9 @@ pub unsafe extern "C" fn ringbell_cq_adopt(
     cq: Option<&mut MaybeUninit<*mut ringbell_cq>>,
 ) -> ringbell_result {
     set_up(|| {
-        let (device, cq) = (&given(device)?.0, given(cq)?);
-        let theirs = given(theirs)?.as_ptr();
-        // SAFETY: the caller vouches for the queue.
+        let (device, cq) = (&non_null(device)?.0, non_null(cq)?);
+        let theirs = non_null(theirs)?.as_ptr();
+        // SAFETY: the queue is live and new, outlives the result, and is used by nothing else.
         let queue = unsafe { device.adopt_completion_queue(theirs, capacity(flags)?) }?;
         cq.write(ringbell_cq::owning(queue));
         Ok(())
@@ -141,7 +141,7 @@ pub extern "C" fn ringbell_cq_event_fd(
     fd: Option<&mut MaybeUninit<c_int>>,
 ) -> ringbell_result {
     set_up(|| {
-        let (cq, fd) = (given(cq)?.made()?, given(fd)?);
+        let (cq, fd) = (non_null(cq)?.made()?, non_null(fd)?);
         let events = (cq.event_fd()).map_err(|_| Refusal::new(RINGBELL_MISMATCH, &NO_EVENTS))?;
         fd.write(events.as_raw_fd());
         Ok(())
@@ -166,7 +166,7 @@ pub unsafe extern "C" fn ringbell_cq_reap(
     context: *mut c_void,
 ) -> ringbell_result {
     set_up(|| {
-        given(cq)?.made()?.reap(reporter(report, context));
+        non_null(cq)?.made()?.reap(reporter(report, context));
         Ok(())
     })
 }
@@ -190,7 +190,11 @@ pub extern "C" fn ringbell_srq_create(
     srq: Option<&mut MaybeUninit<*mut ringbell_rq>>,
 ) -> ringbell_result {
     set_up(|| {
-        let (device, srq, usual) = (&given(device)?.0, given(srq)?, SharedOptions::default());
+        let (device, srq, usual) = (
+            &non_null(device)?.0,
+            non_null(srq)?,
+            SharedOptions::default(),
+        );
         let queue = device.shared_receive_queue(&SharedOptions {
             depth: chosen(depth).unwrap_or(usual.depth),
             max_slices: chosen(max_slices).unwrap_or(usual.max_slices),
@@ -219,9 +223,9 @@ pub unsafe extern "C" fn ringbell_srq_adopt(
     srq: Option<&mut MaybeUninit<*mut ringbell_rq>>,
 ) -> ringbell_result {
     set_up(|| {
-        let (device, srq) = (&given(device)?.0, given(srq)?);
-        let theirs = given(theirs)?.as_ptr();
-        // SAFETY: the caller vouches for the queue.
+        let (device, srq) = (&non_null(device)?.0, non_null(srq)?);
+        let theirs = non_null(theirs)?.as_ptr();
+        // SAFETY: the queue is live and new, outlives the result, and is used by nothing else.
         let queue = unsafe { device.adopt_shared_receive_queue(theirs, several_cqs(flags)?) }?;
         srq.write(ringbell_rq::owning(queue));
         Ok(())

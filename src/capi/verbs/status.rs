@@ -3,7 +3,7 @@
 use core::ffi::c_char;
 
 use super::qp::ringbell_qp;
-use crate::capi::boundary::{Growable, given, set_up, write_sized};
+use crate::capi::boundary::{Growable, non_null, set_up, write_sized};
 use crate::capi::result::ringbell_result;
 use crate::verbs::{DoorbellKind, QpState};
 
@@ -64,7 +64,7 @@ pub unsafe extern "C" fn ringbell_qp_query(
     info: *mut ringbell_qp_info,
 ) -> ringbell_result {
     set_up(|| {
-        let qp = given(qp)?.any();
+        let qp = non_null(qp)?.any();
         let described = ringbell_qp_info {
             size: 0,
             doorbell_text: qp.doorbell_kind().text().as_ptr(),
@@ -86,7 +86,7 @@ pub unsafe extern "C" fn ringbell_qp_query(
                 QpState::Error => RINGBELL_QP_STATE_ERROR,
             },
         };
-        // SAFETY: the caller vouches for the struct.
+        // SAFETY: `info` is null or as long as its `size` says.
         Ok(unsafe { write_sized(info, described) }?)
     })
 }

@@ -7,7 +7,7 @@ use std::os::fd::FromRawFd;
 
 use super::connect::{read_path, ringbell_path};
 use super::qp::ringbell_qp;
-use crate::capi::boundary::{Refusal, given, set_up};
+use crate::capi::boundary::{Refusal, non_null, set_up};
 use crate::capi::region::ringbell_remote_region;
 use crate::capi::result::ringbell_result::{self, *};
 use crate::region::remote::RemoteRegion;
@@ -38,8 +38,8 @@ pub unsafe extern "C" fn ringbell_qp_connect_over(
     path: *const ringbell_path,
 ) -> ringbell_result {
     set_up(|| {
-        let qp = given(qp)?.connected()?;
-        // SAFETY: the caller vouches for the socket and the path.
+        let qp = non_null(qp)?.connected()?;
+        // SAFETY: the socket stays open, and `path` is null or as long as its `size` says.
         let (mut stream, path) = unsafe { (borrow(socket)?, read_path(path)?) };
         Ok(qp.connect_over(&mut stream, &path)?)
     })
@@ -56,8 +56,8 @@ pub unsafe extern "C" fn ringbell_remote_send_over(
     socket: c_int,
 ) -> ringbell_result {
     set_up(|| {
-        // SAFETY: the caller vouches for the socket.
-        let (remote, mut stream) = (given(remote)?, unsafe { borrow(socket) }?);
+        // SAFETY: the socket stays open during the call.
+        let (remote, mut stream) = (non_null(remote)?, unsafe { borrow(socket) }?);
         Ok(RemoteRegion::from(remote).send_over(&mut *stream)?)
     })
 }
@@ -72,8 +72,8 @@ pub unsafe extern "C" fn ringbell_remote_receive_over(
     remote: Option<&mut MaybeUninit<ringbell_remote_region>>,
 ) -> ringbell_result {
     set_up(|| {
-        // SAFETY: the caller vouches for the socket.
-        let (remote, mut stream) = (given(remote)?, unsafe { borrow(socket) }?);
+        // SAFETY: the socket stays open during the call.
+        let (remote, mut stream) = (non_null(remote)?, unsafe { borrow(socket) }?);
         remote.write(RemoteRegion::receive_over(&mut *stream)?.into());
         Ok(())
     })

@@ -21,7 +21,7 @@ use crate::ibv_compat::stock::{call, cq_ring};
 use crate::mlx5::{MASK_24, consumer_index, consumer_record};
 use crate::queue::cq::queue::CompletionQueue;
 use crate::queue::cq::ring::CompletionRing;
-use crate::verbs::error::{Error, matching};
+use crate::verbs::error::{Error, ensure_match};
 use crate::verbs::handle::{Lines, locked};
 use crate::verbs::sys;
 
@@ -276,7 +276,7 @@ pub unsafe fn detach(cq: *mut sys::ibv_cq) -> Result<(), Error> {
     unsafe {
         let kept = is_attached(cq).then(|| Cq::keep(cq)).flatten();
         let kept = kept.ok_or(AttachError::NotAttached)?;
-        matching(
+        ensure_match(
             Arc::strong_count(&kept) == 2 && locked(&kept.sharers).is_empty(),
             "the CQ still has attached QPs: detach or destroy them first",
         )?;

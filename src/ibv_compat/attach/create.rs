@@ -6,8 +6,8 @@ use crate::ibv_compat::attach::qp;
 use crate::ibv_compat::objects::domain::QpDomain;
 use crate::ibv_compat::objects::doorbell::Register;
 use crate::ibv_compat::objects::{context, memory};
-use crate::ibv_compat::stock::qp_rings;
 use crate::verbs::error::Error;
+use crate::verbs::exposed;
 use crate::verbs::handle::api;
 use crate::verbs::sys::*;
 
@@ -45,7 +45,7 @@ pub unsafe fn create_for_ringbell(
             Err(cause) => {
                 // libmlx5 too rings a register that has no BlueFlame with no lock.
                 let qp = create()?;
-                let is_plain = qp_rings(qp).is_ok_and(|rings| rings.bf.size == 0);
+                let is_plain = exposed::qp(qp).is_ok_and(|rings| rings.bf.size == 0);
                 return Ok((qp, is_plain.then_some(None).ok_or(cause)));
             }
         };
@@ -108,7 +108,7 @@ pub unsafe fn create(
 ) -> Result<*mut ibv_qp, Error> {
     const FLAGS: u64 = MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS as u64;
     let api = api()?;
-    // SAFETY: the caller vouches for the context and the request.
+    // SAFETY: the context is open, and all that the request names is live.
     unsafe {
         let scatters = matches!(
             (*request).qp_type,

@@ -17,14 +17,14 @@ use crate::ibv_compat::objects::listing::Listing;
 use crate::ibv_compat::objects::qp::{CALLS, FIRST_CALL, LEFT, Qp, attached};
 use crate::ibv_compat::objects::sq::{Draft, Rules, Sq};
 use crate::ibv_compat::objects::work_queue::WorkQueue;
-use crate::ibv_compat::stock::qp_rings;
 use crate::mlx5::SND_DBR;
 use crate::mlx5::wqe::MAX_RING_ENTRIES;
 use crate::queue::geometry::scatter_ring;
 use crate::queue::rq::{ReceiveQueue, ReceiveRing};
 use crate::queue::send::ring::SendRing;
 use crate::untyped::verbs_queue::VerbsQueue;
-use crate::verbs::error::{Error, matching, status};
+use crate::verbs::error::{Error, ensure_match, status};
+use crate::verbs::exposed;
 use crate::verbs::handle::{Lines, api};
 use crate::verbs::sys::*;
 
@@ -120,7 +120,7 @@ pub unsafe fn attach(qp: *mut ibv_qp, settings: Settings) -> Result<(), Error> {
     // drops.
     unsafe {
         let (number, single_threaded) = ((*qp).qp_num, settings.single_threaded);
-        matching(
+        ensure_match(
             serves((*qp).qp_type),
             "ringbell's verbs calls serve only RC, UC and UD QPs",
         )?;
@@ -128,7 +128,7 @@ pub unsafe fn attach(qp: *mut ibv_qp, settings: Settings) -> Result<(), Error> {
             return Err(AttachError::DuplicateQueue(number).into());
         }
         let (rings, cqs) = (
-            qp_rings(qp)?,
+            exposed::qp(qp)?,
             [(*qp).send_cq, (*qp).recv_cq].map(|cq| Cq::keep(cq)),
         );
         let send_cq = cqs[0].as_ref().filter(|_| rings.sq.wqe_cnt != 0);
@@ -171,11 +171,11 @@ pub unsafe fn attach(qp: *mut ibv_qp, settings: Settings) -> Result<(), Error> {
 /// The QP is a live one of libmlx5.
 pub(crate) unsafe fn check_rings(qp: *mut ibv_qp) -> Result<(), Error> {
     // SAFETY: the QP is live.
-    let mlx5dv_qp { sq, rq, .. } = unsafe { qp_rings(qp) }?;
+    let mlx5dv_qp { sq, rq, .. } = unsafe { exposed::qp(qp) }?;
     if rq.wqe_cnt != 0 {
         scatter_ring(rq.buf.cast(), rq.wqe_cnt, rq.stride)?;
     }
-    matching(
+    ensure_match(
         sq.wqe_cnt.max(rq.wqe_cnt) <= MAX_RING_ENTRIES,
         "it has a ring of more than 32768 entries",
     )

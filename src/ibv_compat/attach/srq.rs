@@ -10,10 +10,10 @@ use crate::ibv_compat::objects::cq::Cq;
 use crate::ibv_compat::objects::listing::Listing;
 use crate::ibv_compat::objects::srq::{ATTACHED, LEFT, Receives, Srq, any_state, keep};
 use crate::ibv_compat::objects::work_queue::WorkQueue;
-use crate::ibv_compat::stock::srq_rings;
 use crate::mlx5::wqe::MAX_RING_ENTRIES;
 use crate::queue::srq::{SharedReceiveQueue, SharedReceiveRing};
-use crate::verbs::error::{Error, matching};
+use crate::verbs::error::{Error, ensure_match};
+use crate::verbs::exposed;
 use crate::verbs::handle::Lines;
 use crate::verbs::receive::shared_ring;
 use crate::verbs::sys::*;
@@ -35,7 +35,7 @@ pub unsafe fn attach(
         if is_attached(srq) {
             return Ok(());
         }
-        let exposed = srq_rings(srq)?;
+        let exposed = exposed::srq(srq)?;
         // QPs that are yet to be made may complete anywhere.
         let mut ring = shared_ring(&exposed, u32::MAX, true)?;
         let head = srq_head(srq, exposed.tail);
@@ -114,7 +114,7 @@ pub unsafe fn detach(srq: *mut ibv_srq) -> Result<(), Error> {
     // SAFETY: the SRQ gives up the `Arc` of `attach`, and is marked so.
     unsafe {
         let kept = keep(srq).ok_or(AttachError::NotAttached)?;
-        matching(
+        ensure_match(
             Arc::strong_count(&kept) == 2,
             "the SRQ still has attached QPs: detach or destroy them first",
         )?;

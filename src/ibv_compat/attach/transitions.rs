@@ -14,7 +14,7 @@ use crate::ibv_compat::objects::domain::QpDomain;
 use crate::ibv_compat::objects::qp::{Qp, attached};
 use crate::ibv_compat::objects::qp_state::closed;
 use crate::ibv_compat::objects::user_index::QueueId;
-use crate::verbs::error::{Error, matching};
+use crate::verbs::error::{Error, ensure_match};
 use crate::verbs::handle::api;
 use crate::verbs::sys::*;
 
@@ -188,7 +188,7 @@ unsafe fn expel(qp: *mut ibv_qp) {
 pub unsafe fn detach(qp: *mut ibv_qp) -> Result<(), Error> {
     // SAFETY: the QP is attached, so it has an attached CQ, and expelling it resets it.
     unsafe {
-        matching(
+        ensure_match(
             attached(qp)
                 .ok_or(AttachError::NotAttached)?
                 .domain

@@ -135,7 +135,7 @@ pub(crate) unsafe extern "C" fn bind_mw(
     window: *mut ibv_mw,
     bind: *mut ibv_mw_bind,
 ) -> c_int {
-    // SAFETY: the caller vouches for all three.
+    // SAFETY: the QP, the window and the request are live, as `ibv_bind_mw` requires.
     unsafe {
         if Qp::decided(qp).is_none_or(|state| state.sq.is_none()) {
             return call!(context::of((*qp).context).stock.bind_mw, qp, window, bind);

@@ -10,7 +10,7 @@ use std::vec::Vec;
 use crate::ibv_compat::environment::BlueFlame;
 use crate::ibv_compat::objects::context;
 use crate::verbs::domain::{parent_domain, thread_domain};
-use crate::verbs::error::{Error, matching};
+use crate::verbs::error::{Error, ensure_match};
 use crate::verbs::handle::Handle;
 use crate::verbs::sys::*;
 
@@ -96,7 +96,7 @@ impl QpDomain {
         // SAFETY: the domain keeps its context open, and both domains are of that context.
         unsafe {
             let (context, taken) = ((*pd).context, context::of((*pd).context));
-            matching(
+            ensure_match(
                 taken.blueflame != BlueFlame::Never,
                 "MLX5_SHUT_UP_BF is set, and libmlx5 shares its doorbell register",
             )?;

@@ -7,9 +7,9 @@ use std::sync::{Arc, Weak};
 use crate::ibv_compat::environment::{BlueFlame, all_single_threaded};
 use crate::ibv_compat::lock::Lock;
 use crate::ibv_compat::objects::context;
-use crate::ibv_compat::stock::qp_rings;
 use crate::queue::doorbell::Doorbell;
 use crate::verbs::error::Error;
+use crate::verbs::exposed;
 use crate::verbs::sys;
 
 /// One register, for as long as a QP that rings it is attached.
@@ -69,7 +69,7 @@ impl Register {
         let (register, context, allowed) = unsafe {
             let context = (*qp).context;
             (
-                qp_rings(qp)?.bf,
+                exposed::qp(qp)?.bf,
                 context.addr(),
                 context::of(context).blueflame,
             )
@@ -116,7 +116,7 @@ impl Register {
         // SAFETY: no thread is using the doorbell that is replaced.
         unsafe {
             let shared = Self::of(qp, false, false)?;
-            *shared.doorbell.get() = Doorbell::blueflame(qp_rings(qp)?.bf.reg.cast(), 0)?;
+            *shared.doorbell.get() = Doorbell::blueflame(exposed::qp(qp)?.bf.reg.cast(), 0)?;
             Ok(shared)
         }
     }
