@@ -129,7 +129,8 @@ macro_rules! hooks {
             /// # Safety
             /// The rules of the verbs call.
             unsafe extern "C" fn direct($($argument: $type),*) -> $result {
-                // SAFETY: the program keeps the rules of the verbs call.
+                // SAFETY: the arguments are valid for the verbs call, which is all that `serve`
+                // needs.
                 unsafe { serve(Entry::Direct, $($argument),*) }
             }
 
@@ -151,7 +152,7 @@ macro_rules! hooks {
                 }
             }
 
-            // SAFETY: the program keeps the rules of the verbs call.
+            // SAFETY: the arguments are valid for the verbs call, which is all that `serve` needs.
             unsafe { serve(Entry::Exported, $($argument),*) }
         }
     )*};

@@ -48,7 +48,7 @@ pub unsafe extern "C" fn route_dlsym(
         name,
         version: None,
     };
-    // SAFETY: the program keeps the rules of `dlsym`.
+    // SAFETY: the handle is one that `dlsym` takes, and the name is a C string.
     unsafe { lookup.route(caller) }
 }
 
@@ -65,7 +65,7 @@ pub unsafe extern "C" fn route_dlvsym(
         name,
         version: Some(version),
     };
-    // SAFETY: the program keeps the rules of `dlvsym`.
+    // SAFETY: the handle is one that `dlvsym` takes, and the name and the version are C strings.
     unsafe { lookup.route(caller) }
 }
 

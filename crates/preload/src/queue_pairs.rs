@@ -76,7 +76,7 @@ pub unsafe fn create(
     mlx5: mlx5dv_qp_init_attr,
     real: impl Fn() -> *mut ibv_qp,
 ) -> *mut ibv_qp {
-    // SAFETY: the program vouches for the request, and the new QP is ours alone until it is returned.
+    // SAFETY: the request is writable, and the new QP is ours alone until it is returned.
     unsafe {
         let Some((obstacle, in_thread_domain)) =
             with_device(context, |device| device.plan(&*request, &mlx5))

@@ -107,7 +107,8 @@ pub unsafe extern "C" fn ringbell_ibv_detach_srq(srq: *mut ibv_srq) -> ringbell_
 /// and with `BLUEFLAME` libmlx5 does not ring its register.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringbell_ibv_attach_qp(qp: *mut ibv_qp, flags: c_uint) -> ringbell_result {
-    // SAFETY: the caller vouches for the QP, and says who else rings its register.
+    // SAFETY: the QP is live and unused, its context is taken first, and the flags say who else
+    // rings its register.
     on_object(qp, || unsafe {
         let has = known_flags(flags, SINGLE_THREADED | BLUEFLAME)?;
         context_ops::take((*qp).context)?;

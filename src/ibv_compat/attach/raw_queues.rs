@@ -71,7 +71,7 @@ unsafe extern "C" fn create_wq(
     context: *mut ibv_context,
     request: *mut ibv_wq_init_attr,
 ) -> *mut ibv_wq {
-    // SAFETY: the caller vouches for the request, and a new WQ keeps its CQ alive.
+    // SAFETY: this hook replaced a call that libmlx5 has, and a new WQ keeps its CQ alive.
     unsafe {
         let wq = call!(context::of(context).stock_wq.create, context, request);
         if !wq.is_null() {
@@ -100,7 +100,7 @@ pub unsafe fn note_wq(wq: *mut ibv_wq) {
 /// # Safety
 /// As for `ibv_modify_wq`, on a context that has been taken.
 unsafe extern "C" fn modify_wq(wq: *mut ibv_wq, attributes: *mut ibv_wq_attr) -> c_int {
-    // SAFETY: the caller vouches for both, and the WQ keeps its CQ alive.
+    // SAFETY: the WQ is live and keeps its CQ alive, and the attributes are readable.
     unsafe {
         let context = (*wq).context;
         // libmlx5 starts a WQ afresh when it leaves RESET.

@@ -81,7 +81,8 @@ pub(crate) unsafe extern "C" fn post_recv(
     first: *mut ibv_recv_wr,
     refused: *mut *mut ibv_recv_wr,
 ) -> c_int {
-    // SAFETY: the caller vouches for the QP and the list. The queue is used under its lock.
+    // SAFETY: the QP is libmlx5's, the list is readable and `refused` writable. The queue is used
+    // under its lock.
     unsafe {
         let Some(rq) = Qp::of(qp).and_then(|state| state.rq.as_ref()) else {
             return post_unattached(qp, first, refused);
@@ -139,7 +140,8 @@ pub(crate) unsafe extern "C" fn post_srq_recv(
     first: *mut ibv_recv_wr,
     refused: *mut *mut ibv_recv_wr,
 ) -> c_int {
-    // SAFETY: the caller vouches for the queue and the list. The queue is used under its lock.
+    // SAFETY: the SRQ is libmlx5's, the list is readable and `refused` writable. The queue is used
+    // under its lock.
     unsafe {
         let Some(state) = srq::state(srq) else {
             return post_srq_unattached(srq, first, refused);
@@ -161,7 +163,7 @@ unsafe extern "C" fn post_srq_unattached(
     first: *mut ibv_recv_wr,
     refused: *mut *mut ibv_recv_wr,
 ) -> c_int {
-    // SAFETY: the queue is libmlx5's, and the caller vouches for it and for the list.
+    // SAFETY: the SRQ is libmlx5's, and either call gets the arguments of `ibv_post_srq_recv`.
     unsafe {
         let context = context::of((*srq).context);
         if let Some(decide) = context

@@ -31,7 +31,8 @@ pub(crate) unsafe extern "C" fn post_send(
     first: *mut ibv_send_wr,
     refused: *mut *mut ibv_send_wr,
 ) -> c_int {
-    // SAFETY: the caller vouches for the QP and the list. The queue is used under its lock.
+    // SAFETY: the QP is libmlx5's, and `first` is null or a request. The queue is used under its
+    // lock.
     unsafe {
         let Some(wq) = Qp::of(qp).and_then(|state| state.sq.as_ref()) else {
             return post_unattached(qp, first, refused);
@@ -270,7 +271,7 @@ unsafe extern "C" fn lone<const KIND: u32>(
     request: *mut ibv_send_wr,
     refused: *mut *mut ibv_send_wr,
 ) -> c_int {
-    // SAFETY: the caller vouches for the QP and the request, and holds the lock.
+    // SAFETY: the send queue is attached, its lock is held, and the request is of this kind.
     unsafe {
         let wq = Qp::sq_of(qp);
         let Sq {
@@ -299,7 +300,7 @@ unsafe fn run<const KIND: u32>(sq: &mut Sq, mut next: *mut ibv_send_wr) -> *mut 
     sq.queue.quickly(
         sq.register.doorbell(),
         #[inline(always)]
-        // SAFETY: the caller vouches for the list, whose first request is of this kind.
+        // SAFETY: each request of the list is readable, and is pushed only if it is of this kind.
         |pusher| unsafe {
             while push::<KIND>(pusher, rules, &*next) {
                 next = (*next).next;

@@ -52,7 +52,7 @@ impl Register {
     /// As for [`plain`](Self::plain), and libmlx5 does not ring the register if it has BlueFlame. The
     /// QPs that share it agree on whether several threads may ring it at once.
     pub unsafe fn blueflame(qp: *mut sys::ibv_qp, contended: bool) -> Result<Arc<Self>, Error> {
-        // SAFETY: the QP is live, and the caller vouches for sole charge.
+        // SAFETY: the QP is live, and libmlx5 does not ring its register if that has BlueFlame.
         unsafe { Self::of(qp, true, contended) }
     }
 

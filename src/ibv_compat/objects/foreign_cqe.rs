@@ -36,8 +36,8 @@ impl Cq {
     /// # Safety
     /// The caller holds the lock.
     unsafe fn list_arrivals(&self) {
-        // SAFETY: the lock is held, and `announce`'s caller vouches for each queue. New storage
-        // replaces the old one, which the core lets go of.
+        // SAFETY: the lock is held, and each announced queue stays until it is expelled. New
+        // storage replaces the old one, which the core lets go of.
         unsafe {
             let poller = self.poller();
             for listing in core::mem::take(&mut *locked(&self.arrivals)) {

@@ -159,7 +159,7 @@ impl Sq {
             return Err(libc::EOPNOTSUPP);
         }
         let (flags, connected) = (request.send_flags, rules.transport != IBV_QPT_UD);
-        // SAFETY: the caller vouches for the request, and each opcode reads only its own operands.
+        // SAFETY: the request has `num_sge` entries, and each opcode reads only its own operands.
         let errno = unsafe {
             match verb {
                 IBV_WR_LOCAL_INV if connected => {

@@ -92,6 +92,8 @@ fn pingpongs_on_other_profiles() {
         ("--profile roce", "ibv_rc_pingpong -g 1"),
         ("--profile roce", "ibv_ud_pingpong -g 3"),
         ("--profile no-blueflame,no-real-time", "ibv_rc_pingpong -t"),
+        ("--profile no-write-combining", "ibv_rc_pingpong -N"),
+        ("--profile no-write-combining", "ibv_ud_pingpong"),
         ("--profile two-devices", "ibv_rc_pingpong -d mlx5_1"),
     ] {
         pairs(options, line, |client| _ = client.says("1000 iters in"));

@@ -56,7 +56,8 @@ pub unsafe extern "C" fn ringbell_ibv_create_cq(
     channel: *mut ibv_comp_channel,
     vector: c_int,
 ) -> *mut ibv_cq {
-    // SAFETY: the caller keeps the rules of `ibv_create_cq`.
+    // SAFETY: the context is open, the CQ is null or new, and `run` defines that name with this
+    // type.
     unsafe {
         under_run!(c"ibv_create_cq"(
             context => *mut ibv_context, entries => c_int, user => *mut c_void,
@@ -78,7 +79,8 @@ pub unsafe extern "C" fn ringbell_ibv_create_cq_ex(
     context: *mut ibv_context,
     request: *mut ibv_cq_init_attr_ex,
 ) -> *mut ibv_cq_ex {
-    // SAFETY: the caller vouches for both, and an extended CQ starts with a plain one.
+    // SAFETY: the context is open, the request is readable, and an extended CQ starts with a plain
+    // one.
     unsafe {
         let create = (*extended(context)).create_cq_ex;
         create.map_or_else(unsupported, |create| {
@@ -197,7 +199,7 @@ pub unsafe extern "C" fn ringbell_ibv_create_qp_ex(
     context: *mut ibv_context,
     request: *mut ibv_qp_init_attr_ex,
 ) -> *mut ibv_qp {
-    // SAFETY: the caller vouches for both, and the extended form starts with the plain one.
+    // SAFETY: the context is open, and the request is writable and starts with a plain one.
     unsafe {
         if (*request).comp_mask == IBV_QP_INIT_ATTR_PD {
             return ringbell_ibv_create_qp((*request).pd, request.cast());
@@ -222,7 +224,7 @@ pub unsafe extern "C" fn ringbell_ibv_create_qp_by(
     argument: *mut c_void,
     request: *mut ibv_qp_init_attr_ex,
 ) -> *mut ibv_qp {
-    // SAFETY: the caller vouches for the request, and for what `create` does with it.
+    // SAFETY: the request is writable, its domain is live if it has one, and `create` takes it.
     unsafe {
         let has_pd = (*request).comp_mask & IBV_QP_INIT_ATTR_PD != 0 && !(*request).pd.is_null();
         if !has_pd || !is_ours((*(*request).pd).context) {
