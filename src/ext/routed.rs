@@ -56,6 +56,11 @@ impl<R: Route, O: Operands> Operands for To<'_, R, O> {
     const DIRECTION: Direction = O::DIRECTION;
 
     #[inline(always)]
+    fn control(&self) -> Segment {
+        self.1.control()
+    }
+
+    #[inline(always)]
     fn admits(&self, size: Estimate, limits: &Limits) -> bool {
         self.1.admits(size, limits)
     }

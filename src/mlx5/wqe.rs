@@ -29,6 +29,15 @@ pub(crate) mod opcode {
     pub const LOCAL_INVAL: u8 = 0x1b;
     pub const UMR: u8 = 0x25;
 
+    /// For an opcode that has a result: the segments of operands before its buffers.
+    pub const fn fetch_operands(opcode: u8) -> Option<u32> {
+        match opcode {
+            RDMA_READ => Some(1),
+            ATOMIC_CS | ATOMIC_FA => Some(2),
+            _ => None,
+        }
+    }
+
     /// Turns `SEND` or `RDMA_WRITE` into its form with an immediate.
     pub const WITH_IMM: u8 = 1;
     const _: () = assert!(SEND | WITH_IMM == SEND_IMM && RDMA_WRITE | WITH_IMM == RDMA_WRITE_IMM);

@@ -77,10 +77,7 @@ impl CQueue {
         }
 
         let flags = flags | written.fm_ce_se;
-        let fetches = matches!(
-            written.opcode,
-            opcode::RDMA_READ | opcode::ATOMIC_CS | opcode::ATOMIC_FA
-        );
+        let fetches = opcode::fetch_operands(written.opcode).is_some();
         let asked = if flags & flag::CQ_UPDATE != 0 {
             Some(SignalledFor::Caller)
         } else {

@@ -102,6 +102,7 @@ impl Device {
     /// Creates a completion queue that holds at least `capacity` completions.
     ///
     /// Each QP reserves its send and receive depths in it.
+    #[doc(alias = "ibv_create_cq")]
     pub fn completion_queue(&self, capacity: u32) -> Result<CompletionQueue, Error> {
         self.completion_queue_with(capacity, &CompletionOptions::default())
     }

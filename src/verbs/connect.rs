@@ -255,6 +255,7 @@ impl Device {
 
 impl<T: Connected, D: Borrow<Doorbell>> QueuePair<T, D> {
     /// Connects to `peer` on the default path. Send only once the peer has connected too.
+    #[doc(alias = "ibv_modify_qp")]
     pub fn connect(&mut self, peer: &Address) -> Result<(), Error> {
         self.connect_with(peer, &Path::default())
     }
@@ -267,6 +268,7 @@ impl<T: Connected, D: Borrow<Doorbell>> QueuePair<T, D> {
 
 impl<D: Borrow<Doorbell>> QueuePair<UD, D> {
     /// Prepares to send datagrams to `peer` on the default path.
+    #[doc(alias = "ibv_create_ah")]
     pub fn destination(&self, peer: &Address) -> Result<Destination, Error> {
         self.destination_with(peer, &Path::default())
     }

@@ -53,6 +53,7 @@ pub struct QueuePairBuilder<'q, T, D = Doorbell> {
 impl Device {
     /// Starts to create a QP of transport `T`: [`RC`](crate::RC), [`UC`](crate::UC) or [`UD`], or with their
     /// features `DC`, `XRC` or `Ethernet`.
+    #[doc(alias = "ibv_create_qp")]
     pub fn queue_pair<T: Transport>(&self) -> QueuePairBuilder<'_, T> {
         let limits = sys::ibv_qp_cap {
             max_send_wr: 128,

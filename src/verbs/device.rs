@@ -54,6 +54,7 @@ impl Default for DeviceOptions {
 }
 
 /// An open mlx5 device, with one protection domain and one port. Clones share them.
+#[doc(alias("ibv_context", "ibv_pd"))]
 #[derive(Clone)]
 pub struct Device(pub(super) Arc<Context>);
 
@@ -115,6 +116,7 @@ unsafe fn name_of(device: *mut sys::ibv_device) -> String {
 
 impl Device {
     /// Opens the first mlx5 device whose port 1 is active.
+    #[doc(alias("ibv_open_device", "ibv_alloc_pd"))]
     pub fn open() -> Result<Self, Error> {
         Self::open_with(&DeviceOptions::default())
     }

@@ -142,6 +142,7 @@ pub(super) fn query(
 /// Dropping it resets the QP, which stops its work at once: [`drain`](Self::drain) first to let
 /// that finish. Nothing writes the buffers of its requests afterwards. Its completion queue then
 /// frees it and reports their outcomes, in [`reap`](super::CompletionQueue::reap).
+#[doc(alias("ibv_qp", "qp"))]
 pub struct QueuePair<T: Transport = RC, D: Borrow<Doorbell> = Doorbell> {
     pub(super) core: SendQueue<'static, T, D>,
     pub(super) address: Address,

@@ -138,6 +138,7 @@ pub struct SharedReceiveQueue {
 
 impl Device {
     /// Creates a shared receive queue.
+    #[doc(alias = "ibv_create_srq")]
     pub fn shared_receive_queue(
         &self,
         options: &SharedOptions,

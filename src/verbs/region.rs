@@ -54,6 +54,7 @@ impl Device {
     ///
     /// The right to write or aim atomics remotely brings [`Access::LOCAL_WRITE`] with it, as the
     /// NIC requires.
+    #[doc(alias = "ibv_reg_mr")]
     pub fn allocate(&self, len: usize, access: Access) -> Result<Region, Error> {
         self.check_len(len)?;
         let mapping = Mapping::new(len)?;
@@ -64,6 +65,7 @@ impl Device {
     }
 
     /// Registers a buffer in place, and keeps it. On failure the buffer comes back with the error.
+    #[doc(alias = "ibv_reg_mr")]
     pub fn register(&self, bytes: Box<[u8]>, access: Access) -> Result<Region, (Error, Box<[u8]>)> {
         let bytes = Box::into_raw(bytes);
         // SAFETY: the box is ours, and becomes either the region's backing or a box again.

@@ -231,6 +231,7 @@ impl Device {
 
     /// Reserves a BlueFlame register for several QPs to share. On a machine without BlueFlame they
     /// get what other QPs do.
+    #[doc(alias = "ibv_alloc_td")]
     pub fn thread_domain(&self) -> Result<ThreadDomain, Error> {
         let registers = &self.0.registers;
         let register = match self.reserve_shared(&mut locked(&registers.shared))? {

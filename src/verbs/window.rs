@@ -219,6 +219,7 @@ pub struct Window {
 
 impl Device {
     /// Allocates a window, for regions that have [`Access::WINDOWS`].
+    #[doc(alias = "ibv_alloc_mw")]
     pub fn window(&self, kind: WindowType) -> Result<Window, Error> {
         let (windows, mut passed_over) = (&self.0.windows, Vec::new());
         windows.sweep();

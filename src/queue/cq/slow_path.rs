@@ -260,10 +260,11 @@ impl Ready<'_> {
         } else {
             let completion = Completion::new(sent.id, false, self.fields);
             let address = || ledger.header().address_segments.load(Relaxed);
-            let (operands, len) = match control.opcode {
-                wqe::opcode::RDMA_READ => (address() + 1, completion.byte_count()),
-                wqe::opcode::ATOMIC_CS | wqe::opcode::ATOMIC_FA => (address() + 2, 8),
-                _ => (0, 0),
+            let operands =
+                wqe::opcode::fetch_operands(control.opcode).map_or(0, |own| address() + own);
+            let len = match control.opcode {
+                wqe::opcode::RDMA_READ => completion.byte_count(),
+                _ => 8 * u32::from(operands != 0),
             };
             let wqes = ledger.header().wqes;
             let list = (1 + operands..control.ds).map(|at| wqes.segment(index, at));

@@ -23,12 +23,13 @@ pub struct Limits {
 /// crate, which seals [`Op`].
 pub trait Operands: Copy {
     const SEGMENTS: u32;
+    /// `In` if the NIC writes the buffers.
     const DIRECTION: Direction = Direction::Out;
     /// Whether the next request needs a fence.
     const CHANGES_KEY: bool = false;
     const INVALIDATES: bool = false;
 
-    /// More bits of the control segment.
+    /// More bits of the control segment, such as `opmod`.
     #[inline(always)]
     fn control(&self) -> Segment {
         Segment::new([0, 0])

@@ -84,6 +84,7 @@ impl<T: Transport, D: Borrow<Doorbell>> SendQueue<'_, T, D> {
 
 impl<T, D> SendQueue<'_, T, D> {
     /// The QP's number.
+    #[doc(alias("qp_num", "qpn"))]
     pub fn qp_number(&self) -> u32 {
         self.poster.qp_number
     }

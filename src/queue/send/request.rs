@@ -153,7 +153,13 @@ impl<'b, 'q, T, O: Op, P: Payload> Request<'b, 'q, T, O, P> {
 
     /// Adds a value for the peer's [`Completion::immediate`](crate::Completion::immediate). It
     /// travels big-endian. A WRITE with one consumes a receive.
-    #[doc(alias("imm_data", "ibv_wr_send_imm", "ibv_wr_rdma_write_imm"))]
+    #[doc(alias(
+        "imm_data",
+        "IBV_WR_SEND_WITH_IMM",
+        "IBV_WR_RDMA_WRITE_WITH_IMM",
+        "ibv_wr_send_imm",
+        "ibv_wr_rdma_write_imm"
+    ))]
     #[inline(always)]
     pub fn immediate(mut self, value: u32) -> Self
     where

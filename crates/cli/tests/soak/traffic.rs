@@ -50,6 +50,8 @@ fn run(device: &Device, cq: &mut CompletionQueue, time: Duration, tally: &mut Ta
             }
         }
         for (lane, _) in lanes.extract_if(.., |(lane, _)| lane.has_ended()) {
+            // Unread ones would be kept for us, up to a limit.
+            while device.next_event().unwrap().is_some() {}
             let ending = lane.close();
             cq.reap(|outcome| panic!("a second outcome: {outcome:?}"));
             tally.succeeded += ending.succeeded;
