@@ -42,7 +42,7 @@
 //! | `mlx5` | Every byte layout, under rdma-core's names |
 //! | `region` | Keys, rights and checked ranges: [`Region`], [`Slice`], [`RemoteRegion`] |
 //! | `queue` | The rings: [`SendQueue`], [`ReceiveQueue`], [`SharedReceiveQueue`], [`CompletionQueue`] |
-//! | `ext` | [`Window`]s and [`InlineGather`]; with their features DC, XRC and Ethernet |
+//! | `ext` | Arming, draining, resets, [`Window`]s and [`InlineGather`]; with their features DC, XRC and Ethernet |
 //! | `bulk` | Many requests in one call, by vector code: [`Batch::write_bulk`], [`Pages`], [`ring_all`] |
 //! | `untyped` | A send queue that stays open between calls, for C and the verbs calls |
 //! | `verbs`, `cuda` | Features: safe owners of devices, queues and memory, made through rdma-core |
@@ -91,7 +91,7 @@ mod bulk;
 #[allow(unsafe_code)]
 #[cfg_attr(not(feature = "capi-all"), allow(dead_code))]
 mod ext;
-mod outcome_text;
+mod text;
 #[cfg(any(feature = "capi", feature = "ibv-compat"))]
 #[allow(unsafe_code)]
 mod untyped;
@@ -116,6 +116,7 @@ pub use bulk::ring_all::ring_all;
 pub use bulk::writer::Transfer;
 pub use clock::{Clock, Cycles};
 pub use error::{AttachError, PostError};
+pub use ext::arm::Wake;
 #[cfg(feature = "dc")]
 pub use ext::dc::{DC, DcDestination};
 #[cfg(feature = "ethernet")]
@@ -131,7 +132,6 @@ pub use ext::xrc::{XRC, XrcDestination};
 pub use mlx5::cqe::Origin;
 pub use mlx5::operation::Operation;
 pub use mlx5::syndrome::{Status, Syndromes};
-pub use queue::cq::arm::Wake;
 pub use queue::cq::completion::Completion;
 pub use queue::cq::outcome::{BadEntry, CompletionError, Defect, Failure, Outcome, Undelivered};
 pub use queue::cq::queue::CompletionQueue;

@@ -64,6 +64,13 @@ pub(super) fn flush_stores() {
     unsafe { asm!("dsb st", options(nostack, preserves_flags)) }
 }
 
+/// `dgh`, which sends what has been gathered, and is a no-op on a CPU that lacks it.
+#[inline(always)]
+pub(crate) fn after_whole_lines() {
+    // SAFETY: a hint changes no state.
+    unsafe { asm!("hint #6", options(nostack, preserves_flags)) }
+}
+
 /// Keeps reads of a CQE and its payload after the read of its owner bit (`udma_from_device_barrier`).
 #[inline(always)]
 pub(crate) fn after_owner_read() {
@@ -77,3 +84,7 @@ pub(crate) fn before_consumer_index() {
     // The same barrier: it orders earlier loads before later stores too.
     after_owner_read();
 }
+
+super::racy_store!(store_16, Segment, "str {2:q}, [{0}, {1}]", vreg, .0);
+super::racy_store!(store_4, u32, "str {2:w}, [{0}, {1}]", reg);
+super::racy_store!(store_1, u8, "strb {2:w}, [{0}, {1}]", reg);

@@ -18,7 +18,7 @@ compile_error!("ringbell needs x86-64 with SSE2, or little-endian aarch64 with N
 mod cpu;
 pub(crate) mod simd;
 
-pub(crate) use cpu::{Segment, after_owner_read, before_consumer_index};
+pub(crate) use cpu::{Segment, after_owner_read, after_whole_lines, before_consumer_index};
 
 use core::arch::asm;
 use core::ffi::c_void;
@@ -44,15 +44,19 @@ pub(crate) fn usually(holds: bool) -> bool {
     true
 }
 
+/// Hides how a number was made, so that it is not made again in another form.
+#[inline(always)]
+pub(crate) fn opaque_number(mut number: usize) -> usize {
+    // SAFETY: no instruction is run.
+    unsafe { asm!("/* {} */", inout(reg) number, options(pure, nomem, nostack, preserves_flags)) };
+    number
+}
+
 /// Hides a slice's length, so that a short loop over it is not unrolled.
 #[inline(always)]
 pub(crate) fn opaque<T>(slice: &[T]) -> &[T] {
-    let mut len = slice.len();
-    // SAFETY: no instruction is run, so the length is the slice's own.
-    unsafe {
-        asm!("/* {} */", inout(reg) len, options(pure, nomem, nostack, preserves_flags));
-        core::slice::from_raw_parts(slice.as_ptr(), len)
-    }
+    // SAFETY: the length is the slice's own.
+    unsafe { core::slice::from_raw_parts(slice.as_ptr(), opaque_number(slice.len())) }
 }
 
 /// Stores a doorbell record after all earlier stores to the ring (`udma_to_device_barrier`).
@@ -115,6 +119,41 @@ pub(crate) unsafe fn copy_shared(from: *const u8, to: *mut u8, len: usize) {
         asm!("call {}", in(reg) call, in("rdi") to, in("rsi") from, in("rdx") len, clobber_abi("C"));
         #[cfg(target_arch = "aarch64")]
         asm!("blr {}", in(reg) call, in("x0") to, in("x1") from, in("x2") len, clobber_abi("C"));
+    }
+}
+
+/// Defines an unaligned store that may race, since the compiler does not see it.
+macro_rules! racy_store {
+    ($name:ident, $value:ty, $text:literal, $class:ident $(, .$field:tt)?) => {
+        /// # Safety
+        /// `to` is valid for the value's bytes, from `at` on.
+        #[inline(always)]
+        pub(super) unsafe fn $name(to: *mut u8, at: usize, value: $value) {
+            // SAFETY: it writes only those bytes.
+            unsafe { asm!($text, in(reg) to, in(reg) at, in($class) value$(.$field)?, options(nostack, preserves_flags)) }
+        }
+    };
+}
+use racy_store;
+
+/// [`copy_shared`] for at most 32 bytes, by stores that may overlap.
+///
+/// # Safety
+/// `to` is valid for that many bytes, which are apart from `bytes`.
+#[inline(always)]
+pub(crate) unsafe fn copy_few_shared(bytes: &[u8], to: *mut u8) {
+    let len = bytes.len();
+    macro_rules! copy {
+        ($piece:ty, $store:ident: $($at:expr),*) => {
+            // SAFETY: each piece is within both ranges.
+            unsafe { $(cpu::$store(to, $at, bytes.as_ptr().add($at).cast::<$piece>().read_unaligned());)* }
+        };
+    }
+    match len {
+        16.. => copy!(Segment, store_16: 0, len - 16),
+        4.. => copy!(u32, store_4: 0, (len - 4).min(4), (len - 4).min(8), len - 4),
+        1.. => copy!(u8, store_1: 0, len / 2, len - 1),
+        0 => {}
     }
 }
 

@@ -69,6 +69,12 @@ pub(super) fn flush_stores() {
     unsafe { asm!("sfence", options(nostack, preserves_flags)) }
 }
 
+/// A full write-combining buffer is sent at once.
+#[inline(always)]
+pub(crate) fn after_whole_lines() {
+    compiler_barrier();
+}
+
 /// Keeps reads of a CQE and its payload after the read of its owner bit (`udma_from_device_barrier`).
 #[inline(always)]
 pub(crate) fn after_owner_read() {
@@ -80,3 +86,7 @@ pub(crate) fn after_owner_read() {
 pub(crate) fn before_consumer_index() {
     compiler_barrier();
 }
+
+super::racy_store!(store_16, Segment, "movups [{} + {}], {}", xmm_reg, .0);
+super::racy_store!(store_4, u32, "mov [{} + {}], {:e}", reg);
+super::racy_store!(store_1, u8, "mov [{} + {}], {}", reg_byte);

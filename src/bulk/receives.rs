@@ -117,6 +117,11 @@ impl SharedReceiveQueue<'_> {
     pub(crate) unsafe fn claim_next(&mut self, id: u64) -> *mut Segment {
         self.posted += 1;
         // SAFETY: the caller has found room for this post.
-        unsafe { self.list().claim(self.posted - 1, id) }
+        unsafe {
+            if self.several_cqs {
+                self.list().link(self.posted - 1);
+            }
+            self.list().claim(self.posted - 1, id)
+        }
     }
 }

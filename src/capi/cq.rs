@@ -8,7 +8,7 @@ use super::boundary::{Growable, Refusal, call, known_flags, non_null, read_sized
 use super::region::ringbell_region_table;
 use super::result::ringbell_result::{self, *};
 use super::storage;
-use crate::queue::cq::arm::Wake;
+use crate::ext::arm::Wake;
 use crate::queue::cq::queue::CompletionQueue;
 use crate::queue::cq::ring::{Capacity, CompletionRing};
 

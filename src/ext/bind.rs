@@ -3,14 +3,17 @@
 use crate::arch::Segment;
 use crate::error::PostError;
 use crate::ext::window::Binding;
+use crate::mlx5::cqe;
 use crate::mlx5::umr::{self, Change};
 use crate::mlx5::wqe::{self, Control, flag, opcode};
+use crate::queue::cq::completion::Completion;
 use crate::queue::payload::{
     Direction, Estimate, Inline, Payload, PayloadLimits, Size, Source, WindowUse,
 };
 use crate::queue::send::batch::Batch;
 use crate::queue::send::op::{Limits, Operands};
 use crate::queue::send::poster::Poster;
+use crate::queue::send::queue::SendQueue;
 use crate::queue::send::request::Request;
 use crate::queue::transport::{BindsWindows, Connected};
 use crate::region::registration::RemoteKey;
@@ -164,5 +167,21 @@ impl Poster {
             unsafe { self.encoder.patch_control(start, add_fence) };
         }
         pushed
+    }
+}
+
+impl<T, D> SendQueue<'_, T, D> {
+    /// Whether it can bind and invalidate memory windows.
+    pub fn binds_windows(&self) -> bool {
+        self.poster.limits.windows
+    }
+}
+
+impl Completion {
+    /// The key that a received SEND with invalidate revoked.
+    #[inline(always)]
+    pub fn invalidated(&self) -> Option<RemoteKey> {
+        (self.tail.opcode() == cqe::opcode::RESP_SEND_INV)
+            .then(|| RemoteKey(u32::from_be_bytes(self.imm_inval_pkey)))
     }
 }

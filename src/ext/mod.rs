@@ -1,14 +1,20 @@
-//! What RC, UC and UD can do without. Each module adds its methods to the core's types.
+//! What posting and polling on RC, UC and UD can do without.
+//!
+//! Each module adds its methods to the core's types.
 
+pub(crate) mod arm;
 pub(crate) mod bind;
 #[cfg(feature = "dc")]
 pub(crate) mod dc;
+mod drain;
 #[cfg(feature = "ethernet")]
 pub(crate) mod ethernet;
 #[cfg(feature = "ethernet")]
 pub(crate) mod frames;
 pub(crate) mod inline_gather;
 pub(crate) mod iova;
+mod relocate;
+mod reset;
 #[cfg(any(feature = "dc", feature = "xrc"))]
 pub(crate) mod routed;
 pub(crate) mod window;

@@ -254,10 +254,10 @@ impl Pattern {
         u32::from_be(self.0 as u32)
     }
 
-    /// What it would be with no payload inside.
+    /// If asked, swaps the plain format for [`Format::Payload32`] and back. Neither other becomes plain.
     #[inline(always)]
-    pub const fn as_plain(self) -> Self {
-        Self(self.0 & !(3 << 58))
+    pub const fn toggle_payload_32(self, asked: bool) -> Self {
+        Self(self.0 ^ (asked as u64) << 58)
     }
 
     /// With no payload inside, and not compressed.
@@ -277,41 +277,5 @@ impl Pattern {
     pub const fn is_plain_responder(self) -> bool {
         // The four responder opcodes, less the first, fit in two bits above the format's.
         (self.0 >> 58).wrapping_sub((opcode::RESP_WR_IMM as u64) << 2) & !0b1100 == 0
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_tail_captured_from_hardware_decodes() {
-        // A READ that failed with a remote access error, from ofiwg/libfabric#4283.
-        let tail = Tail(0x1001_2abe_0dd0_c1d3_u64.swap_bytes());
-        assert_eq!((tail.qp_number(), tail.wqe_counter()), (0x1_2abe, 0xdd0));
-        assert_eq!(tail.opcode(), opcode::REQ_ERR);
-        assert_eq!(tail.format(), Format::Plain);
-        assert!(tail.has_owner(Tail::OWNER) && !tail.has_owner(0));
-    }
-
-    #[test]
-    fn the_quick_tests_agree_with_the_fields_for_every_last_byte() {
-        for last in 0..=255 {
-            let tail = Tail(last << 56 | 0x00ff_ffff_ffff_ffff);
-            let (pattern, plain) = (tail.pattern(), tail.format() == Format::Plain);
-            assert_eq!(pattern.is_plain_requester(), plain && tail.opcode() == 0);
-            let responder = (1..=4).contains(&tail.opcode());
-            assert_eq!(pattern.is_plain_responder(), plain && responder);
-            assert_eq!(pattern.is_plain(), plain);
-            assert_eq!(pattern.qp_number(), tail.qp_number());
-        }
-    }
-
-    #[test]
-    fn a_vacant_entry_is_invalid_and_of_the_other_lap() {
-        for owner in [0, Tail::OWNER] {
-            let vacant = Tail::vacant(owner);
-            assert!(vacant.opcode() == opcode::INVALID && !vacant.has_owner(owner));
-        }
     }
 }

@@ -25,6 +25,8 @@ pub struct Doorbell {
     half_bytes: usize,
     /// Held for each store, if other threads may ring the register and it may be write-combining.
     lock: Option<&'static Lock>,
+    /// Another thread may be the next to ring.
+    may_move: Cell<bool>,
 }
 
 #[derive(Debug)]
@@ -79,6 +81,7 @@ impl Doorbell {
             next_half: Cell::new(register.cast()),
             half_bytes,
             lock: None,
+            may_move: Cell::new(true),
         })
     }
 
@@ -97,6 +100,26 @@ impl Doorbell {
             lock: LOCKS.get((2 * page + place) % LOCKS.len()),
             ..alone
         })
+    }
+
+    /// Says whether only the calling thread rings from now on. If so no fence follows a BlueFlame copy,
+    /// as under UCX's `UCS_THREAD_MODE_SINGLE`. That can save a hundred nanoseconds on a NIC.
+    ///
+    /// # Safety
+    /// While it is set no other thread rings the register, not even under a lock.
+    pub unsafe fn set_one_thread(&self, one_thread: bool) {
+        arch::flush_stores();
+        self.may_move.set(!one_thread);
+    }
+
+    /// Whole lines leave the CPU by themselves, and this thread's next doorbell has a fence before it.
+    /// Only another thread's could overtake them.
+    #[inline(always)]
+    pub(crate) fn end_copy(&self) {
+        match self.may_move.get() {
+            true => arch::flush_stores(),
+            false => arch::after_whole_lines(),
+        }
     }
 
     /// Whether lone requests go by BlueFlame.

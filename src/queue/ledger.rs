@@ -178,6 +178,13 @@ impl Wqes {
             .wrapping_add((index & self.mask) as usize * self.stride as usize)
     }
 
+    /// The entry of the slot at this byte offset.
+    #[inline(always)]
+    pub fn at_slot(self, offset: usize) -> *mut Segment {
+        const { assert!(size_of::<Slot>() == size_of::<Segment>()) };
+        self.first.wrapping_byte_add(offset * self.stride as usize)
+    }
+
     /// A send ring's block.
     #[inline(always)]
     pub fn block(self, index: u32) -> *mut Segment {

@@ -118,6 +118,12 @@ pub trait Payload: Copy {
         }
     }
 
+    /// Without what only the other direction needs, which a fast path would load for the slow one.
+    #[inline(always)]
+    fn slimmed(self, _: Direction) -> Self {
+        self
+    }
+
     #[inline(always)]
     fn window(&self) -> Option<WindowUse> {
         None
@@ -150,6 +156,14 @@ impl Payload for Slice<'_> {
                 Direction::In => self.last_to_write,
             },
         }
+    }
+
+    #[inline(always)]
+    fn slimmed(mut self, direction: Direction) -> Self {
+        if direction == Direction::Out {
+            self.last_to_write = 0;
+        }
+        self
     }
 
     #[inline(always)]

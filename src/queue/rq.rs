@@ -1,6 +1,5 @@
 //! A QP's own receive queue.
 
-use core::fmt;
 use core::marker::PhantomData;
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -94,8 +93,8 @@ pub(crate) unsafe fn write_list(
 pub struct ReceiveQueue<'a> {
     pub(crate) ledger: Ledger,
     pub(crate) wqes: Wqes,
-    record: *mut u32,
-    free: FreeRun,
+    pub(crate) record: *mut u32,
+    pub(crate) free: FreeRun,
     shape: Shape,
     /// The receives posted may reach this without another look at the ledger.
     pub(crate) stop: u64,
@@ -137,14 +136,6 @@ impl<'a> ReceiveQueue<'a> {
             qp_number: ring.qp_number,
             storage: PhantomData,
         })
-    }
-
-    /// Starts again from index 0, as the NIC does after a reset.
-    pub(crate) fn restart(&mut self) {
-        (self.free, self.stop, self.first_index) = (FreeRun::closed(0), 0, 0);
-        self.ledger.restart(Position::first(0));
-        // SAFETY: the record lives as long as the queue.
-        unsafe { self.record.write_volatile(0) };
     }
 
     /// Starts a run of receives that the NIC will be told of together.
@@ -216,16 +207,6 @@ impl<'a> ReceiveQueue<'a> {
     /// The most slices in one receive.
     pub fn max_slices(&self) -> u32 {
         self.wqes.stride
-    }
-}
-
-impl fmt::Debug for ReceiveQueue<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ReceiveQueue")
-            .field("qp_number", &self.qp_number)
-            .field("depth", &self.depth())
-            .field("outstanding", &self.outstanding())
-            .finish_non_exhaustive()
     }
 }
 

@@ -8,7 +8,6 @@
 //!
 //! The NIC may read a link as soon as its entry is posted, so one entry is always kept back.
 
-use core::fmt;
 use core::marker::PhantomData;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -19,7 +18,7 @@ use crate::arch::{self, Segment};
 use crate::error::{AttachError, PostError, ensure_geometry};
 use crate::mlx5::{producer_record, wqe};
 use crate::queue::geometry::{check_ring, scatter_ring};
-use crate::queue::ledger::{Kind, Ledger, Position, Wqes};
+use crate::queue::ledger::{Kind, Ledger, Position, Slot, Wqes};
 use crate::queue::payload::Sink;
 use crate::queue::rq::{with_segments, write_list};
 use crate::region::local::Slice;
@@ -69,6 +68,8 @@ pub struct SharedReceiveQueue<'a> {
     record: *mut u32,
     /// `first_index` plus the receives posted.
     pub(crate) posted: u64,
+    /// Posts before this have room. It stays 0 with several pollers, where each post must look.
+    stop: u64,
     pub(crate) first_index: u32,
     /// The entries that are never in use at once: at least one.
     pub(crate) kept_back: u32,
@@ -148,6 +149,7 @@ impl<'a> SharedReceiveQueue<'a> {
             wqes,
             record: ring.record,
             posted: start.0,
+            stop: 0,
             first_index: ring.first_index,
             kept_back: ring.entries - ring.depth,
             several_cqs: ring.several_cqs,
@@ -163,6 +165,7 @@ impl<'a> SharedReceiveQueue<'a> {
         SharedReceiveBatch {
             list: self.list(),
             posted: self.posted,
+            stop: self.stop,
             queue: self,
         }
     }
@@ -204,15 +207,6 @@ impl<'a> SharedReceiveQueue<'a> {
     }
 }
 
-impl fmt::Debug for SharedReceiveQueue<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SharedReceiveQueue")
-            .field("depth", &self.depth())
-            .field("outstanding", &self.outstanding())
-            .finish_non_exhaustive()
-    }
-}
-
 /// A run of shared receives that the NIC is told of together, at [`ring`](Self::ring) or on drop.
 ///
 /// If it is forgotten instead, its receives go with the next batch.
@@ -222,6 +216,7 @@ pub struct SharedReceiveBatch<'q, 'a> {
     queue: &'q mut SharedReceiveQueue<'a>,
     list: FreeList,
     posted: u64,
+    stop: u64,
 }
 
 /// What a post needs in order to find its entry: copies, which stay in registers.
@@ -248,23 +243,35 @@ impl FreeList {
         (self.word(replaced).load(Acquire) >> 32) as u32 == replaced
     }
 
-    /// Gives `id` the entry of `post`, and returns its scatter list to be filled.
+    #[inline(always)]
+    fn entry_of(self, post: u64) -> u32 {
+        self.word(post as u32).load(Relaxed) as u32
+    }
+
+    /// Does the linking that several pollers leave to the poster.
     ///
     /// # Safety
     /// `post` and all before it have found room.
     #[inline(always)]
+    pub unsafe fn link(self, post: u64) {
+        // SAFETY: the entry is free, since all words up to the one that had room are set.
+        unsafe { link(self.wqes, self.entry_of(post), self.entry_of(post + 1)) };
+    }
+
+    /// Gives `id` the entry of `post`, and returns its scatter list to be filled.
+    ///
+    /// # Safety
+    /// `post` has room, and its entry is linked.
+    #[inline(always)]
     pub unsafe fn claim(self, post: u64, id: u64) -> *mut Segment {
-        let entry_of = |post| self.word(post).load(Relaxed) as u32;
-        let entry = entry_of(post as u32);
-        // SAFETY: the entry is free, since all words up to the one that had room are set. The ring
-        // and its ledger have one mask.
-        unsafe {
-            if self.several_cqs {
-                link(self.wqes, entry, entry_of((post as u32).wrapping_add(1)));
-            }
-            (self.ledger.slot_masked(entry, self.wqes.mask).id).store(id, Relaxed);
-        }
-        self.wqes.entry(entry).wrapping_add(1)
+        let offset = arch::opaque_number(
+            self.entry_of(post).wrapping_mul(size_of::<Slot>() as u32) as usize,
+        );
+        // SAFETY: a word names an entry of the ring, which has a slot.
+        unsafe { &*self.ledger.slot_at(offset) }
+            .id
+            .store(id, Relaxed);
+        self.wqes.at_slot(offset).wrapping_add(1)
     }
 }
 
@@ -280,7 +287,7 @@ impl SharedReceiveBatch<'_, '_> {
             room,
             #[inline(always)]
             |segments| {
-                if !arch::usually(self.list.has_room(self.posted)) {
+                if !arch::usually(self.posted < self.stop) && !self.find_room() {
                     return Err(PostError::Full);
                 }
                 // SAFETY: an entry is free, and the segments were counted for its room.
@@ -290,6 +297,23 @@ impl SharedReceiveBatch<'_, '_> {
                 Ok(())
             },
         )
+    }
+
+    /// Says whether the next post has room, and if so sees that its entry is linked.
+    #[inline(always)]
+    fn find_room(&mut self) -> bool {
+        if self.list.several_cqs {
+            let has_room = self.list.has_room(self.posted);
+            if has_room {
+                // SAFETY: it has found room, as each earlier post did.
+                unsafe { self.list.link(self.posted) };
+            }
+            return has_room;
+        }
+        let outstanding = Position(self.posted).entries_since(self.list.ledger.retired());
+        self.stop = self.posted + u64::from(self.queue.depth() - outstanding);
+        self.queue.stop = self.stop;
+        self.posted < self.stop
     }
 
     /// Tells the NIC about the batch, with one store to memory.

@@ -1,6 +1,5 @@
 //! This machine's regions.
 
-use core::fmt;
 use core::marker::PhantomData;
 use core::ops::{Bound, RangeBounds};
 
@@ -255,12 +254,5 @@ impl Slice<'_> {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.len() == 0
-    }
-}
-
-impl fmt::Debug for Slice<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Data { addr, lkey, .. } = Data::decode(self.segment.words());
-        write!(f, "Slice({} bytes at {addr:#x}, key {lkey:#x})", self.len())
     }
 }

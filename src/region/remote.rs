@@ -1,7 +1,5 @@
 //! A peer's regions.
 
-use core::fmt;
-
 use crate::arch::{self, Segment};
 use crate::error::PostError;
 use crate::mlx5::wqe;
@@ -56,10 +54,13 @@ impl RemoteRegion {
             return Err(PostError::RemoteOutOfBounds);
         };
         let address = self.address.wrapping_add(offset);
+        let writable = self.access.contains(Access::REMOTE_WRITE);
         Ok(RemoteAddress {
             segment: Segment::new(wqe::remote_address(address, self.key.0)),
-            remaining,
-            rights: self.access.bits().into(),
+            write_limit: remaining & u64::from(writable).wrapping_neg(),
+            // Saturated without a comparison, which would stay on a fast path that has no use for it.
+            remaining: (remaining | (remaining >> 32).wrapping_neg() >> 32) as u32,
+            rights: self.access.bits(),
         })
     }
 }
@@ -67,18 +68,20 @@ impl RemoteRegion {
 /// A checked place in a [`RemoteRegion`], ready to be copied into requests.
 #[derive(Clone, Copy)]
 #[doc(alias("remote_addr", "raddr"))]
+#[repr(C)]
 pub struct RemoteAddress {
     pub(crate) segment: Segment,
-    /// The bytes from here to the region's end.
-    pub(crate) remaining: u64,
-    /// The bits of its [`Access`], in a whole word so that a copy has no padding to carry.
-    rights: u64,
+    /// The bytes that a WRITE may have, so that one comparison checks its bounds and its right.
+    pub(crate) write_limit: u64,
+    /// The bytes from here to the region's end, or more than any message has.
+    pub(crate) remaining: u32,
+    rights: u32,
 }
 
 impl RemoteAddress {
     #[inline(always)]
     pub(crate) fn allows(&self, right: Access) -> bool {
-        self.rights & u64::from(right.bits()) != 0
+        self.rights & right.bits() != 0
     }
 
     /// Says why `len` bytes cannot be accessed with `right`.
@@ -88,7 +91,7 @@ impl RemoteAddress {
         if len != 0 && !self.allows(right) {
             return Err(PostError::RemoteAccessDenied);
         }
-        if u64::from(len) > self.remaining {
+        if len > self.remaining {
             return Err(PostError::RemoteOutOfBounds);
         }
         Ok(())
@@ -97,12 +100,5 @@ impl RemoteAddress {
     #[inline(always)]
     pub(crate) fn is_word_aligned(&self) -> bool {
         (wqe::decode_remote_address(self.segment.words()).0).is_multiple_of(8)
-    }
-}
-
-impl fmt::Debug for RemoteAddress {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (address, key) = wqe::decode_remote_address(self.segment.words());
-        write!(f, "RemoteAddress({address:#x}, key {key:#x})")
     }
 }

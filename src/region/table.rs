@@ -2,9 +2,9 @@
 
 use core::fmt;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use core::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 
-use crate::arch;
+use crate::arch::{self, usually};
 use crate::error::AttachError;
 use crate::region::registration::{Registration, within};
 use crate::storage::Storage;
@@ -25,9 +25,20 @@ struct Entry {
     host: AtomicPtr<u8>,
 }
 
-/// Set during a copy, on a cache line of its own.
+/// Odd during a copy, and otherwise twice the number of withdrawals so far.
 #[repr(align(64))]
-struct Lane(AtomicBool);
+struct Lane(AtomicU64);
+
+impl Lane {
+    /// Adds `change` unless a copy is under way, and returns the value before.
+    fn add_if_idle(&self, change: u64) -> Option<u64> {
+        let idle = self.0.load(Relaxed) & !1;
+        (self
+            .0
+            .compare_exchange(idle, idle + change, SeqCst, Relaxed))
+        .ok()
+    }
+}
 
 const LANES: usize = 16;
 
@@ -65,7 +76,7 @@ impl<'a> RegionTable<'a> {
         Self {
             entries,
             longest_probe: AtomicUsize::new(0),
-            lanes: [const { Lane(AtomicBool::new(false)) }; LANES],
+            lanes: [const { Lane(AtomicU64::new(0)) }; LANES],
             next_lane: AtomicUsize::new(0),
         }
     }
@@ -103,69 +114,117 @@ impl<'a> RegionTable<'a> {
         Ok(TableEntry { table: self, entry })
     }
 
-    /// A lane for one completion queue to pass to [`copy_in`](Self::copy_in).
-    pub(crate) fn assign_lane(&self) -> usize {
-        self.next_lane.fetch_add(1, Relaxed)
+    /// What one completion queue copies with.
+    pub(crate) fn copier(&self) -> Copier<'_> {
+        Copier {
+            table: self,
+            lane: &self.lanes[self.next_lane.fetch_add(1, Relaxed) % LANES],
+            recent: Recent::default(),
+        }
     }
 
-    /// The CPU's address of a range, if the entry at `distance` from the key's home holds it.
-    #[inline(always)]
-    fn locate(&self, key: u32, distance: usize, address: u64, len: usize) -> Option<*mut u8> {
-        let entry = self.probe(key, distance)?;
-        let is_listed = entry.state.load(SeqCst) == listed(key);
-        let offset = address.wrapping_sub(entry.address.load(Relaxed));
-        (is_listed && within(offset, len as u64, entry.len.load(Relaxed)))
-            .then(|| entry.host.load(Relaxed).wrapping_add(offset as usize))
+    /// The listed region that holds a range under a key. The caller has a lane.
+    fn find(&self, (key, address): (u32, u64), len: usize) -> Option<&Entry> {
+        let holds = |entry: &&Entry| {
+            let offset = || address.wrapping_sub(entry.address.load(Relaxed));
+            entry.state.load(SeqCst) == listed(key)
+                && within(offset(), len as u64, entry.len.load(Relaxed))
+        };
+        (0..self.longest_probe.load(Relaxed) + 1)
+            .find_map(|distance| self.probe(key, distance).filter(holds))
     }
 
-    #[cold]
-    #[inline(never)]
-    fn search(&self, key: u32, address: u64, len: usize) -> Option<*mut u8> {
-        (0..self.longest_probe.load(Relaxed))
-            .find_map(|passed| self.locate(key, passed + 1, address, len))
-    }
-
-    /// Returns once each copy that had begun is over. Any later one sees what the caller has stored
-    /// in `SeqCst` order.
+    /// Returns once each copy that had begun is over. Any later one looks its region up again, and
+    /// sees what the caller has stored in `SeqCst` order.
     pub(crate) fn wait_for_copies(&self) {
-        for Lane(copying) in &self.lanes {
-            while copying.load(SeqCst) {
+        for lane in &self.lanes {
+            while lane.add_if_idle(2).is_none() {
                 core::hint::spin_loop();
             }
         }
     }
+}
 
-    /// Copies `bytes` to the NIC's `address` under `key`, if that is listed memory and the copy is
-    /// still `wanted`.
-    #[inline(always)]
-    pub(crate) fn copy_in(
-        &self,
-        mut lane: usize,
-        (key, address): (u32, u64),
-        bytes: &[u8],
-        wanted: impl Fn() -> bool,
-    ) -> bool {
-        // The swap, the loads after it, and their mirror in `wait_for_copies` are SeqCst. So either
-        // a withdrawal is seen here, or this copy is seen there.
-        let Lane(copying) = loop {
-            let free = &self.lanes[lane % LANES];
-            if arch::usually(!free.0.swap(true, SeqCst)) {
-                break free;
+/// The region that a copier found last. It stays listed for as long as the lane is at `epoch`.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Recent {
+    epoch: u64,
+    key: u32,
+    address: u64,
+    len: u64,
+    host: *mut u8,
+}
+
+pub(crate) struct Copier<'t> {
+    table: &'t RegionTable<'t>,
+    lane: &'t Lane,
+    recent: Recent,
+}
+
+impl<'t> Copier<'t> {
+    /// Takes its own lane, or if that is busy another. Storing the epoch gives it back.
+    fn take_lane(&self) -> (&'t Lane, u64) {
+        let (mut lane, mut others) = (self.lane, self.table.lanes.iter().cycle());
+        loop {
+            match lane.add_if_idle(1) {
+                Some(epoch) => return (lane, epoch),
+                None => lane = others.next().unwrap_or(lane),
             }
-            lane = lane.wrapping_add(1);
-        };
-        // Nearly every entry is at its home.
-        let to = match self.locate(key, 0, address, bytes.len()) {
-            None => self.search(key, address, bytes.len()),
-            at_home => at_home,
-        };
-        let to = to.filter(|_| arch::usually(wanted()));
-        if let Some(to) = to {
-            // SAFETY: the range is within a listed region, whose release waits for us.
-            unsafe { arch::copy_shared(bytes.as_ptr(), to, bytes.len()) };
         }
-        copying.store(false, Release);
-        to.is_some()
+    }
+
+    /// Copies at most 32 bytes to the NIC's address under a key, if that is in the recent region and
+    /// nothing has been withdrawn since that was found.
+    #[inline(always)]
+    pub fn copy_to_recent(&self, (key, address): (u32, u64), bytes: &[u8]) -> bool {
+        let (recent, Lane(lane)) = (&self.recent, self.lane);
+        let offset = address.wrapping_sub(recent.address);
+        let (end, wraps) = offset.overflowing_add(bytes.len() as u64);
+        if !(usually(key == recent.key) && usually(!wraps) && usually(end <= recent.len)) {
+            return false;
+        }
+        let Ok(epoch) = lane.compare_exchange(recent.epoch, recent.epoch + 1, Acquire, Relaxed)
+        else {
+            arch::rarely();
+            return false;
+        };
+        // SAFETY: the range is within a listed region, whose release waits for the lane.
+        unsafe { arch::copy_few_shared(bytes, recent.host.wrapping_add(offset as usize)) };
+        lane.store(epoch, Release);
+        true
+    }
+
+    /// Makes the region of an address the recent one, and says whether that is news.
+    pub fn remember(&mut self, to: (u32, u64)) -> bool {
+        let (lane, epoch) = self.take_lane();
+        let found = self.table.find(to, 0).map(|entry| Recent {
+            epoch,
+            key: to.0,
+            address: entry.address.load(Relaxed),
+            len: entry.len.load(Relaxed),
+            host: entry.host.load(Relaxed),
+        });
+        lane.0.store(epoch, Release);
+        found.is_some_and(|found| {
+            self.lane = lane;
+            core::mem::replace(&mut self.recent, found) != found
+        })
+    }
+
+    /// Copies `bytes` to the NIC's address under a key, if that is listed memory and the copy is still
+    /// `wanted`.
+    pub fn copy(&self, to: (u32, u64), bytes: &[u8], wanted: impl Fn() -> bool) -> bool {
+        // Either a withdrawal has passed this lane and is seen here, or it waits for this copy.
+        let (lane, epoch) = self.take_lane();
+        let found = self.table.find(to, bytes.len()).filter(|_| wanted());
+        if let Some(entry) = found {
+            let offset = to.1.wrapping_sub(entry.address.load(Relaxed));
+            let host = entry.host.load(Relaxed).wrapping_add(offset as usize);
+            // SAFETY: the range is within a listed region, whose release waits for the lane.
+            unsafe { arch::copy_shared(bytes.as_ptr(), host, bytes.len()) };
+        }
+        lane.0.store(epoch, Release);
+        found.is_some()
     }
 }
 
@@ -225,12 +284,28 @@ mod tests {
                 [0, 1].map(|nth| unsafe { table.list(&one_byte(keys[nth]), first.add(nth)) });
             assert!(
                 keys.iter()
-                    .all(|&key| table.copy_in(0, (key, 0), &[key as u8], || true))
+                    .all(|&key| table.copier().copy((key, 0), &[key as u8], || true))
             );
-            assert!(!table.copy_in(0, (4, 0), &[4], || true));
+            assert!(!table.copier().copy((4, 0), &[4], || true));
             drop(listings);
             assert_eq!(bytes.map(u32::from), keys);
         }
+    }
+
+    #[test]
+    fn the_recent_region_is_forgotten_at_any_release() {
+        let (mut storage, mut bytes) = ([Storage::EMPTY], [0; 2]);
+        let (table, first) = (RegionTable::new(&mut storage), bytes.as_mut_ptr());
+        // SAFETY: the bytes outlive the listings.
+        let list = |nth| unsafe { table.list(&one_byte(7), first.add(nth)) };
+        let (old, mut copier) = (list(0), table.copier());
+        assert!(copier.remember((7, 0)) && !copier.remember((7, 0)));
+        assert!(copier.copy_to_recent((7, 0), &[1]) && !copier.copy_to_recent((7, 0), &[1, 1]));
+        drop(old);
+        let _same_key_and_address = list(1);
+        assert!(!copier.copy_to_recent((7, 0), &[2]));
+        assert!(copier.remember((7, 0)) && copier.copy_to_recent((7, 0), &[3]));
+        assert_eq!(bytes, [1, 3]);
     }
 
     #[test]
@@ -239,10 +314,10 @@ mod tests {
         let table = RegionTable::new(&mut storage);
         // SAFETY: the byte outlives the listing.
         let listing = unsafe { table.list(&one_byte(7), &raw mut byte) }.unwrap();
-        assert!(table.copy_in(0, (7, 0), &[1], || true));
+        assert!(table.copier().copy((7, 0), &[1], || true));
 
         let (entry, Lane(begun)) = (listing.entry, &table.lanes[LANES - 1]);
-        begun.store(true, SeqCst);
+        begun.fetch_add(1, SeqCst);
         let (copied, state) = scope(|threads| {
             threads.spawn(|| drop(listing));
             while entry.state.load(SeqCst) == listed(7) {
@@ -250,10 +325,10 @@ mod tests {
             }
             (0..10).for_each(|_| yield_now());
             let seen = (
-                table.copy_in(LANES - 1, (7, 0), &[2], || true),
+                table.copier().copy((7, 0), &[2], || true),
                 entry.state.load(SeqCst),
             );
-            begun.store(false, SeqCst);
+            begun.fetch_sub(1, SeqCst);
             seen
         });
         assert_eq!((copied, state, byte), (false, CLAIMED, 1));

@@ -2,7 +2,7 @@
 
 use crate::queue::cq::completion::Completion;
 use crate::queue::cq::queue::CompletionQueue;
-use crate::queue::cq::retire::{Own, Sends};
+use crate::queue::cq::retire::{Own, ReceiveKind, Sends};
 
 impl CompletionQueue<'_> {
     /// Whether the next entry is not ready. Some that are not fail this quick test.
@@ -32,7 +32,7 @@ impl CompletionQueue<'_> {
                 deliver(Completion::new(id, false, fields));
             } else if pattern == reader.receiver.pattern {
                 let (mut queue, fields) = (Own::new(reader.receiver.ledger()), entry.fields());
-                let Some(id) = queue.retire(fields.wqe_counter()) else {
+                let Some(id) = queue.retire_if(fields.wqe_counter(), |_| true) else {
                     return false;
                 };
                 deliver(Completion::new(id, true, fields));

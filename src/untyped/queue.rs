@@ -52,8 +52,8 @@ impl Poster {
             return false;
         }
         let lone = [batch.start, batch.start, batch.head.position];
-        if doorbell.way(lone) == Way::CopyBlock {
-            batch.poster.ring(batch.encoder, doorbell, lone);
+        if let (Way::CopyBlock, Some(first)) = (doorbell.way(lone), batch.first) {
+            (batch.poster).ring_lone(batch.encoder, doorbell, first, batch.head.position);
         } else {
             batch.poster.ring_from_apart(batch.start, doorbell);
         }

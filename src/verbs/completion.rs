@@ -12,7 +12,7 @@ use super::roster::Roster;
 use super::timestamps::Timestamps;
 use super::{Device, Error, SharedReceiveQueue, sys};
 use crate::clock::Clock;
-use crate::queue::cq::arm::Wake;
+use crate::ext::arm::Wake;
 use crate::queue::cq::hook::Hook;
 use crate::queue::cq::outcome::Outcome;
 use crate::queue::cq::ring::{Capacity, CompletionRing};
@@ -167,7 +167,8 @@ impl CompletionQueue {
             let regions = device.0.regions_unbounded();
             let mut core =
                 crate::queue::cq::queue::CompletionQueue::attach(&ring, regions, storage.lend())?;
-            core.reader.hook = Hook::new(&*roster, &roster.counts, false);
+            core.reader.hook = Hook::new(&*roster, false);
+            core.guards.closed = &*core::ptr::from_ref(&roster.counts);
             core
         };
         let device = device.clone();

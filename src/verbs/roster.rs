@@ -17,10 +17,11 @@ use crate::error::AttachError;
 use crate::mlx5::cqe::Cqe;
 use crate::queue::cq::detach::abandon_receives;
 use crate::queue::cq::directory::key_of_user_index;
-use crate::queue::cq::hook::{Closed, Owner};
+use crate::queue::cq::hook::Owner;
 use crate::queue::cq::outcome::{CompletionError, Failure, Outcome};
 use crate::queue::cq::queue::CompletionQueue;
 use crate::queue::cq::slow_path::Side;
+use crate::queue::cq::small::Closed;
 use crate::queue::ledger::Ledger;
 
 /// How many outcomes wait for a reap. Polls report any more, or a program that never reaps would

@@ -16,6 +16,7 @@ use crate::ibv_compat::objects::cq::{
     APART, CAREFUL, CAREFUL_APART, Cq, DEFERRED, DEFERRED_WITH_OTHERS, LEFT, Poller, QUICK,
     deciding, state,
 };
+use crate::ibv_compat::objects::memory::NullKey;
 use crate::ibv_compat::objects::{context, user_index};
 use crate::ibv_compat::stock::{call, cq_ring};
 use crate::mlx5::{MASK_24, consumer_index, consumer_record};
@@ -185,6 +186,7 @@ unsafe fn attach_now(cq: *mut sys::ibv_cq, single_threaded: bool) -> Result<(), 
         let storage = Lines::new(CompletionRing::lines(room));
         let poller = Poller {
             core: CompletionQueue::resume(&ring, &rules, &context.no_regions, storage.lend())?,
+            null_key: NullKey::new(rules.null_key),
             current: Default::default(),
             storage,
             room,

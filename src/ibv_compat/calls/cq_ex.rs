@@ -68,8 +68,9 @@ unsafe extern "C" fn advance_slowly(cq: *mut ibv_cq_ex, first: bool) -> c_int {
         let refusal = loop {
             let poller = state.poller();
             let current = &mut poller.current;
-            let found = poller.core.poll(
+            let found = poller.core.poll_with(
                 1,
+                &poller.null_key,
                 #[inline(always)]
                 |outcome| current.set_outcome(cq, outcome),
             );

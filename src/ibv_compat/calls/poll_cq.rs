@@ -19,8 +19,9 @@ use crate::verbs::sys::*;
 /// `out` has room for `max`.
 #[inline(always)]
 unsafe fn poll_own(poller: &mut Poller, max: usize, mut out: *mut ibv_wc) -> usize {
-    poller.core.poll(
+    poller.core.poll_with(
         max,
+        &poller.null_key,
         #[inline(always)]
         // SAFETY: the caller has room for `max`, and the poll delivers no more.
         |outcome| unsafe {

@@ -10,7 +10,7 @@ use crate::ibv_compat::objects::listing::Listing;
 use crate::ibv_compat::objects::memory;
 use crate::mlx5::cqe::{Cqe, opcode};
 use crate::mlx5::wqe::Data;
-use crate::queue::cq::hook::{Hook, NONE_CLOSED, Owner};
+use crate::queue::cq::hook::{Hook, Owner};
 use crate::queue::cq::queue::CompletionQueue;
 use crate::queue::cq::reader::Reader;
 use crate::queue::cq::retire::{outstanding_receive, retire_receive};
@@ -72,8 +72,7 @@ impl<'a> CompletionQueue<'a> {
     ) -> Result<Self, AttachError> {
         Storage::require(storage, CompletionRing::lines(1))?;
         // SAFETY: the ring and the rules outlive the queue, and any thread may use the rules.
-        let (entries, hook) =
-            unsafe { (Entries::in_use(ring)?, Hook::new(rules, &NONE_CLOSED, true)) };
+        let (entries, hook) = unsafe { (Entries::in_use(ring)?, Hook::new(rules, true)) };
         let reader = Reader::new(entries, ring.first_index, hook);
         Ok(Self::of_parts(reader, ring.capacity, regions, storage))
     }

@@ -12,6 +12,7 @@ use crate::ibv_compat::lock::Lock;
 use crate::ibv_compat::objects::context;
 use crate::ibv_compat::objects::core_cq::VerbsRules;
 use crate::ibv_compat::objects::listing::Listing;
+use crate::ibv_compat::objects::memory::NullKey;
 use crate::ibv_compat::objects::shadow_cq::ShadowCq;
 use crate::ibv_compat::objects::srq::Srq;
 use crate::ibv_compat::objects::user_index::Indices;
@@ -77,6 +78,7 @@ unsafe impl Send for Cq {}
 
 pub(crate) struct Poller {
     pub core: CompletionQueue<'static>,
+    pub null_key: NullKey,
     pub current: Current,
     pub storage: Lines,
     /// How many QPs `storage` has room for.

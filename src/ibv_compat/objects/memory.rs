@@ -4,8 +4,11 @@ use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::{Acquire, Release};
 use std::collections::{BTreeMap, HashMap};
 
-use crate::arch::copy_shared;
+use crate::arch::{copy_few_shared, copy_shared, usually};
 use crate::ibv_compat::gpu_copy;
+use crate::mlx5::cqe::Pattern;
+use crate::mlx5::wqe::Data;
+use crate::queue::cq::small::{Guards, Unpack};
 use crate::verbs::sys;
 
 /// A region that is not host memory at its own address.
@@ -163,22 +166,42 @@ fn deliver_anywhere(device: usize, key: u32, address: u64, bytes: &[u8]) -> bool
 
 #[inline(always)]
 fn deliver_to_host(address: u64, bytes: &[u8]) -> bool {
-    let (from, len) = (bytes.as_ptr(), bytes.len());
-    let to = core::ptr::with_exposed_provenance_mut::<u8>(address as usize);
+    let to = core::ptr::with_exposed_provenance_mut(address as usize);
     // SAFETY: under verbs, a request's buffers are the provider's to write until its completion has
-    // been polled. Each piece is within the payload, and so within the buffer.
-    unsafe {
-        // Two pieces that may overlap cost less than a call of `memcpy`.
-        let copy_ends = |piece: usize| {
-            for at in [0, len - piece] {
-                to.add(at).copy_from_nonoverlapping(from.add(at), piece);
-            }
-        };
-        match len {
-            16..=32 => copy_ends(16),
-            8..16 => copy_ends(8),
-            _ => copy_shared(from, to, len),
-        }
-    }
+    // been polled.
+    unsafe { copy_shared(bytes.as_ptr(), to, bytes.len()) };
     true
+}
+
+/// Small messages go straight to their address, unless they are under this key or any region is unusual.
+pub(crate) struct NullKey(u64);
+
+impl NullKey {
+    pub fn new(key: Option<u32>) -> Self {
+        Self(key.map_or(u64::MAX, u64::from))
+    }
+}
+
+impl Unpack for &NullKey {
+    #[inline(always)]
+    fn is_open(self, _: &Guards<'_>, _: Pattern) -> bool {
+        true
+    }
+
+    #[inline(always)]
+    fn copy(self, _: &Guards<'_>, buffer: Data, bytes: &[u8]) -> bool {
+        let may_copy =
+            usually(self.0 != u64::from(buffer.lkey)) && usually(!ANY_UNUSUAL.load(Acquire));
+        if may_copy {
+            // SAFETY: under verbs, a request's buffers are the provider's to write until its completion
+            // has been polled, and this one holds the bytes.
+            unsafe {
+                copy_few_shared(
+                    bytes,
+                    core::ptr::with_exposed_provenance_mut(buffer.addr as usize),
+                )
+            };
+        }
+        may_copy
+    }
 }

@@ -1,10 +1,7 @@
 //! A request that succeeded, as a poll reports it.
 
-use core::fmt;
-
 use crate::mlx5::cqe::{Cqe, Format, Origin, Tail, opcode};
 use crate::mlx5::operation::Operation;
-use crate::region::registration::RemoteKey;
 
 /// A request that succeeded. On a send queue, so did all those before it.
 // The fields stay raw, so that an inlined poll loads and decodes only those that are asked for.
@@ -99,13 +96,6 @@ impl Completion {
         .then(|| u32::from_be_bytes(self.imm_inval_pkey))
     }
 
-    /// The key that a received SEND with invalidate revoked.
-    #[inline(always)]
-    pub fn invalidated(&self) -> Option<RemoteKey> {
-        (self.tail.opcode() == opcode::RESP_SEND_INV)
-            .then(|| RemoteKey(u32::from_be_bytes(self.imm_inval_pkey)))
-    }
-
     /// When the NIC wrote it, for [`Clock::nanoseconds`](crate::Clock::nanoseconds).
     #[inline(always)]
     pub fn timestamp(&self) -> u64 {
@@ -127,17 +117,5 @@ impl Completion {
             return None;
         }
         Some(Origin::decode(self.flags_rqpn, self.slid, self.ml_path))
-    }
-}
-
-impl fmt::Debug for Completion {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Completion")
-            .field("id", &self.id)
-            .field("qp_number", &self.qp_number())
-            .field("operation", &self.operation())
-            .field("bytes", &self.bytes())
-            .field("immediate", &self.immediate())
-            .finish_non_exhaustive()
     }
 }

@@ -79,48 +79,6 @@ impl<'a> CompletionQueue<'a> {
         }
     }
 
-    /// Starts a send queue afresh after its QP was reset. `report` gets what it would from
-    /// [`detach_send`](Self::detach_send).
-    ///
-    /// The queue then refuses requests until [`set_ready`](SendQueue::set_ready).
-    ///
-    /// # Safety
-    /// The QP is in the RESET state, so the NIC is not reading the ring.
-    pub unsafe fn reset_send<T, D>(
-        &mut self,
-        queue: &mut SendQueue<'a, T, D>,
-        mut report: impl FnMut(Outcome),
-    ) -> Result<(), AttachError> {
-        let (qp_number, ledger) = (queue.qp_number(), queue.poster.ledger);
-        if self.senders.find(qp_number) != Some(ledger) {
-            return Err(AttachError::NotAttached);
-        }
-        ledger.publish(queue.poster.head);
-        self.extract(qp_number, Side::Send, &mut report);
-        abandon_sends(qp_number, ledger, &mut report);
-        queue.poster.restart();
-        Ok(())
-    }
-
-    /// Starts a receive queue afresh after its QP was reset. `report` gets what it would from
-    /// [`detach_receive`](Self::detach_receive).
-    ///
-    /// # Safety
-    /// The QP is in the RESET state, so the NIC is not reading the ring.
-    pub unsafe fn reset_receive(
-        &mut self,
-        queue: &mut ReceiveQueue<'a>,
-        mut report: impl FnMut(Outcome),
-    ) -> Result<(), AttachError> {
-        if self.receivers.find(queue.qp_number()) != Some(queue.ledger) {
-            return Err(AttachError::NotAttached);
-        }
-        self.extract(queue.qp_number(), Side::Receive, &mut report);
-        abandon_receives(queue.qp_number(), queue.ledger, &mut report);
-        queue.restart();
-        Ok(())
-    }
-
     /// Lets go of a QP's send queue, if one is attached. Its poster must have stopped, and its
     /// entries been [extracted](Self::extract_all).
     pub(crate) fn detach_sender(&mut self, qp_number: u32, report: &mut dyn FnMut(Outcome)) {
@@ -228,7 +186,7 @@ impl Drop for Remove<'_, '_> {
     }
 }
 
-fn abandon_sends(qp_number: u32, ledger: Ledger, report: &mut dyn FnMut(Outcome)) {
+pub(crate) fn abandon_sends(qp_number: u32, ledger: Ledger, report: &mut dyn FnMut(Outcome)) {
     let published = ledger.published();
     while let index = ledger.retired().index()
         && index != published.index()

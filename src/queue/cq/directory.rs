@@ -5,6 +5,7 @@
 
 use core::ptr::NonNull;
 
+use crate::arch;
 use crate::error::AttachError;
 use crate::mlx5::MASK_24;
 use crate::mlx5::cqe::Pattern;
@@ -45,7 +46,15 @@ impl Table<'_> {
     /// Multiplying by the golden ratio spreads consecutive and evenly spaced numbers alike.
     #[inline(always)]
     fn home(self, key: Pattern) -> usize {
-        (key.qp_number().wrapping_mul(0x9e37_79b1) as usize * self.0.len()) >> 32
+        self.home_offset(key) / size_of::<Entry>()
+    }
+
+    /// In bytes, which spares a look-up a shift.
+    #[inline(always)]
+    fn home_offset(self, key: Pattern) -> usize {
+        let hash = key.qp_number().wrapping_mul(0x9e37_79b1) as usize;
+        let unaligned = (hash * self.0.len()) >> (32 - size_of::<Entry>().ilog2());
+        unaligned as u32 as usize & !(size_of::<Entry>() - 1)
     }
 
     #[inline(always)]
@@ -64,14 +73,17 @@ impl Table<'_> {
     pub fn with(self, key: Pattern, found: impl FnOnce(Ledger)) -> bool {
         // SAFETY: `home` and `next` stay below the length.
         let at = |index| unsafe { *self.0.get_unchecked::<usize>(index) };
-        let mut index = self.home(key);
+        let offset = arch::opaque_number(self.home_offset(key));
         if key == Pattern::NONE {
             return false;
         }
-        if crate::arch::usually(at(index).key == key) {
-            found(at(index).ledger);
+        // SAFETY: it is the offset of the home, which is below the length.
+        let home = unsafe { *self.0.as_ptr().byte_add(offset) };
+        if arch::usually(home.key == key) {
+            found(home.ledger);
             return true;
         }
+        let mut index = offset / size_of::<Entry>();
         while at(index).key != key {
             if at(index).is_vacant() {
                 return false;
@@ -105,7 +117,7 @@ impl Directory {
     /// # Safety
     /// `storage` is not empty, and the directory does not outlive its borrow.
     pub unsafe fn new(storage: &mut [Storage]) -> Self {
-        let size = (size_of_val(storage) / size_of::<Entry>()).min(u32::MAX as usize);
+        let size = (size_of_val(storage) / size_of::<Entry>()).min(1 << 27);
         let first = NonNull::from(storage).cast::<Entry>();
         // SAFETY: the storage is exclusive, aligned and holds `size` entries.
         (0..size).for_each(|index| unsafe { first.add(index).write(VACANT) });
@@ -114,19 +126,6 @@ impl Directory {
             size,
             len: 0,
         }
-    }
-
-    /// # Safety
-    /// As for [`new`](Self::new), and the storage has room for all that is listed.
-    pub unsafe fn relocate(&mut self, storage: &mut [Storage]) {
-        // SAFETY: the storage is not empty, and outlives the directory.
-        let mut moved = unsafe { Self::new(storage) };
-        for entry in (0..self.size).map(|index| self.get(index)) {
-            if !entry.is_vacant() {
-                moved.insert(entry.key.qp_number(), entry.ledger);
-            }
-        }
-        *self = moved;
     }
 
     pub fn len(&self) -> usize {
@@ -172,8 +171,14 @@ impl Directory {
         self.table().find(Pattern::of_qp(key))
     }
 
+    /// Each key, with its ledger.
+    pub fn listed(&self) -> impl Iterator<Item = (u32, Ledger)> {
+        let listed = self.table().0.iter().filter(|entry| !entry.is_vacant());
+        listed.map(|entry| (entry.key.qp_number(), entry.ledger))
+    }
+
     pub fn contains(&self, ledger: Ledger) -> bool {
-        (0..self.size).any(|index| self.get(index).ledger == ledger)
+        self.listed().any(|(_, listed)| listed == ledger)
     }
 
     #[inline(never)]

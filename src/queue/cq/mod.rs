@@ -1,7 +1,6 @@
 //! Completion queues, and the work queues attached to them. [`poll`] takes plain successes from the
 //! [`reader`] and has them [`retire`]d. It leaves every other entry to the [`slow_path`].
 
-pub(crate) mod arm;
 pub(crate) mod completion;
 pub(crate) mod detach;
 pub(crate) mod directory;
@@ -13,3 +12,4 @@ pub(crate) mod reader;
 pub(crate) mod retire;
 pub(crate) mod ring;
 pub(crate) mod slow_path;
+pub(crate) mod small;

@@ -1,4 +1,4 @@
-//! The hot loop. It takes plain successes, and leaves every other entry to `slow_path`.
+//! The hot loop. It takes plain successes and small messages, and leaves every other entry to `slow_path`.
 //!
 //! Its shape is chosen for the optimiser: exits do not meet before they return, so that a constant
 //! `max` folds away, and nothing but `deliver` is called between two entries.
@@ -10,6 +10,7 @@ use crate::queue::cq::queue::CompletionQueue;
 use crate::queue::cq::reader::{Reader, Recent};
 use crate::queue::cq::retire::{AnySender, OneSender, Own, Receivers, Retire, Sends, Shared};
 use crate::queue::cq::ring::EntryRef;
+use crate::queue::cq::small::{Guarded, Unpack};
 
 impl CompletionQueue<'_> {
     /// Passes up to `max` outcomes to `deliver`, in the NIC's order, and returns how many. It
@@ -19,7 +20,18 @@ impl CompletionQueue<'_> {
     /// outcome, its data is in place and its queue has the space back, so `deliver` may post.
     #[doc(alias("ibv_poll_cq", "poll_cq", "ibv_start_poll"))]
     #[inline(always)]
-    pub fn poll(&mut self, max: usize, mut deliver: impl FnMut(Outcome)) -> usize {
+    pub fn poll(&mut self, max: usize, deliver: impl FnMut(Outcome)) -> usize {
+        self.poll_with(max, Guarded, deliver)
+    }
+
+    /// `unpack` chooses how small messages get to their buffers.
+    #[inline(always)]
+    pub(crate) fn poll_with<U: Unpack>(
+        &mut self,
+        max: usize,
+        unpack: U,
+        mut deliver: impl FnMut(Outcome),
+    ) -> usize {
         if max == 0 {
             return 0;
         }
@@ -32,19 +44,28 @@ impl CompletionQueue<'_> {
                 return max - wanted;
             }
             let (pattern, receivers) = (tail.pattern(), &self.receivers);
+            let (small, copy) = (pattern.toggle_payload_32(true), (&self.guards, unpack));
+            let is_small =
+                |recent: &Recent| recent.matches_again(small) && unpack.is_open(copy.0, pattern);
             // SAFETY: the entry is ready, and each ledger is taken only when its pattern has matched.
             let end = unsafe {
                 if pattern == reader.sender.pattern {
                     let queue = OneSender(Sends::new(reader.sender.ledger()), pattern);
                     run(reader, entry, queue, wanted, deliver)
                 } else if pattern == reader.receiver.pattern {
-                    let queue = Receivers::<Own>::new(reader.receiver, receivers);
+                    let queue = Receivers::<Own, U, false>::new(reader.receiver, receivers, copy);
                     run(reader, entry, queue, wanted, deliver)
                 } else if pattern == reader.sharer.pattern {
-                    let queue = Receivers::<Shared>::new(reader.sharer, receivers);
+                    let queue = Receivers::<Shared, U, false>::new(reader.sharer, receivers, copy);
                     run(reader, entry, queue, wanted, deliver)
                 } else if let Some(queue) = AnySender::new(&self.senders, pattern) {
                     reader.sender = Recent::new(pattern, queue.ledger);
+                    run(reader, entry, queue, wanted, deliver)
+                } else if is_small(&reader.receiver) {
+                    let queue = Receivers::<Own, U, true>::new(reader.receiver, receivers, copy);
+                    run(reader, entry, queue, wanted, deliver)
+                } else if is_small(&reader.sharer) {
+                    let queue = Receivers::<Shared, U, true>::new(reader.sharer, receivers, copy);
                     run(reader, entry, queue, wanted, deliver)
                 } else if pattern.is_plain() && self.remember_receiver(pattern) {
                     continue;
@@ -104,7 +125,7 @@ unsafe fn run<Q: Retire>(
     loop {
         // SAFETY: its pattern has shown the entry ready, and it has not been handed back.
         let fields = unsafe { entry.fields() };
-        let Some(id) = queue.retire(fields.wqe_counter()) else {
+        let Some(id) = queue.retire(fields) else {
             arch::rarely();
             reader.hand_back(entry, planned - left);
             let wanted = wanted - (planned - left);

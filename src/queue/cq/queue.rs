@@ -1,7 +1,6 @@
 //! The handle of a completion queue, and attaching work queues to it.
 
 use core::borrow::Borrow;
-use core::fmt;
 use core::marker::PhantomData;
 use core::sync::atomic::Ordering::{Acquire, Relaxed};
 
@@ -12,6 +11,7 @@ use crate::queue::cq::directory::Directory;
 use crate::queue::cq::hook::Hook;
 use crate::queue::cq::reader::Reader;
 use crate::queue::cq::ring::{Capacity, CompletionRing, Entries};
+use crate::queue::cq::small::{Guards, NONE_CLOSED};
 use crate::queue::doorbell::Doorbell;
 use crate::queue::geometry::check_qp_number;
 use crate::queue::ledger::{Kind, Ledger};
@@ -32,13 +32,11 @@ pub struct CompletionQueue<'a> {
     pub(crate) reader: Reader,
     pub(crate) senders: Directory,
     pub(crate) receivers: Directory,
-    pub(super) regions: &'a RegionTable<'a>,
-    /// This queue's lane in `regions`.
-    pub(super) lane: usize,
+    pub(crate) guards: Guards<'a>,
     capacity: Capacity,
-    pub(super) reserved: u32,
+    pub(crate) reserved: u32,
     /// The completion events that have been read (`arm_sn` in libmlx5).
-    pub(super) events: u32,
+    pub(crate) events: u32,
     storage: PhantomData<&'a mut [Storage]>,
 }
 
@@ -83,8 +81,10 @@ impl<'a> CompletionQueue<'a> {
             reader,
             senders,
             receivers,
-            regions,
-            lane: regions.assign_lane(),
+            guards: Guards {
+                copier: regions.copier(),
+                closed: &NONE_CLOSED,
+            },
             capacity,
             reserved: 0,
             events: 0,
@@ -181,21 +181,6 @@ impl<'a> CompletionQueue<'a> {
         Ok(())
     }
 
-    /// Moves the list of attached queues into other storage, to make room for more.
-    ///
-    /// The old storage is not used again.
-    pub fn relocate(&mut self, storage: &'a mut [Storage]) -> Result<(), AttachError> {
-        let attached = self.senders.len().max(self.receivers.len());
-        Storage::require(storage, CompletionRing::lines(attached.max(1)))?;
-        let (senders, receivers) = storage.split_at_mut(storage.len() / 2);
-        // SAFETY: this queue carries the storage's lifetime, and each half has room.
-        unsafe {
-            self.senders.relocate(senders);
-            self.receivers.relocate(receivers);
-        }
-        Ok(())
-    }
-
     /// Completions that queues attached from now on can reserve.
     pub fn unreserved(&self) -> u32 {
         self.reader.ring.len - 1 - self.reserved
@@ -223,16 +208,5 @@ impl<'a> CompletionQueue<'a> {
         // A queue gets its space back before the NIC hears that the entry was read, and may fill it
         // at once. So only entries that no queue has reserved may be read and not yet handed back.
         self.reader.set_burst(self.reader.ring.len - reserved);
-    }
-}
-
-impl fmt::Debug for CompletionQueue<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("CompletionQueue")
-            .field("entries", &self.reader.ring.len)
-            .field("reserved", &self.reserved)
-            .field("send_queues", &self.senders.len())
-            .field("receive_queues", &self.receivers.len())
-            .finish_non_exhaustive()
     }
 }

@@ -25,6 +25,13 @@ impl Recent {
         Self { pattern, ledger }
     }
 
+    /// By a load of its own, so that an earlier comparison need not keep the pattern in a register.
+    #[inline(always)]
+    pub fn matches_again(&self, pattern: Pattern) -> bool {
+        // SAFETY: it is read through a reference.
+        unsafe { core::ptr::read_volatile(&self.pattern) == pattern }
+    }
+
     /// # Safety
     /// An entry has matched the pattern.
     #[inline(always)]

@@ -2,18 +2,19 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
-use crate::arch;
-use crate::mlx5::cqe::Pattern;
+use crate::arch::{self, Segment};
+use crate::mlx5::cqe::{Cqe, Pattern};
 use crate::queue::cq::directory::{Directory, Table};
 use crate::queue::cq::reader::Recent;
-use crate::queue::ledger::{Kind, Ledger, Position};
+use crate::queue::cq::small::{Guards, Unpack};
+use crate::queue::ledger::{Kind, Ledger, Position, Slot};
 use crate::queue::{rq, srq};
 
 pub(crate) trait Retire {
     const RECEIVES: bool;
 
-    /// Frees the request that `counter` names and gives its id, or declines and changes nothing.
-    fn retire(&mut self, counter: u16) -> Option<u64>;
+    /// Frees the request that the entry names and gives its id, or declines and changes nothing.
+    fn retire(&mut self, entry: &Cqe) -> Option<u64>;
     /// Turns to the queue of the next entry, if that is ready and is one for this loop.
     fn follow(&mut self, next: Pattern) -> bool;
 }
@@ -41,24 +42,24 @@ impl<const RECEIVES: bool> InOrder<RECEIVES> {
     }
 
     #[inline(always)]
+    fn retire_to(&mut self, retired: Position, id: u64) -> Option<u64> {
+        self.retired = retired;
+        self.ledger.retire(retired);
+        Some(id)
+    }
+}
+
+impl Sends {
+    #[inline(always)]
     pub fn retire(&mut self, counter: u16) -> Option<u64> {
         // Found from the counter alone, so that the load need not wait for the previous entry's.
         // SAFETY: the mask is the ledger's own.
         let slot = unsafe { self.ledger.slot_masked(counter.into(), self.mask) };
         let id = slot.id.load(Relaxed);
-        self.retired = if RECEIVES {
-            let index = self.retired.index();
-            if !(arch::usually(counter == index as u16)
-                && arch::usually(index != self.published.index()))
-            {
-                return None;
-            }
-            self.retired.next_receive()
-        } else {
-            slot.end_for_caller(counter, [self.retired, self.published])?
-        };
-        self.ledger.retire(self.retired);
-        Some(id)
+        self.retire_to(
+            slot.end_for_caller(counter, [self.retired, self.published])?,
+            id,
+        )
     }
 }
 
@@ -69,8 +70,8 @@ impl Retire for OneSender {
     const RECEIVES: bool = false;
 
     #[inline(always)]
-    fn retire(&mut self, counter: u16) -> Option<u64> {
-        self.0.retire(counter)
+    fn retire(&mut self, entry: &Cqe) -> Option<u64> {
+        self.0.retire(entry.wqe_counter())
     }
 
     #[inline(always)]
@@ -107,8 +108,8 @@ impl Retire for AnySender<'_> {
     const RECEIVES: bool = false;
 
     #[inline(always)]
-    fn retire(&mut self, counter: u16) -> Option<u64> {
-        Sends::new(self.ledger).retire(counter)
+    fn retire(&mut self, entry: &Cqe) -> Option<u64> {
+        Sends::new(self.ledger).retire(entry.wqe_counter())
     }
 
     #[inline(always)]
@@ -122,7 +123,9 @@ pub(crate) trait ReceiveKind {
     fn serves(ledger: Ledger) -> bool;
     /// `ledger` is one that it serves.
     fn open(ledger: Ledger) -> Self;
-    fn retire(&mut self, counter: u16) -> Option<u64>;
+    fn ledger(&self) -> Ledger;
+    /// Shows the first data segment of an outstanding receive to `fill`, which may decline.
+    fn retire_if(&mut self, counter: u16, fill: impl FnOnce(*mut Segment) -> bool) -> Option<u64>;
 
     /// The ledger of the entry's queue, if the entry is a plain success of this kind of queue.
     #[inline(always)]
@@ -147,8 +150,22 @@ impl ReceiveKind for Own {
     }
 
     #[inline(always)]
-    fn retire(&mut self, counter: u16) -> Option<u64> {
-        self.retire(counter)
+    fn ledger(&self) -> Ledger {
+        self.ledger
+    }
+
+    #[inline(always)]
+    fn retire_if(&mut self, counter: u16, fill: impl FnOnce(*mut Segment) -> bool) -> Option<u64> {
+        let (index, wqes) = (self.retired.index(), self.ledger.header().wqes);
+        let offset = (index & self.mask).wrapping_mul(size_of::<Slot>() as u32) as usize;
+        let is_due = arch::usually(counter == index as u16)
+            && arch::usually(index != self.published.index());
+        if !(is_due && fill(wqes.at_slot(offset))) {
+            return None;
+        }
+        // SAFETY: the offset is masked into the ledger.
+        let id = unsafe { &*self.ledger.slot_at(offset) }.id.load(Relaxed);
+        self.retire_to(self.retired.next_receive(), id)
     }
 }
 
@@ -166,8 +183,14 @@ impl ReceiveKind for Shared {
     }
 
     #[inline(always)]
-    fn retire(&mut self, counter: u16) -> Option<u64> {
+    fn ledger(&self) -> Ledger {
+        self.0
+    }
+
+    #[inline(always)]
+    fn retire_if(&mut self, counter: u16, fill: impl FnOnce(*mut Segment) -> bool) -> Option<u64> {
         let entry = srq::outstanding_index(self.0, counter)?;
+        fill(self.0.header().wqes.entry(entry).wrapping_add(1)).then_some(())?;
         let id = self.0.slot(entry).id.load(Relaxed);
         // SAFETY: it serves only a shared queue's ledger.
         unsafe { srq::retire(self.0, entry) };
@@ -175,39 +198,59 @@ impl ReceiveKind for Shared {
     }
 }
 
-/// Receive queues of one kind, with a look-up whenever the QP changes.
-pub(crate) struct Receivers<'d, K> {
+/// Receive queues of one kind, with a look-up whenever the QP changes. If they are `SMALL`, each
+/// message is inside its CQE.
+pub(crate) struct Receivers<'d, K, U, const SMALL: bool> {
     queue: K,
     pattern: Pattern,
     receivers: &'d Directory,
+    guards: &'d Guards<'d>,
+    unpack: U,
 }
 
-impl<'d, K: ReceiveKind> Receivers<'d, K> {
+impl<'d, K: ReceiveKind, U, const SMALL: bool> Receivers<'d, K, U, SMALL> {
     /// # Safety
-    /// An entry has matched `recent`, which is the one for this kind.
+    /// An entry has matched `recent`, which is the one for this kind, but for being `SMALL`.
     #[inline(always)]
-    pub unsafe fn new(recent: Recent, receivers: &'d Directory) -> Self {
+    pub unsafe fn new(
+        recent: Recent,
+        receivers: &'d Directory,
+        (guards, unpack): (&'d Guards<'d>, U),
+    ) -> Self {
         Self {
             // SAFETY: an entry has matched its pattern.
             queue: K::open(unsafe { recent.ledger() }),
-            pattern: recent.pattern,
+            pattern: recent.pattern.toggle_payload_32(SMALL),
             receivers,
+            guards,
+            unpack,
         }
     }
 }
 
-impl<K: ReceiveKind> Retire for Receivers<'_, K> {
+impl<K: ReceiveKind, U: Unpack, const SMALL: bool> Retire for Receivers<'_, K, U, SMALL> {
     const RECEIVES: bool = true;
 
     #[inline(always)]
-    fn retire(&mut self, counter: u16) -> Option<u64> {
-        self.queue.retire(counter)
+    fn retire(&mut self, entry: &Cqe) -> Option<u64> {
+        if SMALL {
+            // Read afresh, since the copy needs the registers.
+            self.queue = K::open(self.queue.ledger());
+        }
+        self.queue.retire_if(
+            entry.wqe_counter(),
+            #[inline(always)]
+            // SAFETY: the poster leaves the segment alone until it is retired.
+            |first| !SMALL || self.unpack.unpack(self.guards, unsafe { &*first }, entry),
+        )
     }
 
     #[inline(always)]
     fn follow(&mut self, next: Pattern) -> bool {
         if next != self.pattern {
-            match (next.same_lap(self.pattern)).then(|| K::find(self.receivers, next)) {
+            let may_go_on =
+                next.same_lap(self.pattern) && (!SMALL || self.unpack.is_open(self.guards, next));
+            match may_go_on.then(|| K::find(self.receivers, next.toggle_payload_32(SMALL))) {
                 Some(Some(ledger)) => (self.queue, self.pattern) = (K::open(ledger), next),
                 _ => return false,
             }

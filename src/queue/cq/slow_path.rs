@@ -2,7 +2,7 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
-use crate::arch::{Segment, usually};
+use crate::arch::Segment;
 use crate::mlx5::cqe::{CQE_BYTES, Cqe, Format, Pattern, Tail, opcode};
 use crate::mlx5::operation::Operation;
 use crate::mlx5::syndrome::Status;
@@ -15,7 +15,6 @@ use crate::queue::cq::reader::Recent;
 use crate::queue::cq::retire::{Own, ReceiveKind, Shared, outstanding_receive, retire_receive};
 use crate::queue::cq::ring::EntryRef;
 use crate::queue::ledger::{Ledger, SignalledFor, in_window};
-use crate::queue::srq;
 
 /// The work queue of a QP that an entry is about.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -62,28 +61,36 @@ impl CompletionQueue<'_> {
         true
     }
 
+    /// Readies the hot loop for the next entry, if that is a small message of a queue or a region that
+    /// was not the recent one.
+    #[inline(always)]
+    fn expect_small(&mut self) -> bool {
+        let (tail, reader) = (self.reader.next.tail(), &self.reader);
+        let pattern = tail.pattern().toggle_payload_32(true);
+        let Some(recent) = [reader.receiver, reader.sharer]
+            .into_iter()
+            .find(|it| it.pattern == pattern)
+        else {
+            return self.remember_receiver(pattern);
+        };
+        if reader.hook.shares_ring {
+            return false;
+        }
+        // SAFETY: its pattern has matched.
+        let ledger = unsafe { recent.ledger() };
+        outstanding_receive(ledger, tail.wqe_counter()).is_some_and(|index| {
+            let first = (ledger.header().wqes.entry(index)).wrapping_add(ledger.is_shared().into());
+            // SAFETY: the poster leaves an outstanding receive alone.
+            let buffer = Data::decode(unsafe { first.read() }.words());
+            self.guards.copier.remember((buffer.lkey, buffer.addr))
+        })
+    }
+
     /// Takes the next entry, unless it is not ready after all. It may be one with no outcome.
     #[cold]
     #[inline(never)]
     pub(crate) fn take_unusual(&mut self, outcome: &mut Option<Outcome>) -> bool {
-        // A plain entry of the same queue would have this pattern.
-        let pattern = self.reader.next.tail().pattern().as_plain();
-        let is_shared = loop {
-            if usually(pattern == self.reader.receiver.pattern) {
-                break false;
-            } else if pattern == self.reader.sharer.pattern {
-                break true;
-            } else if !self.remember_receiver(pattern) {
-                return self.take_any(outcome);
-            }
-        };
-        // SAFETY: the poll saw the entry's owner bit, and it is handed back only afterwards.
-        if let Some(completion) = unsafe { self.take_small_message(is_shared) } {
-            *outcome = Some(Ok(completion));
-            self.reader.hand_back_one();
-            return true;
-        }
-        self.take_any(outcome)
+        self.expect_small() || self.take_any(outcome)
     }
 
     #[inline(never)]
@@ -130,71 +137,15 @@ impl CompletionQueue<'_> {
         })
     }
 
-    /// A short cut for the commonest unusual entry: a message inside the CQE, for the receive whose
-    /// turn it is on a recent queue, that fits its first buffer. If it declines, nothing has changed.
-    ///
-    /// # Safety
-    /// The next entry has this lap's owner bit, and is of the recent queue of the kind that
-    /// `is_shared` names.
-    #[inline(always)]
-    unsafe fn take_small_message(&self, is_shared: bool) -> Option<Completion> {
-        // SAFETY: the owner bit and the pattern show the entry ready.
-        let fields = unsafe { self.reader.next.fields() };
-        let (tail, len) = (fields.tail, u32::from_be_bytes(fields.byte_cnt));
-        if !(usually(tail.format() == Format::Payload32) && usually(len <= 32)) {
-            return None;
-        }
-        let recent = &self.reader;
-        let (ledger, index) = if !is_shared {
-            // SAFETY: its pattern has matched.
-            let ledger = unsafe { recent.receiver.ledger() };
-            let index = ledger.retired().index();
-            let is_due = usually(tail.wqe_counter() == index as u16)
-                && usually(index != ledger.published().index());
-            is_due.then_some((ledger, index))?
-        } else {
-            // SAFETY: its pattern has matched.
-            let ledger = unsafe { recent.sharer.ledger() };
-            (ledger, srq::outstanding_index(ledger, tail.wqe_counter())?)
-        };
-        let header = ledger.header();
-        // SAFETY: the segment is in an outstanding entry, after the link if that has one. The
-        // payload is within the CQE.
-        let (buffer, payload) = unsafe {
-            let first = header.wqes.entry(index).add(is_shared.into());
-            (
-                Data::decode(first.read().words()),
-                self.reader.next.bytes(0, len as usize),
-            )
-        };
-        if len > buffer.byte_count
-            || !self.copy_to(buffer, payload, || recent.hook.is_surely_open(fields))
-        {
-            return None;
-        }
-        let id = ledger.slot(index).id.load(Relaxed);
-        if is_shared {
-            // SAFETY: the ledger is a shared queue's.
-            unsafe { srq::retire(ledger, index) };
-        } else {
-            ledger.retire(ledger.retired().next_receive());
-        }
-        Some(Completion::new(id, true, fields))
-    }
-
     #[inline(never)]
     fn copy_part(&self, buffer: Data, bytes: &[u8], entry: &Cqe) -> bool {
-        self.copy_to(buffer, bytes, || {
-            !self.reader.hook.owner().has_closed(entry)
-        })
-    }
-
-    #[inline(always)]
-    fn copy_to(&self, buffer: Data, bytes: &[u8], is_open: impl Fn() -> bool) -> bool {
+        let owner = self.reader.hook.owner();
         if self.reader.hook.shares_ring {
-            return self.reader.hook.owner().copy(buffer, bytes);
+            return owner.copy(buffer, bytes);
         }
-        (self.regions).copy_in(self.lane, (buffer.lkey, buffer.addr), bytes, is_open)
+        (self.guards.copier).copy((buffer.lkey, buffer.addr), bytes, || {
+            !owner.has_closed(entry)
+        })
     }
 
     /// Retires the request that an entry names, unless the entry is bad.

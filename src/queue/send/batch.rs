@@ -1,6 +1,5 @@
 //! A run of requests that share one doorbell.
 
-use core::fmt;
 use core::marker::PhantomData;
 use core::mem::ManuallyDrop;
 
@@ -28,17 +27,21 @@ pub struct Batch<'q, T = RC> {
     pub(crate) start: Position,
     pub(crate) last: Position,
     pub(crate) head: Cursor,
+    /// The place of `start`, while all requests have gone by the fast path and so none wraps.
+    pub(crate) first: Option<Cursor>,
     transport: PhantomData<T>,
 }
 
 impl<'q, T> Batch<'q, T> {
     #[inline(always)]
     pub(crate) fn new(poster: &'q mut Poster, doorbell: &'q Doorbell) -> Self {
+        let head = poster.encoder.cursor(poster.head);
         Self {
             encoder: poster.encoder,
             start: poster.head,
             last: poster.head,
-            head: poster.encoder.cursor(poster.head),
+            head,
+            first: Some(head),
             poster,
             doorbell,
             transport: PhantomData,
@@ -52,7 +55,8 @@ impl<'q, T> Batch<'q, T> {
     ) -> Result<(), PostError> {
         if !self.push_if_usual(work) {
             // A copy made here, or the fast path would build the request in memory too.
-            self.poster.push_slowly(&mut { work })?;
+            let payload = work.payload.slimmed(O::DIRECTION);
+            self.poster.push_slowly(&mut Work { payload, ..work })?;
             self.catch_up(self.head.position);
         }
         Ok(())
@@ -62,6 +66,7 @@ impl<'q, T> Batch<'q, T> {
     #[inline(always)]
     pub(crate) fn catch_up(&mut self, last: Position) {
         (self.last, self.head) = (last, self.encoder.cursor(self.poster.head));
+        self.first = None;
     }
 
     /// Pushes a valid request that needs no look at the credits, and says whether it was one.
@@ -90,11 +95,13 @@ impl<'q, T> Batch<'q, T> {
     #[inline(always)]
     pub fn ring(self) {
         let batch = ManuallyDrop::new(self);
-        if batch.head.position == batch.start {
-            return batch.poster.ring_pending(batch.doorbell);
+        let (poster, encoder, doorbell) = (&*batch.poster, batch.encoder, batch.doorbell);
+        let (start, head) = (batch.start, batch.head.position);
+        match batch.first {
+            _ if batch.last != start => poster.ring_plainly(encoder, doorbell, batch.last, head),
+            Some(first) if head != start => poster.ring_lone(encoder, doorbell, first, head),
+            _ => poster.ring_pending(doorbell),
         }
-        let positions = [batch.start, batch.last, batch.head.position];
-        batch.poster.ring(batch.encoder, batch.doorbell, positions);
     }
 }
 
@@ -102,13 +109,5 @@ impl<T> Drop for Batch<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
         self.poster.ring_pending(self.doorbell);
-    }
-}
-
-impl<T> fmt::Debug for Batch<'_, T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Batch")
-            .field("requests", &self.head.position.requests_since(self.start))
-            .finish_non_exhaustive()
     }
 }

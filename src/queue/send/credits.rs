@@ -52,12 +52,6 @@ impl Credits {
         }
     }
 
-    pub fn restart(&mut self, start: Position) {
-        self.ready = false;
-        self.retired = start;
-        self.signalled_through(start);
-    }
-
     pub fn set_signalling(&mut self, signalling: Signalling, ledger: Ledger, head: Position) {
         self.signalling = signalling;
         self.last_signal = ledger.retired();

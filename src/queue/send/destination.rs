@@ -1,7 +1,5 @@
 //! The address of a datagram.
 
-use core::fmt;
-
 use crate::arch::Segment;
 use crate::mlx5::wqe::{ADDRESS_VECTOR_BYTES, av};
 
@@ -61,12 +59,5 @@ impl Destination {
             second,
             third,
         ]
-    }
-}
-
-impl fmt::Debug for Destination {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let qp_number = av::dqp_dct(self.segments[0].words());
-        write!(f, "Destination(QP {qp_number:#x})")
     }
 }

@@ -1,6 +1,6 @@
 //! Writes one request into the send ring, whatever the transport.
 
-use crate::arch::Segment;
+use crate::arch::{self, Segment};
 use crate::mlx5::wqe::{self, Control, flag};
 use crate::queue::ledger::{Ledger, Position, SignalledFor, Slot, Wqes};
 use crate::queue::payload::{Direction, Payload};
@@ -88,7 +88,7 @@ impl Encoder {
         let index = position.index();
         Cursor {
             position,
-            offset: (index & self.wqes.mask) as usize * size_of::<Slot>(),
+            offset: arch::opaque_number((index & self.wqes.mask) as usize * size_of::<Slot>()),
             control: self.control_qp.or(Segment::new(wqe::control_index(index))),
         }
     }

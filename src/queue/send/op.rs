@@ -155,7 +155,13 @@ macro_rules! has_remote_address {
 
             #[inline(always)]
             fn admits(&self, size: Estimate, _: &Limits) -> bool {
-                arch::usually(self.0.allows($right)) && size.at_most(self.0.remaining)
+                match $direction {
+                    Direction::Out => size.at_most(self.0.write_limit),
+                    Direction::In => {
+                        arch::usually(self.0.allows($right))
+                            && size.at_most(self.0.remaining.into())
+                    }
+                }
             }
 
             #[inline(always)]

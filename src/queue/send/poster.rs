@@ -6,14 +6,14 @@ use core::sync::atomic::Ordering::Relaxed;
 use crate::arch::simd::Simd;
 use crate::arch::{self, Segment};
 use crate::error::{AttachError, PostError, aligned, ensure_geometry};
-use crate::mlx5::wqe::{self, Control, flag, opcode};
+use crate::mlx5::wqe::{self, flag};
 use crate::mlx5::{producer_record, umr};
 use crate::queue::doorbell::{Doorbell, Half, Lock, Way};
 use crate::queue::geometry::{check_qp_number, check_ring};
 use crate::queue::ledger::{Kind, Ledger, Position, SignalledFor, Wqes};
-use crate::queue::payload::{Inline, Payload, PayloadLimits, WindowUse};
+use crate::queue::payload::{Payload, PayloadLimits, WindowUse};
 use crate::queue::send::credits::{Credits, Signalling};
-use crate::queue::send::encoder::{Encoder, Work, Wrap};
+use crate::queue::send::encoder::{Cursor, Encoder, Work, Wrap};
 use crate::queue::send::op::{self, Limits, Operands};
 use crate::queue::send::ring::SendRing;
 use crate::storage::Storage;
@@ -25,7 +25,7 @@ pub(crate) struct Poster {
     /// Up to this index requests need no look at `credits`. Never before `head`, nor beyond its
     /// [run](Encoder::run_to_wrap).
     pub(crate) stop: u32,
-    record: *mut u32,
+    pub(crate) record: *mut u32,
     pub(crate) limits: Limits,
     pub(crate) credits: Credits,
     pub(crate) simd: Simd,
@@ -131,16 +131,6 @@ impl Poster {
         })
     }
 
-    /// Starts again from index 0, as the NIC does after a reset.
-    pub fn restart(&mut self) {
-        self.head = Position::first(0);
-        (self.stop, self.ready, self.fence_owed) = (0, false, false);
-        self.credits.restart(self.head);
-        self.ledger.restart(self.head);
-        // SAFETY: the record lives as long as the poster.
-        unsafe { self.record.write_volatile(0) };
-    }
-
     pub(crate) fn set_signalling(&mut self, signalling: Signalling) {
         (self.credits).set_signalling(signalling, self.ledger, self.head);
         self.stop = self.head.index();
@@ -182,7 +172,7 @@ impl Poster {
     }
 
     #[inline(always)]
-    fn push_for<O: Operands, P: Payload>(
+    pub(crate) fn push_for<O: Operands, P: Payload>(
         &mut self,
         mut work: Work<O, P>,
         asked: Option<SignalledFor>,
@@ -252,42 +242,60 @@ impl Poster {
     /// Hands the NIC the requests from `start` to `head`, of which the last starts at `last`.
     #[inline(always)]
     pub(crate) fn ring(&self, encoder: Encoder, doorbell: &Doorbell, positions: [Position; 3]) {
-        let [start, last, head] = positions;
-        match doorbell.way(positions) {
-            Way::CopyBlock => {
-                let block = encoder.read_block(start.index());
-                // SAFETY: that is the doorbell's way.
-                unsafe { self.ring_block(encoder.ledger, doorbell, head, block) }
+        let block = move |nth| encoder.read_block(positions[1].index().wrapping_add(nth));
+        self.ring_reading(encoder, doorbell, positions, block);
+    }
+
+    /// As [`ring`](Self::ring), for the one request that ends at `head` and does not wrap.
+    #[inline(always)]
+    pub(crate) fn ring_lone(
+        &self,
+        encoder: Encoder,
+        doorbell: &Doorbell,
+        at: Cursor,
+        head: Position,
+    ) {
+        let first = encoder.block(at).cast::<[Segment; 4]>();
+        // SAFETY: only the request's own blocks are asked for, which only the poster writes.
+        let block = move |nth| unsafe { first.add(nth as usize).read() };
+        self.ring_reading(encoder, doorbell, [at.position, at.position, head], block);
+    }
+
+    #[inline(always)]
+    fn ring_reading(
+        &self,
+        encoder: Encoder,
+        doorbell: &Doorbell,
+        positions @ [_, last, head]: [Position; 3],
+        block: impl Fn(u32) -> [Segment; 4],
+    ) {
+        // SAFETY: each copy is of the blocks that the doorbell's way gave.
+        unsafe {
+            match doorbell.way(positions) {
+                Way::CopyBlock => self.ring_block(encoder.ledger, doorbell, head, block(0)),
+                Way::CopyBlocks(blocks) => {
+                    self.begin_ring(encoder.ledger, doorbell, head)
+                        .copy(blocks, block);
+                    doorbell.end_copy();
+                }
+                Way::Plain => self.ring_plainly(encoder, doorbell, last, head),
             }
-            Way::CopyBlocks(blocks) => {
-                let block = move |offset| encoder.read_block(last.index().wrapping_add(offset));
-                self.hand_over(
-                    encoder.ledger,
-                    doorbell,
-                    head,
-                    #[inline(always)]
-                    // SAFETY: that is the doorbell's way.
-                    |half| unsafe { half.copy(blocks, block) },
-                );
-            }
-            Way::Plain => self.ring_plainly(encoder, doorbell, last, head),
         }
     }
 
-    /// Publishes `head`, and lets `write` have the register's next half between its barriers.
+    /// Publishes `head`, and gives the register's next half, which may be written at once.
     #[inline(always)]
-    fn hand_over(
-        &self,
-        ledger: Ledger,
-        doorbell: &Doorbell,
-        head: Position,
-        write: impl FnOnce(Half),
-    ) {
+    fn begin_ring(&self, ledger: Ledger, doorbell: &Doorbell, head: Position) -> Half {
         let half = doorbell.next_half();
         self.publish(ledger, head);
         arch::flush_stores();
-        write(half);
-        // Without this the write can linger in the CPU, or merge with the next one.
+        half
+    }
+
+    #[inline(always)]
+    fn store_doorbell(&self, ledger: Ledger, doorbell: &Doorbell, head: Position, control: u64) {
+        self.begin_ring(ledger, doorbell, head).ring(control);
+        // Without this a part of a line can linger in the CPU, or merge with the next write.
         arch::flush_stores();
     }
 
@@ -302,7 +310,7 @@ impl Poster {
     ) {
         let [control, _] = encoder.read_block(last.index())[0].words();
         match doorbell.lock() {
-            None => self.hand_over(encoder.ledger, doorbell, head, |half| half.ring(control)),
+            None => self.store_doorbell(encoder.ledger, doorbell, head, control),
             Some(lock) => self.ring_shared(doorbell, lock, head, control),
         }
     }
@@ -311,7 +319,7 @@ impl Poster {
     #[cold]
     #[inline(never)]
     fn ring_shared(&self, doorbell: &Doorbell, lock: &Lock, head: Position, control: u64) {
-        lock.hold(|| self.hand_over(self.ledger, doorbell, head, |half| half.ring(control)));
+        lock.hold(|| self.store_doorbell(self.ledger, doorbell, head, control));
     }
 
     /// Hands the NIC the one request before `head`, which is `block`, by BlueFlame.
@@ -327,9 +335,8 @@ impl Poster {
         block: [Segment; 4],
     ) {
         // SAFETY: the register holds a block, as its way showed.
-        self.hand_over(ledger, doorbell, head, |half| unsafe {
-            half.copy(1, |_| block)
-        });
+        unsafe { self.begin_ring(ledger, doorbell, head).copy(1, |_| block) };
+        doorbell.end_copy();
     }
 
     /// Where the last request starts, found by following the slots from an earlier request.
@@ -351,24 +358,5 @@ impl Poster {
             let positions = [start, self.last_request(start), self.head];
             self.ring(self.encoder, doorbell, positions);
         }
-    }
-
-    pub(crate) fn drain(&mut self, doorbell: &Doorbell) -> bool {
-        let retired = self.ledger.retired();
-        if retired == self.head {
-            return true;
-        }
-        if self.credits.last_signal != self.head {
-            let [control, ..] = self.encoder.read_block(self.last_request(retired).index());
-            if Control::decode(control.words()).fm_ce_se & flag::CQ_UPDATE != 0 {
-                self.credits.last_signal = self.head;
-            } else {
-                let nop = Work::new(opcode::NOP, op::Nop(()), Inline(&[]));
-                // A full ring holds a signalled request, so a later call will find room.
-                let _full = self.push_for(nop, Some(SignalledFor::Drain));
-            }
-        }
-        self.ring_pending(doorbell);
-        false
     }
 }

@@ -1,7 +1,6 @@
 //! The handle of a send queue.
 
 use core::borrow::Borrow;
-use core::fmt;
 use core::marker::PhantomData;
 
 use static_assertions::{assert_impl_all, assert_not_impl_any};
@@ -45,22 +44,6 @@ impl<T: Transport, D: Borrow<Doorbell>> SendQueue<'_, T, D> {
     #[inline(always)]
     pub fn batch(&mut self) -> Batch<'_, T> {
         Batch::new(&mut self.poster, self.doorbell.borrow())
-    }
-
-    /// Says whether every request has been retired, and if not makes sure that they will be.
-    ///
-    /// Where the last request is unsignalled this posts a no-op, whose completion is not reported.
-    /// It never waits, so call it in a loop with the poll:
-    ///
-    /// ```
-    /// # fn finish(queue: &mut ringbell::SendQueue, cq: &mut ringbell::CompletionQueue) {
-    /// while !queue.drain() {
-    ///     cq.poll(16, |outcome| println!("{outcome:?}"));
-    /// }
-    /// # }
-    /// ```
-    pub fn drain(&mut self) -> bool {
-        self.poster.drain(self.doorbell.borrow())
     }
 
     /// Chooses which requests are signalled without being asked, from the next one on.
@@ -112,20 +95,5 @@ impl<T, D> SendQueue<'_, T, D> {
     /// How atomics return their result, or `None` if the queue refuses them.
     pub fn atomics(&self) -> Option<AtomicOrder> {
         self.poster.limits.atomics
-    }
-
-    /// Whether it can bind and invalidate memory windows.
-    pub fn binds_windows(&self) -> bool {
-        self.poster.limits.windows
-    }
-}
-
-impl<T, D> fmt::Debug for SendQueue<'_, T, D> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SendQueue")
-            .field("qp_number", &self.qp_number())
-            .field("depth", &self.depth())
-            .field("outstanding", &self.outstanding())
-            .finish_non_exhaustive()
     }
 }
