@@ -52,16 +52,36 @@ impl Segment {
     }
 }
 
-#[inline(always)]
-pub(super) fn before_record() {
-    // SAFETY: a barrier changes no state.
-    unsafe { asm!("dmb oshst", options(nostack, preserves_flags)) }
-}
-
+/// Orders stores to memory and to a device alike, without waiting for them as `dsb` would.
 #[inline(always)]
 pub(super) fn flush_stores() {
     // SAFETY: a barrier changes no state.
-    unsafe { asm!("dsb st", options(nostack, preserves_flags)) }
+    unsafe { asm!("dmb oshst", options(nostack, preserves_flags)) }
+}
+pub(super) use flush_stores as before_record;
+
+/// Writes one block of a BlueFlame copy by one instruction, as rdma-core's `mmio_memcpy_x64` does.
+///
+/// # Safety
+/// The register is mapped and aligned, for the whole block.
+#[inline(always)]
+pub(crate) unsafe fn write_block(register: *mut Segment, block: [Segment; 4]) {
+    let [a, b, c, d] = block.map(|segment| segment.0);
+    // SAFETY: it writes only the block. ST4 stores the four low words, and then the four high ones.
+    unsafe {
+        asm!(
+            "st4 {{v28.2d-v31.2d}}, [{}]", in(reg) register,
+            in("v28") vzip1q_u64(a, c), in("v29") vzip2q_u64(a, c),
+            in("v30") vzip1q_u64(b, d), in("v31") vzip2q_u64(b, d),
+            options(nostack, preserves_flags),
+        );
+    }
+    #[cfg(feature = "trace")]
+    crate::trace::emit(crate::trace::Event::Register {
+        address: register.addr(),
+        // SAFETY: segments have no padding.
+        bytes: unsafe { &*(&raw const block).cast::<[u8; 64]>() },
+    });
 }
 
 /// `dgh`, which sends what has been gathered, and is a no-op on a CPU that lacks it.
@@ -78,12 +98,8 @@ pub(crate) fn after_owner_read() {
     unsafe { asm!("dmb oshld", options(nostack, preserves_flags)) }
 }
 
-/// Keeps reads of CQEs before the store that hands them back to the NIC.
-#[inline(always)]
-pub(crate) fn before_consumer_index() {
-    // The same barrier: it orders earlier loads before later stores too.
-    after_owner_read();
-}
+// It also keeps reads of CQEs before the store that hands them back to the NIC.
+pub(crate) use after_owner_read as before_consumer_index;
 
 super::racy_store!(store_16, Segment, "str {2:q}, [{0}, {1}]", vreg, .0);
 super::racy_store!(store_4, u32, "str {2:w}, [{0}, {1}]", reg);

@@ -18,7 +18,9 @@ compile_error!("ringbell needs x86-64 with SSE2, or little-endian aarch64 with N
 mod cpu;
 pub(crate) mod simd;
 
-pub(crate) use cpu::{Segment, after_owner_read, after_whole_lines, before_consumer_index};
+pub(crate) use cpu::{
+    Segment, after_owner_read, after_whole_lines, before_consumer_index, write_block,
+};
 
 use core::arch::asm;
 use core::ffi::c_void;
@@ -77,8 +79,8 @@ pub(crate) unsafe fn publish(record: *mut u32, word: u32) {
     });
 }
 
-/// Orders memory before a doorbell (`mmio_wc_start`), and pushes a doorbell out of the CPU's
-/// write-combining buffer (`mmio_flush_writes`).
+/// Orders memory before a doorbell, and a doorbell in the CPU's write-combining buffer before
+/// later stores (UCX's `ucs_memory_bus_store_fence`).
 #[inline(always)]
 pub(crate) fn flush_stores() {
     cpu::flush_stores();

@@ -53,15 +53,15 @@ impl Segment {
 
 /// x86 keeps loads in order, and stores after loads and stores: only the compiler needs holding.
 #[inline(always)]
-fn compiler_barrier() {
+pub(crate) fn compiler_barrier() {
     // SAFETY: no instruction is run.
     unsafe { asm!("", options(nostack, preserves_flags)) }
 }
 
-#[inline(always)]
-pub(super) fn before_record() {
-    compiler_barrier();
-}
+pub(crate) use {
+    compiler_barrier as before_record, compiler_barrier as after_owner_read,
+    compiler_barrier as before_consumer_index,
+};
 
 #[inline(always)]
 pub(super) fn flush_stores() {
@@ -69,22 +69,23 @@ pub(super) fn flush_stores() {
     unsafe { asm!("sfence", options(nostack, preserves_flags)) }
 }
 
-/// A full write-combining buffer is sent at once.
+/// A full write-combining buffer needs no push. The comment lets a test find the place.
 #[inline(always)]
 pub(crate) fn after_whole_lines() {
-    compiler_barrier();
+    // SAFETY: no instruction is run.
+    unsafe { asm!("/* whole lines */", options(nostack, preserves_flags)) }
 }
 
-/// Keeps reads of a CQE and its payload after the read of its owner bit (`udma_from_device_barrier`).
+/// Writes one block of a BlueFlame copy, in ascending order.
+///
+/// # Safety
+/// The register is mapped and aligned, for the whole block.
 #[inline(always)]
-pub(crate) fn after_owner_read() {
-    compiler_barrier();
-}
-
-/// Keeps reads of CQEs before the store that hands them back to the NIC.
-#[inline(always)]
-pub(crate) fn before_consumer_index() {
-    compiler_barrier();
+pub(crate) unsafe fn write_block(register: *mut Segment, block: [Segment; 4]) {
+    for (offset, segment) in block.into_iter().enumerate() {
+        // SAFETY: the segment is within the block.
+        unsafe { super::write_register(register.add(offset), segment) };
+    }
 }
 
 super::racy_store!(store_16, Segment, "movups [{} + {}], {}", xmm_reg, .0);

@@ -111,8 +111,10 @@ impl<'q> Round<'q> {
                 }
             }
         }
-        if !unflushed.is_empty() {
-            arch::flush_stores();
+        match (&unflushed[..], self.due.last()) {
+            ([], _) => {}
+            ([_], Some(last)) if last.way != Way::Plain => last.doorbell.end_copy(),
+            _ => arch::flush_stores(),
         }
         self.due.clear();
     }

@@ -103,7 +103,7 @@ impl Doorbell {
     }
 
     /// Says whether only the calling thread rings from now on. If so no fence follows a BlueFlame copy,
-    /// as under UCX's `UCS_THREAD_MODE_SINGLE`. That can save a hundred nanoseconds on a NIC.
+    /// as under UCX's `UCS_THREAD_MODE_SINGLE`. Clear it before another thread takes over.
     ///
     /// # Safety
     /// While it is set no other thread rings the register, not even under a lock.
@@ -193,10 +193,8 @@ impl Half {
     pub unsafe fn copy(self, blocks: u32, block: impl Fn(u32) -> [Segment; 4]) {
         let copy = |index: u32| {
             let first = index as usize * SEGMENTS_PER_BLOCK as usize;
-            for (offset, segment) in block(index).into_iter().enumerate() {
-                // SAFETY: the half is mapped, ours alone and, as the caller says, long enough.
-                unsafe { arch::write_register(self.0.add(first + offset), segment) };
-            }
+            // SAFETY: the half is mapped, ours alone and, as the caller says, long enough.
+            unsafe { arch::write_block(self.0.add(first), block(index)) };
         };
         // A datagram and a short inline message have two blocks, and so need no loop.
         copy(0);

@@ -3,7 +3,7 @@
 //! A page holds two registers, comes from a BAR that all processes share, and stays until the
 //! context closes. So a device takes few: one each for its first QPs, and some for the rest to share.
 
-use core::cell::OnceCell;
+use core::cell::{Cell, OnceCell};
 use core::fmt;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex};
@@ -244,6 +244,7 @@ impl Device {
         Ok(ThreadDomain {
             register,
             doorbell: OnceCell::new(),
+            one_thread: Cell::new(true),
             device: self.clone(),
         })
     }
@@ -253,22 +254,44 @@ impl Device {
 ///
 /// A device gives only its first QPs a register each. QPs created
 /// [in a thread domain](super::QueuePairBuilder::thread_domain) share one, and cannot leave the
-/// thread.
+/// thread. So a BlueFlame post takes one fence there, and two on a QP that may move between threads.
 pub struct ThreadDomain {
     // Fields drop in order.
     pub(super) register: Register,
     /// libmlx5 reveals the register only through a QP.
     doorbell: OnceCell<Rc<Doorbell>>,
+    one_thread: Cell<bool>,
     pub(super) device: Device,
 }
 
+static_assertions::assert_not_impl_any!(ThreadDomain: Send, Sync);
+
 impl ThreadDomain {
+    /// As [`Doorbell::set_one_thread`], for the QPs that it has and those to come. It starts set.
+    ///
+    /// # Safety
+    /// While it is set, only the calling thread uses the domain and its QPs' send queues.
+    #[cfg(feature = "capi-all")]
+    pub(crate) unsafe fn set_one_thread(&self, one_thread: bool) {
+        self.one_thread.set(one_thread);
+        if let Some(doorbell) = self.doorbell.get() {
+            // SAFETY: only those QPs ring it.
+            unsafe { doorbell.set_one_thread(one_thread) };
+        }
+    }
+
     /// The doorbell for a new QP, which would have had `own` by itself.
     pub(super) fn share(&self, own: Doorbell) -> Rc<Doorbell> {
-        match self.register.is_exclusive {
-            true => self.doorbell.get_or_init(|| Rc::new(own)).clone(),
-            false => Rc::new(own),
+        if !self.register.is_exclusive {
+            return Rc::new(own);
         }
+        let first = || {
+            // SAFETY: the register is the domain's alone, and an `Rc` cannot leave this thread. C,
+            // which could move one, clears the setting or vouches for it.
+            unsafe { own.set_one_thread(self.one_thread.get()) };
+            Rc::new(own)
+        };
+        self.doorbell.get_or_init(first).clone()
     }
 }
 

@@ -5,6 +5,7 @@
 mod rig;
 
 mod arming;
+mod one_thread;
 mod together;
 
 use std::cell::RefCell;
@@ -24,6 +25,13 @@ enum Step {
 }
 use Step::*;
 
+/// The width of each store of a BlueFlame copy.
+const COPY_STORE: usize = if cfg!(target_arch = "aarch64") {
+    64
+} else {
+    16
+};
+
 thread_local! {
     static TRACED: RefCell<Option<(Sim, Vec<Step>)>> = const { RefCell::new(None) };
 }
@@ -40,6 +48,15 @@ fn hook(event: Event<'_>) {
             (Record(u32::from_be(word)), store)
         }
         Event::Register { address, bytes } => {
+            if bytes.len() > 8 {
+                // ST4 interleaves its operands, so what was meant may not be what was stored.
+                let stored = std::ptr::with_exposed_provenance::<u8>(address);
+                // SAFETY: the sim's registers are ordinary memory, and a copy has one writer.
+                assert_eq!(
+                    unsafe { std::slice::from_raw_parts(stored, bytes.len()) },
+                    bytes
+                );
+            }
             let store = TraceEvent::RegisterStore { address, bytes };
             (Store(address % 512, bytes.len()), store)
         }
@@ -85,8 +102,8 @@ fn traced_link(blueflame: bool, first_index: u32) -> Link {
 /// The steps that publish up to `index` and write `bytes` to the register from `offset`.
 fn doorbell(index: u32, offset: usize, bytes: usize) -> Vec<Step> {
     let stores = (0..bytes)
-        .step_by(16)
-        .map(|at| Store(offset + at, bytes.min(16)));
+        .step_by(COPY_STORE)
+        .map(|at| Store(offset + at, bytes.min(COPY_STORE)));
     let before = [Barrier, Record(index), Flush];
     before.into_iter().chain(stores).chain([Flush]).collect()
 }

@@ -3,7 +3,7 @@
 use ringbell::{Inline, SendQueue, ring_all};
 
 use super::Step::{self, *};
-use super::{queue_on, steps, traced_rig};
+use super::{COPY_STORE, doorbell, queue_on, steps, traced_rig};
 use crate::rig::{Shape, ids};
 
 fn count(steps: &[Step], wanted: Step) -> usize {
@@ -28,8 +28,7 @@ fn queues_with_their_own_registers_share_both_barriers() {
     let mut queues = [(); 3].map(|()| rig.loopback(&mut cq, &Shape::DEFAULT).sq);
     ring_nops(&mut queues, |nth| [2, 0, 1][nth]);
     let records = [Barrier, Record(2), Barrier, Record(1), Flush, Store(0, 8)];
-    let blueflame = [0, 16, 32, 48].map(|at| Store(at, 16));
-    assert_eq!(steps(), [&records[..], &blueflame, &[Flush]].concat());
+    assert_eq!(steps(), [&records[..], &doorbell(1, 0, 64)[3..]].concat());
     let mut done = ids(cq.run());
     done.sort();
     assert_eq!(done, [0, 0, 2]);
@@ -84,7 +83,7 @@ fn forgotten_requests_go_too_and_a_panic_strands_nothing() {
     let batches = [Some(a.batch()), None, Some(b.batch())].into_iter();
     let ring = std::panic::AssertUnwindSafe(|| ring_all(batches.map(Option::unwrap)));
     assert!(std::panic::catch_unwind(ring).is_err());
-    assert_eq!(steps().len(), 4 + 3 * 4);
+    assert_eq!(steps().len(), 4 + 3 * 64 / COPY_STORE);
     assert_eq!(
         (ids(cq.run()), memory.read(0, 100)),
         (vec![1], vec![7; 100])

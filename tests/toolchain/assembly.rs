@@ -8,6 +8,10 @@ pub enum Step<'t> {
     Barrier,
     /// Barrier B or C.
     Flush,
+    /// One instruction that serves as A, B or C.
+    AnyBarrier,
+    /// What stands in for C after a copy to a register of one thread.
+    WholeLines,
     Call(&'t str),
     Label(&'t str),
     Branch(&'t str),
@@ -28,6 +32,7 @@ pub fn x86_64<'t>(name: &'t str, operands: &'t str) -> Step<'t> {
         // On this CPU barrier A is an empty block of inline assembly.
         ("#APP#NO_APP", _) => Step::Barrier,
         ("sfence", _) => Step::Flush,
+        ("# whole lines", _) => Step::WholeLines,
         (_, Some("dword")) if stores => Step::Store(4),
         (_, Some("qword")) if stores => Step::Store(8),
         (_, Some("xmmword")) if stores => Step::Store(16),
@@ -42,8 +47,9 @@ pub fn x86_64<'t>(name: &'t str, operands: &'t str) -> Step<'t> {
 pub fn aarch64<'t>(name: &'t str, operands: &'t str) -> Step<'t> {
     let stores = name.starts_with("st") && !operands.contains("[sp") && !operands.contains("[x29");
     match (name, operands.as_bytes()) {
-        ("dmb", b"oshst") => Step::Barrier,
-        ("dsb", b"st") => Step::Flush,
+        ("dmb", b"oshst") => Step::AnyBarrier,
+        ("hint", b"#6") | ("dgh", _) => Step::WholeLines,
+        ("st4", _) if stores => Step::Store(64),
         ("str" | "stur", [b'w', ..]) if stores => Step::Store(4),
         (_, [b'x' | b'd', ..]) if stores => Step::Store(8),
         (_, [b'q', ..]) if stores => Step::Store(16),

@@ -1,5 +1,6 @@
 //! Follows every path through the release assembly of `posts.rs`, and checks the order: WQE,
-//! barrier, record, flush, doorbell, flush.
+//! barrier, record, flush, doorbell, flush. Only a BlueFlame copy may end with no flush, and then
+//! it ends with the hint for whole lines.
 //!
 //! Width tells the stores apart. WQEs have 16-byte ones, and the record has the only 4-byte one.
 
@@ -25,11 +26,17 @@ enum Stage {
 struct Found {
     /// The places of the barriers that some path relies on.
     barriers: BTreeSet<usize>,
-    doorbell_widths: BTreeSet<usize>,
+    /// The width of each doorbell's stores, and whether a flush followed.
+    endings: BTreeSet<(usize, bool)>,
 }
 
 fn advance(stage: Stage, step: Step, at: usize, found: &mut Found) -> Option<Stage> {
     use Stage::*;
+    let step = match (stage, step) {
+        (Written | Fenced(_), Step::AnyBarrier) => Step::Barrier,
+        (_, Step::AnyBarrier) => Step::Flush,
+        _ => step,
+    };
     Some(match (stage, step) {
         (Start | Written | Fenced(_), Step::Store(16)) => Written,
         (Start | Written | Fenced(_), Step::Call(name)) if name.contains("push_slowly") => Written,
@@ -44,16 +51,15 @@ fn advance(stage: Stage, step: Step, at: usize, found: &mut Found) -> Option<Sta
             found.barriers.insert(at);
             Flushed
         }
-        (Flushed, Step::Store(width @ (8 | 16))) => Rung(width),
-        (Rung(16), Step::Store(16)) => stage,
-        (Rung(width), Step::Flush) => {
+        (Flushed, Step::Store(width @ 8..)) => Rung(width),
+        (Rung(width @ 16..), Step::Store(next)) if next == width => stage,
+        (Rung(width), Step::Flush) | (Rung(width @ 16..), Step::WholeLines) => {
             found.barriers.insert(at);
-            found.doorbell_widths.insert(width);
+            found.endings.insert((width, step == Step::Flush));
             Done
         }
-        // The loop that copies blocks has a way round it, though no WQE is without one.
-        (Flushed, Step::Flush) => Done,
-        (_, Step::Store(4 | 16) | Step::Flush) | (Rung(_), Step::Store(_)) => return None,
+        (_, Step::Store(4 | 16..) | Step::Flush | Step::WholeLines) => return None,
+        (Rung(_), Step::Store(_)) => return None,
         (Recorded | Flushed | Rung(_), Step::Call(_) | Step::Return) => return None,
         _ => stage,
     })
@@ -83,18 +89,22 @@ fn check(steps: &[Step]) -> Result<Found, String> {
     Ok(found)
 }
 
-fn check_each_function(text: &str, decode: Decoder) {
-    let functions: [(_, &[usize]); 3] = [
-        ("lone_write", &[8, 16]),
-        ("long_send", &[8, 16]),
-        ("two_writes", &[8]),
+/// `copy` is the width of each store of a BlueFlame copy.
+fn check_each_function(text: &str, decode: Decoder, copy: usize) {
+    let every_way = [(8, true), (copy, false), (copy, true)];
+    let functions = [
+        ("lone_write", &every_way[..]),
+        ("long_send", &every_way),
+        ("two_writes", &every_way[..1]),
     ];
-    for (function, widths) in functions {
+    for (function, endings) in functions {
         let steps = steps_of(function, text, decode);
         let found = check(&steps).unwrap_or_else(|flaw| panic!("{function}: {flaw}"));
         assert!(
-            widths.iter().all(|it| found.doorbell_widths.contains(it)),
-            "{function}"
+            endings.iter().all(|it| found.endings.contains(it))
+                && found.endings.iter().all(|it| every_way.contains(it)),
+            "{function}: {:?}",
+            found.endings
         );
         assert!(found.barriers.len() >= 3, "{function}");
         for barrier in found.barriers {
@@ -120,7 +130,11 @@ fn x86_64_rings_in_order_and_needs_each_barrier() {
         "-O",
     ];
     crate::compile("posts.rs", &options).unwrap_or_else(|errors| panic!("{errors}"));
-    check_each_function(&std::fs::read_to_string(file).unwrap(), assembly::x86_64);
+    check_each_function(
+        &std::fs::read_to_string(file).unwrap(),
+        assembly::x86_64,
+        16,
+    );
 }
 
 #[test]
@@ -142,5 +156,5 @@ fn aarch64_rings_in_order_and_needs_each_barrier() {
         "rustc tests/toolchain/posts.rs --edition=2024 --crate-type=lib -O --emit=asm -o - \
          --target={TARGET} -Ldependency={core}/deps --extern=ringbell={core}/libringbell.rlib"
     ));
-    check_each_function(&text, assembly::aarch64);
+    check_each_function(&text, assembly::aarch64, 64);
 }

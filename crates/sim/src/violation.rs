@@ -25,7 +25,8 @@ pub enum Rule {
     Publication = 8,
     /// A doorbell is one 64-bit store to a register.
     DoorbellStore = 9,
-    /// A barrier follows each doorbell on a write-combining register.
+    /// A barrier follows each 8-byte doorbell on a write-combining register, and comes between a
+    /// copy and another thread's doorbell.
     WriteCombining = 10,
     /// A BlueFlame copy is whole, in order, alone and equal to the ring's.
     BlueFlame = 11,

@@ -188,7 +188,10 @@ pub extern "C" fn ringbell_thread_domain_create(
 ) -> ringbell_result {
     set_up(|| {
         let (device, domain) = (&non_null(device)?.0, non_null(domain)?);
-        domain.write(leak(ringbell_thread_domain(device.thread_domain()?)).as_ptr());
+        let made = device.thread_domain()?;
+        // SAFETY: this promises nothing. In C, threads may take turns at a domain.
+        unsafe { made.set_one_thread(false) };
+        domain.write(leak(ringbell_thread_domain(made)).as_ptr());
         Ok(())
     })
 }

@@ -56,6 +56,17 @@ struct Burst {
     bytes: Vec<u8>,
 }
 
+impl Burst {
+    fn is_whole_lines(&self) -> bool {
+        self.bytes.len().is_multiple_of(BLOCK)
+    }
+
+    /// It has all the segments that its WQE counts, so its thread is not in the middle of it.
+    fn is_whole_copy(&self) -> bool {
+        self.is_whole_lines() && self.bytes.len() >= usize::from(self.bytes[7] & 0x3f) * 16
+    }
+}
+
 #[derive(Default)]
 struct Cpu {
     /// Barrier A came after its last register store.
@@ -64,6 +75,8 @@ struct Cpu {
     /// It stored a send or arm record, and no barrier B has followed.
     record_unflushed: bool,
     bursts: Vec<Burst>,
+    /// Registers that got a copy from it, with no barrier since.
+    unfenced: Vec<usize>,
 }
 
 #[derive(Default)]
@@ -127,6 +140,7 @@ impl Engine {
             }
             TraceEvent::BarrierBOrC => {
                 cpu.record_unflushed = false;
+                cpu.unfenced.clear();
                 std::mem::take(&mut cpu.bursts)
                     .into_iter()
                     .for_each(|burst| self.deliver(burst));
@@ -222,6 +236,15 @@ impl Engine {
         }
         let half = address - (address - register) % blueflame;
         let me = thread::current().id();
+        self.drain(|thread, burst| thread != me && burst.is_whole_copy());
+        for (_, other) in self.tracer.cpus.iter_mut().filter(|(id, _)| **id != me) {
+            if other.unfenced.extract_if(.., |it| *it == register).count() > 0 {
+                let detail = format!(
+                    "the store at {address:#x} may overtake another thread's copy, which no barrier C followed"
+                );
+                self.shared.report.violation(Rule::WriteCombining, detail);
+            }
+        }
         let mut others = self
             .tracer
             .cpus
@@ -261,13 +284,19 @@ impl Engine {
 
     /// Whole lines leave a write-combining buffer with no barrier.
     pub fn drain_whole_lines(&mut self) {
-        if let Some(cpu) = self.tracer.cpus.get_mut(&thread::current().id()) {
-            let whole: Vec<_> = cpu
-                .bursts
-                .extract_if(.., |burst| burst.bytes.len() % BLOCK == 0)
-                .collect();
-            whole.into_iter().for_each(|burst| self.deliver(burst));
+        let me = thread::current().id();
+        self.drain(|thread, burst| burst.is_whole_copy() || thread == me && burst.is_whole_lines());
+    }
+
+    fn drain(&mut self, leaves: impl Fn(ThreadId, &Burst) -> bool) {
+        let mut left = Vec::new();
+        for (&thread, cpu) in &mut self.tracer.cpus {
+            for burst in cpu.bursts.extract_if(.., |burst| leaves(thread, burst)) {
+                cpu.unfenced.push(burst.register);
+                left.push(burst);
+            }
         }
+        left.into_iter().for_each(|burst| self.deliver(burst));
     }
 
     fn deliver(&mut self, burst: Burst) {

@@ -213,6 +213,43 @@ fn qps_on_one_register_share_its_halves_and_must_take_turns() {
     assert!(sim.violations()[0].detail.contains("interleaved"));
 }
 
+/// Acts on a thread of its own.
+fn act_elsewhere(sim: &Sim, a: End, wqe: &[u8], acts: &[&[Act]]) {
+    std::thread::scope(|threads| {
+        threads.spawn(move || act(sim, &a, wqe, &acts.concat()));
+    });
+}
+
+#[test]
+fn only_a_finished_copy_leaves_another_thread_with_no_barrier() {
+    for (stores, ran) in [(&COPY[..], 1), (&COPY[..2], 0), (&[PLAIN], 0)] {
+        let (sim, a, b) = traced(true);
+        let wqe = place(&a, &b);
+        act_elsewhere(&sim, a, &wqe, &[BEFORE, stores]);
+        assert_eq!((sim.run(), broken(&sim)), (ran, vec![]));
+    }
+}
+
+#[test]
+fn a_second_thread_may_ring_only_after_the_first_has_fenced_its_copy() {
+    for second in [Store(256, 0, 8), Store(256, 0, 128)] {
+        for (has_run, is_fenced) in [(false, false), (true, false), (false, true), (true, true)] {
+            let (sim, a, b) = traced(true);
+            act(&sim, &a, &place(&a, &b), &[BEFORE, &COPY].concat());
+            if has_run {
+                assert_eq!(sim.run(), 1);
+            }
+            if is_fenced {
+                sim.trace(BarrierBOrC);
+            }
+            let wqe = place(&a, &b);
+            act_elsewhere(&sim, a, &wqe, &[BEFORE, &[second, Flush]]);
+            let expected = (!is_fenced).then_some(Rule::WriteCombining);
+            assert_eq!(broken(&sim), expected.as_slice());
+        }
+    }
+}
+
 #[test]
 fn a_traced_arm_takes_effect_at_its_doorbell() {
     let (sim, a, b) = traced(true);
