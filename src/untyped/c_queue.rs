@@ -88,7 +88,7 @@ impl CQueue {
         let (poster, doorbell) = self.parts();
         // The two pushes stay apart, so that each needs few registers and no stack frame.
         if !more && poster.ledger.published() == poster.head {
-            return poster.post_lone(doorbell, push);
+            return poster.post_lone::<T, false>(doorbell, push);
         }
         let mut batch = ManuallyDrop::new(Batch::new(poster, doorbell));
         if !push(&mut batch) {

@@ -41,8 +41,9 @@ impl<P: BorrowMut<Poster>> UntypedQueue<P> {
 
 impl Poster {
     /// Lets `push` add one request when nothing is waiting, and rings if it says that it did.
+    /// `SIZED` says that its size is a constant, so that a copy of several blocks is short too.
     #[inline(always)]
-    pub(super) fn post_lone<T>(
+    pub(super) fn post_lone<T, const SIZED: bool>(
         &mut self,
         doorbell: &Doorbell,
         push: impl FnOnce(&mut Batch<'_, T>) -> bool,
@@ -52,10 +53,16 @@ impl Poster {
             return false;
         }
         let lone = [batch.start, batch.start, batch.head.position];
-        if let (Way::CopyBlock, Some(first)) = (doorbell.way(lone), batch.first) {
-            (batch.poster).ring_lone(batch.encoder, doorbell, first, batch.head.position);
-        } else {
-            batch.poster.ring_from_apart(batch.start, doorbell);
+        let is_short = match doorbell.way(lone) {
+            Way::CopyBlock => true,
+            Way::CopyBlocks(_) => SIZED,
+            Way::Plain => false,
+        };
+        match batch.first {
+            Some(first) if is_short => {
+                (batch.poster).ring_lone(batch.encoder, doorbell, first, lone[2])
+            }
+            _ => batch.poster.ring_from_apart(batch.start, doorbell),
         }
         true
     }

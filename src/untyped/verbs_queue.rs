@@ -206,13 +206,13 @@ impl VerbsQueue {
 
     /// Lets `push` add one request by the fast path, when nothing is waiting, and rings if it did.
     #[inline(always)]
-    pub fn post_lone(
+    pub fn post_lone<const SIZED: bool>(
         &mut self,
         doorbell: &Doorbell,
         push: impl FnOnce(&mut Pusher) -> bool,
     ) -> bool {
         self.place.is_stale = true;
-        self.open.poster.post_lone(
+        self.open.poster.post_lone::<RC, SIZED>(
             doorbell,
             #[inline(always)]
             |batch| push(&mut Pusher(batch)),

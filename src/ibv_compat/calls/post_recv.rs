@@ -16,10 +16,19 @@ use crate::queue::srq::SharedReceiveQueue;
 use crate::untyped::verbs_queue::Pointer;
 use crate::verbs::sys::*;
 
-/// Posts a list through a batch of either kind of queue, and gives the error that libmlx5 would.
-macro_rules! post_list {
-    ($queue:expr, $first:expr, $refused:expr, $post_any:expr) => {{
-        let (queue, mut next, mut errno) = ($queue, $first, 0);
+/// Posts a list, and gives the error that libmlx5 would.
+///
+/// # Safety
+/// `next` is a list that `ibv_post_recv` may be given, and `refused` is writable.
+#[inline(always)]
+unsafe fn post_list(
+    queue: &mut ReceiveQueue<'_>,
+    mut next: *mut ibv_recv_wr,
+    refused: *mut *mut ibv_recv_wr,
+) -> c_int {
+    let mut errno = 0;
+    // SAFETY: each receive of the list is readable, with its entries.
+    unsafe {
         while !next.is_null() {
             let mut batch = queue.batch();
             while let Some(receive) = next.as_ref()
@@ -33,15 +42,15 @@ macro_rules! post_list {
             let Some(receive) = next.as_ref() else {
                 break;
             };
-            errno = $post_any(queue, receive);
+            errno = post_any(queue, receive);
             if errno != 0 {
-                *$refused = next;
+                *refused = next;
                 break;
             }
             next = receive.next;
         }
         errno
-    }};
+    }
 }
 
 /// The entries of a receive, unless they are more than `room`.
@@ -92,7 +101,7 @@ pub(crate) unsafe extern "C" fn post_recv(
             return libc::EINVAL;
         }
         rq.lock.take();
-        let errno = post_list!(rq.get(), first, refused, post_any);
+        let errno = post_list(rq.get(), first, refused);
         rq.lock.release();
         errno
     }
@@ -134,6 +143,28 @@ unsafe fn post_any_shared(queue: &mut SharedReceiveQueue<'_>, receive: &ibv_recv
 }
 
 /// # Safety
+/// `next` is a list that `ibv_post_srq_recv` may be given, and `refused` is writable.
+#[cold]
+#[inline(never)]
+unsafe fn post_others_shared(
+    queue: &mut SharedReceiveQueue<'_>,
+    mut next: *mut ibv_recv_wr,
+    refused: *mut *mut ibv_recv_wr,
+) -> c_int {
+    // SAFETY: each receive of the list is readable, with its entries.
+    unsafe {
+        while let Some(receive) = next.as_ref() {
+            if let errno @ 1.. = post_any_shared(queue, receive) {
+                *refused = next;
+                return errno;
+            }
+            next = queue.post_usual(receive.next);
+        }
+    }
+    0
+}
+
+/// # Safety
 /// As for `ibv_post_srq_recv`, on a context that has been taken.
 pub(crate) unsafe extern "C" fn post_srq_recv(
     srq: *mut ibv_srq,
@@ -148,7 +179,11 @@ pub(crate) unsafe extern "C" fn post_srq_recv(
         };
         let rq = &(*state).rq;
         rq.lock.take();
-        let errno = post_list!(&mut rq.get().queue, first, refused, post_any_shared);
+        let queue = &mut rq.get().queue;
+        let errno = match queue.post_usual(first) {
+            rest if rest.is_null() => 0,
+            rest => post_others_shared(queue, rest, refused),
+        };
         rq.get().tell_libmlx5();
         rq.lock.release();
         errno

@@ -6,10 +6,10 @@ use crate::arch::usually;
 use crate::ibv_compat::objects::context;
 use crate::ibv_compat::objects::qp::Qp;
 use crate::ibv_compat::objects::qp_state::takes_sends;
-use crate::ibv_compat::objects::request::{self, Bytes, OPCODES, is_usual, with_head};
+use crate::ibv_compat::objects::request::{self, Bytes, OPCODES, SizedBytes, is_usual, with_head};
 use crate::ibv_compat::objects::sq::{FastPath, Rules, Sq};
 use crate::ibv_compat::stock::call;
-use crate::mlx5::wqe::Data;
+use crate::mlx5::wqe::{self, Data};
 use crate::queue::payload::Payload;
 use crate::untyped::verbs_queue::{Head, Pointer, Pusher};
 use crate::verbs::sys::*;
@@ -169,7 +169,11 @@ pub(crate) fn fast_paths(
 ) -> [FastPath; 2 * INLINE as usize] {
     fn of<const KIND: u32>() -> FastPath {
         FastPath {
-            lone: lone::<KIND>,
+            lone: if KIND & INLINE == 0 {
+                lone::<KIND>
+            } else {
+                lone_inline::<KIND>
+            },
             run: run::<KIND>,
         }
     }
@@ -266,12 +270,86 @@ unsafe fn push_with<const KIND: u32>(
 
 /// # Safety
 /// As for [`post_list`], and the list is one request of this kind.
+#[inline(never)]
 unsafe extern "C" fn lone<const KIND: u32>(
     qp: *mut ibv_qp,
     request: *mut ibv_send_wr,
     refused: *mut *mut ibv_send_wr,
 ) -> c_int {
     // SAFETY: the send queue is attached, its lock is held, and the request is of this kind.
+    unsafe {
+        finish_lone::<false>(
+            (qp, request, refused),
+            #[inline(always)]
+            |pusher, rules| push::<KIND>(pusher, rules, &*request),
+        )
+    }
+}
+
+/// Picks a function for the number of inline segments, which then needs no loop and few registers.
+///
+/// # Safety
+/// As for [`lone`].
+unsafe extern "C" fn lone_inline<const KIND: u32>(
+    qp: *mut ibv_qp,
+    request: *mut ibv_send_wr,
+    refused: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: the QP and the request are live, and the lock is held. Each arm has its own lengths.
+    unsafe {
+        if !usually((*request).num_sge == 1) {
+            return post_list(qp, request, refused);
+        }
+        let len = (*(*request).sg_list).length;
+        if !usually((len as usize).wrapping_sub(1) < Qp::sq_of(qp).get().rules.max_inline) {
+            return post_list(qp, request, refused);
+        }
+        if len <= wqe::inline_room(1) {
+            return lone_sized::<KIND, 1>(qp, request, refused);
+        }
+        match wqe::some_inline_segments(len) {
+            2 => lone_sized::<KIND, 2>(qp, request, refused),
+            3 => lone_sized::<KIND, 3>(qp, request, refused),
+            4 => lone_sized::<KIND, 4>(qp, request, refused),
+            5 => lone_sized::<KIND, 5>(qp, request, refused),
+            _ => lone::<KIND>(qp, request, refused),
+        }
+    }
+}
+
+/// # Safety
+/// As for [`lone`]. Its one entry is within the queue's limit, and takes that many inline segments.
+#[inline(never)]
+unsafe extern "C" fn lone_sized<const KIND: u32, const SEGMENTS: u32>(
+    qp: *mut ibv_qp,
+    request: *mut ibv_send_wr,
+    refused: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: the QP and the request are live, the lock is held, and inline bytes are readable.
+    unsafe {
+        finish_lone::<true>(
+            (qp, request, refused),
+            #[inline(always)]
+            |pusher, rules| {
+                let entry = &*(*request).sg_list;
+                let first = core::ptr::with_exposed_provenance(entry.addr as usize);
+                let bytes = core::slice::from_raw_parts(first, entry.length as usize);
+                push_with::<KIND>(pusher, rules, &*request, SizedBytes::<SEGMENTS>::new(bytes))
+            },
+        )
+    }
+}
+
+/// Rings and unlocks if `push` takes the request, and otherwise posts it as any list.
+///
+/// # Safety
+/// As for [`post_list`], and the list is one request.
+#[inline(always)]
+unsafe fn finish_lone<const SIZED: bool>(
+    (qp, request, refused): (*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr),
+    push: impl FnOnce(&mut Pusher, &Rules) -> bool,
+) -> c_int {
+    // SAFETY: the QP's send queue is attached, and its lock is held.
     unsafe {
         let wq = Qp::sq_of(qp);
         let Sq {
@@ -280,10 +358,10 @@ unsafe extern "C" fn lone<const KIND: u32>(
             register,
             ..
         } = wq.get();
-        let posted = queue.post_lone(
+        let posted = queue.post_lone::<SIZED>(
             register.doorbell(),
             #[inline(always)]
-            |pusher| push::<KIND>(pusher, rules, &*request),
+            |pusher| push(pusher, rules),
         );
         if !posted {
             return post_list(qp, request, refused);

@@ -10,7 +10,7 @@ use crate::ext::window::{Binding, WindowType};
 use crate::ibv_compat::libmlx5_layout::address_vector;
 use crate::mlx5::umr::MAX_WINDOW;
 use crate::mlx5::wqe::{self, Control, Data, opcode};
-use crate::queue::payload::{Direction, Inline, Payload, PayloadLimits, Sink, Size};
+use crate::queue::payload::{Direction, Inline, Payload, PayloadLimits, Sink, Size, segment_of};
 use crate::queue::send::destination::Destination;
 use crate::region::registration::{Access, RemoteKey};
 use crate::verbs::sys::*;
@@ -253,5 +253,45 @@ impl Payload for Bytes<'_> {
     #[inline(always)]
     fn encode(self, put: impl FnMut(Segment)) {
         Inline(self.0).encode(put);
+    }
+}
+
+/// [`Bytes`] that take this many segments.
+#[derive(Clone, Copy)]
+pub(crate) struct SizedBytes<'p, const SEGMENTS: u32>(&'p [u8]);
+
+impl<'p, const SEGMENTS: u32> SizedBytes<'p, SEGMENTS> {
+    /// # Safety
+    /// They take that many, and there are some.
+    #[inline(always)]
+    pub unsafe fn new(bytes: &'p [u8]) -> Self {
+        Self(bytes)
+    }
+}
+
+impl<const SEGMENTS: u32> Payload for SizedBytes<'_, SEGMENTS> {
+    #[inline(always)]
+    fn measure(self, _: Direction, _: &PayloadLimits) -> Result<Size, PostError> {
+        Ok(Size {
+            segments: SEGMENTS,
+            bytes: 0,
+        })
+    }
+
+    #[inline(always)]
+    fn encode(self, mut put: impl FnMut(Segment)) {
+        let (len, most) = (self.0.len(), wqe::inline_room(SEGMENTS) as usize);
+        // SAFETY: with more or fewer they would take another number of segments.
+        unsafe { core::hint::assert_unchecked(len <= most && len > most.saturating_sub(16)) };
+        if SEGMENTS <= 2 {
+            return Inline(self.0).encode(put);
+        }
+        // SAFETY: each load is of 16 bytes that are within them.
+        let at = |offset| Segment::of_bytes(unsafe { *self.0.as_ptr().add(offset).cast() });
+        let header = Segment::new([wqe::inline_header(len as u32).into(), 0]);
+        put(at(0).after_four_bytes()[0].or(header));
+        (1..SEGMENTS - 1).for_each(|before| put(at(wqe::inline_room(before) as usize)));
+        let [low, high] = at(len - 16).words().map(u128::from);
+        put(segment_of((low | high << 64) >> (8 * (most - len))));
     }
 }

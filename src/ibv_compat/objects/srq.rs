@@ -4,11 +4,14 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use crate::arch::{Segment, usually};
 use crate::ibv_compat::libmlx5_layout::srq_padding;
 use crate::ibv_compat::objects::context;
 use crate::ibv_compat::objects::listing::Listing;
+use crate::ibv_compat::objects::request::{self, is_usual};
 use crate::ibv_compat::objects::work_queue::WorkQueue;
-use crate::queue::ledger::Position;
+use crate::mlx5::wqe::{self, Data};
+use crate::queue::ledger::{Position, Slot};
 use crate::queue::srq::{SharedReceiveQueue, entry_of, free_word, retire};
 use crate::verbs::sys::*;
 
@@ -102,6 +105,42 @@ impl Srq {
 }
 
 impl SharedReceiveQueue<'_> {
+    /// Posts receives of one entry each while there is room, and gives the next, or null. It is a batch
+    /// for a queue with `several_cqs` alone, which finds each entry once for both its link and its post.
+    ///
+    /// # Safety
+    /// `next` is a list that `ibv_post_srq_recv` may be given.
+    #[inline(always)]
+    pub(crate) unsafe fn post_usual(&mut self, mut next: *mut ibv_recv_wr) -> *mut ibv_recv_wr {
+        let (list, wqes, ledger, mut posted) = (self.list(), self.wqes, self.ledger, self.posted);
+        let mut entry = list.word(posted as u32).load(Relaxed) as u32;
+        // A list of one has its terminator next, or if it fills the entry then overwrites that.
+        let terminator_at = (wqes.stride as usize - 1).min(2);
+        // SAFETY: each receive is readable, with its entries. An entry that has found room is free, and
+        // the word of the one that follows it is set.
+        unsafe {
+            while let Some(receive) = next.as_ref()
+                && usually(receive.num_sge == 1)
+                && usually(is_usual((*receive.sg_list).length))
+                && usually(list.has_room(posted))
+            {
+                posted += 1;
+                let offset = entry.wrapping_mul(size_of::<Slot>() as u32) as usize;
+                let wqe = wqes.at_slot(offset);
+                (*ledger.slot_at(offset)).id.store(receive.wr_id, Relaxed);
+                entry = list.word(posted as u32).load(Relaxed) as u32;
+                wqe.cast::<u32>().write(wqe::link(entry as u16)[0] as u32);
+                wqe.add(terminator_at)
+                    .write(Segment::new(Data::TERMINATOR.encode()));
+                (wqe.add(1).cast::<Data>()).write(request::data(&*receive.sg_list).swap_bytes());
+                next = receive.next;
+            }
+        }
+        (self.posted, self.has_had_buffers) = (posted, true);
+        self.publish();
+        next
+    }
+
     /// The entry that the next post fills.
     pub(crate) fn next_entry(&self) -> u32 {
         entry_of(self.ledger, self.posted as u32)
