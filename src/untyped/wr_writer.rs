@@ -295,18 +295,44 @@ impl VerbsQueue {
         if doorbell.way([start, start, head]) != Way::CopyBlock {
             return false;
         }
-        let first = poster.encoder.wqes.block(start.index());
-        // SAFETY: the block is in the ring, and the register holds one.
+        // SAFETY: the register holds a block.
+        unsafe { poster.ring_block(ledger, doorbell, head, self.block_by_words(start.index())) };
+        true
+    }
+
+    /// Rings if one request of two blocks is waiting and goes by BlueFlame. Says whether it did.
+    #[inline(always)]
+    pub fn ring_if_two_blocks(&self, doorbell: &Doorbell) -> bool {
+        let (poster, start) = (
+            &self.open.poster,
+            self.open.poster.encoder.ledger.published(),
+        );
+        let (encoder, positions) = (poster.encoder, [start, start, start.after(2)]);
+        let is_so = poster.head == positions[2] && doorbell.way(positions) != Way::Plain;
+        if is_so {
+            let [first, second] = [0, 1].map(
+                #[inline(always)]
+                |nth| self.block_by_words(start.index().wrapping_add(nth)),
+            );
+            poster.ring_reading(encoder, doorbell, positions, |nth| {
+                if nth == 0 { first } else { second }
+            });
+        }
+        is_so
+    }
+
+    #[inline(always)]
+    fn block_by_words(&self, index: u32) -> [Segment; 4] {
+        let first = self.open.poster.encoder.wqes.block(index);
+        // SAFETY: the block is in the ring.
         unsafe {
-            let block = [
+            [
                 read_by_words::<0>(first),
                 read_by_words::<1>(first),
                 read_by_words::<2>(first),
                 read_by_words::<3>(first),
-            ];
-            poster.ring_block(ledger, doorbell, head, block);
+            ]
         }
-        true
     }
 
     #[inline(always)]

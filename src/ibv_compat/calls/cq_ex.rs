@@ -54,7 +54,27 @@ unsafe extern "C" fn advance<const FIRST: bool>(cq: *mut ibv_cq_ex) -> c_int {
             #[inline(always)]
             |done| poller.current.set(cq, done),
         );
-        if found { 0 } else { advance_slowly(cq, FIRST) }
+        if found {
+            0
+        } else {
+            advance_less_usually(cq, FIRST)
+        }
+    }
+}
+
+/// # Safety
+/// The CQ has its state [in place](Cq::in_place), and the caller holds its lock.
+#[inline(never)]
+unsafe extern "C" fn advance_less_usually(cq: *mut ibv_cq_ex, first: bool) -> c_int {
+    // SAFETY: the state is in place, and the lock is held.
+    unsafe {
+        let poller = Cq::in_place(cq.cast()).poller();
+        let found = poller.core.poll_less_usual(
+            &poller.null_key,
+            #[inline(always)]
+            |done| poller.current.set(cq, done),
+        );
+        if found { 0 } else { advance_slowly(cq, first) }
     }
 }
 

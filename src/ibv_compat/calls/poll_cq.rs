@@ -88,7 +88,18 @@ unsafe extern "C" fn poll_one(state: &Cq, out: *mut ibv_wc) -> c_int {
 #[inline(never)]
 unsafe extern "C" fn poll_one_slowly(state: &Cq, out: *mut ibv_wc) -> c_int {
     // SAFETY: the lock is held, and `out` has room for the one completion.
-    unsafe { poll_locked(state, 1, out) }
+    unsafe {
+        let poller = state.poller();
+        if !poller.core.poll_less_usual(
+            &poller.null_key,
+            #[inline(always)]
+            |done| succeed(out, &done),
+        ) {
+            return poll_locked(state, 1, out);
+        }
+    }
+    state.lock.release();
+    1
 }
 
 /// # Safety

@@ -218,11 +218,12 @@ calls! {
     fn wr_complete(qp) -> c_int {
         let wq = Qp::sq_of(qp.cast());
         let sq = wq.get();
-        let is_done = usually(!sq.draft.needs_care)
-            && usually((*qp).qp_base.state == IBV_QPS_RTS)
-            && sq.queue.ring_if_usual(sq.register.doorbell());
-        if !is_done {
+        if !(usually(!sq.draft.needs_care) && usually((*qp).qp_base.state == IBV_QPS_RTS)) {
             return complete_any(qp);
+        }
+        // A datagram has two blocks at least.
+        if DATAGRAM || !sq.queue.ring_if_usual(sq.register.doorbell()) {
+            return complete_two_blocks(qp);
         }
         wq.lock.release();
         0
@@ -290,6 +291,21 @@ unsafe extern "C" fn set_any_bytes<const DATAGRAM: bool>(
         }
         wr_set_inline_data_list::<DATAGRAM>(qp, 1, &ibv_data_buf { addr, length });
     }
+}
+
+/// # Safety
+/// The QP is in RTS and in a batch that needs no care, which this ends.
+#[inline(never)]
+unsafe extern "C" fn complete_two_blocks(qp: *mut ibv_qp_ex) -> c_int {
+    // SAFETY: the send queue is attached, and is used before its lock is released.
+    unsafe {
+        let wq = Qp::sq_of(qp.cast());
+        if !(wq.get().queue).ring_if_two_blocks(wq.get().register.doorbell()) {
+            return complete_any(qp);
+        }
+        wq.lock.release();
+    }
+    0
 }
 
 /// # Safety

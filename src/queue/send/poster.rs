@@ -262,7 +262,7 @@ impl Poster {
     }
 
     #[inline(always)]
-    fn ring_reading(
+    pub(crate) fn ring_reading(
         &self,
         encoder: Encoder,
         doorbell: &Doorbell,
