@@ -11,6 +11,8 @@
  *   post to a queue while another polls. Calls that post, slice or poll take no lock, allocate
  *   nothing and make no system call. Only a bind of a window that the library made may do so.
  * - A struct that starts with `size` may grow. Zero it, and set `size` to its sizeof.
+ * - The usual posts, slices and remote addresses are inlined by macros of the same names, unless
+ *   RINGBELL_NO_INLINE is defined. They do just what the exported functions do.
  * - A call that fails has changed nothing, unless it says so. A refused post rings for earlier ones.
  */
 
@@ -215,6 +217,40 @@ struct ibv_srq;
 // Among the rights of a binding: peers name its first byte as 0, and an old handle can reach the
 // binding that has its key, 256 later.
 #define RINGBELL_ACCESS_ZERO_BASED 32
+
+// The `RINGBELL_WIRE_` values, the cursors, the ledger and the slot are for `ringbell_inline.h`,
+// and not for a program to use. This is an opcode.
+#define RINGBELL_WIRE_WRITE 8
+
+// An opcode.
+#define RINGBELL_WIRE_SEND 10
+
+// An opcode.
+#define RINGBELL_WIRE_READ 16
+
+// An opcode.
+#define RINGBELL_WIRE_COMPARE_SWAP 17
+
+// An opcode.
+#define RINGBELL_WIRE_FETCH_ADD 18
+
+// Added to the opcode of a SEND or a WRITE.
+#define RINGBELL_WIRE_WITH_IMMEDIATE 1
+
+// Marks a byte count as that of inline data.
+#define RINGBELL_WIRE_INLINE 2147483648
+
+// The key that ends a receive's list.
+#define RINGBELL_WIRE_INVALID_KEY 256
+
+// The longest slice.
+#define RINGBELL_WIRE_MAX_MESSAGE 1073741824
+
+// No request holds more inline bytes.
+#define RINGBELL_WIRE_MAX_INLINE 988
+
+// The rights that a remote address keeps.
+#define RINGBELL_WIRE_RIGHTS 31
 
 // A flag of `ringbell_send_frame`: the NIC fills in the IPv4 checksum, and that of TCP or UDP.
 #define RINGBELL_CHECKSUMS 256
@@ -1223,6 +1259,98 @@ typedef struct ringbell_frame_options {
   uint32_t reserved;
 } ringbell_frame_options;
 
+// What a queue's poster shares with its poller. A slot for each ring entry follows it.
+typedef struct ringbell_ledger {
+  uint64_t before[8];
+  uint64_t published;
+  uint64_t after[7];
+} ringbell_ledger;
+
+// A send ring. It has room from the low half of `head` up to `stop`.
+typedef struct RINGBELL_ALIGNED(16) ringbell_send_cursor {
+  void *ring;
+  uint32_t mask;
+  uint32_t unused_0;
+  struct ringbell_ledger *ledger;
+  uint64_t unused_1;
+  uint64_t control[2];
+  uint64_t head;
+  uint32_t *record;
+  uint32_t stop;
+  uint32_t unused_2;
+  uint32_t max_inline;
+  uint32_t max_message;
+  uint8_t unused_3;
+  bool results_in_cqe;
+} ringbell_send_cursor;
+
+// A doorbell register.
+typedef struct ringbell_doorbell_cursor {
+  size_t next_half;
+  size_t half_bytes;
+  const void *lock;
+  bool may_move;
+} ringbell_doorbell_cursor;
+
+// The start of a `ringbell_sq`. A kind of request that the queue lacks has a cursor with no room.
+// The fields after the four cursors are used only once one of those has had room.
+typedef struct ringbell_sq_cursors {
+  struct ringbell_send_cursor *connected;
+  struct ringbell_send_cursor *reliable;
+  struct ringbell_send_cursor *atomic;
+  struct ringbell_send_cursor *datagram;
+  size_t unused;
+  uint64_t last;
+  struct ringbell_doorbell_cursor *doorbell;
+} ringbell_sq_cursors;
+
+// A request's id, and for a send request the position where it ends.
+typedef struct ringbell_slot {
+  uint64_t id;
+  uint64_t state;
+} ringbell_slot;
+
+// A QP's receive ring. It has room from `slot` up to `end_slot`.
+typedef struct ringbell_receive_cursor {
+  struct ringbell_ledger *ledger;
+  uint64_t unused_0[2];
+  uint32_t *record;
+  struct ringbell_slot *slot;
+  void *entry;
+  struct ringbell_slot *end_slot;
+  uint64_t end;
+  uint64_t unused_1;
+  size_t entry_bytes;
+  size_t after_one;
+} ringbell_receive_cursor;
+
+// A shared receive ring. It has room from `posted` up to `stop`.
+typedef struct ringbell_shared_cursor {
+  struct ringbell_ledger *ledger;
+  void *ring;
+  uint32_t mask;
+  uint32_t stride;
+  uint32_t *record;
+  uint64_t posted;
+  uint64_t stop;
+} ringbell_shared_cursor;
+
+// The start of a `ringbell_rq`. At most one of the two has room.
+typedef struct ringbell_rq_cursors {
+  struct ringbell_receive_cursor *own;
+  struct ringbell_shared_cursor *shared;
+} ringbell_rq_cursors;
+
+// The start of a `ringbell_region`, which never changes. With a `length` of 0 it has no room.
+typedef struct ringbell_region_cursor {
+  uint64_t address;
+  uint64_t length;
+  // The first word of a data segment of no bytes.
+  uint64_t key;
+  // All ones if the NIC may write the region, and otherwise 0.
+  uint64_t writable;
+} ringbell_region_cursor;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -1399,6 +1527,16 @@ enum ringbell_result ringbell_doorbell_attach(void *address,
                                               void *storage,
                                               size_t storage_size,
                                               struct ringbell_doorbell **doorbell);
+
+// Says whether only the calling thread rings from now on. If so no fence follows a BlueFlame copy,
+// as under UCX's `UCS_THREAD_MODE_SINGLE`. At first it is not set.
+//
+// # Safety
+// While it is set no other thread rings the register, not even under a lock. The thread that set
+// it is the one to clear it.
+RINGBELL_API
+enum ringbell_result ringbell_doorbell_set_one_thread(const struct ringbell_doorbell *doorbell,
+                                                      bool one_thread);
 
 // The storage for a send ring of this many blocks.
 RINGBELL_API size_t ringbell_sq_storage_size(uint32_t blocks);
@@ -1855,6 +1993,12 @@ RINGBELL_API
 enum ringbell_result ringbell_clock_nanoseconds(const struct ringbell_clock *clock,
                                                 uint64_t timestamp,
                                                 uint64_t *nanoseconds);
+
+// The version of the cursors to which this library gives room: 1. The calls of a program that was
+// built for an earlier one all go to the library.
+//
+// Each inlined call refers to this symbol, so a library that has no cursors fails to load.
+RINGBELL_API uint32_t ringbell_cursor_version(void);
 
 // Joins the 48 bytes of an address handle's vector (`mlx5dv_ah::av`) with a DC target's number and
 // access key.
@@ -2474,3 +2618,5 @@ RINGBELL_API enum ringbell_result ringbell_frame_queue_destroy(struct ringbell_f
 #endif  // __cplusplus
 
 #endif  /* RINGBELL_H */
+
+#include "ringbell_inline.h"

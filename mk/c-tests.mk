@@ -1,8 +1,8 @@
 # Tests of the C library, each against an installed copy.
 
-.PHONY: test-prefix test-c test-c-examples test-c-samples test-install test-freestanding test-cargo-packages
+.PHONY: test-prefix test-c test-c-examples test-c-samples test-header test-install test-freestanding test-cargo-packages
 
-TESTS += test-c test-c-examples test-c-samples test-install test-freestanding
+TESTS += test-c test-c-examples test-c-samples test-header test-install test-freestanding
 
 TEST_PREFIX = $(C_DIR)/prefix
 INSTALL_DEBUG = $(MAKE) --silent install COMMAND=$(TARGET_DIR)/debug/ringbell
@@ -17,9 +17,12 @@ test-prefix: library
 
 # CASE=word runs the cases that have that word in their names. Valgrind sees into the library,
 # which AddressSanitizer would not.
+BUILD_CASES = $(CC) -std=gnu11 -g -Wall -Wextra -Werror tests/c/*.c -pthread \
+	$$($(INSTALLED) pkg-config --cflags --libs ringbell libmlx5 libibverbs)
 test-c: test-prefix
-	$(CC) -std=gnu11 -g -Wall -Wextra -Werror -o $(C_DIR)/cases tests/c/*.c -pthread \
-		$$($(INSTALLED) pkg-config --cflags --libs ringbell libmlx5 libibverbs)
+	$(BUILD_CASES) -DRINGBELL_NO_INLINE -o $(C_DIR)/exported-cases
+	$(C_ON_SIM) -- $(C_DIR)/exported-cases $(CASE)
+	$(BUILD_CASES) -O2 -o $(C_DIR)/cases
 	$(C_ON_SIM) --profile roce,no-real-time -- $(C_DIR)/cases $(CASE)
 	$(C_ON_SIM) -- valgrind --quiet --fair-sched=yes --error-exitcode=1 --leak-check=full \
 		--show-leak-kinds=definite --errors-for-leak-kinds=definite --suppressions=tests/c/valgrind.supp \
@@ -30,6 +33,9 @@ test-c-examples: test-prefix test-examples
 
 test-c-samples: test-prefix
 	$(INSTALLED) tests/packaging/samples.sh $(C_DIR)/samples
+
+test-header:
+	tests/packaging/header.sh $(C_DIR)/header
 
 test-install: test-prefix
 	$(INSTALLED) tests/packaging/install.sh $(C_DIR)/install $(INSTALL_DEBUG)

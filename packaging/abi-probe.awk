@@ -5,7 +5,8 @@ function say(format, values) { printf "printf(\"%s\\n\", %s);\n", format, values
 BEGIN { print "#include <stdio.h>\n#include <ringbell_verbs.h>\nint main(void) {" }
 END { print "}" }
 
-/^ *\/\// { next }
+# The inlined calls have only private names. What they touch is declared in ringbell.h.
+/^ *\/\// || FILENAME ~ /ringbell_inline/ { next }
 
 /^#define RINGBELL_[A-Z0-9_]+ / && $2 !~ /^RINGBELL_(VERSION|API)$/ {
     say("constant " $2 " %llu", "(unsigned long long)(" $2 ")")

@@ -16,7 +16,7 @@ gcc -I"$headers" -o "$work/probe" "$work/probe.c"
 "$work/probe" >"$work/facts"
 
 for header in "$headers"/*.h; do echo "#include <${header##*/}>"; done >"$work/all.c"
-gcc -I"$headers" -fsyntax-only -aux-info "$work/prototypes" "$work/all.c"
+gcc -I"$headers" -DRINGBELL_NO_INLINE -fsyntax-only -aux-info "$work/prototypes" "$work/all.c"
 sed -n 's|^/\*.*\*/ extern \(.*[ *]\)\(ringbell_[a-z0-9_]*\) \((.*\);.*|function \2: \1\3|p' \
     "$work/prototypes" >>"$work/facts"
 

@@ -26,6 +26,8 @@ mod post;
 
 mod request;
 
+mod message;
+
 mod bulk;
 
 mod pages;
@@ -37,6 +39,8 @@ mod poll;
 mod window;
 
 mod clock;
+
+mod cursor;
 
 #[cfg(feature = "capi-all")]
 mod routed;

@@ -1,9 +1,10 @@
 //! One call for each usual request. Each tries the fast path, inlined, and otherwise jumps to
-//! [`request`](super::request), so that it needs no stack frame of its own.
+//! [`message`] or [`request`], so that it needs no stack frame of its own.
 
 use core::ffi::c_void;
 
 use super::boundary::{call, non_null};
+use super::message;
 use super::region::{ringbell_destination, ringbell_remote_address, ringbell_slice};
 use super::request::{self, *};
 use super::result::ringbell_result::{self, *};
@@ -84,7 +85,7 @@ pub extern "C" fn ringbell_send(
     flags: u64,
 ) -> ringbell_result {
     try_fast_path!(sq(data), id, flags, RC if connected, |batch| batch.send(data.get()));
-    request::with_slice::<RINGBELL_OP_SEND>(sq, data, core::ptr::null(), id, flags)
+    message::with_slice::<RINGBELL_OP_SEND>(sq, data, core::ptr::null(), id, flags)
 }
 
 /// A SEND of bytes that are copied before the call returns, and need no region. RC and UC.
@@ -102,7 +103,7 @@ pub unsafe extern "C" fn ringbell_send_inline(
     // SAFETY: `data` is null or has `length` bytes.
     let bytes = unsafe { inline(data, length) };
     try_fast_path!(sq(bytes), id, flags, RC if connected, |batch| batch.send(bytes));
-    request::with_bytes::<RINGBELL_OP_SEND>(sq, data, length, core::ptr::null(), id, flags)
+    message::with_bytes::<RINGBELL_OP_SEND>(sq, data, length, core::ptr::null(), id, flags)
 }
 
 /// A datagram, which fills the destination's next receive after a 40-byte header area. UD.
@@ -117,7 +118,7 @@ pub extern "C" fn ringbell_send_to(
     try_fast_path!(sq(data, to), id, flags, UD if datagram, |batch| {
         batch.send_to(data.get(), to.get())
     });
-    request::with_slice::<RINGBELL_OP_SEND_TO>(sq, data, untyped(to), id, flags)
+    message::with_slice::<RINGBELL_OP_SEND_TO>(sq, data, untyped(to), id, flags)
 }
 
 /// A datagram of bytes that are copied before the call returns. UD.
@@ -138,7 +139,7 @@ pub unsafe extern "C" fn ringbell_send_to_inline(
     try_fast_path!(sq(bytes, to), id, flags, UD if datagram, |batch| {
         batch.send_to(bytes, to.get())
     });
-    request::with_bytes::<RINGBELL_OP_SEND_TO>(sq, data, length, untyped(to), id, flags)
+    message::with_bytes::<RINGBELL_OP_SEND_TO>(sq, data, length, untyped(to), id, flags)
 }
 
 /// A WRITE into the peer's memory. With an immediate it consumes a receive. RC and UC.
@@ -153,7 +154,7 @@ pub extern "C" fn ringbell_write(
     try_fast_path!(sq(data, to), id, flags, RC if connected, |batch| {
         batch.write(data.get(), to.get())
     });
-    request::with_slice::<RINGBELL_OP_WRITE>(sq, data, untyped(to), id, flags)
+    message::with_slice::<RINGBELL_OP_WRITE>(sq, data, untyped(to), id, flags)
 }
 
 /// A WRITE of bytes that are copied before the call returns. RC and UC.
@@ -174,7 +175,7 @@ pub unsafe extern "C" fn ringbell_write_inline(
     try_fast_path!(sq(bytes, to), id, flags, RC if connected, |batch| {
         batch.write(bytes, to.get())
     });
-    request::with_bytes::<RINGBELL_OP_WRITE>(sq, data, length, untyped(to), id, flags)
+    message::with_bytes::<RINGBELL_OP_WRITE>(sq, data, length, untyped(to), id, flags)
 }
 
 /// A READ of the peer's memory. A later request that sends those bytes needs `RINGBELL_FENCE`. RC.
@@ -189,7 +190,7 @@ pub extern "C" fn ringbell_read(
     try_fast_path!(sq(buffer, from), id, flags, RC if reliable, |batch| {
         batch.read(buffer.get(), from.get())
     });
-    request::with_slice::<RINGBELL_OP_READ>(sq, buffer, untyped(from), id, flags)
+    request::read(sq, buffer, from, id, flags)
 }
 
 /// Atomically adds to the peer's 8-byte word. `result` gets the old value, in the byte order that

@@ -4,6 +4,7 @@ use core::ffi::c_void;
 use core::mem::MaybeUninit;
 
 use super::boundary::{Growable, call, known_flags, non_null, read_sized, set_up, write_sized};
+use super::cursor::ringbell_region_cursor;
 use super::result::ringbell_result::{self, *};
 use super::storage;
 use crate::queue::send::destination::Destination;
@@ -56,7 +57,10 @@ pub const RINGBELL_REMOTE_REGION_BYTES: usize = 24;
 pub struct ringbell_region_table(pub(super) RegionTable<'static>);
 
 /// Registered memory. Any number of threads may use it at once.
+// In this form cbindgen does not see it, and the type stays opaque.
+#[cfg_attr(true, repr(C))]
 pub struct ringbell_region {
+    cursor: ringbell_region_cursor,
     /// All that requests need, whatever the kind of memory.
     pub(super) view: Region<'static, DeviceMemory>,
     host: *mut c_void,
@@ -98,6 +102,7 @@ impl ringbell_region {
     ) -> Result<*mut Self, crate::error::AttachError> {
         use std::boxed::Box;
         Ok(Box::into_raw(Box::new(Self {
+            cursor: ringbell_region_cursor::new(&registration),
             // SAFETY: the owner keeps the memory registered.
             view: unsafe { Region::device(registration) }?,
             host: host.cast(),
@@ -344,6 +349,7 @@ pub unsafe extern "C" fn ringbell_region_attach(
             )
         };
         region.write(place.write(ringbell_region {
+            cursor: ringbell_region_cursor::new(&registration),
             view,
             host: given.host,
             owner: Owner::Caller { _listed: listed },

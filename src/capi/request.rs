@@ -3,7 +3,7 @@
 use core::ffi::c_void;
 
 use super::boundary::{Growable, array, call, non_null, read_sized};
-use super::post::{CONTROL_FLAGS, RINGBELL_HAS_IMMEDIATE, RINGBELL_MORE};
+use super::post::{self, CONTROL_FLAGS, RINGBELL_HAS_IMMEDIATE, RINGBELL_MORE};
 use super::region::{ringbell_destination, ringbell_remote_address, ringbell_slice};
 use super::result::ringbell_result::{self, *};
 use super::sq::{RINGBELL_DC, RINGBELL_RC, RINGBELL_UD, RINGBELL_XRC, connected, ringbell_sq};
@@ -112,9 +112,44 @@ pub unsafe extern "C" fn ringbell_post(
     sq: Option<&mut ringbell_sq>,
     request: *const ringbell_request,
 ) -> ringbell_result {
-    // SAFETY: `request` is null or as long as its `size` says, and each pointer in it is null or
-    // live.
-    posting(sq, |sq| unsafe { push(sq, &read_sized(request)?) })
+    /// # Safety
+    /// As for its caller.
+    #[inline(never)]
+    unsafe extern "C" fn post_any(
+        sq: Option<&mut ringbell_sq>,
+        request: *const ringbell_request,
+    ) -> ringbell_result {
+        // SAFETY: `request` is null or as long as its `size` says, and each pointer in it is null
+        // or live.
+        posting(sq, |sq| unsafe { push(sq, &read_sized(request)?) })
+    }
+    // SAFETY: a request of our size is whole, and each pointer that its operation uses is null or
+    // live, with as many elements as it says.
+    unsafe {
+        let has_calls = sq.as_ref().is_some_and(|sq| sq.transport <= RINGBELL_UD);
+        if !has_calls || request.is_null() || (*request).size != size_of::<ringbell_request>() {
+            return post_any(sq, request);
+        }
+        // What a call of its own can post takes that call's fast path.
+        let it = &*request;
+        let (id, flags) = (it.id, it.flags);
+        let (slice, remote) = (|| it.slices.as_ref(), || it.remote.as_ref());
+        if it.slice_count != 1 || it.piece_count != 0 {
+            return post_any(sq, request);
+        }
+        match it.operation {
+            RINGBELL_OP_WRITE => post::ringbell_write(sq, slice(), remote(), id, flags),
+            RINGBELL_OP_READ => post::ringbell_read(sq, slice(), remote(), id, flags),
+            RINGBELL_OP_SEND => post::ringbell_send(sq, slice(), id, flags),
+            RINGBELL_OP_SEND_TO => {
+                post::ringbell_send_to(sq, slice(), it.destination.as_ref(), id, flags)
+            }
+            RINGBELL_OP_FETCH_ADD => {
+                post::ringbell_fetch_add(sq, slice(), remote(), it.value, id, flags)
+            }
+            _ => post_any(sq, request),
+        }
+    }
 }
 
 /// Runs `push`, which gives its flags, and rings unless it succeeded with more to come. So a
@@ -349,7 +384,7 @@ pub(super) fn untyped<T>(pointer: Option<&T>) -> *const c_void {
         .cast()
 }
 
-/// A request with one slice. `target` is whichever address the operation takes.
+/// A request with one slice. `target` is its remote address.
 #[inline(always)]
 fn single(
     operation: u32,
@@ -368,12 +403,7 @@ fn single(
         pieces: core::ptr::null(),
         piece_count: 0,
         remote: target.cast(),
-        // These calls name no DC or XRC destination.
-        destination: if operation == RINGBELL_OP_SEND_TO {
-            target.cast()
-        } else {
-            core::ptr::null()
-        },
+        destination: core::ptr::null(),
         value: 0,
         expected: 0,
         binding: core::ptr::null(),
@@ -399,32 +429,17 @@ fn post(sq: Option<&mut ringbell_sq>, request: &ringbell_request) -> ringbell_re
 // is a jump.
 
 #[inline(never)]
-pub(super) extern "C" fn with_slice<const OPERATION: u32>(
+pub(super) extern "C" fn read(
     sq: Option<&mut ringbell_sq>,
-    slice: Option<&ringbell_slice>,
-    target: *const c_void,
+    buffer: Option<&ringbell_slice>,
+    from: Option<&ringbell_remote_address>,
     id: u64,
     flags: u64,
 ) -> ringbell_result {
-    post(sq, &single(OPERATION, slice, target, [id, flags]))
-}
-
-#[inline(never)]
-pub(super) extern "C" fn with_bytes<const OPERATION: u32>(
-    sq: Option<&mut ringbell_sq>,
-    data: *const c_void,
-    length: usize,
-    target: *const c_void,
-    id: u64,
-    flags: u64,
-) -> ringbell_result {
-    let request = ringbell_request {
-        slice_count: 0,
-        pieces: &ringbell_piece { data, length },
-        piece_count: 1,
-        ..single(OPERATION, None, target, [id, flags])
-    };
-    post(sq, &request)
+    post(
+        sq,
+        &single(RINGBELL_OP_READ, buffer, untyped(from), [id, flags]),
+    )
 }
 
 #[inline(never)]

@@ -8,6 +8,7 @@ use super::boundary::{
     Growable, Refusal, array, call, known_flags, non_null, read_sized, set_up, write_sized,
 };
 use super::cq::ringbell_cq;
+use super::cursor::ringbell_rq_cursors;
 use super::poll::{reporter, ringbell_report_fn};
 use super::region::ringbell_slice;
 use super::request::with_slices;
@@ -22,7 +23,10 @@ pub const RINGBELL_SRQ_SEVERAL_CQS: u32 = 1;
 
 /// The posting side of a receive ring, a QP's own or a shared one. One thread may post while
 /// another polls.
+// In this form cbindgen does not see it, and the type stays opaque.
+#[cfg_attr(true, repr(C))]
 pub struct ringbell_rq {
+    cursors: ringbell_rq_cursors,
     pub(super) queue: Queue,
     pub(super) made_by: Maker,
 }
@@ -63,6 +67,14 @@ macro_rules! either {
 }
 
 impl ringbell_rq {
+    pub(super) fn new(queue: Queue, made_by: Maker) -> Self {
+        Self {
+            cursors: ringbell_rq_cursors::new(queue),
+            queue,
+            made_by,
+        }
+    }
+
     /// A queue that the library made could be freed under the CQ that it joins.
     pub(super) fn attached_shared(&self) -> Result<&SharedReceiveQueue<'static>, Refusal> {
         match (self.queue, self.made_by) {
@@ -99,10 +111,7 @@ fn settle<Q>(
 ) -> *mut ringbell_rq {
     let handle = MaybeUninit::uninit();
     let Attached { handle, queue } = place.write(Attached { handle, queue });
-    handle.write(ringbell_rq {
-        queue: kind(queue.into()),
-        made_by: Maker::Caller,
-    })
+    handle.write(ringbell_rq::new(kind(queue.into()), Maker::Caller))
 }
 
 /// A QP's receive ring, in plain addresses and sizes.

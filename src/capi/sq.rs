@@ -10,6 +10,7 @@ use super::boundary::{
     Growable, Refusal, call, known_flags, non_null, read_sized, set_up, write_sized,
 };
 use super::cq::ringbell_cq;
+use super::cursor::SendCursors;
 use super::poll::{reporter, ringbell_report_fn};
 use super::result::ringbell_result::{self, *};
 use super::storage;
@@ -67,7 +68,10 @@ pub const RINGBELL_SIGNALLING_MANUAL: u32 = 0xffff_ffff;
 pub struct ringbell_doorbell(pub(super) Doorbell);
 
 /// The posting side of a QP's send ring. One thread may post while another polls.
+// In this form cbindgen does not see it, and the type stays opaque.
+#[cfg_attr(true, repr(C))]
 pub struct ringbell_sq {
+    pub(super) cursors: SendCursors,
     pub(super) sender: CQueue,
     pub(super) transport: u32,
     queue: NonNull<dyn AnyQueue>,
@@ -126,10 +130,11 @@ impl ringbell_sq {
         queue: NonNull<SendQueue<'static, T, D>>,
         transport: u32,
     ) -> Self {
+        // SAFETY: the queue stays in place while this handle lives, and only this handle borrows it.
+        let (atomics, sender) = unsafe { (queue.as_ref().atomics(), CQueue::new(queue)) };
         Self {
-            // SAFETY: the queue stays in place while this handle lives, and only this handle borrows
-            // it.
-            sender: unsafe { CQueue::new(queue) },
+            cursors: SendCursors::new(sender.open.poster.0, transport, atomics.is_some()),
+            sender,
             transport,
             queue,
             attached: None,
@@ -263,6 +268,21 @@ pub unsafe extern "C" fn ringbell_doorbell_attach(
         doorbell.write(place.write(ringbell_doorbell(register)));
         Ok(())
     })
+}
+
+/// Says whether only the calling thread rings from now on. If so no fence follows a BlueFlame copy,
+/// as under UCX's `UCS_THREAD_MODE_SINGLE`. At first it is not set.
+///
+/// # Safety
+/// While it is set no other thread rings the register, not even under a lock. The thread that set
+/// it is the one to clear it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_doorbell_set_one_thread(
+    doorbell: Option<&ringbell_doorbell>,
+    one_thread: bool,
+) -> ringbell_result {
+    // SAFETY: the caller keeps other threads from the register.
+    call(|| non_null(doorbell).map(|doorbell| unsafe { doorbell.0.set_one_thread(one_thread) }))
 }
 
 /// The storage for a send ring of this many blocks.

@@ -19,14 +19,15 @@ use crate::queue::ledger::Position;
 /// borrows it together with the other QPs of a thread domain.
 #[derive(Debug)]
 #[doc(alias("blueflame", "bf", "uar"))]
+#[repr(C)]
 pub struct Doorbell {
-    next_half: Cell<*mut Segment>,
+    pub(crate) next_half: Cell<*mut Segment>,
     /// 0 without BlueFlame.
-    half_bytes: usize,
+    pub(crate) half_bytes: usize,
     /// Held for each store, if other threads may ring the register and it may be write-combining.
-    lock: Option<&'static Lock>,
+    pub(crate) lock: Option<&'static Lock>,
     /// Another thread may be the next to ring.
-    may_move: Cell<bool>,
+    pub(crate) may_move: Cell<bool>,
 }
 
 #[derive(Debug)]

@@ -163,6 +163,7 @@ pub(crate) enum Kind {
 
 /// A work queue's ring as the NIC sees it.
 #[derive(Clone, Copy, Debug)]
+#[repr(C)]
 pub(crate) struct Wqes {
     pub first: *mut Segment,
     /// The number of entries, less one.
@@ -214,11 +215,11 @@ pub(crate) struct Header {
     /// Send queues: the segments between a request's control segment and its remote address.
     pub address_segments: AtomicU32,
     storage_lines: usize,
-    published: OwnLine,
+    pub(crate) published: OwnLine,
 }
 
 #[repr(align(64))]
-struct OwnLine(AtomicU64);
+pub(crate) struct OwnLine(AtomicU64);
 
 /// A [`Header`], then a [`Slot`] for each ring entry, then for a shared receive queue a word for
 /// each entry. Whoever holds one also holds the lifetime of its storage.

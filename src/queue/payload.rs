@@ -38,6 +38,7 @@ impl<const N: usize> Sink for &[Slice<'_>; N] {}
 
 /// How much one request of a queue may carry. There is always room for one slice.
 #[derive(Clone, Copy, Debug)]
+#[repr(C)]
 pub struct PayloadLimits {
     pub(crate) slices: u32,
     pub(crate) inline: u32,

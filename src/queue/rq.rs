@@ -90,12 +90,13 @@ pub(crate) unsafe fn write_list(
 /// The posting side of a QP's receive ring, from
 /// [`CompletionQueue::attach_receive`](crate::CompletionQueue::attach_receive).
 #[doc(alias = "rq")]
+#[repr(C)]
 pub struct ReceiveQueue<'a> {
     pub(crate) ledger: Ledger,
     pub(crate) wqes: Wqes,
     pub(crate) record: *mut u32,
     pub(crate) free: FreeRun,
-    shape: Shape,
+    pub(crate) shape: Shape,
     /// The receives posted may reach this without another look at the ledger.
     pub(crate) stop: u64,
     /// The index of the first receive.
@@ -223,23 +224,25 @@ pub struct ReceiveBatch<'q, 'a> {
 
 /// The size of an entry, in each form that a push needs.
 #[derive(Clone, Copy, Debug)]
-struct Shape {
+#[repr(C)]
+pub(crate) struct Shape {
     /// In segments.
     room: u32,
-    bytes: usize,
+    pub(crate) bytes: usize,
     /// The offset of the terminator of a list of one. Where that needs none it is 0, and the list
     /// overwrites it.
-    after_one: usize,
+    pub(crate) after_one: usize,
 }
 
 /// Consecutive free entries, in a form that a push moves on by two additions.
 #[derive(Clone, Copy, Debug)]
+#[repr(C)]
 pub(crate) struct FreeRun {
-    slot: *mut Slot,
-    entry: *mut Segment,
-    end_slot: *mut Slot,
+    pub(crate) slot: *mut Slot,
+    pub(crate) entry: *mut Segment,
+    pub(crate) end_slot: *mut Slot,
     /// The receives that will have been posted once it is full.
-    end: u64,
+    pub(crate) end: u64,
 }
 
 impl FreeRun {

@@ -62,14 +62,15 @@ impl SharedReceiveRing {
 /// Each QP that uses it is named to its completion queue with
 /// [`attach_shared`](crate::CompletionQueue::attach_shared).
 #[doc(alias("ibv_srq", "srq"))]
+#[repr(C)]
 pub struct SharedReceiveQueue<'a> {
     pub(crate) ledger: Ledger,
     pub(crate) wqes: Wqes,
-    record: *mut u32,
+    pub(crate) record: *mut u32,
     /// `first_index` plus the receives posted.
     pub(crate) posted: u64,
     /// Posts before this have room. It stays 0 with several pollers, where each post must look.
-    stop: u64,
+    pub(crate) stop: u64,
     pub(crate) first_index: u32,
     /// The entries that are never in use at once: at least one.
     pub(crate) kept_back: u32,

@@ -234,6 +234,7 @@ impl Registration {
 /// A checked range of a [`Region`], ready to be copied into requests: an `ibv_sge`.
 #[derive(Clone, Copy)]
 #[doc(alias("ibv_sge", "sge"))]
+#[repr(C)]
 pub struct Slice<'r> {
     pub(crate) segment: Segment,
     /// The last byte's offset, or `u64::MAX` if the slice is empty or lacks the right. So one

@@ -19,9 +19,10 @@ use crate::queue::transport::RC;
 use crate::untyped::queue::UntypedQueue;
 
 /// Posts to a [`SendQueue`] of any transport and doorbell.
+#[repr(C)]
 pub(crate) struct CQueue {
-    pub(super) open: UntypedQueue<PosterPointer>,
-    doorbell: NonNull<Doorbell>,
+    pub(crate) open: UntypedQueue<PosterPointer>,
+    pub(crate) doorbell: NonNull<Doorbell>,
     pub(super) reservation: Option<Reservation>,
 }
 
@@ -32,7 +33,7 @@ pub(super) struct Reservation {
     pub blocks: u32,
 }
 
-pub(super) struct PosterPointer(NonNull<Poster>);
+pub(crate) struct PosterPointer(pub NonNull<Poster>);
 
 impl Borrow<Poster> for PosterPointer {
     #[inline(always)]

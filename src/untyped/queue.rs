@@ -12,6 +12,7 @@ use crate::queue::send::poster::Poster;
 use crate::queue::send::request::Request;
 
 /// `P` is the poster, or a pointer to it.
+#[repr(C)]
 pub(crate) struct UntypedQueue<P> {
     pub poster: P,
     /// Where the last request starts. It matters only while that has not been rung.

@@ -19,6 +19,7 @@ CASE(null_pointers_to_attach_calls)
     NEEDED(ringbell_cq_grow(NULL, place, size));
     NEEDED(ringbell_cq_grow(rings.cq, NULL, size));
     NEEDED(ringbell_doorbell_attach(nic.doorbell, 0, place, size, NULL));
+    NEEDED(ringbell_doorbell_set_one_thread(NULL, true));
     NEEDED(ringbell_sq_attach(NULL, &rings.send_ring, rings.doorbell, place, size, &nic.out.sq));
     NEEDED(ringbell_sq_attach(rings.cq, NULL, rings.doorbell, place, size, &nic.out.sq));
     NEEDED(ringbell_sq_attach(rings.cq, &rings.send_ring, NULL, place, size, &nic.out.sq));

@@ -53,7 +53,7 @@ impl ringbell_qp {
         let qp = leak(qp);
         let rq = receives.map(leak).map(|owner| {
             let (queue, made_by) = (Queue::Own(HasCore::core(owner)), Maker::Qp);
-            (leak(ringbell_rq { queue, made_by }), owner)
+            (leak(ringbell_rq::new(queue, made_by)), owner)
         });
         // SAFETY: the QP stays on the heap until this drops, and only the handle posts to it.
         let sq = leak(unsafe { ringbell_sq::new(HasCore::core(qp), T::NUMBER) });

@@ -51,7 +51,7 @@ impl ringbell_rq {
     pub(super) fn owning(queue: SharedReceiveQueue) -> *mut Self {
         let owner = leak(queue);
         let (queue, made_by) = (Queue::Shared(HasCore::core(owner)), Maker::Library(owner));
-        leak(Self { queue, made_by }).as_ptr()
+        leak(Self::new(queue, made_by)).as_ptr()
     }
 
     pub(in crate::capi) fn made(&self) -> Result<&SharedReceiveQueue, Refusal> {

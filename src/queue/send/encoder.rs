@@ -76,6 +76,7 @@ pub(crate) enum Wrap {
 
 /// The fixed facts that writing a WQE needs. A batch copies them, to keep them in registers.
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub(crate) struct Encoder {
     pub wqes: Wqes,
     pub ledger: Ledger,

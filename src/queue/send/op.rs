@@ -11,6 +11,7 @@ use crate::region::remote::RemoteAddress;
 
 /// What one queue allows in a request.
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub struct Limits {
     pub payload: PayloadLimits,
     pub message: u32,

@@ -18,14 +18,16 @@ use crate::queue::send::op::{self, Limits, Operands};
 use crate::queue::send::ring::SendRing;
 use crate::storage::Storage;
 
+/// C's inlined calls use its first fields in place, as they do those of each `repr(C)` queue.
+#[repr(C)]
 pub(crate) struct Poster {
     pub(crate) encoder: Encoder,
     /// The position after the last request pushed, rung or not.
     pub head: Position,
+    pub(crate) record: *mut u32,
     /// Up to this index requests need no look at `credits`. Never before `head`, nor beyond its
     /// [run](Encoder::run_to_wrap).
     pub(crate) stop: u32,
-    pub(crate) record: *mut u32,
     pub(crate) limits: Limits,
     pub(crate) credits: Credits,
     pub(crate) simd: Simd,

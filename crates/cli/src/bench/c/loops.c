@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 enum { TABLE = 64, LAPS = 4, ROUND = TABLE * LAPS, SLOT = 128 };
-enum kind { WRITE, INLINE_WRITE, READ, FETCH_ADD, SEND, BULK, PAGES };
+enum kind { WRITE, INLINE_WRITE, READ, FETCH_ADD, SEND, BULK, PAGES, INLINE_8, INLINE_64 };
 
 struct ring {
     void *buffer;
@@ -89,6 +89,7 @@ int attach(struct queues *q, const struct plan *plan)
                                 .qp_number = plan->qp_number, .entries = plan->rq.entries,
                                 .entry_bytes = plan->rq.stride, .depth = ROUND};
     TRY(ringbell_doorbell_attach(plan->doorbell, plan->half, STORAGE(ringbell_doorbell_storage_size()), &doorbell));
+    TRY(ringbell_doorbell_set_one_thread(doorbell, true));
     TRY(ringbell_sq_attach(q->cqs[0], &sq, doorbell, STORAGE(ringbell_sq_storage_size(sq.blocks)), &q->sq));
     TRY(ringbell_rq_attach(q->cqs[1], &rq, STORAGE(ringbell_rq_storage_size(rq.entries)), &q->rq));
 
@@ -112,6 +113,8 @@ static inline __attribute__((always_inline)) int post_one(ringbell_sq *sq, enum 
 {
     switch (kind) {
     case INLINE_WRITE: return ringbell_write_inline(sq, r->bytes, r->length, &r->to, r->id, flags);
+    case INLINE_8: return ringbell_write_inline(sq, r->bytes, 8, &r->to, r->id, flags);
+    case INLINE_64: return ringbell_write_inline(sq, r->bytes, 64, &r->to, r->id, flags);
     case READ: return ringbell_read(sq, &r->data, &r->to, r->id, flags);
     case FETCH_ADD: return ringbell_fetch_add(sq, &r->data, &r->to, r->addend, r->id, flags);
     case SEND: return ringbell_send(sq, &r->data, r->id, flags);
@@ -126,11 +129,11 @@ static inline __attribute__((always_inline)) int post_each(struct queues *q, enu
     for (int lap = 0; lap < LAPS; lap++) {
         const struct request *next = q->requests, *end = next + TABLE;
         if (batch == 1)
-            while (next != end)
-                TRY(post_one(sq, kind, next++, RINGBELL_SIGNAL));
+            for (; next != end; next++)
+                TRY(post_one(sq, kind, next, RINGBELL_SIGNAL));
         while (next != end) {
-            for (const struct request *last = next + batch - 1; next != last;)
-                TRY(post_one(sq, kind, next++, RINGBELL_SIGNAL | RINGBELL_MORE));
+            for (const struct request *last = next + batch - 1; next != last; next++)
+                TRY(post_one(sq, kind, next, RINGBELL_SIGNAL | RINGBELL_MORE));
             TRY(post_one(sq, kind, next++, RINGBELL_SIGNAL));
         }
     }
@@ -146,6 +149,8 @@ int post_sends(struct queues *q, enum kind kind, size_t batch)
     switch (kind) {
     case WRITE: return post_each(q, WRITE, batch);
     case INLINE_WRITE: return post_each(q, INLINE_WRITE, batch);
+    case INLINE_8: return post_each(q, INLINE_8, batch);
+    case INLINE_64: return post_each(q, INLINE_64, batch);
     case READ: return post_each(q, READ, batch);
     case FETCH_ADD: return post_each(q, FETCH_ADD, batch);
     case SEND: return post_each(q, SEND, batch);

@@ -1,4 +1,4 @@
-//! The `ringbell-c` path: compiled C loops that call the shared library.
+//! The `ringbell-c` path: C loops that are compiled from the header, and the shared library.
 
 use super::cache::{self, HotRing};
 use super::carried;
@@ -95,6 +95,8 @@ pub fn open(case: &Case) -> Result<Endpoint> {
     let (local, remote) = (endpoint::buffer(&sim)?, endpoint::buffer(&sim)?);
     let (queues, loops, case) = (Queues::new(&sim, case)?, carried::c_loops()?, *case);
     let kind: c_int = match (case.form, case.operation) {
+        (Form::Inline, _) if case.bytes == (8, 8) => 7,
+        (Form::Inline, _) if case.bytes == (64, 64) => 8,
         (Form::Inline, _) => 1,
         (Form::Bulk, _) => 5,
         (Form::Pages, _) => 6,
