@@ -24,6 +24,26 @@ impl Mapping {
         }
     }
 
+    /// A mapping, and where `len` bytes start in it. If they fill a huge page, they start on one and
+    /// ask for transparent huge pages, each of which takes one entry in the NIC's translation cache.
+    pub fn for_region(len: usize) -> Result<(Self, *mut u8), Error> {
+        // What one page of 8-byte page-table entries maps.
+        let huge = (page_size() * page_size() / 8) as usize;
+        // The NIC has one page size for a region, so the end needs a whole huge page too. The room
+        // for aligning is never touched.
+        if len >= huge
+            && let Ok(mapping) = Self::new(len.next_multiple_of(huge) + huge)
+        {
+            let first = mapping.0.cast::<u8>();
+            // SAFETY: the pages are ours. If the kernel refuses, they stay small.
+            unsafe { libc::madvise(first.cast(), mapping.0.len(), libc::MADV_HUGEPAGE) };
+            return Ok((mapping, first.map_addr(|it| it.next_multiple_of(huge))));
+        }
+        let mapping = Self::new(len)?;
+        let start = mapping.bytes().cast();
+        Ok((mapping, start))
+    }
+
     pub fn bytes(&self) -> *mut [u8] {
         self.0
     }

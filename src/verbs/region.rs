@@ -52,14 +52,17 @@ impl Drop for Pinned {
 impl Device {
     /// Allocates and registers `len` bytes of zeros, aligned to a page.
     ///
+    /// A region of a huge page or more (2 MiB, with 4 KiB pages) gets transparent huge pages where the
+    /// kernel has them, and then takes memory in whole ones.
+    ///
     /// The right to write or aim atomics remotely brings [`Access::LOCAL_WRITE`] with it, as the
     /// NIC requires.
     #[doc(alias = "ibv_reg_mr")]
     pub fn allocate(&self, len: usize, access: Access) -> Result<Region, Error> {
         self.check_len(len)?;
-        let mapping = Mapping::new(len)?;
+        let (mapping, start) = Mapping::for_region(len)?;
         // SAFETY: the pages are new, and the region keeps them.
-        let mut region = unsafe { self.register_raw(mapping.bytes().cast(), len, access) }?;
+        let mut region = unsafe { self.register_raw(start, len, access) }?;
         region.pinned.backing = Some(Box::new(mapping));
         Ok(region)
     }

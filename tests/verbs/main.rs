@@ -7,6 +7,7 @@ mod closing;
 #[cfg(feature = "ethernet")]
 mod ethernet;
 mod events;
+mod huge_pages;
 mod paths;
 mod refusals;
 mod registers;
