@@ -339,6 +339,38 @@ fn instructions_are_counted_alike_whatever_the_environment_tells_the_peers() {
 }
 
 #[test]
+fn fences_are_counted_in_the_program_and_in_each_library() {
+    let report = json(&mut bench("--case write --batch 1,16 --instructions"));
+    let fences = |path: &str, batch: u64| {
+        let mut row = cells(&report).iter().filter(|cell| cell["batch"] == batch);
+        number(row.find(|it| it["path"] == path).expect(path), "fences")
+    };
+    // On Arm the barrier before the record is an instruction too.
+    let record = f64::from(cfg!(target_arch = "aarch64"));
+    for (path, batch, expected) in [
+        ("ringbell", 1, record + 1.0),
+        ("ucx", 1, record + 1.0),
+        ("ringbell", 16, (record + 2.0) / 16.0),
+        ("ringbell-c", 16, (record + 2.0) / 16.0),
+        (CLASSIC[1], 1, record + 2.0),
+    ] {
+        let found = fences(path, batch);
+        assert!((found - expected).abs() < 0.01, "{path}, {batch}: {found}");
+    }
+    assert!(
+        fences(CLASSIC[0], 1) > fences(CLASSIC[1], 1),
+        "a lock counts"
+    );
+
+    let [table, _] = run(
+        &mut bench("--case send --path ringbell --instructions"),
+        true,
+    );
+    let (_, rest) = table.split_once("Fences per request").expect(&table);
+    assert!(rest.contains(&format!(" {:.2}\n", record + 1.0)), "{table}");
+}
+
+#[test]
 fn instructions_without_valgrind_say_what_to_install() {
     let empty = tempfile::tempdir().unwrap();
     let [_, error] = run(

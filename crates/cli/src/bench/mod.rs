@@ -11,6 +11,7 @@ mod case;
 mod cpus;
 mod endpoint;
 mod environment;
+mod fences;
 mod heap;
 mod job;
 mod libmlx5;
@@ -63,7 +64,7 @@ pub struct Args {
     #[arg(long, value_name = "S", value_parser = seconds)]
     seconds: Option<Duration>,
 
-    /// Also count instructions, with valgrind's callgrind
+    /// Also count instructions and fences, with valgrind's callgrind
     #[arg(long)]
     instructions: bool,
 
@@ -82,9 +83,9 @@ pub struct Args {
     #[command(flatten)]
     files: peers::Files,
 
-    /// Be the run that callgrind counts
+    /// Be the run that callgrind counts, into this file
     #[arg(long, hide = true)]
-    counted: bool,
+    counted: Option<PathBuf>,
 }
 
 fn case_names() -> PossibleValuesParser {
@@ -129,16 +130,15 @@ pub fn run(args: Args) -> Result<ExitCode> {
         !plan.jobs.is_empty(),
         "nothing matches --case, --batch and --path together: run without them to see every row"
     );
-    if args.counted {
-        callgrind::run_counted(&plan)?;
+    if let Some(dumps) = &args.counted {
+        callgrind::run_counted(&plan, dumps)?;
         return Ok(ExitCode::SUCCESS);
     }
     if cfg!(debug_assertions) {
         eprintln!("ringbell: this is a debug build, so its figures mean little: use --release");
     }
 
-    let same_again = std::env::args_os().skip(1).chain(["--counted".into()]);
-    let count = || callgrind::count(&plan.jobs, same_again.collect());
+    let count = || callgrind::count(std::env::args_os().skip(1));
     let counts = args.instructions.then(count).transpose()?;
     let usual = Duration::from_millis(500) * cases.len().clamp(4, 28) as u32;
     let timings = timing::measure(&plan, args.seconds.unwrap_or(usual))?;

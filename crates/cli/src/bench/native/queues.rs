@@ -145,7 +145,10 @@ impl Queues {
         let register = self.qps[index].register;
         let half = register.blueflame_size as usize;
         // SAFETY: only ringbell drives this sim's QPs.
-        Ok(unsafe { Doorbell::blueflame(pointer(register.address), half) }?)
+        let doorbell = unsafe { Doorbell::blueflame(pointer(register.address), half) }?;
+        // SAFETY: only this thread posts. UCX is told the same.
+        unsafe { doorbell.set_one_thread(true) };
+        Ok(doorbell)
     }
 
     pub fn attach_sender<T: Transport, D: Borrow<Doorbell>>(

@@ -26,6 +26,9 @@ pub struct Cell {
     pub spread: Option<Spread>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub instructions: Option<f64>,
+    /// Barrier instructions and atomic read-modify-writes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fences: Option<f64>,
     /// The fastest libmlx5's time over this one's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub speedup: Option<f64>,
@@ -136,6 +139,7 @@ fn parts(cases: &[Cell]) -> Vec<Cell> {
         case,
         ns: rounded(ns),
         instructions: instructions.map(rounded),
+        fences: None,
         spread: None,
         speedup: None,
         speedup_ucx: None,
@@ -193,7 +197,8 @@ impl Report {
                     median_ns: rounded(timing.median),
                     p90_ns: rounded(timing.slow),
                 }),
-                instructions: counts.map(|counts| rounded(counts.per_request[index])),
+                instructions: counts.map(|counts| rounded(counts.instructions[index])),
+                fences: counts.map(|counts| rounded(counts.fences[index])),
                 speedup: None,
                 speedup_ucx: None,
                 simd: timings.simd[index].clone(),
@@ -224,7 +229,7 @@ impl Report {
     /// The `cases` of the JSON. No field has a comma or a quote.
     pub fn csv(&self) -> Result<String> {
         const HEADER: &str = "case,batch,path,qps,ns,median_ns,p90_ns,speedup,speedup_ucx,simd,\
-                              instructions,instructions_simd";
+                              instructions,instructions_simd,fences";
         let mut lines = vec![HEADER.to_owned()];
         for cell in &self.cases {
             let cell = serde_json::to_value(cell)?;

@@ -2,6 +2,7 @@
 
 use super::results::{Bookkeeping, Cell, Driver, NOTICE, Report, same_case};
 use crate::bench::case::Setting;
+use crate::bench::fences;
 use crate::bench::path::Path;
 use std::fmt::{self, Formatter};
 
@@ -136,6 +137,19 @@ fn table(f: &mut Formatter<'_>, cells: &[Cell], view: View) -> fmt::Result {
     columns(f, &table.columns)
 }
 
+/// Every path side by side, with no ratios: many counts are 0.
+fn fence_table(f: &mut Formatter<'_>, cells: &[Cell]) -> fmt::Result {
+    let mut table = Table::new(cells, |_| true);
+    for &path in Path::ALL {
+        table.add(title(path), &|row| {
+            let cell = row.iter().find(|cell| cell.path == path)?;
+            Some(format!("{:.2}", cell.fences?))
+        });
+    }
+    writeln!(f, "\nFences per request: {}\n", fences::MEANING)?;
+    columns(f, &table.columns)
+}
+
 fn time(cell: &Cell) -> Option<String> {
     let Some(spread) = cell.spread else {
         return Some(format!("{:.2}", cell.ns));
@@ -182,6 +196,7 @@ impl Report {
                 writeln!(f, "\nInstructions of {PARTS}\n")?;
                 table(f, &self.parts, COUNTS)?;
             }
+            fence_table(f, &self.cases)?;
         }
         if let Some(first) = self.bookkeeping.first() {
             writeln!(
@@ -215,6 +230,12 @@ impl Report {
                 "qpsN: N QPs on one CQ take a lone WRITE each in turn, and are not brought back into cache."
             )?;
         }
+        if any(|cell| cell.path == Path::Ringbell) {
+            writeln!(
+                f,
+                "ringbell: each doorbell stays on one thread, as in a ThreadDomain."
+            )?;
+        }
         if any(|cell| cell.path.is_libmlx5()) {
             writeln!(
                 f,
@@ -232,8 +253,8 @@ impl Report {
         if any(|cell| cell.path == Path::Ucx) {
             writeln!(
                 f,
-                "ucx: rc_mlx5 through UCT. It rings for each request, gives inline WRITEs no id, \
-                 and in each poll\nreads two CQs and takes one completion."
+                "ucx: rc_mlx5 through UCT, in single-thread mode. It rings for each request, gives \
+                 inline WRITEs no id,\nand in each poll reads two CQs and takes one completion."
             )?;
         }
         Ok(())
