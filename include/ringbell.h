@@ -82,6 +82,10 @@ struct ibv_srq;
 // each queue reserves its whole depth when it is attached.
 #define RINGBELL_CQ_UNCHECKED 1
 
+// A flag of a completion queue: the NIC may compress its entries, in the basic layout. Those of one
+// run have the timestamp of its first. Frame queues and the freestanding library refuse it.
+#define RINGBELL_CQ_COMPRESSED 8
+
 // Reliable connection: every operation. The transports have the values of `ibv_qp_type`.
 #define RINGBELL_RC 2
 
@@ -675,7 +679,7 @@ typedef struct ringbell_completion_ring {
   uint32_t entry_bytes;
   // The index of the next entry that the NIC will write: 0 on a new queue.
   uint32_t first_index;
-  // `RINGBELL_CQ_UNCHECKED`, or 0.
+  // `RINGBELL_CQ_UNCHECKED` and `RINGBELL_CQ_COMPRESSED`.
   uint32_t flags;
   // Its UAR page (`cq_uar`), or null if it is never armed. Arming also writes the word after
   // `record`.
@@ -2249,7 +2253,8 @@ RINGBELL_API
 const struct ringbell_region_table *ringbell_device_table(const struct ringbell_device *device);
 
 // Creates a completion queue that holds at least `capacity` completions. Each QP reserves its send
-// and receive depths in it. The flags are `RINGBELL_CQ_EVENTS` and `RINGBELL_CQ_TIMESTAMPS`.
+// and receive depths in it. The flags are `RINGBELL_CQ_EVENTS`, and either `RINGBELL_CQ_TIMESTAMPS`
+// or `RINGBELL_CQ_COMPRESSED`.
 RINGBELL_API
 enum ringbell_result ringbell_cq_create(const struct ringbell_device *device,
                                         uint32_t capacity,
@@ -2257,7 +2262,8 @@ enum ringbell_result ringbell_cq_create(const struct ringbell_device *device,
                                         struct ringbell_cq **cq);
 
 // Takes over polling a new completion queue that was made elsewhere, and must outlive the result
-// and its QPs. `flags` is `RINGBELL_CQ_UNCHECKED` or 0.
+// and its QPs. The flags are `RINGBELL_CQ_UNCHECKED`, and `RINGBELL_CQ_COMPRESSED` if it was
+// created with compression.
 //
 // Every QP that completes on it must be adopted too. Adopting cannot be undone: even if it fails,
 // libmlx5 stops removing a QP's entries when that is reset or destroyed.

@@ -42,7 +42,7 @@
 //! | `mlx5` | Every byte layout, under rdma-core's names |
 //! | `region` | Keys, rights and checked ranges: [`Region`], [`Slice`], [`RemoteRegion`] |
 //! | `queue` | The rings: [`SendQueue`], [`ReceiveQueue`], [`SharedReceiveQueue`], [`CompletionQueue`] |
-//! | `ext` | Arming, draining, resets, [`Window`]s and [`InlineGather`]; with their features DC, XRC and Ethernet |
+//! | `ext` | Arming, draining, resets, compressed CQEs, [`Window`]s and [`InlineGather`]; with their features DC, XRC and Ethernet |
 //! | `bulk` | Many requests in one call, by vector code: [`Batch::write_bulk`], [`Pages`], [`ring_all`] |
 //! | `untyped` | A send queue that stays open between calls, for C and the verbs calls |
 //! | `verbs`, `cuda` | Features: safe owners of devices, queues and memory, made through rdma-core |

@@ -9,12 +9,16 @@ use super::region::ringbell_region_table;
 use super::result::ringbell_result::{self, *};
 use super::storage;
 use crate::ext::arm::Wake;
+use crate::ext::compression;
 use crate::queue::cq::queue::CompletionQueue;
 use crate::queue::cq::ring::{Capacity, CompletionRing};
 
 /// A flag of a completion queue: the caller keeps it from overrunning, as with verbs. Without it,
 /// each queue reserves its whole depth when it is attached.
 pub const RINGBELL_CQ_UNCHECKED: u32 = 1;
+/// A flag of a completion queue: the NIC may compress its entries, in the basic layout. Those of one
+/// run have the timestamp of its first. Frame queues and the freestanding library refuse it.
+pub const RINGBELL_CQ_COMPRESSED: u32 = 8;
 
 /// A completion queue. Every QP that completes on it must be attached to it.
 pub struct ringbell_cq {
@@ -65,7 +69,7 @@ pub struct ringbell_completion_ring {
     pub entry_bytes: u32,
     /// The index of the next entry that the NIC will write: 0 on a new queue.
     pub first_index: u32,
-    /// `RINGBELL_CQ_UNCHECKED`, or 0.
+    /// `RINGBELL_CQ_UNCHECKED` and `RINGBELL_CQ_COMPRESSED`.
     pub flags: u32,
     /// Its UAR page (`cq_uar`), or null if it is never armed. Arming also writes the word after
     /// `record`.
@@ -84,12 +88,14 @@ unsafe impl Growable for ringbell_completion_ring {
 impl ringbell_completion_ring {
     pub(super) fn get(&self) -> Result<CompletionRing, ringbell_result> {
         let _ = known_flags(self.reserved, 0)?;
+        let (capacity, compressed) = ring_flags(self.flags)?;
         Ok(CompletionRing {
             buffer: self.buffer.cast(),
             entries: self.entries,
             entry_bytes: self.entry_bytes,
             record: self.record,
-            capacity: capacity(self.flags)?,
+            capacity,
+            compressed,
             first_index: self.first_index,
             uar: self.uar.cast(),
             cq_number: self.cq_number,
@@ -98,10 +104,17 @@ impl ringbell_completion_ring {
     }
 }
 
-pub(super) fn capacity(flags: u32) -> Result<Capacity, ringbell_result> {
-    match flags {
-        0 => Ok(Capacity::Reserved),
-        RINGBELL_CQ_UNCHECKED => Ok(Capacity::Unchecked),
+/// Who keeps a ring from overrunning, and whether it is compressed.
+pub(super) fn ring_flags(flags: u32) -> Result<(Capacity, bool), ringbell_result> {
+    let compressed = compression::IS_BUILT && flags & RINGBELL_CQ_COMPRESSED != 0;
+    match flags
+        - if compressed {
+            RINGBELL_CQ_COMPRESSED
+        } else {
+            0
+        } {
+        0 => Ok((Capacity::Reserved, compressed)),
+        RINGBELL_CQ_UNCHECKED => Ok((Capacity::Unchecked, compressed)),
         _ => Err(RINGBELL_BAD_ARGUMENT),
     }
 }

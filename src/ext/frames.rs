@@ -7,7 +7,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use crate::arch::{self, Segment};
 use crate::error::{AttachError, PostError, aligned, ensure_geometry};
-use crate::mlx5::cqe::{Cqe, Format, opcode};
+use crate::mlx5::cqe::{Cqe, Format, Mini, opcode};
 use crate::mlx5::ethernet::{L3_AND_L4_OK, decode_striding};
 use crate::mlx5::operation::Operation;
 use crate::mlx5::producer_record;
@@ -68,7 +68,8 @@ impl Frame {
         self.offset as usize..self.offset as usize + self.len as usize
     }
 
-    /// When it arrived, for [`Clock::nanoseconds`](crate::Clock::nanoseconds).
+    /// When it arrived, for [`Clock::nanoseconds`](crate::Clock::nanoseconds). On a
+    /// [compressed](CompletionRing::compressed) ring it may be an earlier frame's time.
     #[inline(always)]
     pub fn timestamp(&self) -> u64 {
         self.timestamp
@@ -195,6 +196,10 @@ impl<'a> FrameQueue<'a> {
         while self.entries.ready(self.index).is_some() {
             // SAFETY: the entry is ready, and is copied before it is handed back.
             let fields = *unsafe { self.entries.at(self.index).fields() };
+            // SAFETY: the entry is ready.
+            if fields.tail.format() == Format::Compressed && unsafe { self.expand() } {
+                continue;
+            }
             self.index = self.index.wrapping_add(1);
             self.entries.hand_back(self.index);
             match self.take(&fields)? {
@@ -204,6 +209,33 @@ impl<'a> FrameQueue<'a> {
             }
         }
         Ok(None)
+    }
+
+    /// Rewrites the next entry's run as plain entries, and says whether it could.
+    ///
+    /// # Safety
+    /// The next entry was seen ready.
+    #[cold]
+    #[inline(never)]
+    unsafe fn expand(&mut self) -> bool {
+        // SAFETY: the entry is ready.
+        let Some(title) = (unsafe { self.entries.title(self.index, self.entries.len) }) else {
+            return false;
+        };
+        let (strides, mut place) = (self.ring.strides, u32::from(title.tail.wqe_counter()));
+        let tail_of = |mini: Mini| {
+            let tail = title.tail.expanded(place as u16);
+            // Only some kinds of mini name their stride, so it is counted.
+            place = match decode_striding(u32::from_be_bytes(mini.byte_cnt)) {
+                _ if strides == 1 => place + 1,
+                (_, taken, false) if place + taken < strides => place + taken,
+                _ => 0,
+            };
+            tail
+        };
+        // SAFETY: the title is that entry's, and the queue is borrowed exclusively.
+        unsafe { self.entries.expand(self.index, &title, tail_of) };
+        true
     }
 
     #[inline(always)]

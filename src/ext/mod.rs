@@ -4,6 +4,7 @@
 
 pub(crate) mod arm;
 pub(crate) mod bind;
+pub(crate) mod compression;
 #[cfg(feature = "dc")]
 pub(crate) mod dc;
 mod drain;

@@ -29,7 +29,7 @@ pub(crate) enum Format {
     Payload32,
     /// In the first half of a 128-byte CQE (`MLX5_INLINE_SCATTER_64`).
     Payload64,
-    /// This is no single CQE.
+    /// This is the title of a run of CQEs. Its `byte_cnt` counts their [`Mini`]s.
     Compressed,
 }
 
@@ -88,6 +88,16 @@ const _: () = {
     assert!(offset_of!(Cqe, byte_cnt) == 44 && offset_of!(Cqe, timestamp) == 48);
     assert!(offset_of!(Cqe, srqn_uidx) == 32 && offset_of!(Cqe, tail) == 56);
 };
+
+/// `mlx5_mini_cqe8` in DPDK and UCX: what a compressed CQE does not share with its title.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Mini {
+    /// A requester's. A responder has a hash or a checksum here.
+    pub wqe_counter: [u8; 2],
+    _unused_2: [u8; 2],
+    pub byte_cnt: [u8; 4],
+}
 
 /// The sender of a datagram.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -207,6 +217,11 @@ impl Tail {
 
     pub const fn with_wqe_opcode(self, opcode: u8) -> Self {
         Self(self.0 & !0xff | opcode as u64)
+    }
+
+    /// A title's, as that of the plain entry with this counter.
+    pub const fn expanded(self, wqe_counter: u16) -> Self {
+        Self(self.0 & !(3 << 58 | 0xffff << 32) | (wqe_counter.to_be() as u64) << 32)
     }
 }
 

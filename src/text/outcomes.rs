@@ -158,7 +158,10 @@ impl Defect {
             }
             Defect::UnknownOpcode => "its opcode is unknown",
             Defect::PayloadTooLong => "it claims more payload than it can hold",
-            Defect::Compressed => "it is compressed: create the CQ without compression",
+            Defect::Compressed => {
+                "it is compressed, and either its CQ was not attached as a compressed one or its \
+                 count or opcode is impossible"
+            }
             Defect::Resize => "it marks a resize, which an attached CQ does not allow",
             Defect::TagMatching => "it belongs to tag matching, which is not supported",
             Defect::Signature => "it reports a signature error, and signatures are not supported",

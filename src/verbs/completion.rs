@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use super::channel::Channel;
-use super::error::in_range;
+use super::error::{ensure_match, in_range};
 use super::exposed;
 use super::handle::{Handle, Lines};
 use super::roster::Roster;
@@ -37,8 +37,22 @@ pub struct CompletionOptions {
     pub events: bool,
     /// Timestamps, in real time if the device offers that: see [`CompletionQueue::clock`].
     pub timestamps: bool,
+    /// Let the NIC compress runs of like completions, which spares PCIe and costs CPU time. They
+    /// have no timestamps of their own, so it is refused together with `timestamps`.
+    pub compression: bool,
     #[doc(hidden)]
     pub _more: crate::non_exhaustive::NonExhaustive,
+}
+
+/// `MLX5DV_CQE_RES_FORMAT_HASH` and `MLX5DV_CQE_RES_FORMAT_CSUM`.
+const MINI_FORMATS: [u8; 2] = [1, 2];
+
+/// A kind of mini that the device has. Any serves, since only its byte count is read.
+fn mini_format(device: &Device) -> Result<u8, Error> {
+    let offered = (device.mlx5_attributes(sys::MLX5DV_CONTEXT_MASK_CQE_COMPRESION)?).cqe_comp_caps;
+    (MINI_FORMATS.into_iter())
+        .find(|&format| offered.max_num != 0 && offered.supported_format & u32::from(format) != 0)
+        .ok_or(Error::Unsupported("CQE compression"))
 }
 
 pub(super) fn create_cq(
@@ -46,6 +60,7 @@ pub(super) fn create_cq(
     capacity: u32,
     channel: Option<&Channel>,
     timestamps: Option<Timestamps>,
+    compression: bool,
 ) -> Result<Handle<sys::ibv_cq>, Error> {
     let (api, most) = (device.0.api, device.0.limits.max_cqe as u64);
     in_range("a completion queue's capacity", capacity, 1, most)?;
@@ -55,13 +70,24 @@ pub(super) fn create_cq(
         wc_flags: timestamps.map_or(0, Timestamps::completion_flags),
         ..Default::default()
     };
+    let mut mlx5 = sys::mlx5dv_cq_init_attr::default();
+    if compression {
+        mlx5.comp_mask = sys::MLX5DV_CQ_INIT_ATTR_MASK_COMPRESSED_CQE.into();
+        mlx5.cqe_comp_res_format = mini_format(device)?;
+    }
     // SAFETY: the context is open, an extended CQ starts with a classic one, and it is ours alone.
     let handle = unsafe {
-        let cq = api.mlx5dv_create_cq(device.0.handle.raw(), &mut request, core::ptr::null_mut());
+        let cq = api.mlx5dv_create_cq(device.0.handle.raw(), &mut request, &mut mlx5);
         Handle::own(cq.cast(), api.ibv_destroy_cq)
     };
     let limit = "the device has reached its `max_cq`, or memory is short: share completion queues";
-    handle.ok_or_else(|| Error::last_pinning("ibv_create_cq", limit))
+    handle.ok_or_else(|| match Error::last_pinning("ibv_create_cq", limit) {
+        // Linux asks a further capability of these (`create_cq_user`).
+        error if compression && error.errno() == Some(libc::EOPNOTSUPP) => {
+            Error::Unsupported("compression of 128-byte CQEs: unset MLX5_CQE_SIZE")
+        }
+        error => error,
+    })
 }
 
 /// This also stops libmlx5 from removing a QP's entries when that is reset or destroyed.
@@ -107,20 +133,27 @@ impl Device {
         self.completion_queue_with(capacity, &CompletionOptions::default())
     }
 
-    /// As [`completion_queue`](Self::completion_queue), with events or timestamps.
+    /// As [`completion_queue`](Self::completion_queue), with events, timestamps or compression.
     pub fn completion_queue_with(
         &self,
         capacity: u32,
         options: &CompletionOptions,
     ) -> Result<CompletionQueue, Error> {
+        let compression = options.compression;
+        ensure_match(
+            !(compression && options.timestamps),
+            "compressed completions have no timestamps: ask for compression or for timestamps",
+        )?;
         let channel = options.events.then(|| Channel::open(self)).transpose()?;
         let timestamps = options
             .timestamps
             .then(|| Timestamps::of(self))
             .transpose()?;
-        let handle = create_cq(self, capacity, channel.as_ref(), timestamps)?;
+        let handle = create_cq(self, capacity, channel.as_ref(), timestamps, compression)?;
         // SAFETY: the queue is new and ours alone.
-        let mut queue = unsafe { CompletionQueue::new(self, handle, channel, Capacity::Reserved) }?;
+        let mut queue = unsafe {
+            CompletionQueue::new(self, handle, channel, Capacity::Reserved, compression)
+        }?;
         queue.timestamps = timestamps;
         Ok(queue)
     }
@@ -138,11 +171,38 @@ impl Device {
         cq: *mut sys::ibv_cq,
         capacity: Capacity,
     ) -> Result<CompletionQueue, Error> {
+        // SAFETY: the caller promises the same.
+        unsafe { self.adopt_cq(cq, capacity, false) }
+    }
+
+    /// As [`adopt_completion_queue`](Self::adopt_completion_queue), for a queue that was created
+    /// with `MLX5DV_CQ_INIT_ATTR_MASK_COMPRESSED_CQE`, which no query reveals.
+    ///
+    /// # Safety
+    /// As for [`adopt_completion_queue`](Self::adopt_completion_queue).
+    pub unsafe fn adopt_compressed_completion_queue(
+        &self,
+        cq: *mut sys::ibv_cq,
+        capacity: Capacity,
+    ) -> Result<CompletionQueue, Error> {
+        mini_format(self)?;
+        // SAFETY: the caller promises the same.
+        unsafe { self.adopt_cq(cq, capacity, true) }
+    }
+
+    /// # Safety
+    /// As for [`adopt_completion_queue`](Self::adopt_completion_queue).
+    unsafe fn adopt_cq(
+        &self,
+        cq: *mut sys::ibv_cq,
+        capacity: Capacity,
+        compressed: bool,
+    ) -> Result<CompletionQueue, Error> {
         let handle = Handle::foreign(cq)?;
         // SAFETY: the queue is live and new, outlives the result, and is used by nothing else.
         unsafe {
             self.require_own((*cq).context)?;
-            CompletionQueue::new(self, handle, None, capacity)
+            CompletionQueue::new(self, handle, None, capacity, compressed)
         }
     }
 }
@@ -155,9 +215,11 @@ impl CompletionQueue {
         handle: Handle<sys::ibv_cq>,
         channel: Option<Channel>,
         capacity: Capacity,
+        compressed: bool,
     ) -> Result<Self, Error> {
         // SAFETY: the caller gives a live queue of this device, which is libmlx5's.
-        let ring = unsafe { ring_of(handle.raw(), capacity) }?;
+        let mut ring = unsafe { ring_of(handle.raw(), capacity) }?;
+        ring.compressed = compressed;
         let room = 8;
         let storage = Lines::new(CompletionRing::lines(room));
         let roster = Arc::<Roster>::default();

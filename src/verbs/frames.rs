@@ -32,6 +32,9 @@ pub struct FrameOptions {
     /// Take the frames for this address, which the kernel then does not get. The default is a copy
     /// of every frame that the port sends or receives.
     pub destination: Option<[u8; 6]>,
+    /// Let the NIC compress runs of completions, which spares PCIe and costs CPU time. Frames then
+    /// have no timestamps of their own, so [`FrameQueue::clock`] is refused.
+    pub compression: bool,
     #[doc(hidden)]
     pub _more: crate::non_exhaustive::NonExhaustive,
 }
@@ -43,6 +46,7 @@ impl Default for FrameOptions {
             strides: 1,
             stride_bytes: 2048,
             destination: None,
+            compression: false,
             _more: crate::non_exhaustive::NonExhaustive,
         }
     }
@@ -58,7 +62,7 @@ impl FrameOptions {
 /// Receives raw Ethernet frames: see [`ringbell::FrameQueue`](crate::FrameQueue).
 pub struct FrameQueue {
     pub(super) core: crate::ext::frames::FrameQueue<'static>,
-    timestamps: Timestamps,
+    timestamps: Option<Timestamps>,
     // Fields drop in order: each before what it depends on.
     _flow: Handle<sys::ibv_flow>,
     _qp: Handle<sys::ibv_qp>,
@@ -130,9 +134,10 @@ impl Device {
             options.buffers.is_power_of_two(),
             "the number of buffers must be a power of two",
         )?;
-        let (mut mlx5, timestamps) = (self.striding(options)?, Timestamps::of(self)?);
+        let (mut mlx5, compression) = (self.striding(options)?, options.compression);
+        let timestamps = (!compression).then(|| Timestamps::of(self)).transpose()?;
         let frames = options.buffers.saturating_mul(options.strides);
-        let cq = create_cq(self, frames, None, Some(timestamps))?;
+        let cq = create_cq(self, frames, None, timestamps, compression)?;
         let mut request = sys::ibv_wq_init_attr {
             wq_type: sys::IBV_WQT_RQ,
             max_wr: options.buffers,
@@ -175,7 +180,8 @@ impl Device {
                 ..Default::default()
             };
             let storage = Lines::new(FrameRing::lines(ring.entries));
-            let completions = ring_of(cq.raw(), Capacity::Reserved)?;
+            let mut completions = ring_of(cq.raw(), Capacity::Reserved)?;
+            completions.compressed = compression;
             let core = crate::ext::frames::FrameQueue::attach(
                 &ring,
                 &completions,
@@ -283,7 +289,8 @@ impl FrameQueue {
 
     /// As [`CompletionQueue::clock`](super::CompletionQueue::clock).
     pub fn clock(&self) -> Result<Clock, Error> {
-        self.timestamps.clock(&self.device)
+        let missing = "compressed frames have no timestamps: create the queue without compression";
+        (self.timestamps.ok_or(Error::Mismatch(missing))?).clock(&self.device)
     }
 }
 

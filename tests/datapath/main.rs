@@ -7,6 +7,7 @@ mod attach;
 mod bulk;
 mod clock;
 mod completions;
+mod compression;
 mod credits;
 mod encoding;
 #[cfg(feature = "ethernet")]

@@ -23,6 +23,7 @@ pub struct Shape {
     pub receive_stride: u32,
     pub cq_entries: u32,
     pub cqe_bytes: u32,
+    pub compressed: bool,
     pub capacity: Capacity,
     /// QPs that the completion queue's storage holds.
     pub qps: usize,
@@ -46,6 +47,7 @@ impl Shape {
         receive_stride: 64,
         cq_entries: 1024,
         cqe_bytes: 64,
+        compressed: false,
         capacity: Capacity::Reserved,
         qps: 8,
         first_index: 0,
@@ -161,6 +163,7 @@ impl Rig {
             entries: shape.cq_entries,
             entry_size: shape.cqe_bytes,
             first_index: shape.first_index,
+            compressed: shape.compressed,
             ..CqConfig::default()
         };
         let raw = self.sim.create_cq(config).unwrap();
@@ -172,6 +175,7 @@ impl Rig {
             capacity: shape.capacity,
             uar: pointer(raw.uar),
             cq_number: raw.cqn,
+            compressed: shape.compressed,
             first_index: shape.first_index,
             ..Default::default()
         };

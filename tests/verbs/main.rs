@@ -4,6 +4,7 @@ mod adoption;
 mod async_events;
 mod atomics;
 mod closing;
+mod compression;
 #[cfg(feature = "ethernet")]
 mod ethernet;
 mod events;
@@ -20,7 +21,7 @@ mod windows;
 
 use ringbell::verbs::{CompletionQueue, Device, DeviceOptions, QueuePair, Region};
 use ringbell::{Connected, Doorbell, Outcome};
-use ringbell_sim::Profile;
+use ringbell_sim::Config;
 
 ringbell_sim::libc_hooks!();
 
@@ -31,8 +32,8 @@ struct Rig {
 }
 
 impl Rig {
-    fn new(profile: Profile) -> Self {
-        let nic = ringbell_sim::verbs::Device::attach(profile).unwrap();
+    fn new(config: impl Into<Config>) -> Self {
+        let nic = ringbell_sim::verbs::Device::attach(config).unwrap();
         let device =
             Device::open_with(&named(nic.name())).unwrap_or_else(|error| panic!("{error}"));
         Self { device, nic }

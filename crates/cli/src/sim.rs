@@ -4,7 +4,7 @@ use crate::supervise;
 
 use clap::ValueEnum;
 use ringbell_sim::verbs::{Launcher, Settings};
-use ringbell_sim::{AtomicReply, Config, Fault, LinkLayer, Log, Profile};
+use ringbell_sim::{AtomicReply, Compression, Config, Fault, LinkLayer, Log, Profile};
 use std::ffi::OsString;
 use std::process::{Command, ExitCode};
 
@@ -75,6 +75,10 @@ enum Trait {
     UnequalLimits,
     /// Free-running completion timestamps only
     NoRealTime,
+    /// No CQE compression
+    NoCompression,
+    /// Compressed CQEs on every CQ, asked for or not; libmlx5 cannot poll them
+    AlwaysCompress,
     /// No DC transport
     NoDc,
     /// No XRC transport
@@ -94,7 +98,16 @@ impl Args {
             !(has(Trait::Infiniband) && has(Trait::Roce)),
             "a profile is infiniband or roce, not both"
         );
+        let compression = match (has(Trait::NoCompression), has(Trait::AlwaysCompress)) {
+            (false, false) => Compression::OnRequest,
+            (true, false) => Compression::Never,
+            (false, true) => Compression::Always,
+            (true, true) => {
+                anyhow::bail!("a profile is no-compression or always-compress, not both")
+            }
+        };
         let profile = Profile {
+            compression,
             link_layer: if has(Trait::Roce) {
                 LinkLayer::Roce
             } else {

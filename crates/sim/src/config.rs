@@ -98,6 +98,8 @@ pub struct Profile {
     /// Whether each device after the first has an MTU of 1024 and takes 4 READs at once, and DC on
     /// every device takes half as many as RC.
     pub unequal_limits: bool,
+    /// Which CQs get compressed entries.
+    pub compression: Compression,
 }
 
 impl Profile {
@@ -115,6 +117,7 @@ impl Profile {
         devices: 1,
         partitions: false,
         unequal_limits: false,
+        compression: Compression::OnRequest,
     };
     /// The same device on Ethernet.
     pub const ROCE: Self = Self {
@@ -192,6 +195,17 @@ pub enum AtomicReply {
     BigEndian,
     /// `atomic_req_8B_endianness_mode` 1.
     HostOrder,
+}
+
+/// Which CQs get runs of entries compressed, in the basic layout.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Compression {
+    /// None: the device lacks it.
+    Never,
+    /// Those that ask for it.
+    OnRequest,
+    /// All, as on no real device. This tests a driver that can decode it and cannot ask for it.
+    Always,
 }
 
 /// How the sim learns of new work.

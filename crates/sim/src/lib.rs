@@ -35,7 +35,7 @@ pub mod verbs;
 mod violation;
 mod wire;
 
-pub use config::{AtomicReply, Config, Doorbells, LinkLayer, Log, Profile};
+pub use config::{AtomicReply, Compression, Config, Doorbells, LinkLayer, Log, Profile};
 pub use direct::{
     Cq, CqConfig, Memory, Mr, Platform, Qp, QpConfig, Register, Ring, Srq, SrqConfig,
 };

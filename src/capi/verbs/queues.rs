@@ -8,7 +8,7 @@ use std::os::fd::AsRawFd;
 use super::device::ringbell_device;
 use super::{chosen, free, leak};
 use crate::capi::boundary::{Refusal, known_flags, non_null, set_up};
-use crate::capi::cq::{capacity, ringbell_cq};
+use crate::capi::cq::{RINGBELL_CQ_COMPRESSED, ring_flags, ringbell_cq};
 use crate::capi::poll::{reporter, ringbell_report_fn};
 use crate::capi::result::ringbell_result::{self, *};
 use crate::capi::rq::{Maker, Queue, RINGBELL_SRQ_SEVERAL_CQS, ringbell_rq};
@@ -65,7 +65,8 @@ impl ringbell_rq {
 }
 
 /// Creates a completion queue that holds at least `capacity` completions. Each QP reserves its send
-/// and receive depths in it. The flags are `RINGBELL_CQ_EVENTS` and `RINGBELL_CQ_TIMESTAMPS`.
+/// and receive depths in it. The flags are `RINGBELL_CQ_EVENTS`, and either `RINGBELL_CQ_TIMESTAMPS`
+/// or `RINGBELL_CQ_COMPRESSED`.
 #[unsafe(no_mangle)]
 pub extern "C" fn ringbell_cq_create(
     device: Option<&ringbell_device>,
@@ -75,13 +76,15 @@ pub extern "C" fn ringbell_cq_create(
 ) -> ringbell_result {
     set_up(|| {
         let (device, cq) = (&non_null(device)?.0, non_null(cq)?);
-        let has = known_flags(flags, RINGBELL_CQ_EVENTS | RINGBELL_CQ_TIMESTAMPS)?;
+        let known = RINGBELL_CQ_EVENTS | RINGBELL_CQ_TIMESTAMPS | RINGBELL_CQ_COMPRESSED;
+        let has = known_flags(flags, known)?;
         let (events, timestamps) = (has(RINGBELL_CQ_EVENTS), has(RINGBELL_CQ_TIMESTAMPS));
         let queue = device.completion_queue_with(
             capacity,
             &CompletionOptions {
                 events,
                 timestamps,
+                compression: has(RINGBELL_CQ_COMPRESSED),
                 ..Default::default()
             },
         );
@@ -91,7 +94,8 @@ pub extern "C" fn ringbell_cq_create(
 }
 
 /// Takes over polling a new completion queue that was made elsewhere, and must outlive the result
-/// and its QPs. `flags` is `RINGBELL_CQ_UNCHECKED` or 0.
+/// and its QPs. The flags are `RINGBELL_CQ_UNCHECKED`, and `RINGBELL_CQ_COMPRESSED` if it was
+/// created with compression.
 ///
 /// Every QP that completes on it must be adopted too. Adopting cannot be undone: even if it fails,
 /// libmlx5 stops removing a QP's entries when that is reset or destroyed.
@@ -109,7 +113,12 @@ pub unsafe extern "C" fn ringbell_cq_adopt(
         let (device, cq) = (&non_null(device)?.0, non_null(cq)?);
         let theirs = non_null(theirs)?.as_ptr();
         // SAFETY: the queue is live and new, outlives the result, and is used by nothing else.
-        let queue = unsafe { device.adopt_completion_queue(theirs, capacity(flags)?) }?;
+        let queue = unsafe {
+            match ring_flags(flags)? {
+                (capacity, false) => device.adopt_completion_queue(theirs, capacity),
+                (capacity, true) => device.adopt_compressed_completion_queue(theirs, capacity),
+            }
+        }?;
         cq.write(ringbell_cq::owning(queue));
         Ok(())
     })

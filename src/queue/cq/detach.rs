@@ -145,7 +145,7 @@ impl<'a> CompletionQueue<'a> {
         let mut settled = 0;
         while seen < self.reader.ring.len
             && let index = first.wrapping_add(seen)
-            && let Some(tail) = self.reader.ring.ready(index)
+            && let Some(tail) = self.ready_and_expanded(index)
         {
             seen += 1;
             // SAFETY: the entry is ready.

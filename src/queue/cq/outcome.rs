@@ -138,7 +138,7 @@ pub enum Defect {
     UnknownOpcode,
     /// It claims to hold more payload than it has room for.
     PayloadTooLong,
-    /// It is compressed.
+    /// It is compressed, on a ring attached without compression or in a way that cannot be right.
     Compressed,
     /// It marks a resize.
     Resize,

@@ -45,6 +45,9 @@ pub struct CompletionRing {
     pub uar: *mut u8,
     /// Its number (`cqn`). Only arming needs it.
     pub cq_number: u32,
+    /// It was created with CQE compression, in the basic layout. The completions of one compressed
+    /// run all have the timestamp of its first.
+    pub compressed: bool,
     #[doc(hidden)]
     pub _more: crate::non_exhaustive::NonExhaustive,
 }
@@ -58,7 +61,7 @@ impl CompletionRing {
 
 /// The fields of one entry of a live ring.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct EntryRef(*mut Cqe);
+pub(crate) struct EntryRef(pub *mut Cqe);
 
 impl EntryRef {
     /// An entry outside the ring that looks ready on the lap whose owner bit is `owner`.
@@ -120,6 +123,7 @@ pub(crate) struct Entries {
     /// Null if the queue cannot be armed.
     pub uar: *mut u8,
     pub cq_number: u32,
+    pub compressed: bool,
 }
 
 impl Entries {
@@ -190,6 +194,7 @@ impl Entries {
             record: ring.record,
             uar: ring.uar,
             cq_number: ring.cq_number,
+            compressed: ring.compressed,
         })
     }
 

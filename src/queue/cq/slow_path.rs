@@ -100,7 +100,7 @@ impl CompletionQueue<'_> {
             self.reader.set_diverted(outcome.is_some());
             return true;
         }
-        let Some(tail) = self.reader.ring.ready(self.reader.index) else {
+        let Some(tail) = self.ready_and_expanded(self.reader.index) else {
             return false;
         };
         // SAFETY: the entry is ready.
@@ -130,7 +130,7 @@ impl CompletionQueue<'_> {
     }
 
     #[inline]
-    fn receiver_of(&self, entry: &Cqe) -> Option<Ledger> {
+    pub(crate) fn receiver_of(&self, entry: &Cqe) -> Option<Ledger> {
         (self.receivers.find(entry.tail.qp_number())).or_else(|| {
             self.receivers
                 .find_key(key_of_user_index(entry.user_index()))

@@ -1,6 +1,6 @@
 //! Unmodified programs run to completion, also under `ringbell run`, and the sim finds no fault with them.
 
-use crate::rig::{Network, Running, pairs, sim};
+use crate::rig::{Network, Outcome, Running, pairs, sim};
 
 #[test]
 fn devinfo_describes_each_profile() {
@@ -244,4 +244,49 @@ fn ucx_rc_mlx5() {
 #[test]
 fn ucx_ud_mlx5() {
     ucx("ud_mlx5");
+}
+
+/// UCX 1.13 decodes the basic layout unasked, and so pins the sim's encoder. Later ones read only
+/// the enhanced layout, so this runs the system's even under `RDMA_PREFIX`.
+#[test]
+fn ucx_decodes_compressed_completions() {
+    let ucx = |peer: Option<&str>| {
+        let mut command = sim("--profile always-compress --trace");
+        command
+            .env("PATH", std::env::var_os("PATH").unwrap())
+            .env_remove("LD_LIBRARY_PATH");
+        // Short rings, for many laps. Each message is signalled, and too long to go inside a CQE.
+        command.envs([("UCX_RC_TX_CQ_LEN", "256"), ("UCX_RC_RX_QUEUE_LEN", "256")]);
+        let line =
+            "ucx_perftest -d mlx5_0:1 -x rc_mlx5 -t am_bw -D zcopy -s 256 -O 64 -w 8 -n 2000";
+        command.args(line.split(' ')).args(peer);
+        command
+    };
+    let longest_run = |side: &Outcome, what: &str| {
+        let text = &side.text;
+        assert!(
+            !text.contains("failed") && !text.contains("]: rule "),
+            "{text}"
+        );
+        let length = |line: &str| {
+            line.split_once(" compresses ")?
+                .1
+                .strip_suffix(what)?
+                .parse()
+                .ok()
+        };
+        text.lines().filter_map(length).max().unwrap_or(0_u32)
+    };
+    let network = Network::new();
+    let alone = network.start(ucx(Some("-l"))).finish().succeeded();
+    // A run above 16 has a third array of minis.
+    assert!(longest_run(&alone, " requests") > 16 && longest_run(&alone, " receives") > 16);
+
+    let server = network.serve(ucx(None));
+    let client = network.start(ucx(Some("127.0.0.1"))).finish().succeeded();
+    let server = server.finish().succeeded();
+    assert!(longest_run(&client, " requests") > 1 && longest_run(&server, " receives") > 1);
+    for side in [alone, client] {
+        assert_eq!(side.rows(8).last().map(|row| row[0]), Some(2000.0));
+    }
 }

@@ -43,6 +43,8 @@ pub struct CqConfig {
     pub ignore_overrun: bool,
     /// Stamp entries with seconds and nanoseconds instead of cycles.
     pub real_time_timestamps: bool,
+    /// Compress runs of like entries.
+    pub compressed: bool,
 }
 
 impl Default for CqConfig {
@@ -53,6 +55,7 @@ impl Default for CqConfig {
             first_index: 0,
             ignore_overrun: false,
             real_time_timestamps: false,
+            compressed: false,
         }
     }
 }
@@ -236,6 +239,7 @@ impl Sim {
             arming,
             ignore_overrun,
             real_time,
+            compressed: config.compressed,
         })?;
         engine
             .tracer

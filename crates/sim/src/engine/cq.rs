@@ -1,9 +1,10 @@
-//! Completion queues: writing entries, overrun and arming.
+//! Completion queues: writing entries, compression, overrun and arming.
 
 use super::{Dma, Event, Report};
 use crate::Rule;
 use crate::error::{Result, require};
-use crate::wire::{MASK_24, cqe};
+use crate::wire::MASK_24;
+use crate::wire::cqe::{self, Cqe};
 
 /// How the device learns that a CQ is armed.
 #[derive(Clone, Copy, Debug)]
@@ -26,6 +27,16 @@ pub(crate) struct CqSetup {
     pub arming: Arming,
     pub ignore_overrun: bool,
     pub real_time: bool,
+    pub compressed: bool,
+}
+
+/// Like entries that have not been written yet.
+struct Run {
+    first: Vec<u8>,
+    last: Cqe<'static>,
+    minis: Vec<[u8; 8]>,
+    /// It ends at this length, however many more would fit.
+    limit: u32,
 }
 
 const SOLICITED_ONLY: u32 = 1 << 24;
@@ -48,6 +59,8 @@ pub(crate) struct Cq {
     /// The record as a resize found it. The driver skips the marker, and may publish that later.
     stale_record: Option<u32>,
     skipped_to: u32,
+    compresses: bool,
+    run: Option<Run>,
 }
 
 /// How far `to` is ahead of `from`, both counted in 24 bits; negative if it is behind.
@@ -56,13 +69,14 @@ fn ahead(from: u32, to: u32) -> i32 {
 }
 
 impl Cq {
-    pub fn new(cqn: u32, setup: CqSetup) -> Self {
+    pub fn new(cqn: u32, setup: CqSetup, compresses_unasked: bool) -> Self {
         let first = setup.first_index;
         if let Arming::Record = setup.arming {
             setup.record.store_word(1, u32::MAX);
         }
         Self {
             cqn,
+            compresses: setup.compressed || compresses_unasked,
             setup,
             dead: false,
             produced: first,
@@ -74,6 +88,7 @@ impl Cq {
             bad_index: None,
             stale_record: None,
             skipped_to: 0,
+            run: None,
         }
     }
 
@@ -108,7 +123,88 @@ impl Cq {
                 self.destroyed = self.destroyed.wrapping_add(1);
             }
         }
-        waiting as u32
+        waiting as u32 + self.run.as_ref().map_or(0, |run| run.minis.len() as u32)
+    }
+
+    /// Holds `entry`, which encodes `cqe`, back for a compressed run, and says whether it could.
+    pub fn hold(
+        &mut self,
+        cqe: &Cqe<'_>,
+        entry: &[u8],
+        random: &mut fastrand::Rng,
+        report: &mut Report,
+    ) -> bool {
+        if !(self.compresses && cqe.is_compressible()) || self.dead || self.is_full(report) {
+            return false;
+        }
+        let goes_on = |run: &Run| (run.minis.len() as u32) < run.limit && cqe.follows(&run.last);
+        if !self.run.as_ref().is_some_and(goes_on) {
+            self.end_run(report);
+        }
+        let room = match self.setup.compressed {
+            true => self.entries(),
+            // UCX 1.13 gives each slot of a run the title's owner bit (`uct_ib_mlx5_iface_cqe_unzip`),
+            // and so stalls on one that wraps.
+            false => self.entries() - self.produced % self.entries(),
+        };
+        let last = Cqe {
+            payload: &[],
+            ..*cqe
+        };
+        let run = self.run.get_or_insert_with(|| Run {
+            first: entry.to_vec(),
+            last,
+            minis: Vec::new(),
+            // A NIC compresses when it likes, so a driver must expect plain entries anywhere.
+            limit: match random.u8(..4) {
+                0 => 1,
+                _ => random.u32(1..=cqe::LONGEST_RUN).min(room),
+            },
+        });
+        run.last = last;
+        run.minis.push(cqe::mini(entry));
+        true
+    }
+
+    /// Writes the entries that are held back: compressed, unless there is only one.
+    pub fn end_run(&mut self, report: &mut Report) {
+        let Some(Run {
+            mut first,
+            last,
+            minis,
+            ..
+        }) = self.run.take()
+        else {
+            return;
+        };
+        let count = minis.len() as u32;
+        if count > 1 {
+            let (cqn, what) = (
+                self.cqn,
+                if last.is_sent() {
+                    "requests"
+                } else {
+                    "receives"
+                },
+            );
+            report.log(format_args!("cq {cqn:#x} compresses {count} {what}"));
+            for (ahead, array) in cqe::mini_arrays(&minis) {
+                let slot = self.slot(self.produced.wrapping_add(ahead));
+                slot.write(first.len() - array.len(), &array);
+            }
+            cqe::make_title(&mut first, count);
+        }
+        self.append(&first, false);
+        self.produced = self.produced.wrapping_add(count - 1);
+        if last.is_urgent() {
+            self.last_urgent = Some(self.produced.wrapping_sub(1));
+        }
+        self.has_unreported = true;
+        self.fire_if_armed(report);
+    }
+
+    fn is_full(&mut self, report: &mut Report) -> bool {
+        !self.setup.ignore_overrun && self.unconsumed(report) >= self.entries()
     }
 
     /// Appends `entry`, setting its owner bit.
@@ -116,7 +212,8 @@ impl Cq {
         if self.dead {
             return;
         }
-        if !self.setup.ignore_overrun && self.unconsumed(report) >= self.entries() {
+        self.end_run(report);
+        if self.is_full(report) {
             let (cqn, entries) = (self.cqn, self.entries());
             report.violation(
                 Rule::CqOverrun,

@@ -4,7 +4,7 @@ use super::receive_queue::Owner;
 use super::{Cq, CqSetup, Dma, Engine, Keys, Pd, Qp, QpSetup, ReceiveQueue, ReceiveSetup, Region};
 use crate::error::{Error, Result, require};
 use crate::wire::MASK_24;
-use crate::{QpState, Transport};
+use crate::{Compression, QpState, Transport};
 
 fn unknown(kind: &str, number: u32) -> Error {
     Error::invalid(format!("there is no {kind} {number:#x}"))
@@ -71,8 +71,15 @@ impl Engine {
                 "this device has no real-time timestamps",
             ));
         }
+        let compression = self.shared.config.profile.compression;
+        if setup.compressed && compression == Compression::Never {
+            return Err(Error::new(
+                libc::EOPNOTSUPP,
+                "this device has no CQE compression",
+            ));
+        }
         let cqn = self.fresh_number();
-        let cq = Cq::new(cqn, setup);
+        let cq = Cq::new(cqn, setup, compression == Compression::Always);
         self.watched_cqs.add(cqn, cq.setup.record);
         self.watched_cqs.awake.insert(cqn);
         self.shared.cqs.insert(cqn, cq);

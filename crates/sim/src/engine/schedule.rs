@@ -191,6 +191,7 @@ impl Engine {
             retired += qp.retire(limit - retired, &mut self.shared);
             qp.flush_receives(&mut self.shared);
         }
+        self.shared.end_runs();
         if let Some(device) = self.shared.resetting.take() {
             self.reset_device(device);
         }
@@ -218,6 +219,7 @@ impl Engine {
     ) -> usize {
         self.wire.take().map_or(0, |mut wire| {
             let arrived = deliver(&mut *wire, self);
+            self.shared.end_runs();
             self.wire = Some(wire);
             arrived
         })

@@ -26,6 +26,8 @@ pub(crate) struct Shared {
     pub(super) resetting: Option<u8>,
     /// A CQ has died since the QPs were last looked at.
     pub(super) overrun: bool,
+    /// The CQs that may be holding entries back, to compress them.
+    holding: Vec<u32>,
 }
 
 impl Shared {
@@ -47,6 +49,7 @@ impl Shared {
                 .collect(),
             resetting: None,
             overrun: false,
+            holding: Vec::new(),
             config,
         }
     }
@@ -71,7 +74,24 @@ impl Shared {
         self.random.fill(entry);
         cqe.encode(entry, self.clock.stamp(cq.setup.real_time));
         self.report.log(format_args!("CQE cq {cqn:#x} {cqe}"));
-        cq.push(entry, cqe.is_urgent(), &mut self.report);
+        if !cq.hold(&cqe, entry, &mut self.random, &mut self.report) {
+            cq.push(entry, cqe.is_urgent(), &mut self.report);
+        } else if !self.holding.contains(&cqn) {
+            self.holding.push(cqn);
+        }
         self.overrun |= cq.dead;
+    }
+
+    pub fn is_holding(&self) -> bool {
+        !self.holding.is_empty()
+    }
+
+    /// Writes all entries that are held back. It ends each stretch of work that can succeed.
+    pub fn end_runs(&mut self) {
+        for cqn in self.holding.drain(..) {
+            if let Some(cq) = self.cqs.get_mut(&cqn) {
+                cq.end_run(&mut self.report);
+            }
+        }
     }
 }

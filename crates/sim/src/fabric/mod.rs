@@ -194,7 +194,9 @@ impl Caller {
         });
         // The answer was written before the CQE and is published after it. So a requester that sees
         // it knows that the CQE exists, and it is not lost if this process exits on seeing the CQE.
-        link.outgoing.publish();
+        if !engine.shared.is_holding() {
+            link.outgoing.publish();
+        }
         served
     }
 }
@@ -284,6 +286,11 @@ impl Wire for Fabric {
                     break;
                 }
                 packets += 1;
+            }
+            // The answers that waited for compressed CQEs.
+            if engine.shared.is_holding() {
+                engine.shared.end_runs();
+                caller.link.outgoing.publish();
             }
             caller.link.alive
         });

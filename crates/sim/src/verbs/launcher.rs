@@ -4,7 +4,7 @@ use super::Preload;
 use super::host::{Driver, Node, sysfs};
 use crate::engine::report;
 use crate::error::{Error, Result, require};
-use crate::{AtomicReply, Config, LinkLayer, Log, Sim};
+use crate::{AtomicReply, Compression, Config, LinkLayer, Log, Sim};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::Command;
@@ -43,6 +43,11 @@ impl Settings {
             ("partitions", profile.partitions),
             ("unequal-limits", profile.unequal_limits),
             ("no-real-time", !profile.real_time_timestamps),
+            ("no-compression", profile.compression == Compression::Never),
+            (
+                "always-compress",
+                profile.compression == Compression::Always,
+            ),
             ("no-dc", !profile.dc),
             ("no-xrc", !profile.xrc),
             ("no-windows", !profile.memory_windows),
@@ -92,6 +97,8 @@ impl Settings {
                 ("partitions", "") => config.profile.partitions = true,
                 ("unequal-limits", "") => config.profile.unequal_limits = true,
                 ("no-real-time", "") => config.profile.real_time_timestamps = false,
+                ("no-compression", "") => config.profile.compression = Compression::Never,
+                ("always-compress", "") => config.profile.compression = Compression::Always,
                 ("no-dc", "") => config.profile.dc = false,
                 ("no-xrc", "") => config.profile.xrc = false,
                 ("no-windows", "") => config.profile.memory_windows = false,
@@ -194,6 +201,7 @@ mod tests {
             write_combining: false,
             doorbell_pages: 3,
             unequal_limits: true,
+            compression: Compression::Always,
             ..Profile::ROCE
         };
         let faults = [
@@ -218,6 +226,7 @@ mod tests {
         };
         let partitions = Profile {
             partitions: true,
+            compression: Compression::Never,
             ..Profile::INFINIBAND
         };
         for config in [Config::default(), unusual, partitions.into()] {

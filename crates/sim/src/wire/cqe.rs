@@ -8,9 +8,11 @@ use std::fmt;
 pub(crate) const EMPTY: u8 = 0xf0;
 /// The last byte of the entry that ends a resized CQ's old ring, less its owner bit.
 pub(crate) const RESIZED: u8 = 0x50;
+/// The most entries that are compressed together.
+pub(crate) const LONGEST_RUN: u32 = 64;
 
 /// Who sent a received message.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Source {
     pub qpn: u32,
     pub lid: u16,
@@ -70,6 +72,61 @@ impl Cqe<'_> {
                     ..
                 }
         )
+    }
+
+    pub fn is_sent(&self) -> bool {
+        matches!(self.kind, Kind::Sent { .. })
+    }
+
+    /// A mini has no room for a syndrome or a payload.
+    pub fn is_compressible(&self) -> bool {
+        let has_failed = matches!(
+            self.kind,
+            Kind::SendFailed { .. } | Kind::ReceiveFailed { .. }
+        );
+        !has_failed && self.payload.is_empty()
+    }
+
+    /// Whether a driver could rebuild it from its mini, after `last` in a compressed run.
+    pub fn follows(&self, last: &Cqe<'_>) -> bool {
+        let step = self.counter.wrapping_sub(last.counter);
+        let shared = |kind| match kind {
+            Kind::Received {
+                opcode,
+                immediate,
+                source,
+                solicited,
+                ..
+            } => {
+                let immediate = (opcode != Opcode::Send).then_some(immediate);
+                Some((opcode, immediate, source, solicited))
+            }
+            _ => None,
+        };
+        let is_alike = match (last.kind, self.kind) {
+            (Kind::Sent { .. }, Kind::Sent { .. }) => true,
+            (Kind::Received { .. }, _) => step == 1 && shared(last.kind) == shared(self.kind),
+            (
+                Kind::Frame {
+                    buffer,
+                    count,
+                    checked,
+                },
+                Kind::Frame {
+                    buffer: own,
+                    checked: own_checks,
+                    ..
+                },
+            ) => {
+                let is_next = match (count >> 16 & 0x3fff) as u16 {
+                    0 => step == 1,
+                    strides => step == strides && own == buffer,
+                };
+                is_next && own_checks == checked
+            }
+            _ => false,
+        };
+        is_alike && (self.qpn, self.user_index) == (last.qpn, last.user_index)
     }
 
     /// Writes all but the owner bit into `entry`, 64 or 128 bytes. Undefined fields keep what
@@ -157,6 +214,35 @@ impl Cqe<'_> {
             }
         }
     }
+}
+
+/// What a compressed run keeps of an encoded entry.
+pub(crate) fn mini(entry: &[u8]) -> [u8; 8] {
+    let fields = &entry[entry.len() - 64..];
+    // The RSS hash, which is junk here.
+    let mut mini = [12, 13, 14, 15, 44, 45, 46, 47].map(|at| fields[at]);
+    if fields[63] >> 4 == 0 {
+        // The counter, and the WQE's opcode where UCX reads it.
+        put(&mut mini, 0, &[fields[60], fields[61], fields[56]]);
+    }
+    mini
+}
+
+/// Each array of a run's minis, with how many slots after the title it lies.
+pub(crate) fn mini_arrays(minis: &[[u8; 8]]) -> impl Iterator<Item = (u32, [u8; 64])> {
+    minis.chunks(8).zip(0..).map(|(eight, nth)| {
+        // Where there are fewer, the last byte passes for a receive's on an odd lap.
+        let mut array = [0x21; 64];
+        put(&mut array, 0, eight.as_flattened());
+        (if nth == 0 { 1 } else { 8 * nth }, array)
+    })
+}
+
+/// Turns the first entry of a run into its title.
+pub(crate) fn make_title(entry: &mut [u8], count: u32) {
+    let (_, fields) = entry.split_at_mut(entry.len() - 64);
+    put(fields, 44, &count.to_be_bytes());
+    fields[63] |= 3 << 2;
 }
 
 impl fmt::Display for Cqe<'_> {

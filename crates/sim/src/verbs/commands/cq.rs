@@ -11,6 +11,9 @@ use crate::verbs::{abi, host, pin};
 use std::os::fd::IntoRawFd;
 use std::sync::Arc;
 
+/// `MLX5_IB_CQE_RES_FORMAT_HASH` and `MLX5_IB_CQE_RES_FORMAT_CSUM`.
+pub(super) const MINI_FORMATS: u32 = 1 | 2;
+
 pub(crate) fn create_channel(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
     let (channel, fd) = EventFile::for_completions()?;
     let fd = fd.into_raw_fd();
@@ -75,9 +78,14 @@ fn create_from(
         vector < COMPLETION_VECTORS,
         "there is no completion vector {vector}; the device has {COMPLETION_VECTORS}"
     );
-    if driver.cqe_comp_en != 0 {
-        return Err(Error::lacking("CQE compression"));
-    }
+    let (compressed, format) = (
+        driver.cqe_comp_en != 0,
+        u32::from(driver.cqe_comp_res_format),
+    );
+    require!(
+        !compressed || format.is_power_of_two() && format & MINI_FORMATS != 0,
+        "{format:#x} is not one of the device's formats of compressed CQEs"
+    );
     let channel = command.channels.get(&request.comp_channel).cloned();
     if request.comp_channel >= 0 && channel.is_none() {
         return Err(Error::new(
@@ -100,6 +108,7 @@ fn create_from(
         },
         ignore_overrun: request.flags & abi::IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN != 0,
         real_time: u32::from(driver.flags) & abi::MLX5_IB_CREATE_CQ_FLAGS_REAL_TIME_TS != 0,
+        compressed,
     })?;
     let events = command.subscribe(Subject::Cq(cqn), request.user_handle, channel);
     let cq_handle = command.add(Object::Cq(cqn, events));

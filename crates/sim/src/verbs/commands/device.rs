@@ -189,8 +189,15 @@ pub(crate) fn query(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
     let response_length =
         call.reply_length::<abi::mlx5_ib_query_device_resp>(abi::UVERBS_ATTR_UHW_OUT);
     use super::ethernet::{STRIDE_BYTES, STRIDES};
+    const CQE_128B_COMP: u32 = 1;
+    let compresses = u32::from(profile.compression != crate::Compression::Never);
     call.driver_reply(&abi::mlx5_ib_query_device_resp {
         response_length,
+        cqe_comp_caps: abi::mlx5_ib_cqe_comp_caps {
+            max_num: compresses * crate::wire::cqe::LONGEST_RUN,
+            supported_format: compresses * super::cq::MINI_FORMATS,
+        },
+        flags: compresses * CQE_128B_COMP,
         striding_rq_caps: abi::mlx5_ib_striding_rq_caps {
             min_single_stride_log_num_of_bytes: *STRIDE_BYTES.start(),
             max_single_stride_log_num_of_bytes: *STRIDE_BYTES.end(),
