@@ -2344,6 +2344,16 @@ RINGBELL_API
 enum ringbell_result ringbell_thread_domain_create(const struct ringbell_device *device,
                                                    struct ringbell_thread_domain **domain);
 
+// As `ringbell_doorbell_set_one_thread`, for the domain's QPs and those to come. At first it is not
+// set.
+//
+// # Safety
+// While it is set only the calling thread uses the domain and its QPs' send queues, even after the
+// domain is destroyed.
+RINGBELL_API
+enum ringbell_result ringbell_thread_domain_set_one_thread(const struct ringbell_thread_domain *domain,
+                                                           bool one_thread);
+
 // Ends the handle. Its QPs keep the register. Null is ignored.
 //
 // # Safety

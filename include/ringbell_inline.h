@@ -48,22 +48,15 @@ typedef uint32_t ringbell_quarters_ __attribute__((__vector_size__(16)));
 #endif
 #define RINGBELL_BARRIER(instruction) __asm__ __volatile__(instruction : : : "memory")
 
-// A block on its way to a BlueFlame register.
+// A block on its way to a BlueFlame register: x86-64 stores the values, and aarch64 loads them again.
 typedef struct ringbell_block_ {
-#ifdef __x86_64__
     ringbell_segment_ a, b, c, d;
-#else
     const ringbell_segment_ *from;
-#endif
 } ringbell_block_;
 
 RINGBELL_INLINE ringbell_block_ ringbell_read_block_(const ringbell_segment_ *from)
 {
-#ifdef __x86_64__
-    ringbell_block_ block = {from[0], from[1], from[2], from[3]};
-#else
-    ringbell_block_ block = {from};
-#endif
+    ringbell_block_ block = {from[0], from[1], from[2], from[3], from};
     return block;
 }
 
@@ -214,7 +207,8 @@ RINGBELL_INLINE void ringbell_pack_(ringbell_segment_ *to, const void *data, siz
     }
     ringbell_put_(to++, ringbell_words_(low, ringbell_load_(bytes + 4, 8)));
     size_t left = length - 12;
-#if defined(__clang__) || __GNUC__ >= 8
+    // clang unrolls it for a constant length unasked, and does worse if asked.
+#if !defined(__clang__) && __GNUC__ >= 8
 #pragma GCC unroll 4
 #endif
     for (; left > 16; left -= 16)

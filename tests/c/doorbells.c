@@ -30,6 +30,17 @@ CASE(a_lone_request_goes_by_blueflame_and_a_batch_by_one_doorbell)
     CHECK(rung() == 7 && !memcmp(nic.doorbell + 256, nic.sends[5], 16 + 4 + MAX_INLINE));
 }
 
+CASE(a_doorbell_is_fenced_until_it_is_given_to_one_thread)
+{
+    attach_rings(RINGBELL_RC);
+    const ringbell_doorbell_cursor *doorbell = ((ringbell_sq_cursors *)rings.sq)->doorbell;
+    CHECK(doorbell->may_move);
+    OK(ringbell_doorbell_set_one_thread(rings.doorbell, true));
+    CHECK(!doorbell->may_move);
+    OK(ringbell_doorbell_set_one_thread(rings.doorbell, false));
+    CHECK(doorbell->may_move);
+}
+
 CASE(a_refused_post_rings_for_those_before_it)
 {
     attach_rings(RINGBELL_RC);

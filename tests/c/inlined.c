@@ -78,7 +78,7 @@ static uint64_t step(ringbell_region *read_only, ringbell_rq *rq, int *posted)
     remote.access = below(8) ? ALL_RIGHTS : below(256);
     remote.length = below(8) ? remote.length : (uint64_t)below(4) << 31;
     const ringbell_region *region = OR_NULL(below(10) ? rings.region : read_only);
-    size_t length = below(2) ? 8 : SELDOM ? -(size_t)below(3) : below(8) ? below(MAX_INLINE + 4) : MTU - 2 + below(5);
+    size_t length = below(2) ? 8 : SELDOM ? -(size_t)below(3) : below(4) ? below(MAX_INLINE + 4) : MTU + below(2);
     size_t offset = SELDOM ? -(size_t)below(9) : below(8) ? below(700) : 1022 - length + below(4);
     uint64_t place = below(8) ? 8 * below(64) : 1022 - length + below(4), id = seed, flags = any_flags();
     ringbell_slice *slice = OR_NULL(slices);

@@ -82,6 +82,7 @@ CASE(null_pointers_to_set_up_calls)
     NEEDED(ringbell_srq_adopt(device(), &(struct ibv_srq){0}, 0, NULL));
     NEEDED(ringbell_thread_domain_create(NULL, &out.domain));
     NEEDED(ringbell_thread_domain_create(device(), NULL));
+    NEEDED(ringbell_thread_domain_set_one_thread(NULL, true));
     NEEDED(ringbell_qp_create(NULL, end.cq, NULL, &out.qp));
     NEEDED(ringbell_qp_create(device(), NULL, NULL, &out.qp));
     NEEDED(ringbell_qp_create(device(), end.cq, NULL, NULL));
@@ -108,6 +109,28 @@ CASE(null_pointers_to_set_up_calls)
     OK(ringbell_cq_destroy(NULL));
     OK(ringbell_srq_destroy(NULL));
     close_end(&end);
+}
+
+// Whether a fence follows its BlueFlame copies, as the inlined calls and the library both read it.
+static bool is_fenced(ringbell_sq *sq)
+{
+    return ((ringbell_sq_cursors *)sq)->doorbell->may_move;
+}
+
+CASE(a_thread_domain_is_fenced_until_it_is_given_to_one_thread)
+{
+    for (int before = 0; before < 2; before++) {
+        ringbell_thread_domain *domain;
+        OK(ringbell_thread_domain_create(device(), &domain));
+        if (before)
+            OK(ringbell_thread_domain_set_one_thread(domain, true));
+        struct end end = open_end((ringbell_qp_options){.thread_domain = domain}, 0);
+        EQUAL(is_fenced(end.sq), !before);
+        OK(ringbell_thread_domain_set_one_thread(domain, !before));
+        EQUAL(is_fenced(end.sq), before);
+        close_end(&end);
+        ringbell_thread_domain_destroy(domain);
+    }
 }
 
 CASE(bad_settings_create_nothing)

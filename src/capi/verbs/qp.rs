@@ -196,6 +196,21 @@ pub extern "C" fn ringbell_thread_domain_create(
     })
 }
 
+/// As `ringbell_doorbell_set_one_thread`, for the domain's QPs and those to come. At first it is not
+/// set.
+///
+/// # Safety
+/// While it is set only the calling thread uses the domain and its QPs' send queues, even after the
+/// domain is destroyed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringbell_thread_domain_set_one_thread(
+    domain: Option<&ringbell_thread_domain>,
+    one_thread: bool,
+) -> ringbell_result {
+    // SAFETY: the caller keeps other threads from the domain.
+    set_up(|| Ok(non_null(domain).map(|domain| unsafe { domain.0.set_one_thread(one_thread) })?))
+}
+
 /// Ends the handle. Its QPs keep the register. Null is ignored.
 ///
 /// # Safety
