@@ -283,6 +283,18 @@ struct ibv_srq;
 // `ringbell_region_flush` has the NIC read the memory.
 #define RINGBELL_FLUSH_NIC_READ 2
 
+// The CPU's copies reach device memory through a mapping of a dma-buf.
+#define RINGBELL_CPU_ROUTE_DMA_BUF 1
+
+// The CPU's copies reach device memory through a mapping that GDRCopy makes.
+#define RINGBELL_CPU_ROUTE_GDRCOPY 2
+
+// The CUDA driver makes the CPU's copies.
+#define RINGBELL_CPU_ROUTE_DRIVER 3
+
+// The NIC makes the CPU's copies, on a QP that is connected to itself.
+#define RINGBELL_CPU_ROUTE_NIC 4
+
 // A flag of `ringbell_cq_create`: the queue gets a descriptor to sleep on.
 #define RINGBELL_CQ_EVENTS 2
 
@@ -293,10 +305,10 @@ struct ibv_srq;
 #define RINGBELL_QP_NO_BLUEFLAME 1
 
 // A flag of a new QP: the NIC never puts a small received message inside its CQE. That is the
-// default once the device has writable device memory, which the CPU could not copy it to.
+// default once the device has writable device memory, which the NIC writes sooner than a poll can.
 #define RINGBELL_QP_NO_SCATTER_TO_CQE 2
 
-// A flag of a new QP: the NIC may do so even then, and such a message is `RINGBELL_UNDELIVERED`.
+// A flag of a new QP: the NIC may do so even then, and a poll copies the message to its buffer.
 #define RINGBELL_QP_SCATTER_TO_CQE 4
 
 // A flag of an adopted QP: nothing else rings its register, so lone requests go by BlueFlame.
@@ -498,7 +510,7 @@ typedef enum ringbell_result {
   RINGBELL_CALL_FAILED = 310,
   // rdma-core, the kernel or the device cannot register dma-bufs.
   RINGBELL_NO_DMA_BUF = 311,
-  // Writable device memory was refused, because a QP has scatter-to-CQE on by default.
+  // Never returned: device memory and QPs may be set up in any order.
   RINGBELL_SCATTER_TO_CQE = 312,
   // The device, its kernel driver or the process's rights lack a feature.
   RINGBELL_UNSUPPORTED = 313,
@@ -2134,8 +2146,6 @@ RINGBELL_API enum ringbell_result ringbell_gpu_query(uint32_t gpu, struct ringbe
 
 // Allocates and registers `length` bytes of zeros on a GPU, in its primary context. The address
 // that `ringbell_region_query` gives is the device pointer.
-//
-// Register writable GPU memory before creating QPs, which then have scatter-to-CQE off.
 RINGBELL_API
 enum ringbell_result ringbell_region_allocate_gpu(const struct ringbell_device *device,
                                                   uint32_t gpu,
@@ -2184,11 +2194,16 @@ enum ringbell_result ringbell_region_query_gpu(const struct ringbell_region *reg
 // Device memory from `ringbell_region_attach` is refused.
 RINGBELL_API enum ringbell_result ringbell_region_flush(const struct ringbell_region *region);
 
-// Copies host bytes into a GPU region through the driver, and waits for that. This is how a
-// `RINGBELL_UNDELIVERED` payload reaches its buffer.
+// Tells, as a `RINGBELL_CPU_ROUTE_` value, how small copies reach the first bytes of a GPU or dma-buf
+// region. It maps them, if that has not been tried yet.
+RINGBELL_API
+enum ringbell_result ringbell_region_cpu_route(const struct ringbell_region *region,
+                                               uint32_t *route);
+
+// Copies host bytes into a GPU or dma-buf region, and returns once they are there.
 //
-// Like `cudaMemcpy` it first waits for the default stream, so launch a kernel that waits for the
-// bytes on a non-blocking one.
+// For a GPU region it first waits for the default stream, like `cudaMemcpy`, so launch a kernel that
+// waits for the bytes on a non-blocking one.
 //
 // # Safety
 // `data` has `length` bytes.
@@ -2198,7 +2213,8 @@ enum ringbell_result ringbell_region_copy_to_gpu(const struct ringbell_region *r
                                                  const void *data,
                                                  size_t length);
 
-// Copies bytes of a GPU region to the host through the driver. Flush first for received data.
+// Copies bytes of a GPU or dma-buf region to the host, after the same wait. Flush first for received
+// data.
 //
 // # Safety
 // `buffer` has room for `length` bytes.

@@ -117,7 +117,7 @@ pub enum ringbell_result {
     RINGBELL_CALL_FAILED = 310,
     /// rdma-core, the kernel or the device cannot register dma-bufs.
     RINGBELL_NO_DMA_BUF = 311,
-    /// Writable device memory was refused, because a QP has scatter-to-CQE on by default.
+    /// Never returned: device memory and QPs may be set up in any order.
     RINGBELL_SCATTER_TO_CQE = 312,
     /// The device, its kernel driver or the process's rights lack a feature.
     RINGBELL_UNSUPPORTED = 313,
@@ -312,7 +312,7 @@ texts! {
         the queue's max_blocks: check the size in its control segment",
     RINGBELL_NOT_RESERVED: c"no blocks are reserved: commit each reservation once, before any \
         other post to the queue",
-    RINGBELL_UNDELIVERED: c"the data came inside the CQE, and its buffers are device memory, \
+    RINGBELL_UNDELIVERED: c"the data came inside the CQE, and its buffers are out of reach, \
         released or too short, or its QP is destroyed: take it from the completion's payload",
     RINGBELL_BAD_GEOMETRY: c"a description breaks a rule that ringbell.h states for its fields",
     RINGBELL_ALREADY_USED: c"the queue has been used already: hand it to ringbell before any \
@@ -342,8 +342,7 @@ texts! {
     RINGBELL_EXCHANGE_FAILED: c"cannot exchange addresses with the peer",
     RINGBELL_NO_DMA_BUF: c"a dma-buf cannot be registered: that needs Linux 5.12 and rdma-core 34",
     RINGBELL_UNSUPPORTED: c"the device does not offer this feature",
-    RINGBELL_SCATTER_TO_CQE: c"a QP has scatter-to-CQE on by default: register device memory \
-        before creating QPs, or create them with RINGBELL_QP_NO_SCATTER_TO_CQE",
+    RINGBELL_SCATTER_TO_CQE: c"device memory was refused, because a QP has scatter-to-CQE on",
     RINGBELL_NO_GPU_DRIVER: c"no usable NVIDIA driver: install it, or pass the GPUs into the container",
     RINGBELL_NO_GPU: c"no such GPU: check nvidia-smi and CUDA_VISIBLE_DEVICES",
     RINGBELL_MANAGED_MEMORY: c"managed memory cannot be registered: allocate with cudaMalloc",
@@ -393,7 +392,6 @@ impl From<&crate::verbs::Error> for ringbell_result {
             Error::Exchange(_) => RINGBELL_EXCHANGE_FAILED,
             Error::Unsupported(_) => RINGBELL_UNSUPPORTED,
             Error::NoDmaBuf => RINGBELL_NO_DMA_BUF,
-            Error::ScatterToCqe => RINGBELL_SCATTER_TO_CQE,
             Error::Attach(error) => error.into(),
             _ => RINGBELL_CALL_FAILED,
         }

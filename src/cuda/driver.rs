@@ -11,7 +11,7 @@ use cudarc::driver::sys::{self, CUresult};
 use super::Error;
 
 /// Every function that is called without asking [`function`] first. CUDA 11.3 has them all.
-const REQUIRED: [&str; 21] = [
+const REQUIRED: [&str; 23] = [
     "cuInit",
     "cuGetErrorName",
     "cuDriverGetVersion",
@@ -25,12 +25,14 @@ const REQUIRED: [&str; 21] = [
     "cuCtxPushCurrent_v2",
     "cuCtxPopCurrent_v2",
     "cuCtxGetFlags",
+    "cuStreamCreate",
+    "cuStreamDestroy_v2",
     "cuStreamSynchronize",
+    "cuThreadExchangeStreamCaptureMode",
     "cuMemAlloc_v2",
     "cuMemFree_v2",
     "cuMemsetD8_v2",
-    "cuMemcpyHtoD_v2",
-    "cuMemcpyDtoH_v2",
+    "cuMemcpyAsync",
     "cuPointerGetAttributes",
     "cuPointerSetAttribute",
 ];

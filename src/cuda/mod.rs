@@ -22,6 +22,7 @@
 //! slice.
 
 mod context;
+mod cpu_route;
 mod driver;
 mod error;
 mod gpu;
@@ -34,3 +35,6 @@ pub use cudarc;
 pub use error::Error;
 pub use gpu::{Flush, Gpu, driver_version};
 pub use region::{Region, Route};
+
+#[doc(no_inline)]
+pub use crate::verbs::CpuRoute;

@@ -1,6 +1,5 @@
 //! Registered GPU memory.
 
-use core::ffi::c_void;
 use core::fmt;
 use core::ops::Deref;
 use std::string::String;
@@ -12,7 +11,9 @@ use super::driver::call;
 use super::memory::{Allocation, Residence};
 use super::{Error, Flush, Gpu};
 use crate::region::local::DeviceMemory;
-use crate::verbs::DeviceRegion;
+use crate::verbs::cpu_access::Host;
+use crate::verbs::cpu_access::driver::Stream;
+use crate::verbs::{CpuRoute, DeviceRegion};
 
 /// How the NIC reaches a GPU region.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,7 +39,7 @@ impl fmt::Display for Route {
 }
 
 /// Registered GPU memory. It has the methods of [`ringbell::Region`](crate::Region), less those
-/// that touch its bytes with the CPU. `O` is the cudarc slice that owns the memory, if one does.
+/// that lend its bytes. `O` is the cudarc slice that owns the memory, if one does.
 ///
 /// Dropping it deregisters the memory, and then frees it if it is the region's.
 pub struct Region<O = ()> {
@@ -125,54 +126,35 @@ impl<O> Region<O> {
         }
     }
 
-    /// Runs `copy` on the address of `len` bytes at `offset`, unless there are none.
-    fn copy(
-        &self,
-        offset: usize,
-        len: usize,
-        copy: impl FnOnce(u64) -> Result<(), Error>,
-    ) -> Result<(), Error> {
-        let room = self.len().saturating_sub(offset);
+    /// How small copies reach its first bytes. It maps them, if that has not been tried yet.
+    pub fn cpu_route(&self) -> CpuRoute {
+        self.parts().registered.cpu_route()
+    }
+
+    pub(crate) fn copy(&self, offset: usize, host: Host<'_>) -> Result<(), Error> {
+        let (len, room) = (host.len(), self.len().saturating_sub(offset));
         if len > room || offset > self.len() {
             return Err(Error::OutOfBounds { len, room });
         }
-        if len == 0 {
-            return Ok(());
-        }
-        (self.parts().home.context).enter(|| copy(self.pointer() + offset as u64))
+        let cpu = self.parts().registered.cpu_access();
+        // SAFETY: the range is within the region.
+        let copied = unsafe { cpu.copy(offset, host, Stream::Default) };
+        copied.map_err(|failure| Error::of_copy(failure, self.pointer()))
     }
 
-    /// Copies `bytes` into the region at `offset`, through the driver, and waits for that.
+    /// Copies `bytes` into the region at `offset`, and returns once they are there. A few go through a
+    /// [mapping](Self::cpu_route), and many through the driver.
     ///
     /// Like `cudaMemcpy` it first waits for the default stream, so launch a kernel that waits for
     /// the bytes on a non-blocking one.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
-        let (from, len) = (bytes.as_ptr().cast(), bytes.len());
-        // SAFETY: both ranges are `len` bytes long.
-        self.copy(offset, len, |to| unsafe {
-            call!(cuMemcpyHtoD_v2(to, from, len))
-        })
+        self.copy(offset, Host::From(bytes))
     }
 
-    /// Fills `bytes` from the region at `offset`, through the driver. [`flush`](Self::flush) first
-    /// for received data.
+    /// Fills `bytes` from the region at `offset`, after the same wait as [`write`](Self::write).
+    /// [`flush`](Self::flush) first for received data.
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), Error> {
-        // SAFETY: the slice is writable.
-        unsafe { self.read_raw(offset, bytes.as_mut_ptr().cast(), bytes.len()) }
-    }
-
-    /// # Safety
-    /// `to` has `len` writable bytes.
-    pub(crate) unsafe fn read_raw(
-        &self,
-        offset: usize,
-        to: *mut c_void,
-        len: usize,
-    ) -> Result<(), Error> {
-        // SAFETY: both ranges are `len` bytes long.
-        self.copy(offset, len, |from| unsafe {
-            call!(cuMemcpyDtoH_v2(to, from, len))
-        })
+        self.copy(offset, Host::to(bytes))
     }
 }
 

@@ -30,9 +30,6 @@ fn region<O>(registered: Registered, allocation: Option<Allocation>, owner: O) -
 
 impl Device {
     /// Allocates and registers `len` bytes of zeros on `gpu`, in its primary context.
-    ///
-    /// Register writable GPU memory before creating QPs: see
-    /// [`scatter_to_cqe`](verbs::QueuePairBuilder::scatter_to_cqe).
     pub fn allocate_gpu(&self, gpu: &Gpu, len: usize, access: Access) -> Result<Region, Error> {
         self.check_len(len)?;
         let allocation = Allocation::new(gpu, len)?;
@@ -143,11 +140,11 @@ impl Device {
         }
         let dma_buf = if home.gpu.supports_dma_buf() {
             let by_dma_buf = home.export(pointer, len).and_then(|(fd, offset)| {
-                Ok(self.register_dma_buf(fd.as_fd(), offset, len, pointer, access)?)
+                // SAFETY: it is the export of that pointer, whose memory the caller keeps.
+                Ok(unsafe { self.register_export(fd.as_fd(), offset, len, pointer, access) }?)
             });
             match by_dma_buf {
                 Ok(registered) => return Ok((registered, Route::DmaBuf)),
-                Err(error @ Error::Verbs(verbs::Error::ScatterToCqe)) => return Err(error),
                 Err(error) => error.to_string(),
             }
         } else {
@@ -157,7 +154,6 @@ impl Device {
         };
         match refused.map_or_else(by_peer_memory, Err) {
             Ok(registered) => Ok((registered, Route::PeerMemory { dma_buf })),
-            Err(error @ verbs::Error::ScatterToCqe) => Err(error.into()),
             Err(_) if home.gpu.supports_gpudirect() && !home.rdma_capable => {
                 Err(Error::NotRdmaCapable)
             }

@@ -15,7 +15,6 @@ pub mod attach;
 mod calls;
 pub mod environment;
 pub mod errors;
-mod gpu_copy;
 mod libmlx5_layout;
 mod lock;
 pub mod objects;

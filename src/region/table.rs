@@ -45,7 +45,7 @@ const LANES: usize = 16;
 /// The writable host regions of one device.
 ///
 /// The NIC may put a small payload inside its completion and leave the copy to the CPU. The poller
-/// copies only into regions that are listed here, so it never touches GPU memory or memory that
+/// stores only to regions that are listed here, so it never faults on GPU memory or writes what
 /// has been released. Up to 16 pollers copy at once, and dropping a region waits out any copy that
 /// has begun.
 pub struct RegionTable<'a> {
@@ -156,7 +156,7 @@ struct Recent {
 }
 
 pub(crate) struct Copier<'t> {
-    table: &'t RegionTable<'t>,
+    pub table: &'t RegionTable<'t>,
     lane: &'t Lane,
     recent: Recent,
 }

@@ -131,7 +131,7 @@ impl fmt::Display for Undelivered {
         let cause = if self.too_long {
             "its buffers are too short"
         } else {
-            "its buffers are device memory, or their region or QP has been dropped"
+            "its buffers are device memory out of reach, or their region or QP has been dropped"
         };
         let done = self.completion();
         write!(

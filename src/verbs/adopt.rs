@@ -279,7 +279,6 @@ impl Device {
             doorbell_kind,
             path: Path::default(),
             reads_are_chosen: false,
-            _scatters: None,
             parts,
             _closer: closer,
         };

@@ -167,11 +167,10 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
     }
 
     /// Whether the NIC may put small received messages inside their CQEs. That saves it a write
-    /// over PCIe and costs the poller a copy, which the poller cannot make into device memory.
+    /// over PCIe and costs the poller a copy, which for device memory is the dearer of the two.
     ///
-    /// By default it is on until the device has registered writable device memory, and such memory
-    /// is [refused](Error::ScatterToCqe) while a QP has it on by default. With `true`, a small
-    /// message for device memory comes as [`Undelivered`](crate::Undelivered).
+    /// So by default it is on until the device has registered writable device memory. Messages arrive
+    /// either way.
     pub fn scatter_to_cqe(mut self, on: bool) -> Self {
         self.shape.scatter_to_cqe = Some(on);
         self
@@ -306,7 +305,7 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
             }),
             ..Default::default()
         };
-        let (scatter_to_cqe, by_default) = device.0.scatter.decide(shape.scatter_to_cqe);
+        let scatter_to_cqe = device.0.scatter.decide(shape.scatter_to_cqe);
         let handle =
             create_qp(device, &mut request, scatter_to_cqe).map_err(|error| match error {
                 Error::MemoryLock { .. } | Error::Exhausted { .. } if register.is_hopeless() => {
@@ -340,8 +339,6 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
             unsafe { device.take_over(handle, blueprint, cq, adoption, doorbell) }?;
         (qp.path, qp.reads_are_chosen) = (shape.path, shape.max_reads.is_some());
         qp.offer_ece();
-        // The NIC never puts a datagram in its CQE.
-        qp._scatters = by_default.filter(|_| !T::DATAGRAM);
         qp.start()?;
         Ok((qp, receives))
     }

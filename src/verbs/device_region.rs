@@ -5,26 +5,30 @@ use core::fmt;
 use core::ops::Deref;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
+use super::cpu_access::mapping::size_of_file;
+use super::cpu_access::{CpuAccess, CpuRoute, Host};
+use super::device_bytes::DeviceBytes;
 use super::error::{ensure_match, in_range};
-use super::handle::{Handle, locked};
-use super::loopback::Loopback;
+use super::handle::Handle;
 use super::mapping::page_size;
-use super::registered::{NO_MORE_REGIONS, Registered, completed};
+use super::registered::{NO_MORE_REGIONS, Registered};
+use super::scatter::Listing;
 use super::{Device, Error, sys};
 use crate::region::local::DeviceMemory;
 use crate::region::registration::Access;
 
 /// Registered device memory. It has the methods of [`ringbell::Region`](crate::Region), less those
-/// that touch its bytes.
+/// that lend its bytes.
 ///
 /// Dropping it deregisters the memory. A request or a peer that still names it fails.
 pub struct DeviceRegion {
     view: crate::region::local::Region<'static, DeviceMemory>,
+    // Fields drop in order: pollers are shut out first, then the CPU, then the NIC.
+    listing: Option<Listing>,
+    bytes: Arc<DeviceBytes>,
     registered: Registered,
-    /// One for all of a device's regions, which keep it alive.
-    loopback: Arc<Mutex<Option<Loopback>>>,
 }
 
 type RegisterDmaBuf =
@@ -39,17 +43,6 @@ fn dma_buf_call() -> Result<RegisterDmaBuf, Error> {
         library.get(b"ibv_reg_dmabuf_mr").ok().map(|call| *call)
     });
     call.ok_or(Error::NoDmaBuf)
-}
-
-/// A dma-buf's size, which kernels before 5.3 do not give.
-fn size_of_file(fd: BorrowedFd<'_>) -> Option<u64> {
-    // SAFETY: zeros are a `stat`, and it is writable. On failure its size stays 0.
-    let size = unsafe {
-        let mut status: libc::stat = core::mem::zeroed();
-        libc::fstat(fd.as_raw_fd(), &mut status);
-        status.st_size
-    };
-    (size > 0).then_some(size as u64)
 }
 
 impl Device {
@@ -67,6 +60,37 @@ impl Device {
         address: u64,
         access: Access,
     ) -> Result<DeviceRegion, Error> {
+        let registered = self.reach_dma_buf(fd, offset, len, address, access)?;
+        // `address` may be another process's pointer, or outlive its allocation, so no copy uses it.
+        DeviceRegion::new(registered, CpuAccess::of_dma_buf(fd, offset, len))
+    }
+
+    /// As [`register_dma_buf`](Self::register_dma_buf), for the export of a device pointer.
+    ///
+    /// # Safety
+    /// The memory is at `pointer`, and is not freed before the region is dropped.
+    #[cfg(feature = "cuda")]
+    pub(crate) unsafe fn register_export(
+        &self,
+        fd: BorrowedFd<'_>,
+        offset: u64,
+        len: usize,
+        pointer: u64,
+        access: Access,
+    ) -> Result<DeviceRegion, Error> {
+        let registered = self.reach_dma_buf(fd, offset, len, pointer, access)?;
+        // SAFETY: the caller keeps the memory there.
+        DeviceRegion::new(registered, unsafe { CpuAccess::of_pointer(pointer, len) })
+    }
+
+    fn reach_dma_buf(
+        &self,
+        fd: BorrowedFd<'_>,
+        offset: u64,
+        len: usize,
+        address: u64,
+        access: Access,
+    ) -> Result<Registered, Error> {
         ensure_match(
             offset % page_size() == address % page_size(),
             "a dma-buf region's offset and address must have the same place in a host page",
@@ -76,10 +100,8 @@ impl Device {
             in_range("the region's end within the dma-buf", end, 1, size)?;
         }
         let access = access.difference(Access::WINDOWS);
-        self.register_on_device(access, || {
-            self.register_with((address, len), access, |address, flags| {
-                self.try_dma_buf(fd.as_raw_fd(), offset, len, address, flags)
-            })
+        self.register_with((address, len), access, |address, flags| {
+            self.try_dma_buf(fd.as_raw_fd(), offset, len, address, flags)
         })
     }
 
@@ -121,48 +143,62 @@ impl Device {
     ) -> Result<DeviceRegion, Error> {
         let start = core::ptr::without_provenance_mut(address as usize);
         // SAFETY: the caller keeps the range until the region drops.
-        self.register_on_device(access, || unsafe {
-            self.register_range(start, len, access)
-        })
-    }
-
-    fn register_on_device(
-        &self,
-        access: Access,
-        register: impl FnOnce() -> Result<Registered, Error>,
-    ) -> Result<DeviceRegion, Error> {
-        let registered = match completed(access)?.contains(Access::LOCAL_WRITE) {
-            true => self.0.scatter.admit(register),
-            false => register(),
-        }?;
-        // SAFETY: the registration is true, and lasts as long as the view.
-        let view = unsafe { crate::region::local::Region::device(registered.registration) }?;
-
-        let mut shared = locked(&self.0.loopback);
-        let loopback = shared.upgrade().unwrap_or_default();
-        *shared = Arc::downgrade(&loopback);
-        Ok(DeviceRegion {
-            view,
-            registered,
-            loopback,
-        })
+        unsafe {
+            let registered = self.register_range(start, len, access)?;
+            DeviceRegion::new(registered, CpuAccess::of_pointer(address, len))
+        }
     }
 }
 
 impl DeviceRegion {
+    fn new(registered: Registered, cpu: CpuAccess) -> Result<Self, Error> {
+        let registration = registered.registration;
+        let mut this = Self {
+            // SAFETY: the registration is true, and lasts as long as the view.
+            view: unsafe { crate::region::local::Region::device(registration) }?,
+            listing: None,
+            bytes: Arc::new(DeviceBytes::new(&registered.device, registration, cpu)),
+            registered,
+        };
+        this.list();
+        Ok(this)
+    }
+
+    fn list(&mut self) {
+        let is_writable = self.registration().access.contains(Access::LOCAL_WRITE);
+        self.listing = is_writable.then(|| Listing::new(&self.bytes));
+    }
+
+    /// Copies `bytes` into the region at `offset`, and returns once they are there. It waits for no
+    /// kernel. If its [route](Self::cpu_route) is the NIC, the region needs [`Access::LOCAL_WRITE`].
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        self.copy(offset, Host::From(bytes))
+    }
+
+    /// Fills `bytes` from the region at `offset`. It waits for no kernel. [`flush`](Self::flush)
+    /// first for received data.
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), Error> {
+        self.copy(offset, Host::to(bytes))
+    }
+
+    pub(crate) fn copy(&self, offset: usize, host: Host<'_>) -> Result<(), Error> {
+        self.bytes.copy(offset, host)
+    }
+
+    /// How small copies reach its first bytes. It maps them, if that has not been tried yet.
+    pub fn cpu_route(&self) -> CpuRoute {
+        self.cpu_access().route()
+    }
+
+    pub(crate) fn cpu_access(&self) -> &CpuAccess {
+        &self.bytes.cpu
+    }
+
     /// Makes the data of every completion polled so far visible to the device that owns the memory,
     /// by having the NIC read one byte of it. That takes a round trip over PCIe, and the first call
     /// creates a QP.
     pub fn flush(&self) -> Result<(), Error> {
-        let byte = (self.slice(..1)).map_err(|error| Error::Flush(io::Error::other(error)))?;
-        let mut kept = locked(&self.loopback);
-        let mut loopback = kept
-            .take()
-            .map_or_else(|| Loopback::new(&self.registered.device), Ok)?;
-        // A QP that fails is dropped, and the next call starts afresh.
-        loopback.read(byte)?;
-        *kept = Some(loopback);
-        Ok(())
+        self.bytes.flush()
     }
 
     /// As dropping it, but if the NIC refuses to let go, the region comes back with the error.
@@ -178,7 +214,8 @@ impl DeviceRegion {
 
     /// After it has worked, the region may only be dropped.
     pub(crate) fn try_deregister(&mut self) -> Result<(), Error> {
-        self.registered.deregister()
+        self.listing = None;
+        self.registered.deregister().inspect_err(|_| self.list())
     }
 
     /// The verbs object, for calls that ringbell does not wrap.

@@ -143,12 +143,8 @@ pub enum Error {
          34 or later"
     )]
     NoDmaBuf,
-    /// Writable device memory was refused, because a QP has scatter-to-CQE on by default.
-    #[error(
-        "a QP of this device has scatter-to-CQE on by default, so its small messages could not \
-         reach device memory: register device memory before creating QPs, or create them with \
-         scatter-to-CQE off"
-    )]
+    /// Never returned: device memory and QPs may be set up in any order.
+    #[error("device memory was refused, because a QP has scatter-to-CQE on")]
     ScatterToCqe,
     /// The NIC could not read device memory in order to flush it.
     #[error("cannot flush writes to device memory: {0}")]

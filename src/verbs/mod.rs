@@ -34,10 +34,12 @@ pub(crate) mod completion;
 mod connect;
 #[cfg(feature = "capi-all")]
 pub(crate) mod cores;
+pub(crate) mod cpu_access;
 mod create;
 #[cfg(feature = "dc")]
 mod dc;
 mod device;
+mod device_bytes;
 mod device_region;
 pub(crate) mod domain;
 pub(crate) mod error;
@@ -62,7 +64,7 @@ mod registered;
 mod registers;
 mod reply;
 mod roster;
-mod scatter;
+pub(crate) mod scatter;
 mod stream;
 mod timestamps;
 pub(crate) mod window;
@@ -85,6 +87,7 @@ pub use self::rdma_sys::FromRdmaSys;
 pub use address::Address;
 pub use adopt::Adoption;
 pub use completion::{CompletionOptions, CompletionQueue};
+pub use cpu_access::CpuRoute;
 pub use create::QueuePairBuilder;
 #[cfg(feature = "dc")]
 pub use dc::{DcTarget, DcTargetOptions};

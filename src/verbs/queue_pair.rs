@@ -11,7 +11,6 @@ use super::handle::{Handle, Lines};
 use super::receive::SrqParts;
 use super::registers::Register;
 use super::roster::Closer;
-use super::scatter::ByDefault;
 use super::window::Binder;
 use super::{Address, Device, DoorbellKind, Error, Path, sys};
 use crate::arch::simd::Simd;
@@ -151,7 +150,6 @@ pub struct QueuePair<T: Transport = RC, D: Borrow<Doorbell> = Doorbell> {
     pub(super) path: Path,
     /// `max_reads` was set, so it may not be lowered.
     pub(super) reads_are_chosen: bool,
-    pub(super) _scatters: Option<ByDefault>,
     pub(super) parts: Arc<QpParts>,
     /// It drops once the NIC has been stopped.
     pub(super) _closer: Closer,

@@ -78,7 +78,7 @@ pub(super) const NO_MORE_REGIONS: &str =
     "the device has reached its `max_mr`, or memory is short: register fewer, larger regions";
 
 /// What the NIC must be asked for, when the caller wants `access`.
-pub(super) fn completed(mut access: Access) -> Result<Access, Error> {
+fn completed(mut access: Access) -> Result<Access, Error> {
     ensure_match(
         Access::KNOWN.contains(access),
         "the access flags have a bit that is no right or option of `Access`",

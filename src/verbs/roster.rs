@@ -12,9 +12,10 @@ use std::vec::Vec;
 
 use super::handle::{Lines, locked};
 use super::receive::SrqParts;
-use super::{Device, SharedReceiveQueue};
+use super::{Device, SharedReceiveQueue, scatter};
 use crate::error::AttachError;
 use crate::mlx5::cqe::Cqe;
+use crate::mlx5::wqe::Data;
 use crate::queue::cq::detach::abandon_receives;
 use crate::queue::cq::directory::key_of_user_index;
 use crate::queue::cq::hook::Owner;
@@ -23,6 +24,7 @@ use crate::queue::cq::queue::CompletionQueue;
 use crate::queue::cq::slow_path::Side;
 use crate::queue::cq::small::Closed;
 use crate::queue::ledger::Ledger;
+use crate::region::table::RegionTable;
 
 /// How many outcomes wait for a reap. Polls report any more, or a program that never reaps would
 /// grow without end.
@@ -143,6 +145,12 @@ impl Owner for Roster {
         let members = &locked(&self.state).members;
         let member = keys.iter().find_map(|key| members.get(key));
         member.is_some_and(|member| member.is_closed.load(SeqCst))
+    }
+
+    fn copy(&self, buffer: Data, bytes: &[u8], entry: &Cqe, table: &RegionTable<'_>) -> bool {
+        // A member closes under this lock, so either that is seen here or it waits for the copy.
+        let _none_closes = locked(&self.closed);
+        !self.has_closed(entry) && scatter::deliver(table, buffer, bytes)
     }
 
     fn next_overdue(&self) -> Option<Outcome> {

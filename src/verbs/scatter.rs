@@ -1,40 +1,92 @@
-//! Keeps scatter-to-CQE and device memory apart, whichever of them comes first.
-//!
-//! Only the CPU can move a payload from a CQE to its buffer, and it cannot write device memory.
+//! Small messages for device memory. The NIC may put one inside its CQE, for the poller to copy out.
 
-use std::sync::{Arc, Mutex};
+use core::sync::atomic::AtomicBool;
+use core::sync::atomic::Ordering::Relaxed;
+use std::collections::BTreeMap;
+use std::sync::{Arc, PoisonError, RwLock};
 
-use super::Error;
-use super::handle::locked;
+use super::cpu_access::Host;
+use super::device_bytes::DeviceBytes;
+use crate::mlx5::wqe::Data;
+use crate::region::table::RegionTable;
 
-/// Held by a QP that scatters to CQEs only because that is the default.
-pub(super) type ByDefault = Arc<()>;
-
+/// Turns scatter-to-CQE off by default once a device has writable device memory, since the NIC
+/// writes that sooner than the poller can.
 #[derive(Default)]
-struct State {
-    has_device_memory: bool,
-    by_default: ByDefault,
+pub(super) struct ScatterPolicy {
+    has_device_memory: AtomicBool,
 }
-
-#[derive(Default)]
-pub(super) struct ScatterPolicy(Mutex<State>);
 
 impl ScatterPolicy {
-    /// Whether a new connected QP scatters, given its builder's `choice`, and what it then holds.
-    pub fn decide(&self, choice: Option<bool>) -> (bool, Option<ByDefault>) {
-        let state = locked(&self.0);
-        match choice {
-            None if !state.has_device_memory => (true, Some(state.by_default.clone())),
-            _ => (choice == Some(true), None),
-        }
-    }
-
-    /// Runs `register`, for device memory that the NIC may write, unless a QP is unprepared for it.
-    pub fn admit<T>(&self, register: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
-        let mut state = locked(&self.0);
-        if Arc::strong_count(&state.by_default) > 1 {
-            return Err(Error::ScatterToCqe);
-        }
-        register().inspect(|_| state.has_device_memory = true)
+    /// Whether a new connected QP scatters, given its builder's `choice`.
+    pub fn decide(&self, choice: Option<bool>) -> bool {
+        choice.unwrap_or(!self.has_device_memory.load(Relaxed))
     }
 }
+
+/// A region, until it is released. A copy holds the lock for reading.
+type Target = Arc<RwLock<Option<Arc<DeviceBytes>>>>;
+
+/// The address of a device's table, which is all that a completion queue knows of it, and a key.
+type Place = (usize, u32);
+
+static TARGETS: RwLock<BTreeMap<Place, Target>> = RwLock::new(BTreeMap::new());
+
+fn place(table: &RegionTable<'_>, key: u32) -> Place {
+    (core::ptr::from_ref(table).addr(), key)
+}
+
+/// Lets pollers copy into a writable device region. Dropping it waits out any copy that has begun,
+/// and must come before the key is given back.
+pub(super) struct Listing(Place);
+
+impl Listing {
+    pub fn new(bytes: &Arc<DeviceBytes>) -> Self {
+        let device = &bytes.device.0;
+        device.scatter.has_device_memory.store(true, Relaxed);
+        let place = place(&device.regions, bytes.registration.local_key.0);
+        let target = Arc::new(RwLock::new(Some(bytes.clone())));
+        (TARGETS.write().unwrap_or_else(PoisonError::into_inner)).insert(place, target);
+        Self(place)
+    }
+}
+
+impl Drop for Listing {
+    fn drop(&mut self) {
+        let target = (TARGETS.write().unwrap_or_else(PoisonError::into_inner)).remove(&self.0);
+        if let Some(target) = target {
+            *target.write().unwrap_or_else(PoisonError::into_inner) = None;
+        }
+    }
+}
+
+/// Puts a payload in its buffer, if that is in a listed region of the device that has `table`.
+pub(super) fn deliver(table: &RegionTable<'_>, buffer: Data, payload: &[u8]) -> bool {
+    let targets = TARGETS.read().unwrap_or_else(PoisonError::into_inner);
+    let Some(target) = targets.get(&place(table, buffer.lkey)).cloned() else {
+        return false;
+    };
+    drop(targets);
+    let region = target.read().unwrap_or_else(PoisonError::into_inner);
+    region.as_ref().is_some_and(|bytes| {
+        // A later region with the same key has other addresses, and refuses.
+        let offset = buffer.addr.wrapping_sub(bytes.registration.address);
+        bytes.copy(offset as usize, Host::From(payload)).is_ok()
+    })
+}
+
+/// For a completion queue that C has attached, perhaps with a device's table. Its QPs leave only on
+/// the polling thread.
+#[cfg(feature = "capi-all")]
+pub(crate) const DELIVERS: crate::queue::cq::hook::Hook = {
+    use crate::mlx5::cqe::Cqe;
+    use crate::queue::cq::hook::{Hook, Owner};
+    struct Delivers;
+    impl Owner for Delivers {
+        fn copy(&self, buffer: Data, bytes: &[u8], _: &Cqe, table: &RegionTable<'_>) -> bool {
+            deliver(table, buffer, bytes)
+        }
+    }
+    // SAFETY: any thread may use it, for ever.
+    unsafe { Hook::new(&Delivers, false) }
+};

@@ -114,9 +114,8 @@ fn a_failure_of_any_call_is_named_and_leaks_nothing() {
         "cuStreamSynchronize",
         "cuPointerGetAttributes",
         "cuPointerSetAttribute",
-        "cuMemcpyHtoD_v2",
+        "cuMemcpyAsync",
         "cuFlushGPUDirectRDMAWrites",
-        "cuMemcpyDtoH_v2",
     ];
     let all_steps = |rig: &Rig| {
         let region = rig.allocate(8)?;

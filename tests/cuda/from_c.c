@@ -99,15 +99,15 @@ static void host_memory_works(void)
     ringbell_region_release(region);
 }
 
-static void writable_memory_is_refused_while_a_qp_scatters(void)
+static void memory_may_come_after_a_qp(void)
 {
     ringbell_region *region;
     ringbell_cq *cq;
     ringbell_qp *qp;
     OK(ringbell_cq_create(device, 256, 0, &cq));
     OK(ringbell_qp_create(device, cq, NULL, &qp));
-    REFUSED(ringbell_region_allocate_gpu(device, 0, 8, WRITABLE, &region), RINGBELL_SCATTER_TO_CQE,
-            "before creating QPs");
+    OK(ringbell_region_allocate_gpu(device, 0, 8, WRITABLE, &region));
+    ringbell_region_release(region);
     ringbell_qp_destroy(qp);
     OK(ringbell_cq_destroy(cq));
 }
@@ -122,10 +122,10 @@ static void allocated_memory_receives(void)
     CHECK(!ringbell_region_data(region) && place_of(region).gpu == 0);
     check_receives(region, "small enough for a CQE");
 
-    ringbell_completion handed = receive(region, "handed over", RINGBELL_QP_SCATTER_TO_CQE);
-    CHECK(handed.result == RINGBELL_UNDELIVERED && holds(region, "small enough"));
-    OK(ringbell_region_copy_to_gpu(region, 0, handed.payload, handed.bytes));
-    CHECK(holds(region, "handed over"));
+    OK(receive(region, "inside its CQE", RINGBELL_QP_SCATTER_TO_CQE).result);
+    CHECK(holds(region, "inside its CQE"));
+    OK(ringbell_region_copy_to_gpu(region, 0, "copied", 6));
+    CHECK(holds(region, "copied its CQE"));
 
     char byte;
     REFUSED(ringbell_region_copy_to_gpu(region, 100, "x", 1), RINGBELL_OUT_OF_BOUNDS, "after 0");
@@ -251,7 +251,7 @@ int main(int count, char **arguments)
     ringbell_device_options options = {.size = sizeof options, .name = name && *name ? name : NULL};
     OK(ringbell_device_open(&options, &device));
     if (!strcmp(machine, "any")) {
-        writable_memory_is_refused_while_a_qp_scatters();
+        memory_may_come_after_a_qp();
         allocated_memory_receives();
         the_programs_own_memory_receives();
         bad_arguments_are_named();

@@ -71,10 +71,9 @@ fn a_cudarc_slice_is_kept_and_given_back(rig: &Rig) {
     let slice = unsafe { stream.upgrade_device_ptr::<u32>(result::malloc_sync(400).unwrap(), 100) };
     let pointer = slice.device_ptr(&stream).0;
 
-    let in_the_way = rig.looped(None);
-    let (error, slice) = rig.device.register_gpu(slice, Access::all()).unwrap_err();
-    assert!(error.to_string().contains("scatter-to-CQE"), "{error}");
-    drop(in_the_way);
+    let unknown = Access::from_bits_retain(1 << 9);
+    let (error, slice) = rig.device.register_gpu(slice, unknown).unwrap_err();
+    assert!(error.to_string().contains("access flags"), "{error}");
 
     // SAFETY: a thread may have no context.
     unsafe { result::ctx::set_current(std::ptr::null_mut()) }.unwrap();

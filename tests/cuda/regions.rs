@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 
 use ringbell::cuda::cudarc::driver::{CudaContext, sys};
 use ringbell::cuda::{Error, Gpu, Route, driver_version};
-use ringbell::{Access, CompletionError, Inline, verbs};
+use ringbell::{Access, CompletionError, Inline};
 
 use crate::rig::{Loop, Rig, alone, contents, on_stand_in, open_dma_bufs, pattern};
 
@@ -13,7 +13,7 @@ on_both!(
     every_operation_works_on_gpu_memory,
     sizes_that_cannot_work_are_named,
     the_threads_context_is_left_as_it_was,
-    scatter_to_cqe_and_gpu_memory_never_meet_by_default,
+    small_messages_arrive_whichever_is_made_first,
 );
 
 fn new_memory_is_zero_at_any_length(rig: &Rig) {
@@ -99,16 +99,8 @@ fn the_threads_context_is_left_as_it_was(rig: &Rig) {
     });
 }
 
-fn scatter_to_cqe_and_gpu_memory_never_meet_by_default(rig: &Rig) {
+fn small_messages_arrive_whichever_is_made_first(rig: &Rig) {
     let early = rig.looped(None);
-    assert_refused!(
-        rig.allocate(8),
-        Error::Verbs(verbs::Error::ScatterToCqe),
-        "before creating QPs"
-    );
-    let only_read = (rig.device).allocate_gpu(&Gpu::open(0).unwrap(), 8, Access::REMOTE_READ);
-    drop((only_read.unwrap(), early));
-
     let (off, on) = (rig.looped(Some(false)), rig.looped(Some(true)));
     let region = rig.allocate(8).unwrap();
     let receive = |mut link: Loop, message: &[u8]| {
@@ -118,14 +110,11 @@ fn scatter_to_cqe_and_gpu_memory_never_meet_by_default(rig: &Rig) {
         region.flush().unwrap();
         outcome
     };
-    receive(off, b"said off").unwrap();
-    assert_eq!(contents(&region), b"said off");
-    receive(rig.looped(None), b"came 2nd").unwrap();
-    let Err(CompletionError::Undelivered(handed)) = receive(on, b"said on") else {
-        panic!("the payload was not handed over");
-    };
-    assert_eq!(handed.payload(), b"said on");
-    assert_eq!(contents(&region), b"came 2nd");
+    let late = rig.looped(None);
+    for (link, message) in [early, off, on, late].into_iter().zip(1..) {
+        receive(link, &[message; 8]).unwrap();
+        assert_eq!(contents(&region), [message; 8]);
+    }
 }
 
 #[test]

@@ -6,14 +6,11 @@ use std::ptr::null_mut;
 
 use ringbell::cuda::Region;
 use ringbell::verbs::{Adoption, CompletionQueue, QueuePair, ReceiveQueue, sys};
-use ringbell::{Capacity, CompletionError, Doorbell, Inline, RC};
+use ringbell::{Capacity, Doorbell, Inline, RC};
 
 use crate::rig::{Rig, pattern, rerun, stand_in};
 
-on_both!(
-    our_qps_deliver_every_byte,
-    adopted_qps_hand_over_what_came_in_the_cqe,
-);
+on_both!(our_qps_deliver_every_byte, adopted_qps_deliver_every_byte,);
 
 const QPS: usize = 4;
 const SEND_DEPTH: usize = 128;
@@ -72,10 +69,9 @@ impl Run {
         }
     }
 
-    /// Sends `count` messages of `size` on each QP, each to a place of its own. Returns how many
-    /// came inside their CQEs.
-    fn transfer(&mut self, rig: &Rig, size: usize, count: usize) -> usize {
-        let (mut progress, mut handed) = ([Progress::default(); QPS], 0);
+    /// Sends `count` messages of `size` on each QP, each to a place of its own.
+    fn transfer(&mut self, rig: &Rig, size: usize, count: usize) {
+        let mut progress = [Progress::default(); QPS];
         let place = |id: usize| id * size..(id + 1) * size;
         rig.until(|| {
             for (qp, now) in progress.iter_mut().enumerate() {
@@ -102,15 +98,7 @@ impl Run {
                 progress[id / count].acknowledged = id % count + 1;
             });
             self.receive_cq.poll(POLL, |outcome| {
-                let done = match outcome {
-                    Err(CompletionError::Undelivered(it)) => {
-                        let start = place(it.completion().id() as usize).start;
-                        self.inbox.write(start, it.payload()).unwrap();
-                        handed += 1;
-                        *it.completion()
-                    }
-                    other => other.unwrap(),
-                };
+                let done = outcome.unwrap();
                 let id = done.id() as usize;
                 let now = &mut progress[id / count];
                 assert_eq!((id % count, done.bytes() as usize), (now.received, size));
@@ -118,26 +106,22 @@ impl Run {
             });
             (progress.iter()).all(|now| (now.acknowledged, now.received) == (count, count))
         });
-        handed
     }
 
-    /// Returns the sizes whose messages came inside their CQEs.
-    fn every_size(mut self, rig: &Rig) -> Vec<usize> {
+    fn every_size(mut self, rig: &Rig) {
         // Each size takes its bytes from another place, so that stale ones do not pass.
         let bytes = pattern(0, 1_000_003).repeat(QPS * LARGEST / 1_000_000 + 1);
         let sizes = (1..=LARGEST.ilog2()).map(|power| (1 << power, power as usize));
-        let in_cqes = sizes.filter(|&(size, shift)| {
+        for (size, shift) in sizes {
             let count = MESSAGES.min((2 << 20) / size).max(1);
             let sent = &bytes[shift..][..QPS * count * size];
             self.outbox.write(0, sent).unwrap();
-            let handed = self.transfer(rig, size, count);
+            self.transfer(rig, size, count);
             self.inbox.flush().unwrap();
             let mut received = vec![0; sent.len()];
             self.inbox.read(0, &mut received).unwrap();
             assert!(received == sent, "messages of {size} bytes differ");
-            handed > 0
-        });
-        in_cqes.map(|(size, _)| size).collect()
+        }
     }
 }
 
@@ -146,7 +130,7 @@ fn our_qps_deliver_every_byte(rig: &Rig) {
         let builder = rig.device.queue_pair().receive_depth(RECEIVE_DEPTH as u32);
         builder.create(cq).unwrap()
     });
-    assert_eq!(run.every_size(rig), [0; 0]);
+    run.every_size(rig);
 }
 
 /// A CQ and its QPs as perftest makes them, with scatter-to-CQE on. They go with the device.
@@ -197,10 +181,10 @@ impl Stock {
     }
 }
 
-fn adopted_qps_hand_over_what_came_in_the_cqe(rig: &Rig) {
+fn adopted_qps_deliver_every_byte(rig: &Rig) {
     let stock = Stock::new(rig);
     let run = Run::new(rig, stock.adopt_cq(rig), |cq| stock.adopt_qp(rig, cq));
-    assert_eq!(run.every_size(rig), [2, 4, 8, 16, 32]);
+    run.every_size(rig);
 }
 
 /// Shows that this memory and these QPs do provoke the crash.

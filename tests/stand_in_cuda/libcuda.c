@@ -64,7 +64,7 @@ static struct context contexts[MAX_GPUS];
 static struct block blocks[MAX_BLOCKS];
 static int flushes;
 static _Thread_local struct context *stack[MAX_DEPTH];
-static _Thread_local int depth;
+static _Thread_local int depth, capture_mode;
 
 static long setting(const char *name, long otherwise)
 {
@@ -283,6 +283,15 @@ SUCCEEDS(cuEventRecord)
 SUCCEEDS(cuEventDestroy_v2)
 SUCCEEDS(cuMemSetAccess)
 SUCCEEDS(cuMemRelease)
+
+int cuThreadExchangeStreamCaptureMode(int *mode)
+{
+    AFTER_INIT();
+    int before = capture_mode;
+    capture_mode = *mode;
+    *mode = before;
+    return OK;
+}
 
 int cuEventCreate(void **event)
 {

@@ -3,6 +3,7 @@
 use ringbell::ibv_compat::objects::{context, memory};
 use ringbell::verbs::sys::*;
 use std::ffi::{c_int, c_uint, c_void};
+use std::os::fd::BorrowedFd;
 
 use crate::forward::hooks;
 
@@ -35,7 +36,7 @@ pub struct RegionRequest {
 /// # Safety
 /// The region is live.
 unsafe fn note_dma_buf(region: *mut ibv_mr, fd: c_int, offset: u64, iova: u64) {
-    // SAFETY: the region is live, and only the kernel reads `first`.
+    // SAFETY: the region is live, so its descriptor was open. Only the kernel reads `first`.
     unsafe {
         let (first, len) = (
             std::ptr::without_provenance(iova as usize),
@@ -43,7 +44,7 @@ unsafe fn note_dma_buf(region: *mut ibv_mr, fd: c_int, offset: u64, iova: u64) {
         );
         // The quick test spares most GPU memory a walk through all mappings.
         if !(memory::cpu_can_read(first, len) && crate::mappings::maps(fd, offset, iova, len)) {
-            memory::note_device(region, iova);
+            memory::note_dma_buf(region, BorrowedFd::borrow_raw(fd), offset, iova);
         }
     }
 }

@@ -12,7 +12,8 @@ use crate::capi::boundary::{Growable, Refusal, array, non_null, set_up, write_si
 use crate::capi::region::{Registered, ringbell_region, ringbell_region_data};
 use crate::capi::result::ringbell_result::{self, *};
 use crate::cuda::{self, Error, Flush, Gpu, Route};
-use crate::verbs::{self, Device, DeviceRegion};
+use crate::verbs::cpu_access::Host;
+use crate::verbs::{self, CpuRoute, Device, DeviceRegion};
 
 /// A way for the NIC to reach GPU memory: through a dma-buf.
 pub const RINGBELL_ROUTE_DMA_BUF: u32 = 1;
@@ -25,6 +26,15 @@ pub const RINGBELL_FLUSH_NOT_NEEDED: u32 = 0;
 pub const RINGBELL_FLUSH_DRIVER: u32 = 1;
 /// `ringbell_region_flush` has the NIC read the memory.
 pub const RINGBELL_FLUSH_NIC_READ: u32 = 2;
+
+/// The CPU's copies reach device memory through a mapping of a dma-buf.
+pub const RINGBELL_CPU_ROUTE_DMA_BUF: u32 = 1;
+/// The CPU's copies reach device memory through a mapping that GDRCopy makes.
+pub const RINGBELL_CPU_ROUTE_GDRCOPY: u32 = 2;
+/// The CUDA driver makes the CPU's copies.
+pub const RINGBELL_CPU_ROUTE_DRIVER: u32 = 3;
+/// The NIC makes the CPU's copies, on a QP that is connected to itself.
+pub const RINGBELL_CPU_ROUTE_NIC: u32 = 4;
 
 /// A GPU, and what it can do with a NIC.
 #[derive(Clone, Copy)]
@@ -178,8 +188,6 @@ pub unsafe extern "C" fn ringbell_gpu_query(
 
 /// Allocates and registers `length` bytes of zeros on a GPU, in its primary context. The address
 /// that `ringbell_region_query` gives is the device pointer.
-///
-/// Register writable GPU memory before creating QPs, which then have scatter-to-CQE off.
 #[unsafe(no_mangle)]
 pub extern "C" fn ringbell_region_allocate_gpu(
     device: Option<&ringbell_device>,
@@ -289,11 +297,40 @@ pub extern "C" fn ringbell_region_flush(region: Option<&ringbell_region>) -> rin
     })
 }
 
-/// Copies host bytes into a GPU region through the driver, and waits for that. This is how a
-/// `RINGBELL_UNDELIVERED` payload reaches its buffer.
+/// Tells, as a `RINGBELL_CPU_ROUTE_` value, how small copies reach the first bytes of a GPU or dma-buf
+/// region. It maps them, if that has not been tried yet.
+#[unsafe(no_mangle)]
+pub extern "C" fn ringbell_region_cpu_route(
+    region: Option<&ringbell_region>,
+    route: Option<&mut MaybeUninit<u32>>,
+) -> ringbell_result {
+    set_up(|| {
+        let (region, route) = (non_null(region)?, non_null(route)?);
+        let found = match region.owner::<DeviceRegion>() {
+            Some(dma_buf) => dma_buf.cpu_route(),
+            None => gpu_owner(Some(region))?.region.cpu_route(),
+        };
+        route.write(match found {
+            CpuRoute::DmaBuf => RINGBELL_CPU_ROUTE_DMA_BUF,
+            CpuRoute::GdrCopy => RINGBELL_CPU_ROUTE_GDRCOPY,
+            CpuRoute::Driver { .. } => RINGBELL_CPU_ROUTE_DRIVER,
+            CpuRoute::Nic { .. } => RINGBELL_CPU_ROUTE_NIC,
+        });
+        Ok(())
+    })
+}
+
+fn copy(region: Option<&ringbell_region>, offset: usize, host: Host<'_>) -> Result<(), Refusal> {
+    match non_null(region)?.owner::<DeviceRegion>() {
+        Some(dma_buf) => Ok(dma_buf.copy(offset, host)?),
+        None => Ok(gpu_owner(region)?.region.copy(offset, host)?),
+    }
+}
+
+/// Copies host bytes into a GPU or dma-buf region, and returns once they are there.
 ///
-/// Like `cudaMemcpy` it first waits for the default stream, so launch a kernel that waits for the
-/// bytes on a non-blocking one.
+/// For a GPU region it first waits for the default stream, like `cudaMemcpy`, so launch a kernel that
+/// waits for the bytes on a non-blocking one.
 ///
 /// # Safety
 /// `data` has `length` bytes.
@@ -307,11 +344,12 @@ pub unsafe extern "C" fn ringbell_region_copy_to_gpu(
     set_up(|| {
         // SAFETY: `data` is null or has `length` bytes.
         let bytes = unsafe { array(data.cast::<u8>(), length) }?;
-        Ok(gpu_owner(region)?.region.write(offset, bytes)?)
+        copy(region, offset, Host::From(bytes))
     })
 }
 
-/// Copies bytes of a GPU region to the host through the driver. Flush first for received data.
+/// Copies bytes of a GPU or dma-buf region to the host, after the same wait. Flush first for received
+/// data.
 ///
 /// # Safety
 /// `buffer` has room for `length` bytes.
@@ -323,9 +361,20 @@ pub unsafe extern "C" fn ringbell_region_copy_from_gpu(
     length: usize,
 ) -> ringbell_result {
     set_up(|| {
-        let owner = gpu_owner(region)?;
-        non_null((length == 0 || !buffer.is_null()).then_some(()))?;
-        // SAFETY: `buffer` has room for `length` bytes.
-        Ok(unsafe { owner.region.read_raw(offset, buffer, length) }?)
+        let bytes = match length {
+            0 => &mut [],
+            _ => {
+                let first = non_null(core::ptr::NonNull::new(buffer))?.cast();
+                if length > isize::MAX as usize {
+                    return Err(Refusal::new(
+                        RINGBELL_OUT_OF_BOUNDS,
+                        &"no region is that long",
+                    ));
+                }
+                // SAFETY: `buffer` has room for `length` bytes.
+                unsafe { core::slice::from_raw_parts_mut(first.as_ptr(), length) }
+            }
+        };
+        copy(region, offset, Host::To(bytes))
     })
 }

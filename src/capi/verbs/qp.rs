@@ -27,9 +27,9 @@ use crate::verbs::{
 /// A flag of a new QP: it takes no doorbell register of its own, and does without BlueFlame.
 pub const RINGBELL_QP_NO_BLUEFLAME: u32 = 1;
 /// A flag of a new QP: the NIC never puts a small received message inside its CQE. That is the
-/// default once the device has writable device memory, which the CPU could not copy it to.
+/// default once the device has writable device memory, which the NIC writes sooner than a poll can.
 pub const RINGBELL_QP_NO_SCATTER_TO_CQE: u32 = 2;
-/// A flag of a new QP: the NIC may do so even then, and such a message is `RINGBELL_UNDELIVERED`.
+/// A flag of a new QP: the NIC may do so even then, and a poll copies the message to its buffer.
 pub const RINGBELL_QP_SCATTER_TO_CQE: u32 = 4;
 /// A flag of an adopted QP: nothing else rings its register, so lone requests go by BlueFlame.
 pub const RINGBELL_QP_OWN_REGISTER: u32 = 8;

@@ -40,7 +40,7 @@ impl Owner for VerbsRules {
         }
     }
 
-    fn copy(&self, buffer: Data, bytes: &[u8]) -> bool {
+    fn copy(&self, buffer: Data, bytes: &[u8], _: &Cqe, _: &RegionTable<'_>) -> bool {
         self.null_key == Some(buffer.lkey)
             || memory::deliver(self.device, buffer.lkey, buffer.addr, bytes)
     }

@@ -1,31 +1,47 @@
 //! Where a payload from a CQE goes, for regions that the CPU cannot reach at the NIC's address.
 
+use core::ops::Range;
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::{Acquire, Release};
 use std::collections::{BTreeMap, HashMap};
+use std::os::fd::BorrowedFd;
 
 use crate::arch::{copy_few_shared, copy_shared, usually};
-use crate::ibv_compat::gpu_copy;
 use crate::mlx5::cqe::Pattern;
 use crate::mlx5::wqe::Data;
 use crate::queue::cq::small::{Guards, Unpack};
+use crate::region::registration::within;
+use crate::verbs::cpu_access::driver::Stream;
+use crate::verbs::cpu_access::mapping::is_readable;
+use crate::verbs::cpu_access::{CpuAccess, Host, is_gpu_memory};
 use crate::verbs::sys;
 
 /// A region that is not host memory at its own address.
-#[derive(Clone, Copy)]
 pub struct Unusual {
-    /// The CPU cannot write it.
-    on_device: bool,
     iova: u64,
     len: u64,
+    memory: Memory,
+}
+
+enum Memory {
     /// The pointer that `iova` stands for.
-    first: u64,
+    Host(u64),
+    Device(CpuAccess),
+}
+
+impl Unusual {
+    fn is_on_device(&self) -> bool {
+        matches!(self.memory, Memory::Device(_))
+    }
 }
 
 #[derive(Default)]
 struct Regions {
     by_key: HashMap<u32, Unusual>,
     on_device: usize,
+    /// The addresses that device regions have had under each key. A payload for one may still wait in
+    /// its CQE.
+    released: HashMap<u32, Range<u64>>,
 }
 
 crate::fork_safe_table! {
@@ -36,15 +52,7 @@ static ANY_UNUSUAL: AtomicBool = AtomicBool::new(false);
 
 /// Asks the kernel, which reports a bad address as an error where a load would kill the process.
 pub fn cpu_can_read(first: *const u8, len: usize) -> bool {
-    use std::os::fd::AsRawFd;
-    let Ok((_reader, writer)) = std::io::pipe() else {
-        return true;
-    };
-    [0, len.saturating_sub(1)].into_iter().all(|at| {
-        // SAFETY: only the kernel reads the address.
-        let written = unsafe { libc::write(writer.as_raw_fd(), first.wrapping_add(at).cast(), 1) };
-        written == 1 || std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT)
-    })
+    is_readable(first, len).unwrap_or(true)
 }
 
 /// Says what a region is from now on, and returns what was known before.
@@ -59,13 +67,14 @@ pub unsafe fn replace(region: *mut sys::ibv_mr, note: Option<Unusual>) -> Option
     let (context, key) = unsafe { ((*region).context.addr(), (*region).lkey) };
     let mut unusual = UNUSUAL.write();
     let regions = unusual.entry(context).or_default();
+    let on_device = |note: &Option<Unusual>| usize::from(note.iter().any(Unusual::is_on_device));
+    regions.on_device += on_device(&note);
     let before = match note {
         Some(note) => regions.by_key.insert(key, note),
         None => regions.by_key.remove(&key),
     };
-    let on_device = |note: Option<Unusual>| usize::from(note.is_some_and(|it| it.on_device));
-    regions.on_device = regions.on_device + on_device(note) - on_device(before);
-    if regions.by_key.is_empty() {
+    regions.on_device -= on_device(&before);
+    if regions.by_key.is_empty() && regions.released.is_empty() {
         unusual.remove(&context);
     }
     ANY_UNUSUAL.store(!unusual.is_empty(), Release);
@@ -80,38 +89,76 @@ pub unsafe fn note(region: *mut sys::ibv_mr, iova: u64, access: u32) {
     // SAFETY: the region is live.
     let (first, len) = unsafe { ((*region).addr, (*region).length) };
     let has = |right| access & right != 0;
-    let note = Unusual {
-        // No payload goes to the first kind, and the second need not be mapped yet.
-        on_device: has(sys::IBV_ACCESS_LOCAL_WRITE)
-            && !has(sys::IBV_ACCESS_ON_DEMAND)
-            && !cpu_can_read(first.cast(), len),
-        iova: if has(sys::IBV_ACCESS_ZERO_BASED) {
-            0
-        } else {
-            iova
-        },
-        len: len as u64,
-        first: first.expose_provenance() as u64,
+    // No payload goes to the first kind, and the second need not be mapped yet.
+    let on_device = has(sys::IBV_ACCESS_LOCAL_WRITE)
+        && !has(sys::IBV_ACCESS_ON_DEMAND)
+        && !cpu_can_read(first.cast(), len);
+    let iova = if has(sys::IBV_ACCESS_ZERO_BASED) {
+        0
+    } else {
+        iova
     };
-    let is_unusual = note.on_device || note.iova != note.first;
-    // SAFETY: the region is live.
-    unsafe { replace(region, is_unusual.then_some(note)) };
+    let first = first.expose_provenance() as u64;
+    // SAFETY: the region is live, and under verbs its memory outlives it.
+    unsafe {
+        let memory = match on_device {
+            true => Some(Memory::Device(CpuAccess::of_pointer(first, len))),
+            false => (iova != first).then_some(Memory::Host(first)),
+        };
+        let len = len as u64;
+        replace(region, memory.map(|memory| Unusual { iova, len, memory }));
+    }
 }
 
-/// Notes a region that has no address in this process, such as a dma-buf.
+/// Notes a region that the CPU cannot reach at `iova`. As in libmlx5, that is taken for its pointer.
 ///
 /// # Safety
 /// The region is live.
 pub unsafe fn note_device(region: *mut sys::ibv_mr, iova: u64) {
+    // SAFETY: the region is live, and under verbs its memory outlives it.
+    unsafe { note_reached_by(region, iova, CpuAccess::of_pointer(iova, (*region).length)) }
+}
+
+/// Notes a region that is a part of a dma-buf, and that the CPU cannot reach at `iova`.
+///
+/// # Safety
+/// The region is live, and is that part.
+pub unsafe fn note_dma_buf(region: *mut sys::ibv_mr, fd: BorrowedFd<'_>, offset: u64, iova: u64) {
     // SAFETY: the region is live.
     unsafe {
-        let note = Unusual {
-            on_device: true,
-            iova,
-            len: (*region).length as u64,
-            first: iova,
-        };
-        replace(region, Some(note));
+        // A pointer has more routes, and is mapped only if a payload ever comes.
+        match is_gpu_memory(iova) {
+            true => note_device(region, iova),
+            false => note_reached_by(
+                region,
+                iova,
+                CpuAccess::of_dma_buf(fd, offset, (*region).length),
+            ),
+        }
+    }
+}
+
+/// # Safety
+/// The region is live, and `cpu` reaches all of it.
+unsafe fn note_reached_by(region: *mut sys::ibv_mr, iova: u64, cpu: CpuAccess) {
+    // SAFETY: the region is live.
+    unsafe {
+        let (len, memory) = ((*region).length as u64, Memory::Device(cpu));
+        replace(region, Some(Unusual { iova, len, memory }));
+    }
+}
+
+/// Remembers the addresses of a device region that is about to go.
+fn note_release(context: usize, key: u32) {
+    if !ANY_UNUSUAL.load(Acquire) {
+        return;
+    }
+    if let Some(regions) = UNUSUAL.write().get_mut(&context)
+        && let Some(note) = regions.by_key.get(&key).filter(|note| note.is_on_device())
+    {
+        let (start, end) = (note.iova, note.iova.saturating_add(note.len));
+        let all = regions.released.entry(key).or_insert(start..end);
+        *all = all.start.min(start)..all.end.max(end);
     }
 }
 
@@ -122,6 +169,7 @@ pub unsafe fn note_device(region: *mut sys::ibv_mr, iova: u64) {
 pub unsafe fn deregister(region: *mut sys::ibv_mr, real: impl FnOnce() -> i32) -> i32 {
     // SAFETY: the region is live before the call, and after one that fails.
     unsafe {
+        note_release((*region).context.addr(), (*region).lkey);
         let (note, errno) = (replace(region, None), real());
         if errno != 0 {
             replace(region, note);
@@ -132,8 +180,9 @@ pub unsafe fn deregister(region: *mut sys::ibv_mr, real: impl FnOnce() -> i32) -
 
 pub(crate) fn forget_context(context: *mut sys::ibv_context) {
     let mut unusual = UNUSUAL.write();
-    unusual.remove(&context.addr());
+    let _unmapped_after_unlocking = unusual.remove(&context.addr());
     ANY_UNUSUAL.store(!unusual.is_empty(), Release);
+    drop(unusual);
 }
 
 /// Whether the context has a region that the CPU cannot write.
@@ -152,15 +201,35 @@ pub(crate) fn deliver(device: usize, key: u32, address: u64, bytes: &[u8]) -> bo
 
 #[inline(never)]
 fn deliver_anywhere(device: usize, key: u32, address: u64, bytes: &[u8]) -> bool {
-    let noted = (UNUSUAL.read().get(&device)).and_then(|all| all.by_key.get(&key).copied());
-    // The payload's region may have gone since it arrived, and another have its key.
-    let Some(note) = noted.filter(|note| address.wrapping_sub(note.iova) < note.len) else {
+    // It stays locked, so that deregistering waits for the copy.
+    let unusual = UNUSUAL.read();
+    let Some(regions) = unusual.get(&device) else {
         return deliver_to_host(address, bytes);
     };
-    let address = note.first.wrapping_add(address - note.iova);
-    match note.on_device {
-        true => gpu_copy::copy(address, bytes),
-        false => deliver_to_host(address, bytes),
+    // The payload's region may have gone since it arrived, and another have its key.
+    let holds = |note: &&Unusual| {
+        within(
+            address.wrapping_sub(note.iova),
+            bytes.len() as u64,
+            note.len,
+        )
+    };
+    let Some(note) = regions.by_key.get(&key).filter(holds) else {
+        let was_on_device = regions
+            .released
+            .get(&key)
+            .is_some_and(|all| all.contains(&address));
+        let first = core::ptr::without_provenance(address as usize);
+        return (!was_on_device || is_readable(first, bytes.len()).unwrap_or(false))
+            && deliver_to_host(address, bytes);
+    };
+    let offset = address - note.iova;
+    match &note.memory {
+        Memory::Host(first) => deliver_to_host(first.wrapping_add(offset), bytes),
+        Memory::Device(cpu) => {
+            // SAFETY: the range is within the region.
+            unsafe { cpu.copy(offset as usize, Host::From(bytes), Stream::Own) }.is_ok()
+        }
     }
 }
 

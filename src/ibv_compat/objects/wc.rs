@@ -118,9 +118,9 @@ unsafe fn report(out: *mut ibv_wc, error: &CompletionError) {
         CompletionError::Undelivered(it) => {
             let done = it.completion();
             complain(format_args!(
-                "request {} on QP {:#x} got its data inside the CQE, and neither the CPU nor the \
-                 CUDA driver can write its buffer: register device memory before creating the QP, \
-                 or set MLX5_SCATTER_TO_CQE=0",
+                "request {} on QP {:#x} got its data inside the CQE, and its buffer has been \
+                 deregistered, or no mapping and no CUDA driver reaches it: register device memory \
+                 before creating the QP, or set MLX5_SCATTER_TO_CQE=0",
                 done.id(),
                 done.qp_number()
             ));

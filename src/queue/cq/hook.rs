@@ -6,8 +6,9 @@ use crate::mlx5::cqe::Cqe;
 use crate::mlx5::wqe::Data;
 use crate::queue::cq::outcome::Outcome;
 use crate::queue::ledger::Ledger;
+use crate::region::table::RegionTable;
 
-/// Its calls are made on the polling thread. The last three need [`Hook::shares_ring`].
+/// Its calls are made on the polling thread. The last two need [`Hook::shares_ring`].
 pub(crate) trait Owner {
     /// Whether the entry is of a QP that has closed, so that its buffers may be in other use.
     fn has_closed(&self, _entry: &Cqe) -> bool {
@@ -19,13 +20,13 @@ pub(crate) trait Owner {
         None
     }
 
-    /// Whether the poll must stop at this entry, which is of `queue` if that is attached.
-    fn claims(&self, _entry: &Cqe, _queue: Option<Ledger>) -> bool {
+    /// Puts a payload of the entry in a buffer that the queue's table lacks, and says whether it could.
+    fn copy(&self, _buffer: Data, _bytes: &[u8], _entry: &Cqe, _table: &RegionTable<'_>) -> bool {
         false
     }
 
-    /// Puts a payload from a CQE in its buffer, and says whether it could.
-    fn copy(&self, _buffer: Data, _bytes: &[u8]) -> bool {
+    /// Whether the poll must stop at this entry, which is of `queue` if that is attached.
+    fn claims(&self, _entry: &Cqe, _queue: Option<Ledger>) -> bool {
         false
     }
 

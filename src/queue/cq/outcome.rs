@@ -76,8 +76,8 @@ impl Failure {
 
 /// A small payload that the NIC put inside the CQE, and that the CPU could not copy to its buffers.
 ///
-/// They are device memory, or their region or QP has been dropped, or they are too short. Take the
-/// [`payload`](Self::payload) from here, or create the QP with scatter-to-CQE off.
+/// Their region or QP has been dropped, or they are too short, or they are device memory that is out
+/// of reach, as any is that ringbell did not register. Take the [`payload`](Self::payload) from here.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Undelivered {
     completion: Completion,

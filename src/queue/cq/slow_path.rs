@@ -139,13 +139,10 @@ impl CompletionQueue<'_> {
 
     #[inline(never)]
     fn copy_part(&self, buffer: Data, bytes: &[u8], entry: &Cqe) -> bool {
-        let owner = self.reader.hook.owner();
-        if self.reader.hook.shares_ring {
-            return owner.copy(buffer, bytes);
-        }
-        (self.guards.copier).copy((buffer.lkey, buffer.addr), bytes, || {
-            !owner.has_closed(entry)
-        })
+        let (owner, copier) = (self.reader.hook.owner(), &self.guards.copier);
+        let is_open = || !owner.has_closed(entry);
+        (!self.reader.hook.shares_ring && copier.copy((buffer.lkey, buffer.addr), bytes, is_open))
+            || owner.copy(buffer, bytes, entry, copier.table)
     }
 
     /// Retires the request that an entry names, unless the entry is bad.

@@ -1,7 +1,7 @@
 //! NVIDIA's driver and its GPUs.
 
 use super::sysfs;
-use ringbell::cuda::{self, Flush};
+use ringbell::cuda::{self, CpuRoute, Flush};
 use serde::Serialize;
 
 #[derive(Default, Serialize)]
@@ -25,10 +25,14 @@ pub struct Gpu {
     pub gpudirect: bool,
     pub dma_buf: bool,
     pub flush: &'static str,
+    /// How the CPU's copies reach its memory.
+    pub cpu_route: String,
+    pub why_not_mapped: Option<String>,
 }
 
 fn describe(index: u32) -> Result<Gpu, cuda::Error> {
     let gpu = cuda::Gpu::open(index)?;
+    let cpu_route = gpu.cpu_route();
     Ok(Gpu {
         index,
         name: gpu.name().into(),
@@ -39,6 +43,11 @@ fn describe(index: u32) -> Result<Gpu, cuda::Error> {
             Flush::NotNeeded => "not-needed",
             Flush::Driver => "driver",
             _ => "nic-read",
+        },
+        cpu_route: cpu_route.to_string(),
+        why_not_mapped: match cpu_route {
+            CpuRoute::Driver { why } => Some(why),
+            _ => None,
         },
     })
 }

@@ -122,6 +122,10 @@ fn gpus(out: &mut impl Write, machine: &Machine) -> Result {
         row(out, "PCI address", &gpu.pci_address)?;
         row(out, "GPUDirect RDMA", answer(gpu.gpudirect))?;
         row(out, "dma-buf", answer(gpu.dma_buf))?;
+        row(out, "CPU's copies", &gpu.cpu_route)?;
+        if let Some(why) = &gpu.why_not_mapped {
+            row(out, "not mapped", why)?;
+        }
         row(out, "flush", gpu.flush)?;
         for nic in machine.nics.iter().filter(|nic| nic.mlx5) {
             let joins = |path: &&Path| path.gpu == gpu.index && path.nic == nic.name;

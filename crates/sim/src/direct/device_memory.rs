@@ -4,8 +4,9 @@ use super::{Arena, Memory};
 use crate::Sim;
 use crate::engine::Dma;
 use crate::error::{Error, Result, require};
-use crate::mapping::{memory_file, page_size};
-use rustix::fs::{Stat, fstat, fstatfs};
+use crate::mapping::page_size;
+use rustix::fs::{MemfdFlags, SealFlags, Stat};
+use rustix::fs::{fcntl_add_seals, fstat, fstatfs, ftruncate, memfd_create};
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 /// What the machine's kernel offers, mostly for [device memory](Sim::device_memory) and a real GPU's.
@@ -86,7 +87,8 @@ impl Sim {
         self.lock().engine.shared.regions.device_writes.flush();
     }
 
-    /// Exports whole pages of device memory, for `ibv_reg_dmabuf_mr`.
+    /// Exports whole pages of device memory, for `ibv_reg_dmabuf_mr`. The file does not hold them, so
+    /// it refuses a writable `mmap`, as NVIDIA's do before CUDA 13.3.
     pub fn export_dma_buf(&self, address: usize, len: usize) -> Result<OwnedFd> {
         require!(
             len > 0 && (address | len).is_multiple_of(page_size()),
@@ -94,8 +96,14 @@ impl Sim {
         );
         let arena = &mut self.lock().arena;
         let memory = arena.device_range(address, len)?;
-        let file = memory_file("ringbell-sim-dma-buf", len as u64)?;
-        let status = fstat(&file).map_err(|error| Error::os("examine a memory file", error))?;
+        let create = || {
+            let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+            let file = memfd_create("ringbell-sim-dma-buf", flags)?;
+            ftruncate(&file, len as u64)?;
+            fcntl_add_seals(&file, SealFlags::WRITE)?;
+            fstat(&file).map(|status| (file, status))
+        };
+        let (file, status) = create().map_err(|error| Error::os("create a dma-buf", error))?;
         arena.dma_bufs.insert(inode(&status), memory);
         Ok(file)
     }
