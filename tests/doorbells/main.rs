@@ -52,10 +52,8 @@ fn hook(event: Event<'_>) {
                 // ST4 interleaves its operands, so what was meant may not be what was stored.
                 let stored = std::ptr::with_exposed_provenance::<u8>(address);
                 // SAFETY: the sim's registers are ordinary memory, and a copy has one writer.
-                assert_eq!(
-                    unsafe { std::slice::from_raw_parts(stored, bytes.len()) },
-                    bytes
-                );
+                let stored = unsafe { std::slice::from_raw_parts(stored, bytes.len()) };
+                assert_eq!(stored, bytes);
             }
             let store = TraceEvent::RegisterStore { address, bytes };
             (Store(address % 512, bytes.len()), store)

@@ -14,6 +14,7 @@ mod refusals;
 mod registers;
 #[cfg(all(feature = "dc", feature = "xrc"))]
 mod routed;
+mod small;
 mod stale;
 mod timestamps;
 mod traffic;

@@ -257,6 +257,7 @@ cases! {
     dc_joins_a_cq_and_an_srq_that_rc_uses;
 
     a_refused_list_stops_at_its_bad_request;
+    inline_data_of_each_length_arrives_alone;
     a_null_region_gives_zeros_and_takes_nothing;
     the_extended_calls_post_and_report_every_operation;
     an_aborted_or_refused_batch_posts_nothing;

@@ -336,3 +336,26 @@ void a_small_message_reaches_a_region_with_an_iova(void)
 	CHECK(!next_completion(&end).status && !next_completion(&end).status);
 	CHECK(!strcmp(end.buffer + 4096 + 0x10, "small"));
 }
+
+/* Each number of segments has code of its own. */
+void inline_data_of_each_length_arrives_alone(void)
+{
+	struct end end = open_device("mlx5_0", 255);
+	struct ibv_qp_init_attr init = {
+		.send_cq = end.cq, .recv_cq = end.cq, .cap = {16, 16, 1, 1, 220}, .qp_type = IBV_QPT_RC,
+	};
+	CHECK(end.qp = ibv_create_qp(end.pd, &init));
+	connect_with(&end, attributes_for(card_of(&end)));
+	char *arrived = end.buffer + 4096;
+	for (unsigned length = 1; length <= init.cap.max_inline_data; length++) {
+		for (unsigned i = 0; i <= length; i++)
+			end.buffer[i] = (length + i) | 1;
+		struct ibv_sge data = entry(&end, 0, length);
+		struct ibv_send_wr *bad, wr = {.sg_list = &data, .num_sge = 1, .opcode = IBV_WR_RDMA_WRITE,
+					       .send_flags = IBV_SEND_SIGNALED | IBV_SEND_INLINE,
+					       .wr.rdma = {(uintptr_t)arrived, end.mr->rkey}};
+		EQUAL(ibv_post_send(end.qp, &wr, &bad), 0);
+		EQUAL(next_completion(&end).status, IBV_WC_SUCCESS);
+		CHECK(!memcmp(arrived, end.buffer, length) && !arrived[length]);
+	}
+}
