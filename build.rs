@@ -56,28 +56,32 @@ const FUNCTIONS: &[&str] = &[
     "ibv_(create|resize|destroy)_cq",
     "ibv_(create|query|modify|destroy)_(qp|srq)|ibv_qp_to_qp_ex",
     "ibv_((create|destroy)_comp_channel|get_cq_event|ack_cq_events|(get|ack)_async_event)",
-    "mlx5dv_(is_supported|query_device|init_obj|get_clock_info|devx_general_cmd)",
-    "mlx5dv_create_(cq|qp|wq)",
 ];
 
-/// What the prototypes of those calls do not reach: mostly flags, which C passes as integers.
+/// The calls that `Mlx5` loads, apart, since a machine with another device may lack libmlx5.
+#[cfg(feature = "generate-bindings")]
+const MLX5_FUNCTIONS: &str = "mlx5dv_(is_supported|query_device|init_obj|get_clock_info|\
+    devx_general_cmd|create_(cq|qp|wq))";
+
+/// What the prototypes of `Api` do not reach: libmlx5's types, and flags, which C passes as integers.
 #[cfg(feature = "generate-bindings")]
 const TYPES: &[&str] = &[
-    "verbs_context|ibv_qp_ex|ibv_srq_type|ibv_gid_type|mlx5dv_(obj_type|clock_info)",
+    "verbs_context|ibv_qp_ex|ibv_srq_type|ibv_gid_type|mlx5dv_(obj|obj_type|clock_info|context)",
     "ibv_(access|send|wc|rereg_mr|device_cap|qp_create_send_ops|create_cq_(wc|attr))_flags",
     "ibv_(qp|cq|srq|wq|xrcd|parent_domain)_init_attr_mask",
     "ibv_((qp|srq|wq)_attr|values)_mask",
     "ibv_flow_(spec_eth|attr|flags)|ibv_rx_hash_function_flags|ibv_raw_packet_caps",
     "ib_uverbs_query_port_flags",
     "mlx5dv_(context_flags|context_comp_mask|qp_create_flags)",
-    "mlx5dv_((qp|cq)_init_attr_mask|wq_init_attr.*)",
+    "mlx5dv_((qp|cq)_init_attr(_mask)?|wq_init_attr.*)",
 ];
 
+/// A table `name` of the `functions` of a library, which is loaded at run time.
 #[cfg(feature = "generate-bindings")]
-fn bindings() -> String {
+fn table_of(header: &str, name: &str, functions: &str) -> bindgen::Builder {
     let oldest_rust = env!("CARGO_PKG_RUST_VERSION").parse();
     bindgen::builder()
-        .header_contents("verbs.h", "#include <infiniband/mlx5dv.h>")
+        .header_contents("verbs.h", &format!("#include <{header}>"))
         .rust_target(oldest_rust.expect("rust-version is a version"))
         .rust_edition(bindgen::RustEdition::Edition2024)
         .use_core()
@@ -87,15 +91,29 @@ fn bindings() -> String {
         .derive_debug(false)
         .prepend_enum_name(false)
         .wrap_unsafe_ops(true)
-        .dynamic_library_name("Api")
+        .dynamic_library_name(name)
         .dynamic_link_require_all(true)
-        .allowlist_function(FUNCTIONS.join("|"))
+        .allowlist_function(functions)
+}
+
+#[cfg(feature = "generate-bindings")]
+fn generate(builder: bindgen::Builder) -> String {
+    (builder.generate())
+        .unwrap_or_else(|error| panic!("bindgen cannot read rdma-core's headers: {error}"))
+        .to_string()
+}
+
+#[cfg(feature = "generate-bindings")]
+fn bindings() -> String {
+    const HEADER: &str = "infiniband/mlx5dv.h";
+    let verbs = table_of(HEADER, "Api", &FUNCTIONS.join("|"))
         .allowlist_type(TYPES.join("|"))
         .allowlist_item("IBV_LINK_LAYER_.*")
         // The pthread types come from libc, because their sizes differ between CPUs.
         .blocklist_type("pthread_.*|__pthread.*|__atomic_wide.*")
-        .raw_line("use libc::{pthread_cond_t, pthread_mutex_t};")
-        .generate()
-        .unwrap_or_else(|error| panic!("bindgen cannot read rdma-core's headers: {error}"))
-        .to_string()
+        .raw_line("use libc::{pthread_cond_t, pthread_mutex_t};");
+    let mlx5 = table_of(HEADER, "Mlx5", MLX5_FUNCTIONS)
+        .allowlist_recursively(false)
+        .disable_header_comment();
+    generate(verbs) + &generate(mlx5)
 }

@@ -329,7 +329,7 @@ texts! {
     RINGBELL_LIBRARY_MISSING: c"cannot load rdma-core: install libibverbs and its mlx5 provider",
     RINGBELL_NO_DEVICE: c"no such RDMA device: list them with ibv_devices, or try the software \
         NIC with `ringbell sim -- COMMAND`",
-    RINGBELL_NOT_MLX5: c"the device is not an mlx5 device: ringbell needs a ConnectX-4 or later",
+    RINGBELL_NOT_MLX5: c"the device is not an mlx5 device: the direct datapath needs a ConnectX-4 or later",
     RINGBELL_PORT_DOWN: c"the port is not active: check the cable and the subnet manager",
     RINGBELL_NO_GID: c"the port has no usable GID: on RoCE, give its interface an address",
     RINGBELL_MEMORY_LOCK: c"memory could not be pinned: raise the memlock limit (ulimit -l)",
@@ -380,6 +380,8 @@ impl From<&crate::verbs::Error> for ringbell_result {
             Error::LibraryMissing(_) => RINGBELL_LIBRARY_MISSING,
             Error::NoDevice | Error::UnknownDevice { .. } => RINGBELL_NO_DEVICE,
             Error::NotMlx5(_) => RINGBELL_NOT_MLX5,
+            Error::UnknownDatapath(_) => RINGBELL_BAD_ARGUMENT,
+            Error::NeedsDirect { .. } => RINGBELL_UNSUPPORTED,
             Error::PortDown { .. } => RINGBELL_PORT_DOWN,
             Error::NoGid { .. } | Error::GidGone { .. } => RINGBELL_NO_GID,
             Error::MemoryLock { .. } => RINGBELL_MEMORY_LOCK,

@@ -2965,39 +2965,6 @@ pub struct Api {
     pub ibv_set_ece: unsafe extern "C" fn(qp: *mut ibv_qp, ece: *mut ibv_ece) -> ::core::ffi::c_int,
     pub ibv_query_ece:
         unsafe extern "C" fn(qp: *mut ibv_qp, ece: *mut ibv_ece) -> ::core::ffi::c_int,
-    pub mlx5dv_create_cq: unsafe extern "C" fn(
-        context: *mut ibv_context,
-        cq_attr: *mut ibv_cq_init_attr_ex,
-        mlx5_cq_attr: *mut mlx5dv_cq_init_attr,
-    ) -> *mut ibv_cq_ex,
-    pub mlx5dv_create_qp: unsafe extern "C" fn(
-        context: *mut ibv_context,
-        qp_attr: *mut ibv_qp_init_attr_ex,
-        mlx5_qp_attr: *mut mlx5dv_qp_init_attr,
-    ) -> *mut ibv_qp,
-    pub mlx5dv_query_device: unsafe extern "C" fn(
-        ctx_in: *mut ibv_context,
-        attrs_out: *mut mlx5dv_context,
-    ) -> ::core::ffi::c_int,
-    pub mlx5dv_create_wq: unsafe extern "C" fn(
-        context: *mut ibv_context,
-        wq_init_attr: *mut ibv_wq_init_attr,
-        mlx5_wq_attr: *mut mlx5dv_wq_init_attr,
-    ) -> *mut ibv_wq,
-    pub mlx5dv_init_obj:
-        unsafe extern "C" fn(obj: *mut mlx5dv_obj, obj_type: u64) -> ::core::ffi::c_int,
-    pub mlx5dv_get_clock_info: unsafe extern "C" fn(
-        context: *mut ibv_context,
-        clock_info: *mut mlx5dv_clock_info,
-    ) -> ::core::ffi::c_int,
-    pub mlx5dv_is_supported: unsafe extern "C" fn(device: *mut ibv_device) -> bool,
-    pub mlx5dv_devx_general_cmd: unsafe extern "C" fn(
-        context: *mut ibv_context,
-        in_: *const ::core::ffi::c_void,
-        inlen: usize,
-        out: *mut ::core::ffi::c_void,
-        outlen: usize,
-    ) -> ::core::ffi::c_int,
 }
 impl Api {
     pub unsafe fn new<P>(path: P) -> Result<Self, ::libloading::Error>
@@ -3057,18 +3024,6 @@ impl Api {
         let ibv_destroy_ah = unsafe { __library.get(b"ibv_destroy_ah\0") }.map(|sym| *sym)?;
         let ibv_set_ece = unsafe { __library.get(b"ibv_set_ece\0") }.map(|sym| *sym)?;
         let ibv_query_ece = unsafe { __library.get(b"ibv_query_ece\0") }.map(|sym| *sym)?;
-        let mlx5dv_create_cq = unsafe { __library.get(b"mlx5dv_create_cq\0") }.map(|sym| *sym)?;
-        let mlx5dv_create_qp = unsafe { __library.get(b"mlx5dv_create_qp\0") }.map(|sym| *sym)?;
-        let mlx5dv_query_device =
-            unsafe { __library.get(b"mlx5dv_query_device\0") }.map(|sym| *sym)?;
-        let mlx5dv_create_wq = unsafe { __library.get(b"mlx5dv_create_wq\0") }.map(|sym| *sym)?;
-        let mlx5dv_init_obj = unsafe { __library.get(b"mlx5dv_init_obj\0") }.map(|sym| *sym)?;
-        let mlx5dv_get_clock_info =
-            unsafe { __library.get(b"mlx5dv_get_clock_info\0") }.map(|sym| *sym)?;
-        let mlx5dv_is_supported =
-            unsafe { __library.get(b"mlx5dv_is_supported\0") }.map(|sym| *sym)?;
-        let mlx5dv_devx_general_cmd =
-            unsafe { __library.get(b"mlx5dv_devx_general_cmd\0") }.map(|sym| *sym)?;
         Ok(Api {
             __library,
             ibv_wc_status_str,
@@ -3108,14 +3063,6 @@ impl Api {
             ibv_destroy_ah,
             ibv_set_ece,
             ibv_query_ece,
-            mlx5dv_create_cq,
-            mlx5dv_create_qp,
-            mlx5dv_query_device,
-            mlx5dv_create_wq,
-            mlx5dv_init_obj,
-            mlx5dv_get_clock_info,
-            mlx5dv_is_supported,
-            mlx5dv_devx_general_cmd,
         })
     }
     pub unsafe fn ibv_wc_status_str(&self, status: ibv_wc_status) -> *const ::core::ffi::c_char {
@@ -3328,6 +3275,81 @@ impl Api {
     }
     pub unsafe fn ibv_query_ece(&self, qp: *mut ibv_qp, ece: *mut ibv_ece) -> ::core::ffi::c_int {
         unsafe { (self.ibv_query_ece)(qp, ece) }
+    }
+}
+pub struct Mlx5 {
+    __library: ::libloading::Library,
+    pub mlx5dv_create_cq: unsafe extern "C" fn(
+        context: *mut ibv_context,
+        cq_attr: *mut ibv_cq_init_attr_ex,
+        mlx5_cq_attr: *mut mlx5dv_cq_init_attr,
+    ) -> *mut ibv_cq_ex,
+    pub mlx5dv_create_qp: unsafe extern "C" fn(
+        context: *mut ibv_context,
+        qp_attr: *mut ibv_qp_init_attr_ex,
+        mlx5_qp_attr: *mut mlx5dv_qp_init_attr,
+    ) -> *mut ibv_qp,
+    pub mlx5dv_query_device: unsafe extern "C" fn(
+        ctx_in: *mut ibv_context,
+        attrs_out: *mut mlx5dv_context,
+    ) -> ::core::ffi::c_int,
+    pub mlx5dv_create_wq: unsafe extern "C" fn(
+        context: *mut ibv_context,
+        wq_init_attr: *mut ibv_wq_init_attr,
+        mlx5_wq_attr: *mut mlx5dv_wq_init_attr,
+    ) -> *mut ibv_wq,
+    pub mlx5dv_init_obj:
+        unsafe extern "C" fn(obj: *mut mlx5dv_obj, obj_type: u64) -> ::core::ffi::c_int,
+    pub mlx5dv_get_clock_info: unsafe extern "C" fn(
+        context: *mut ibv_context,
+        clock_info: *mut mlx5dv_clock_info,
+    ) -> ::core::ffi::c_int,
+    pub mlx5dv_is_supported: unsafe extern "C" fn(device: *mut ibv_device) -> bool,
+    pub mlx5dv_devx_general_cmd: unsafe extern "C" fn(
+        context: *mut ibv_context,
+        in_: *const ::core::ffi::c_void,
+        inlen: usize,
+        out: *mut ::core::ffi::c_void,
+        outlen: usize,
+    ) -> ::core::ffi::c_int,
+}
+impl Mlx5 {
+    pub unsafe fn new<P>(path: P) -> Result<Self, ::libloading::Error>
+    where
+        P: AsRef<::std::ffi::OsStr>,
+    {
+        let path = path.as_ref();
+        let library = unsafe { ::libloading::Library::new(path) }?;
+        unsafe { Self::from_library(library) }
+    }
+    pub unsafe fn from_library<L>(library: L) -> Result<Self, ::libloading::Error>
+    where
+        L: Into<::libloading::Library>,
+    {
+        let __library = library.into();
+        let mlx5dv_create_cq = unsafe { __library.get(b"mlx5dv_create_cq\0") }.map(|sym| *sym)?;
+        let mlx5dv_create_qp = unsafe { __library.get(b"mlx5dv_create_qp\0") }.map(|sym| *sym)?;
+        let mlx5dv_query_device =
+            unsafe { __library.get(b"mlx5dv_query_device\0") }.map(|sym| *sym)?;
+        let mlx5dv_create_wq = unsafe { __library.get(b"mlx5dv_create_wq\0") }.map(|sym| *sym)?;
+        let mlx5dv_init_obj = unsafe { __library.get(b"mlx5dv_init_obj\0") }.map(|sym| *sym)?;
+        let mlx5dv_get_clock_info =
+            unsafe { __library.get(b"mlx5dv_get_clock_info\0") }.map(|sym| *sym)?;
+        let mlx5dv_is_supported =
+            unsafe { __library.get(b"mlx5dv_is_supported\0") }.map(|sym| *sym)?;
+        let mlx5dv_devx_general_cmd =
+            unsafe { __library.get(b"mlx5dv_devx_general_cmd\0") }.map(|sym| *sym)?;
+        Ok(Mlx5 {
+            __library,
+            mlx5dv_create_cq,
+            mlx5dv_create_qp,
+            mlx5dv_query_device,
+            mlx5dv_create_wq,
+            mlx5dv_init_obj,
+            mlx5dv_get_clock_info,
+            mlx5dv_is_supported,
+            mlx5dv_devx_general_cmd,
+        })
     }
     pub unsafe fn mlx5dv_create_cq(
         &self,

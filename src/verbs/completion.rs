@@ -64,6 +64,7 @@ pub(super) fn create_cq(
 ) -> Result<Handle<sys::ibv_cq>, Error> {
     let (api, most) = (device.0.api, device.0.limits.max_cqe as u64);
     in_range("a completion queue's capacity", capacity, 1, most)?;
+    let direct = device.direct("a completion queue")?;
     let mut request = sys::ibv_cq_init_attr_ex {
         cqe: capacity,
         channel: channel.map_or(core::ptr::null_mut(), |open| open.handle.raw()),
@@ -77,7 +78,7 @@ pub(super) fn create_cq(
     }
     // SAFETY: the context is open, an extended CQ starts with a classic one, and it is ours alone.
     let handle = unsafe {
-        let cq = api.mlx5dv_create_cq(device.0.handle.raw(), &mut request, &mut mlx5);
+        let cq = direct.mlx5dv_create_cq(device.0.handle.raw(), &mut request, &mut mlx5);
         Handle::own(cq.cast(), api.ibv_destroy_cq)
     };
     let limit = "the device has reached its `max_cq`, or memory is short: share completion queues";

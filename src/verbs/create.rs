@@ -417,7 +417,9 @@ fn create_qp(
     // SAFETY: all that `request` names is live and of this device, and the new QP is ours alone.
     let handle = unsafe {
         Handle::own(
-            api.mlx5dv_create_qp(device.0.handle.raw(), request, &mut mlx5),
+            device
+                .direct("a QP")?
+                .mlx5dv_create_qp(device.0.handle.raw(), request, &mut mlx5),
             api.ibv_destroy_qp,
         )
     };

@@ -60,19 +60,19 @@ impl Device {
 
         let (context, mut answer) = (&self.0, [0_u8; HEADER + 4096]);
         // SAFETY: the context is open, and both buffers are as long as stated.
-        let code = unsafe {
+        let code = self.direct("DC").map(|direct| unsafe {
             let (query, to) = (QUERY.as_ptr().cast(), answer.as_mut_ptr().cast());
-            (context.api).mlx5dv_devx_general_cmd(
+            direct.mlx5dv_devx_general_cmd(
                 context.handle.raw(),
                 query,
                 QUERY.len(),
                 to,
                 answer.len(),
             )
-        };
+        });
         let of_rc = context.limits.max_qp_rd_atom.clamp(0, 128) as u8;
         let limits = LOGARITHMS.map(|at| 1 << (answer[HEADER + at] & 0x3f).min(7));
-        (limits.into_iter().filter(|_| code == 0)).fold(of_rc, u8::min)
+        (limits.into_iter().filter(|_| matches!(code, Ok(0)))).fold(of_rc, u8::min)
     }
 
     /// Creates a DC target that is ready for messages. Its receives complete on `cq`.
@@ -93,6 +93,7 @@ impl Device {
         access_key: u64,
         options: &DcTargetOptions,
     ) -> Result<DcTarget, Error> {
+        let direct = self.direct("DC")?;
         cq.free_closed();
         for owner in [&cq.parts.device, &receives.parts.device] {
             ensure_match(std::sync::Arc::ptr_eq(&self.0, &owner.0), OTHER_DEVICE)?;
@@ -125,7 +126,7 @@ impl Device {
         let api = self.0.api;
         // SAFETY: all that the request names is live and of this device.
         let handle = unsafe {
-            let made = api.mlx5dv_create_qp(self.0.handle.raw(), &mut request, &mut mlx5);
+            let made = direct.mlx5dv_create_qp(self.0.handle.raw(), &mut request, &mut mlx5);
             Handle::own(made, api.ibv_destroy_qp)
         };
         let handle = handle.ok_or_else(|| refusal(self.qp_refusal("mlx5dv_create_qp")))?;

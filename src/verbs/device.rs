@@ -6,21 +6,23 @@ use std::string::String;
 use std::sync::{Arc, Mutex, Weak};
 use std::vec::Vec;
 
+use super::datapath::Choice;
 use super::error::{OTHER_DEVICE, ensure_match, in_range, status};
 use super::events::Events;
-use super::handle::{Handle, Lines, api};
+use super::handle::{Handle, Lines, api, mlx5};
 use super::loopback::Loopback;
 use super::registers::Registers;
 use super::scatter::ScatterPolicy;
 use super::window::Windows;
-use super::{Error, Port, sys};
+use super::{Datapath, Error, Port, sys};
 use crate::queue::send::ring::AtomicOrder;
 use crate::region::table::RegionTable;
 
 /// Which device and port to use. Fill it in with `..Default::default()`.
 #[derive(Clone, Debug)]
 pub struct DeviceOptions {
-    /// The device, such as `mlx5_0`. The default is the first mlx5 device whose port is active.
+    /// The device, such as `mlx5_0`. The default is the first whose port is active, with any
+    /// ConnectX before the others.
     pub name: Option<String>,
     /// The port, 1 by default.
     pub port: u8,
@@ -35,6 +37,9 @@ pub struct DeviceOptions {
     /// How many QPs at once get a BlueFlame register of their own, 16 by default. Later ones share
     /// registers, without BlueFlame. All processes draw on the NIC's few hundred or thousand.
     pub max_registers: u32,
+    /// Forces a datapath, as `RINGBELL_DATAPATH=direct` or `verbs` does. By default a ConnectX gets
+    /// the direct one, and any other device plain verbs.
+    pub datapath: Option<Datapath>,
     #[doc(hidden)]
     pub _more: crate::non_exhaustive::NonExhaustive,
 }
@@ -48,12 +53,13 @@ impl Default for DeviceOptions {
             max_regions: 1 << 14,
             pkey: None,
             max_registers: 16,
+            datapath: None,
             _more: crate::non_exhaustive::NonExhaustive,
         }
     }
 }
 
-/// An open mlx5 device, with one protection domain and one port. Clones share them.
+/// An open device, with one protection domain and one port. Clones share them.
 #[doc(alias("ibv_context", "ibv_pd"))]
 #[derive(Clone)]
 pub struct Device(pub(super) Arc<Context>);
@@ -61,6 +67,7 @@ pub struct Device(pub(super) Arc<Context>);
 /// Fields drop in order: each before what it depends on.
 pub(super) struct Context {
     pub api: &'static sys::Api,
+    pub choice: Choice,
     pub name: String,
     pub limits: sys::ibv_device_attr,
     pub port: Port,
@@ -115,7 +122,7 @@ unsafe fn name_of(device: *mut sys::ibv_device) -> String {
 }
 
 impl Device {
-    /// Opens the first mlx5 device whose port 1 is active.
+    /// Opens the first device whose port 1 is active, with any ConnectX before the others.
     #[doc(alias("ibv_open_device", "ibv_alloc_pd"))]
     pub fn open() -> Result<Self, Error> {
         Self::open_with(&DeviceOptions::default())
@@ -123,7 +130,7 @@ impl Device {
 
     /// Opens the device and port that `options` names.
     pub fn open_with(options: &DeviceOptions) -> Result<Self, Error> {
-        let api = api()?;
+        let (forced, api) = (Choice::forced(options.datapath)?, api()?);
         let mut count = 0;
         // SAFETY: `count` is writable.
         let list = unsafe { api.ibv_get_device_list(&mut count) };
@@ -136,7 +143,7 @@ impl Device {
             let opened = Self::open_best(
                 api,
                 core::slice::from_raw_parts(list, count as usize),
-                options,
+                (options, forced),
             );
             api.ibv_free_device_list(list);
             opened
@@ -148,21 +155,20 @@ impl Device {
     unsafe fn open_best(
         api: &'static sys::Api,
         devices: &[*mut sys::ibv_device],
-        options: &DeviceOptions,
+        (options, forced): (&DeviceOptions, Option<Choice>),
     ) -> Result<Self, Error> {
         let (mut refusal, mut found) = (None, Vec::new());
-        for &device in devices {
+        let mut devices = devices.to_vec();
+        // SAFETY: each device is in the list.
+        devices.sort_by_key(|&device| !unsafe { is_mlx5(device) });
+        for device in devices {
             // SAFETY: the device is in the list.
             let name = unsafe { name_of(device) };
             if options.name.as_ref().is_none_or(|wanted| *wanted == name) {
                 // SAFETY: the list is live until this returns.
-                match unsafe { Self::open_one(api, device, options) } {
+                match unsafe { Self::open_one(api, device, options, forced) } {
                     Ok(device) => return Ok(device),
-                    // Why an mlx5 device failed says more than that another one is not mlx5.
-                    Err(error) if matches!(refusal, None | Some(Error::NotMlx5(_))) => {
-                        refusal = Some(error);
-                    }
-                    Err(_) => {}
+                    Err(error) => refusal = refusal.or(Some(error)),
                 }
             }
             found.push(name);
@@ -180,15 +186,16 @@ impl Device {
         api: &'static sys::Api,
         device: *mut sys::ibv_device,
         options: &DeviceOptions,
+        forced: Option<Choice>,
     ) -> Result<Self, Error> {
         // SAFETY: the device is live, and each handle is given its own kind's destroy call.
         unsafe {
-            require_mlx5(api, device)?;
+            let choice = Choice::of(device, &name_of(device), forced)?;
             let context = Handle::own(api.ibv_open_device(device), api.ibv_close_device)
                 .ok_or_else(|| Error::last("ibv_open_device"))?;
             let pd = Handle::own(api.ibv_alloc_pd(context.raw()), api.ibv_dealloc_pd)
                 .ok_or_else(|| Error::last("ibv_alloc_pd"))?;
-            Self::new(api, context, pd, options)
+            Self::new(api, choice, context, pd, options)
         }
     }
 
@@ -202,15 +209,17 @@ impl Device {
         // SAFETY: the domain and its context are live, and outlive the device.
         unsafe {
             let context = Handle::foreign((*pd.raw()).context)?;
-            require_mlx5(api, (*context.raw()).device)?;
-            Self::new(api, context, pd, options)
+            let device = (*context.raw()).device;
+            let choice = Choice::of(device, &name_of(device), Choice::forced(options.datapath)?)?;
+            Self::new(api, choice, context, pd, options)
         }
     }
 
     /// # Safety
-    /// `handle` is an open mlx5 device, and `pd` is one of its domains.
+    /// `handle` is an open device, and `pd` is one of its domains.
     unsafe fn new(
         api: &'static sys::Api,
+        choice: Choice,
         handle: Handle<sys::ibv_context>,
         pd: Handle<sys::ibv_pd>,
         options: &DeviceOptions,
@@ -230,6 +239,7 @@ impl Device {
         let storage = Lines::new(RegionTable::lines(options.max_regions as usize));
         let context = Context {
             api,
+            choice,
             name,
             limits,
             port,
@@ -263,9 +273,9 @@ impl Device {
             comp_mask: wanted.into(),
             ..Default::default()
         };
+        let mlx5 = self.direct("a ConnectX's own feature")?;
         // SAFETY: the context is open, and `attributes` is writable.
-        let code =
-            unsafe { (self.0.api).mlx5dv_query_device(self.0.handle.raw(), &mut attributes) };
+        let code = unsafe { mlx5.mlx5dv_query_device(self.0.handle.raw(), &mut attributes) };
         status("mlx5dv_query_device", code).map(|()| attributes)
     }
 
@@ -292,20 +302,16 @@ impl Device {
 
 /// # Safety
 /// `device` is live.
-unsafe fn require_mlx5(api: &sys::Api, device: *mut sys::ibv_device) -> Result<(), Error> {
-    // SAFETY: the caller keeps the device live, and both calls only read it.
-    unsafe {
-        if api.mlx5dv_is_supported(device) {
-            return Ok(());
-        }
-        Err(Error::NotMlx5(name_of(device)))
-    }
+pub(super) unsafe fn is_mlx5(device: *mut sys::ibv_device) -> bool {
+    // SAFETY: the caller keeps the device live, and the call only reads it.
+    mlx5().is_ok_and(|mlx5| unsafe { mlx5.mlx5dv_is_supported(device) })
 }
 
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Device")
             .field("name", &self.name())
+            .field("datapath", &self.datapath())
             .field("port", self.port())
             .finish_non_exhaustive()
     }

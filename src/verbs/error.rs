@@ -21,8 +21,8 @@ pub enum Error {
     LibraryMissing(String),
     /// The machine has no RDMA device.
     #[error(
-        "no RDMA device found: load the mlx5_ib module and check that /dev/infiniband is \
-         accessible, or try the software NIC with `ringbell sim -- COMMAND`"
+        "no RDMA device found: load its driver, such as mlx5_ib, install its provider and check \
+         that /dev/infiniband is accessible, or try the software NIC with `ringbell sim -- COMMAND`"
     )]
     NoDevice,
     /// No device has the name that was asked for.
@@ -33,12 +33,25 @@ pub enum Error {
         /// The names that exist.
         found: Vec<String>,
     },
-    /// Another driver runs the device.
+    /// The direct datapath was asked for, and another driver runs the device.
     #[error(
-        "{0} is not an mlx5 device: ringbell needs a ConnectX-4 or later, so use libibverbs for \
-         this one"
+        "{0} is not an mlx5 device, and the direct datapath needs a ConnectX-4 or later: leave the \
+         datapath unset, or ask for `verbs`"
     )]
     NotMlx5(String),
+    /// `RINGBELL_DATAPATH` has this value, which names no datapath.
+    #[error("RINGBELL_DATAPATH is {0:?}: set it to `direct` or `verbs`, or unset it")]
+    UnknownDatapath(String),
+    /// The device has the plain-verbs datapath, which lacks a feature.
+    #[error(
+        "{feature} needs the direct datapath, and this device has plain verbs because {reason}"
+    )]
+    NeedsDirect {
+        /// What was asked for.
+        feature: &'static str,
+        /// The device's [`datapath_reason`](super::Device::datapath_reason).
+        reason: &'static str,
+    },
     /// The port is not active.
     #[error(
         "port {port} of {device} is not active: check the cable and, on InfiniBand, that a subnet \

@@ -1,7 +1,7 @@
 //! The rings of verbs objects, as `mlx5dv_init_obj` exposes them.
 
 use super::error::{Error, status};
-use super::handle::api;
+use super::handle::mlx5;
 use super::sys::*;
 
 macro_rules! expose {
@@ -13,7 +13,7 @@ macro_rules! expose {
             let (mut request, mut exposed) = (mlx5dv_obj::default(), <$exposed>::default());
             (request.$kind.in_, request.$kind.out) = (object, &raw mut exposed);
             // SAFETY: the one object that the bit names is live, and its output is writable.
-            let code = unsafe { api()?.mlx5dv_init_obj(&mut request, $bit.into()) };
+            let code = unsafe { mlx5()?.mlx5dv_init_obj(&mut request, $bit.into()) };
             status("mlx5dv_init_obj", code).map(|()| exposed)
         }
     };

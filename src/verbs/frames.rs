@@ -85,6 +85,7 @@ pub(super) fn refusal(error: Error) -> Error {
 
 impl Device {
     pub(super) fn require_ethernet(&self) -> Result<(), Error> {
+        self.direct("raw Ethernet")?;
         (self.port().link_layer == LinkLayer::Ethernet)
             .then_some(())
             .ok_or(Error::Unsupported("raw Ethernet on an InfiniBand port"))
@@ -157,10 +158,9 @@ impl Device {
         unsafe {
             let calls = extended(context);
             let (modify, destroy) = (*calls).modify_wq.zip((*calls).destroy_wq).ok_or(NO_RAW)?;
-            let queue = self
-                .0
-                .api
-                .mlx5dv_create_wq(context, &mut request, &mut mlx5);
+            let queue =
+                self.direct("raw Ethernet")?
+                    .mlx5dv_create_wq(context, &mut request, &mut mlx5);
             let queue = Handle::own(queue, destroy)
                 .ok_or_else(|| refusal(Error::last_pinning("mlx5dv_create_wq", NO_MORE_QPS)))?;
             // This clears the record, so it comes before the first post.

@@ -15,24 +15,43 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use super::{Error, sys};
 use crate::storage::Storage;
 
-/// libmlx5, and through it libibverbs. They are never unloaded.
-pub(crate) fn api() -> Result<&'static sys::Api, Error> {
-    // No lock, which a child that is forked meanwhile would inherit. Threads that race each load.
-    static API: AtomicPtr<sys::Api> = AtomicPtr::new(core::ptr::null_mut());
+/// Loads a library once, and never unloads it. It takes no lock, which a child that is forked
+/// meanwhile would inherit, so threads that race each load.
+pub(crate) fn load_once<T: Sync>(
+    loaded: &'static AtomicPtr<T>,
+    load: impl FnOnce() -> Result<T, libloading::Error>,
+) -> Result<&'static T, Error> {
     // SAFETY: it is null, or was leaked below.
-    if let Some(api) = unsafe { API.load(Acquire).as_ref() } {
-        return Ok(api);
+    if let Some(table) = unsafe { loaded.load(Acquire).as_ref() } {
+        return Ok(table);
     }
+    let table = load().map_err(|error| Error::LibraryMissing(error.to_string()))?;
+    let table: &T = Box::leak(Box::new(table));
+    loaded.store(core::ptr::from_ref(table).cast_mut(), Release);
+    Ok(table)
+}
+
+/// libibverbs.
+pub(crate) fn api() -> Result<&'static sys::Api, Error> {
+    static API: AtomicPtr<sys::Api> = AtomicPtr::new(core::ptr::null_mut());
+    load_once(&API, || {
+        // Loaded first, libmlx5 is a provider even where no file in libibverbs.d names it.
+        let _if_installed = mlx5();
+        // SAFETY: the bindings were generated from this library's headers, and its ABI is stable.
+        let api = unsafe { sys::Api::new("libibverbs.so.1") }?;
+        crate::ext::iova::randomise(RandomState::new().hash_one(std::process::id()));
+        let in_child = crate::queue::doorbell::unlock_after_fork;
+        // SAFETY: the handler only stores to atomics.
+        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+        Ok(api)
+    })
+}
+
+/// libmlx5.
+pub(crate) fn mlx5() -> Result<&'static sys::Mlx5, Error> {
+    static MLX5: AtomicPtr<sys::Mlx5> = AtomicPtr::new(core::ptr::null_mut());
     // SAFETY: the bindings were generated from this library's headers, and its ABI is stable.
-    let api = unsafe { sys::Api::new("libmlx5.so.1") };
-    let api: &sys::Api = Box::leak(Box::new(
-        api.map_err(|error| Error::LibraryMissing(error.to_string()))?,
-    ));
-    crate::ext::iova::randomise(RandomState::new().hash_one(std::process::id()));
-    // SAFETY: the handler only stores to atomics.
-    unsafe { libc::pthread_atfork(None, None, Some(crate::queue::doorbell::unlock_after_fork)) };
-    API.store(core::ptr::from_ref(api).cast_mut(), Release);
-    Ok(api)
+    load_once(&MLX5, || unsafe { sys::Mlx5::new("libmlx5.so.1") })
 }
 
 /// No panic leaves the data of this module's locks half changed.

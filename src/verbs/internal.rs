@@ -5,6 +5,11 @@ use super::{Address, Device, Error, Path, sys};
 pub use super::connect::Masks;
 pub use super::domain::LocklessDomain;
 
+/// libibverbs, and libmlx5 if it loads.
+pub fn libraries() -> Result<(&'static sys::Api, Option<&'static sys::Mlx5>), Error> {
+    Ok((super::handle::api()?, super::handle::mlx5().ok()))
+}
+
 /// The device's identity, firmware and limits.
 pub fn attributes(device: &Device) -> &sys::ibv_device_attr {
     &device.0.limits

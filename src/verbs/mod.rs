@@ -36,6 +36,7 @@ mod connect;
 pub(crate) mod cores;
 pub(crate) mod cpu_access;
 mod create;
+mod datapath;
 #[cfg(feature = "dc")]
 mod dc;
 mod device;
@@ -89,6 +90,7 @@ pub use adopt::Adoption;
 pub use completion::{CompletionOptions, CompletionQueue};
 pub use cpu_access::CpuRoute;
 pub use create::QueuePairBuilder;
+pub use datapath::Datapath;
 #[cfg(feature = "dc")]
 pub use dc::{DcTarget, DcTargetOptions};
 pub use device::{Device, DeviceOptions};

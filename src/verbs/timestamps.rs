@@ -12,6 +12,7 @@ pub(super) enum Timestamps {
 
 impl Timestamps {
     pub fn of(device: &Device) -> Result<Self, Error> {
+        device.direct("a timestamp")?;
         if device.mlx5_attributes(0)?.flags & u64::from(sys::MLX5DV_CONTEXT_FLAGS_REAL_TIME_TS) != 0
         {
             return Ok(Self::RealTime);
@@ -31,13 +32,10 @@ impl Timestamps {
         if self == Self::RealTime {
             return Ok(Clock::RealTime);
         }
+        let direct = device.direct("a timestamp")?;
         let (context, mut info) = (&device.0, sys::mlx5dv_clock_info::default());
         // SAFETY: the context is open, and `info` is writable.
-        let read = |_| unsafe {
-            context
-                .api
-                .mlx5dv_get_clock_info(context.handle.raw(), &mut info)
-        };
+        let read = |_| unsafe { direct.mlx5dv_get_clock_info(context.handle.raw(), &mut info) };
         // It is busy while the kernel updates it.
         if (0..1000).map(read).find(|code| *code != libc::EBUSY) != Some(0) {
             return Err(Error::Unsupported(

@@ -58,6 +58,7 @@ impl XrcTarget {
 
 impl Device {
     pub(super) fn require_xrc(&self) -> Result<(), Error> {
+        self.direct("XRC")?;
         let has_it = self.0.limits.device_cap_flags & sys::IBV_DEVICE_XRC != 0;
         has_it.then_some(()).ok_or(NO_XRC)
     }

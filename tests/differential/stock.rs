@@ -17,6 +17,11 @@ static API: LazyLock<sys::Api> = LazyLock::new(|| {
     })
 });
 
+static MLX5: LazyLock<sys::Mlx5> = LazyLock::new(|| {
+    // SAFETY: `API` has loaded the library already.
+    unsafe { sys::Mlx5::new("libmlx5.so.1") }.unwrap()
+});
+
 /// The rdma-core release in use: the 44 of `libmlx5.so.1.24.44.0`.
 fn release() -> u32 {
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
@@ -202,7 +207,7 @@ impl Stock {
         let (qpn, address_vector) = unsafe {
             let pd = made(API.ibv_alloc_pd(context));
             request.cq.in_ =
-                made(API.mlx5dv_create_cq(context, &mut cq_attributes, &mut cqe_size)).cast();
+                made(MLX5.mlx5dv_create_cq(context, &mut cq_attributes, &mut cqe_size)).cast();
             if setup.shared {
                 request.srq.in_ = made(API.ibv_create_srq(pd, &mut shared));
                 kinds |= MLX5DV_OBJ_SRQ;
@@ -212,7 +217,7 @@ impl Stock {
             request.qp.in_ = made(API.ibv_create_qp(pd, &mut initial));
             start::<T>(request.qp.in_, path);
             request.ah.in_ = made(API.ibv_create_ah(pd, &mut path));
-            assert_eq!(API.mlx5dv_init_obj(&mut request, kinds.into()), 0);
+            assert_eq!(MLX5.mlx5dv_init_obj(&mut request, kinds.into()), 0);
             ((*request.qp.in_).qp_num, ah.av.cast::<[u8; 48]>().read())
         };
         Self {

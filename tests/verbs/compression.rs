@@ -67,7 +67,7 @@ fn an_adopted_queue_is_expanded() {
     };
     // SAFETY: the context is open. The queue is new, goes with the device, and has no other poller.
     let mut cq = unsafe {
-        let api = sys::Api::new("libmlx5.so.1").unwrap();
+        let api = sys::Mlx5::new("libmlx5.so.1").unwrap();
         let theirs = api.mlx5dv_create_cq((*rig.device.as_raw()).context, &mut request, &mut mlx5);
         (rig.device
             .adopt_compressed_completion_queue(theirs.cast(), Capacity::Reserved))

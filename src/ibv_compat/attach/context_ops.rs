@@ -16,7 +16,7 @@ use crate::ibv_compat::objects::{domain, doorbell, memory, user_index};
 use crate::region::table::RegionTable;
 use crate::verbs::adopt::refuse_signatures;
 use crate::verbs::error::Error;
-use crate::verbs::handle::{api, extended};
+use crate::verbs::handle::{extended, mlx5};
 use crate::verbs::sys;
 
 /// Points the context's datapath calls here, unless they do already. Its QPs and SRQs stay with
@@ -46,7 +46,7 @@ pub unsafe fn take_with(context: *mut sys::ibv_context, first_use: FirstUse) -> 
             return Ok(());
         }
         let (device, table) = ((*context).device, &raw mut (*context).ops);
-        if !api()?.mlx5dv_is_supported(device) {
+        if !mlx5()?.mlx5dv_is_supported(device) {
             let name = CStr::from_ptr((*device).name.as_ptr());
             return Err(Error::NotMlx5(name.to_string_lossy().into()));
         }

@@ -8,7 +8,7 @@ use crate::ibv_compat::objects::doorbell::Register;
 use crate::ibv_compat::objects::{context, memory};
 use crate::verbs::error::Error;
 use crate::verbs::exposed;
-use crate::verbs::handle::api;
+use crate::verbs::handle::{self, api};
 use crate::verbs::sys::*;
 
 /// The register of a QP that [`create_for_ringbell`] made fit to attach, or of one in a thread domain
@@ -107,7 +107,7 @@ pub unsafe fn create(
     mut mlx5: mlx5dv_qp_init_attr,
 ) -> Result<*mut ibv_qp, Error> {
     const FLAGS: u64 = MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS as u64;
-    let api = api()?;
+    let direct = handle::mlx5()?;
     // SAFETY: the context is open, and all that the request names is live.
     unsafe {
         let scatters = matches!(
@@ -124,7 +124,7 @@ pub unsafe fn create(
             mlx5.create_flags = asked & !MLX5DV_QP_CREATE_ALLOW_SCATTER_TO_CQE
                 | MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE;
         }
-        let qp = api.mlx5dv_create_qp(context, request, &mut mlx5);
+        let qp = direct.mlx5dv_create_qp(context, request, &mut mlx5);
         match qp.is_null() {
             true => Err(Error::last("mlx5dv_create_qp")),
             false => Ok(qp),

@@ -8,7 +8,7 @@ use crate::ibv_compat::objects::entry::Entry;
 use crate::ibv_compat::stock::{call, cq_ring};
 use crate::queue::cq::ring::CompletionRing;
 use crate::verbs::error::Error;
-use crate::verbs::handle::{Handle, api};
+use crate::verbs::handle::{self, Handle, api};
 use crate::verbs::sys::*;
 
 pub(crate) struct ShadowCq {
@@ -52,7 +52,7 @@ impl ShadowCq {
         };
         // SAFETY: the context is open, and an extended CQ starts with a plain one.
         unsafe {
-            let cq = api.mlx5dv_create_cq(like.context, &mut request, &mut mlx5);
+            let cq = handle::mlx5()?.mlx5dv_create_cq(like.context, &mut request, &mut mlx5);
             let cq = Handle::own(cq.cast(), api.ibv_destroy_cq)
                 .ok_or_else(|| Error::last("mlx5dv_create_cq"))?;
             let ring = cq_ring(cq.raw(), 0)?;

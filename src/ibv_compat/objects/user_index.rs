@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use crate::ibv_compat::libmlx5_layout;
-use crate::verbs::handle::api;
+use crate::verbs::handle::mlx5;
 use crate::verbs::sys::*;
 
 /// A QP or a WQ, as its entries name it.
@@ -38,7 +38,7 @@ impl QueueId {
         // SAFETY: the context is open, the output is zeroed, and the queue is live.
         unsafe {
             let is_known =
-                api().is_ok_and(|api| api.mlx5dv_query_device(context, &mut device) == 0);
+                mlx5().is_ok_and(|mlx5| mlx5.mlx5dv_query_device(context, &mut device) == 0);
             match is_known && device.flags & u64::from(MLX5DV_CONTEXT_FLAGS_CQE_V1) != 0 {
                 true => Self::UserIndex(libmlx5_layout::user_index(queue)),
                 false => Self::Number(number),

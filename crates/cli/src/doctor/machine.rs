@@ -16,7 +16,7 @@ pub struct Machine {
 
 pub fn examine() -> Machine {
     let library = crate::stock::Library::from_file("libmlx5.so.1".as_ref());
-    let nics = (library.as_ref()).map_or(Vec::new(), |library| nic::list(&library.api));
+    let nics = nic::list();
     let (cuda, gpus) = gpu::list();
     let paths = (gpus.iter())
         .flat_map(|gpu| nics.iter().filter_map(|nic| pci::Path::between(gpu, nic)))

@@ -79,7 +79,7 @@ impl Context<'_> {
         .cast()
     }
 
-    fn timestamps(&self) -> Vec<&'static str> {
+    fn timestamps(&self, direct: &sys::Mlx5) -> Vec<&'static str> {
         let mut common = sys::ibv_device_attr_ex::default();
         let mut mlx5 = sys::mlx5dv_context::default();
         // SAFETY: the context is open and mlx5's, and each output is as long as stated. A call that
@@ -93,7 +93,7 @@ impl Context<'_> {
                     size_of_val(&common),
                 );
             }
-            self.api.mlx5dv_query_device(self.raw, &mut mlx5);
+            direct.mlx5dv_query_device(self.raw, &mut mlx5);
         }
         let real_time = mlx5.flags & u64::from(sys::MLX5DV_CONTEXT_FLAGS_REAL_TIME_TS) != 0;
         let free_running = common.completion_timestamp_mask != 0;
@@ -166,7 +166,7 @@ impl Drop for Context<'_> {
 }
 
 impl Nic {
-    fn query(&mut self, context: &Context<'_>) -> Result<()> {
+    fn query(&mut self, context: &Context<'_>, direct: Option<&sys::Mlx5>) -> Result<()> {
         let mut device = sys::ibv_device_attr::default();
         // SAFETY: the context is open, and `device` is writable.
         done("ibv_query_device", unsafe {
@@ -176,8 +176,8 @@ impl Nic {
         for number in 1..=device.phys_port_cnt {
             self.ports.push(context.port(&self.name, number)?);
         }
-        if self.mlx5 {
-            self.timestamps = context.timestamps();
+        if let Some(direct) = direct {
+            self.timestamps = context.timestamps(direct);
         }
         Ok(())
     }
@@ -208,13 +208,16 @@ impl Nic {
 
     /// # Safety
     /// `device` is in a live device list.
-    unsafe fn examine(api: &sys::Api, device: *mut sys::ibv_device) -> Self {
+    unsafe fn examine(
+        api: &sys::Api,
+        direct: Option<&sys::Mlx5>,
+        device: *mut sys::ibv_device,
+    ) -> Self {
         // SAFETY: the device's list is live, and so is the device.
-        let (name, mlx5, opened) = unsafe {
-            let (name, mlx5) = (text_of(&(*device).name), api.mlx5dv_is_supported(device));
+        let (name, direct, opened) = unsafe {
             (
-                name,
-                mlx5,
+                text_of(&(*device).name),
+                direct.filter(|direct| direct.mlx5dv_is_supported(device)),
                 made("ibv_open_device", api.ibv_open_device(device)),
             )
         };
@@ -223,14 +226,16 @@ impl Nic {
         let mut nic = Self {
             simulated: is_simulated(&name),
             name,
-            mlx5,
+            mlx5: direct.is_some(),
             pci_address: sysfs::target_of(&directory.join("device")),
             board,
             ..Default::default()
         };
-        if let Err(error) = opened.and_then(|raw| nic.query(&Context { api, raw })) {
+        if let Err(error) = opened.and_then(|raw| nic.query(&Context { api, raw }, direct)) {
             nic.error = Some(error.to_string());
-        } else if mlx5 && let Err(error) = nic.try_out() {
+        } else if nic.mlx5
+            && let Err(error) = nic.try_out()
+        {
             nic.hit_memlock = matches!(error, verbs::Error::MemoryLock { .. });
             nic.error = Some(error.to_string());
         }
@@ -238,7 +243,10 @@ impl Nic {
     }
 }
 
-pub fn list(api: &sys::Api) -> Vec<Nic> {
+pub fn list() -> Vec<Nic> {
+    let Ok((api, direct)) = verbs::internal::libraries() else {
+        return Vec::new();
+    };
     let mut count = 0;
     // SAFETY: a list that is not null holds `count` devices, and is freed after its last use.
     let mut nics: Vec<_> = unsafe {
@@ -247,7 +255,9 @@ pub fn list(api: &sys::Api) -> Vec<Nic> {
             return Vec::new();
         }
         let devices = std::slice::from_raw_parts(list, count as usize).iter();
-        let nics = devices.map(|&device| Nic::examine(api, device)).collect();
+        let nics = devices
+            .map(|&device| Nic::examine(api, direct, device))
+            .collect();
         api.ibv_free_device_list(list);
         nics
     };

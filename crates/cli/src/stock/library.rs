@@ -1,7 +1,7 @@
 //! Loads libmlx5, and checks its calls.
 
 use anyhow::{Context, Result, ensure};
-use ringbell::verbs::sys::Api;
+use ringbell::verbs::sys::{Api, Mlx5};
 use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -9,26 +9,28 @@ use std::path::PathBuf;
 
 pub struct Library {
     pub api: Api,
+    pub mlx5: Mlx5,
 }
 
 impl Library {
     /// The library stays loaded, since libibverbs keeps pointers into it.
     pub fn from_file(file: &OsStr) -> Result<&'static Self> {
         // SAFETY: the user names a libmlx5, whose functions have the types of its headers.
-        let api = unsafe { Api::new(file) }?;
-        Ok(Box::leak(Box::new(Self { api })))
+        let (api, mlx5) = unsafe { (Api::new(file)?, Mlx5::new(file)?) };
+        Ok(Box::leak(Box::new(Self { api, mlx5 })))
     }
 
     /// Found by a function that `ringbell run` does not stand in for.
     fn file(&self) -> Option<PathBuf> {
-        real_file(self.api.mlx5dv_is_supported as _)
+        real_file(self.mlx5.mlx5dv_is_supported as _)
     }
 
     /// Another table of the same functions.
-    pub fn reload(&self) -> Result<Api> {
+    pub fn reload(&self) -> Result<Self> {
         let file = self.file().context("libmlx5's file is gone")?;
         // SAFETY: it is the library that has been loaded already.
-        Ok(unsafe { Api::new(file) }?)
+        let (api, mlx5) = unsafe { (Api::new(&file)?, Mlx5::new(&file)?) };
+        Ok(Self { api, mlx5 })
     }
 
     /// The name of the real file, which ends in rdma-core's release.

@@ -14,13 +14,13 @@ use std::sync::OnceLock;
 const QUEUE_KEY: u32 = 0x1111_1111;
 
 /// A loaded library is never freed, and a client may ask for this driver again and again.
-fn api() -> Result<&'static Api> {
+fn library() -> Result<&'static Library> {
     static LOADED: OnceLock<&Library> = OnceLock::new();
     if let Some(library) = LOADED.get() {
-        return Ok(&library.api);
+        return Ok(library);
     }
     let library = Library::from_file("libmlx5.so.1".as_ref())?;
-    Ok(&LOADED.get_or_init(|| library).api)
+    Ok(LOADED.get_or_init(|| library))
 }
 
 struct Qp {
@@ -95,7 +95,9 @@ impl Stock<'_> {
         };
         // SAFETY: the request names live objects, and the QP is kept.
         unsafe {
-            let qp = api.mlx5dv_create_qp((*self.cq).context, &mut request, &mut mlx5);
+            let qp = library()?
+                .mlx5
+                .mlx5dv_create_qp((*self.cq).context, &mut request, &mut mlx5);
             let (qp, peer) = (made("mlx5dv_create_qp", qp)?, (null_mut(), 0));
             self.qps.push(Qp { qp, peer });
             (self.builders).push(made("ibv_qp_to_qp_ex", api.ibv_qp_to_qp_ex(qp))?);
@@ -106,7 +108,7 @@ impl Stock<'_> {
 
 impl<'s> Driver<'s> for Stock<'s> {
     fn open(setting: Setting<'s>) -> Result<Self> {
-        let api = api()?;
+        let Library { api, mlx5 } = library()?;
         let mut stock = Self {
             setting,
             api,
@@ -126,7 +128,7 @@ impl<'s> Driver<'s> for Stock<'s> {
             ..Default::default()
         };
         // SAFETY: the domain is live, and an extended CQ starts with a classic one.
-        let cq = unsafe { api.mlx5dv_create_cq((*stock.pd()).context, &mut request, null_mut()) };
+        let cq = unsafe { mlx5.mlx5dv_create_cq((*stock.pd()).context, &mut request, null_mut()) };
         stock.cq = made("mlx5dv_create_cq", cq)?.cast();
         (0..setting.test.qp).try_for_each(|_| stock.add_qp())?;
         Ok(stock)
@@ -266,6 +268,9 @@ impl Drop for Stock<'_> {
 mod tests {
     #[test]
     fn libmlx5_is_loaded_once() {
-        assert!(std::ptr::eq(super::api().unwrap(), super::api().unwrap()));
+        assert!(std::ptr::eq(
+            super::library().unwrap(),
+            super::library().unwrap()
+        ));
     }
 }

@@ -35,6 +35,7 @@ pub struct Qp {
 /// An open device. Every pointer in it, and in what it makes, stays valid.
 pub struct Context {
     api: &'static Api,
+    mlx5: &'static Mlx5,
     context: *mut ibv_context,
     /// A parent domain when lockless.
     pd: *mut ibv_pd,
@@ -69,6 +70,7 @@ impl Context {
         };
         Ok(Self {
             api,
+            mlx5: &library.mlx5,
             context,
             pd,
             locking,
@@ -101,7 +103,7 @@ impl Context {
     unsafe fn describe(&self, kind: mlx5dv_obj_type, mut object: mlx5dv_obj) -> Result<()> {
         // SAFETY: the part that `kind` names has a live object and a place for the answer.
         done("mlx5dv_init_obj", unsafe {
-            self.api.mlx5dv_init_obj(&mut object, kind.into())
+            self.mlx5.mlx5dv_init_obj(&mut object, kind.into())
         })
     }
 
@@ -122,7 +124,7 @@ impl Context {
         // SAFETY: the context is open, an extended CQ starts with a classic one, and it is kept.
         unsafe {
             let cq = self
-                .api
+                .mlx5
                 .mlx5dv_create_cq(self.context, &mut attributes, null_mut());
             let cq = made("mlx5dv_create_cq", cq)?;
             (object.cq.in_, object.cq.out) = (cq.cast(), &raw mut rings);
@@ -192,7 +194,7 @@ impl Context {
         // SAFETY: the attributes name live objects, and the QP is kept.
         unsafe {
             let qp = self
-                .api
+                .mlx5
                 .mlx5dv_create_qp(self.context, &mut attributes, null_mut());
             let qp = made("mlx5dv_create_qp", qp)?;
             self.connect(qp)?;

@@ -18,22 +18,22 @@ pub enum Driver {
 
 /// libmlx5 as a program under `ringbell run` sees it.
 pub fn hooked(library: &Library) -> Result<&'static Library> {
-    let (hooks, mut api) = (carried::run()?, library.reload()?);
+    let (hooks, mut swapped) = (carried::run()?, library.reload()?);
     macro_rules! hook {
-        ($($name:ident),*) => {
+        ($($table:ident.$name:ident),*) => {
             // SAFETY: each hook has the type of the function that it stands for.
-            $(api.$name = *unsafe { hooks.get(stringify!($name).as_bytes()) }?;)*
+            $(swapped.$table.$name = *unsafe { hooks.get(stringify!($name).as_bytes()) }?;)*
         };
     }
     hook!(
-        ibv_open_device,
-        ibv_reg_mr,
-        mlx5dv_create_cq,
-        ibv_create_srq,
-        mlx5dv_create_qp,
-        ibv_modify_qp
+        api.ibv_open_device,
+        api.ibv_reg_mr,
+        mlx5.mlx5dv_create_cq,
+        api.ibv_create_srq,
+        mlx5.mlx5dv_create_qp,
+        api.ibv_modify_qp
     );
-    Ok(Box::leak(Box::new(Library { api })))
+    Ok(Box::leak(Box::new(swapped)))
 }
 
 /// # Safety
