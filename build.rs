@@ -63,7 +63,14 @@ const FUNCTIONS: &[&str] = &[
 const MLX5_FUNCTIONS: &str = "mlx5dv_(is_supported|query_device|init_obj|get_clock_info|\
     devx_general_cmd|create_(cq|qp|wq))";
 
-/// What the prototypes of `Api` do not reach: libmlx5's types, and flags, which C passes as integers.
+/// The calls that `Cm` loads from librdmacm, at its first use.
+#[cfg(feature = "generate-bindings")]
+const CM_FUNCTIONS: &str = "rdma_((create|destroy)_(event_channel|id)|migrate_id|(get|ack)_cm_event|\
+    set_option|bind_addr|listen|resolve_(addr|route)|init_qp_attr|connect|accept|reject|establish|\
+    disconnect)";
+
+/// What the prototypes of `Api` do not reach: other tables' types, and flags, which C passes as
+/// integers.
 #[cfg(feature = "generate-bindings")]
 const TYPES: &[&str] = &[
     "verbs_context|ibv_qp_ex|ibv_srq_type|ibv_gid_type|mlx5dv_(obj|obj_type|clock_info|context)",
@@ -74,14 +81,16 @@ const TYPES: &[&str] = &[
     "ib_uverbs_query_port_flags",
     "mlx5dv_(context_flags|context_comp_mask|qp_create_flags)",
     "mlx5dv_((qp|cq)_init_attr(_mask)?|wq_init_attr.*)",
+    "rdma_cm_id",
 ];
 
 /// A table `name` of the `functions` of a library, which is loaded at run time.
 #[cfg(feature = "generate-bindings")]
-fn table_of(header: &str, name: &str, functions: &str) -> bindgen::Builder {
+fn table_of(name: &str, functions: &str) -> bindgen::Builder {
+    const HEADERS: &str = "#include <infiniband/mlx5dv.h>\n#include <rdma/rdma_cma.h>";
     let oldest_rust = env!("CARGO_PKG_RUST_VERSION").parse();
     bindgen::builder()
-        .header_contents("verbs.h", &format!("#include <{header}>"))
+        .header_contents("verbs.h", HEADERS)
         .rust_target(oldest_rust.expect("rust-version is a version"))
         .rust_edition(bindgen::RustEdition::Edition2024)
         .use_core()
@@ -105,15 +114,15 @@ fn generate(builder: bindgen::Builder) -> String {
 
 #[cfg(feature = "generate-bindings")]
 fn bindings() -> String {
-    const HEADER: &str = "infiniband/mlx5dv.h";
-    let verbs = table_of(HEADER, "Api", &FUNCTIONS.join("|"))
+    let verbs = table_of("Api", &FUNCTIONS.join("|"))
         .allowlist_type(TYPES.join("|"))
         .allowlist_item("IBV_LINK_LAYER_.*")
         // The pthread types come from libc, because their sizes differ between CPUs.
         .blocklist_type("pthread_.*|__pthread.*|__atomic_wide.*")
         .raw_line("use libc::{pthread_cond_t, pthread_mutex_t};");
-    let mlx5 = table_of(HEADER, "Mlx5", MLX5_FUNCTIONS)
-        .allowlist_recursively(false)
-        .disable_header_comment();
-    generate(verbs) + &generate(mlx5)
+    let only_calls = |name, functions| {
+        let table = table_of(name, functions).allowlist_recursively(false);
+        generate(table.disable_header_comment())
+    };
+    generate(verbs) + &only_calls("Mlx5", MLX5_FUNCTIONS) + &only_calls("Cm", CM_FUNCTIONS)
 }

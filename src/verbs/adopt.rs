@@ -210,6 +210,7 @@ impl Device {
         let parts = Arc::new(QpParts {
             handle,
             number: made.qp_num,
+            resets: Arc::default(),
             binder: Binder {
                 device: self.clone(),
                 ledger: Arc::downgrade(&send_storage),

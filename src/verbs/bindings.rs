@@ -2848,6 +2848,348 @@ pub struct mlx5dv_clock_info {
     pub shift: u32,
     pub mask: u64,
 }
+pub type sa_family_t = ::core::ffi::c_ushort;
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct sockaddr {
+    pub sa_family: sa_family_t,
+    pub sa_data: [::core::ffi::c_char; 14usize],
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct sockaddr_storage {
+    pub ss_family: sa_family_t,
+    pub __ss_padding: [::core::ffi::c_char; 118usize],
+    pub __ss_align: ::core::ffi::c_ulong,
+}
+impl Default for sockaddr_storage {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type in_addr_t = u32;
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct in_addr {
+    pub s_addr: in_addr_t,
+}
+pub type in_port_t = u16;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct in6_addr {
+    pub __in6_u: in6_addr__bindgen_ty_1,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union in6_addr__bindgen_ty_1 {
+    pub __u6_addr8: [u8; 16usize],
+    pub __u6_addr16: [u16; 8usize],
+    pub __u6_addr32: [u32; 4usize],
+}
+impl Default for in6_addr__bindgen_ty_1 {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+impl Default for in6_addr {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct sockaddr_in {
+    pub sin_family: sa_family_t,
+    pub sin_port: in_port_t,
+    pub sin_addr: in_addr,
+    pub sin_zero: [::core::ffi::c_uchar; 8usize],
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct sockaddr_in6 {
+    pub sin6_family: sa_family_t,
+    pub sin6_port: in_port_t,
+    pub sin6_flowinfo: u32,
+    pub sin6_addr: in6_addr,
+    pub sin6_scope_id: u32,
+}
+impl Default for sockaddr_in6 {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_sa_path_rec {
+    pub dgid: ibv_gid,
+    pub sgid: ibv_gid,
+    pub dlid: __be16,
+    pub slid: __be16,
+    pub raw_traffic: ::core::ffi::c_int,
+    pub flow_label: __be32,
+    pub hop_limit: u8,
+    pub traffic_class: u8,
+    pub reversible: ::core::ffi::c_int,
+    pub numb_path: u8,
+    pub pkey: __be16,
+    pub sl: u8,
+    pub mtu_selector: u8,
+    pub mtu: u8,
+    pub rate_selector: u8,
+    pub rate: u8,
+    pub packet_life_time_selector: u8,
+    pub packet_life_time: u8,
+    pub preference: u8,
+}
+impl Default for ibv_sa_path_rec {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub const RDMA_CM_EVENT_ADDR_RESOLVED: rdma_cm_event_type = 0;
+pub const RDMA_CM_EVENT_ADDR_ERROR: rdma_cm_event_type = 1;
+pub const RDMA_CM_EVENT_ROUTE_RESOLVED: rdma_cm_event_type = 2;
+pub const RDMA_CM_EVENT_ROUTE_ERROR: rdma_cm_event_type = 3;
+pub const RDMA_CM_EVENT_CONNECT_REQUEST: rdma_cm_event_type = 4;
+pub const RDMA_CM_EVENT_CONNECT_RESPONSE: rdma_cm_event_type = 5;
+pub const RDMA_CM_EVENT_CONNECT_ERROR: rdma_cm_event_type = 6;
+pub const RDMA_CM_EVENT_UNREACHABLE: rdma_cm_event_type = 7;
+pub const RDMA_CM_EVENT_REJECTED: rdma_cm_event_type = 8;
+pub const RDMA_CM_EVENT_ESTABLISHED: rdma_cm_event_type = 9;
+pub const RDMA_CM_EVENT_DISCONNECTED: rdma_cm_event_type = 10;
+pub const RDMA_CM_EVENT_DEVICE_REMOVAL: rdma_cm_event_type = 11;
+pub const RDMA_CM_EVENT_MULTICAST_JOIN: rdma_cm_event_type = 12;
+pub const RDMA_CM_EVENT_MULTICAST_ERROR: rdma_cm_event_type = 13;
+pub const RDMA_CM_EVENT_ADDR_CHANGE: rdma_cm_event_type = 14;
+pub const RDMA_CM_EVENT_TIMEWAIT_EXIT: rdma_cm_event_type = 15;
+pub type rdma_cm_event_type = ::core::ffi::c_uint;
+pub const RDMA_PS_IPOIB: rdma_port_space = 2;
+pub const RDMA_PS_TCP: rdma_port_space = 262;
+pub const RDMA_PS_UDP: rdma_port_space = 273;
+pub const RDMA_PS_IB: rdma_port_space = 319;
+pub type rdma_port_space = ::core::ffi::c_uint;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct rdma_ib_addr {
+    pub sgid: ibv_gid,
+    pub dgid: ibv_gid,
+    pub pkey: __be16,
+}
+impl Default for rdma_ib_addr {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct rdma_addr {
+    pub __bindgen_anon_1: rdma_addr__bindgen_ty_1,
+    pub __bindgen_anon_2: rdma_addr__bindgen_ty_2,
+    pub addr: rdma_addr__bindgen_ty_3,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union rdma_addr__bindgen_ty_1 {
+    pub src_addr: sockaddr,
+    pub src_sin: sockaddr_in,
+    pub src_sin6: sockaddr_in6,
+    pub src_storage: sockaddr_storage,
+}
+impl Default for rdma_addr__bindgen_ty_1 {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union rdma_addr__bindgen_ty_2 {
+    pub dst_addr: sockaddr,
+    pub dst_sin: sockaddr_in,
+    pub dst_sin6: sockaddr_in6,
+    pub dst_storage: sockaddr_storage,
+}
+impl Default for rdma_addr__bindgen_ty_2 {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union rdma_addr__bindgen_ty_3 {
+    pub ibaddr: rdma_ib_addr,
+}
+impl Default for rdma_addr__bindgen_ty_3 {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+impl Default for rdma_addr {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct rdma_route {
+    pub addr: rdma_addr,
+    pub path_rec: *mut ibv_sa_path_rec,
+    pub num_paths: ::core::ffi::c_int,
+}
+impl Default for rdma_route {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct rdma_event_channel {
+    pub fd: ::core::ffi::c_int,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct rdma_cm_id {
+    pub verbs: *mut ibv_context,
+    pub channel: *mut rdma_event_channel,
+    pub context: *mut ::core::ffi::c_void,
+    pub qp: *mut ibv_qp,
+    pub route: rdma_route,
+    pub ps: rdma_port_space,
+    pub port_num: u8,
+    pub event: *mut rdma_cm_event,
+    pub send_cq_channel: *mut ibv_comp_channel,
+    pub send_cq: *mut ibv_cq,
+    pub recv_cq_channel: *mut ibv_comp_channel,
+    pub recv_cq: *mut ibv_cq,
+    pub srq: *mut ibv_srq,
+    pub pd: *mut ibv_pd,
+    pub qp_type: ibv_qp_type,
+}
+impl Default for rdma_cm_id {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct rdma_conn_param {
+    pub private_data: *const ::core::ffi::c_void,
+    pub private_data_len: u8,
+    pub responder_resources: u8,
+    pub initiator_depth: u8,
+    pub flow_control: u8,
+    pub retry_count: u8,
+    pub rnr_retry_count: u8,
+    pub srq: u8,
+    pub qp_num: u32,
+}
+impl Default for rdma_conn_param {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct rdma_ud_param {
+    pub private_data: *const ::core::ffi::c_void,
+    pub private_data_len: u8,
+    pub ah_attr: ibv_ah_attr,
+    pub qp_num: u32,
+    pub qkey: u32,
+}
+impl Default for rdma_ud_param {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct rdma_cm_event {
+    pub id: *mut rdma_cm_id,
+    pub listen_id: *mut rdma_cm_id,
+    pub event: rdma_cm_event_type,
+    pub status: ::core::ffi::c_int,
+    pub param: rdma_cm_event__bindgen_ty_1,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union rdma_cm_event__bindgen_ty_1 {
+    pub conn: rdma_conn_param,
+    pub ud: rdma_ud_param,
+}
+impl Default for rdma_cm_event__bindgen_ty_1 {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+impl Default for rdma_cm_event {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
 pub struct verbs_ex_private {
@@ -3408,5 +3750,238 @@ impl Mlx5 {
         outlen: usize,
     ) -> ::core::ffi::c_int {
         unsafe { (self.mlx5dv_devx_general_cmd)(context, in_, inlen, out, outlen) }
+    }
+}
+pub struct Cm {
+    __library: ::libloading::Library,
+    pub rdma_create_event_channel: unsafe extern "C" fn() -> *mut rdma_event_channel,
+    pub rdma_destroy_event_channel: unsafe extern "C" fn(channel: *mut rdma_event_channel),
+    pub rdma_create_id: unsafe extern "C" fn(
+        channel: *mut rdma_event_channel,
+        id: *mut *mut rdma_cm_id,
+        context: *mut ::core::ffi::c_void,
+        ps: rdma_port_space,
+    ) -> ::core::ffi::c_int,
+    pub rdma_destroy_id: unsafe extern "C" fn(id: *mut rdma_cm_id) -> ::core::ffi::c_int,
+    pub rdma_bind_addr:
+        unsafe extern "C" fn(id: *mut rdma_cm_id, addr: *mut sockaddr) -> ::core::ffi::c_int,
+    pub rdma_resolve_addr: unsafe extern "C" fn(
+        id: *mut rdma_cm_id,
+        src_addr: *mut sockaddr,
+        dst_addr: *mut sockaddr,
+        timeout_ms: ::core::ffi::c_int,
+    ) -> ::core::ffi::c_int,
+    pub rdma_resolve_route: unsafe extern "C" fn(
+        id: *mut rdma_cm_id,
+        timeout_ms: ::core::ffi::c_int,
+    ) -> ::core::ffi::c_int,
+    pub rdma_connect: unsafe extern "C" fn(
+        id: *mut rdma_cm_id,
+        conn_param: *mut rdma_conn_param,
+    ) -> ::core::ffi::c_int,
+    pub rdma_establish: unsafe extern "C" fn(id: *mut rdma_cm_id) -> ::core::ffi::c_int,
+    pub rdma_listen: unsafe extern "C" fn(
+        id: *mut rdma_cm_id,
+        backlog: ::core::ffi::c_int,
+    ) -> ::core::ffi::c_int,
+    pub rdma_accept: unsafe extern "C" fn(
+        id: *mut rdma_cm_id,
+        conn_param: *mut rdma_conn_param,
+    ) -> ::core::ffi::c_int,
+    pub rdma_reject: unsafe extern "C" fn(
+        id: *mut rdma_cm_id,
+        private_data: *const ::core::ffi::c_void,
+        private_data_len: u8,
+    ) -> ::core::ffi::c_int,
+    pub rdma_disconnect: unsafe extern "C" fn(id: *mut rdma_cm_id) -> ::core::ffi::c_int,
+    pub rdma_get_cm_event: unsafe extern "C" fn(
+        channel: *mut rdma_event_channel,
+        event: *mut *mut rdma_cm_event,
+    ) -> ::core::ffi::c_int,
+    pub rdma_ack_cm_event: unsafe extern "C" fn(event: *mut rdma_cm_event) -> ::core::ffi::c_int,
+    pub rdma_set_option: unsafe extern "C" fn(
+        id: *mut rdma_cm_id,
+        level: ::core::ffi::c_int,
+        optname: ::core::ffi::c_int,
+        optval: *mut ::core::ffi::c_void,
+        optlen: usize,
+    ) -> ::core::ffi::c_int,
+    pub rdma_migrate_id: unsafe extern "C" fn(
+        id: *mut rdma_cm_id,
+        channel: *mut rdma_event_channel,
+    ) -> ::core::ffi::c_int,
+    pub rdma_init_qp_attr: unsafe extern "C" fn(
+        id: *mut rdma_cm_id,
+        qp_attr: *mut ibv_qp_attr,
+        qp_attr_mask: *mut ::core::ffi::c_int,
+    ) -> ::core::ffi::c_int,
+}
+impl Cm {
+    pub unsafe fn new<P>(path: P) -> Result<Self, ::libloading::Error>
+    where
+        P: AsRef<::std::ffi::OsStr>,
+    {
+        let path = path.as_ref();
+        let library = unsafe { ::libloading::Library::new(path) }?;
+        unsafe { Self::from_library(library) }
+    }
+    pub unsafe fn from_library<L>(library: L) -> Result<Self, ::libloading::Error>
+    where
+        L: Into<::libloading::Library>,
+    {
+        let __library = library.into();
+        let rdma_create_event_channel =
+            unsafe { __library.get(b"rdma_create_event_channel\0") }.map(|sym| *sym)?;
+        let rdma_destroy_event_channel =
+            unsafe { __library.get(b"rdma_destroy_event_channel\0") }.map(|sym| *sym)?;
+        let rdma_create_id = unsafe { __library.get(b"rdma_create_id\0") }.map(|sym| *sym)?;
+        let rdma_destroy_id = unsafe { __library.get(b"rdma_destroy_id\0") }.map(|sym| *sym)?;
+        let rdma_bind_addr = unsafe { __library.get(b"rdma_bind_addr\0") }.map(|sym| *sym)?;
+        let rdma_resolve_addr = unsafe { __library.get(b"rdma_resolve_addr\0") }.map(|sym| *sym)?;
+        let rdma_resolve_route =
+            unsafe { __library.get(b"rdma_resolve_route\0") }.map(|sym| *sym)?;
+        let rdma_connect = unsafe { __library.get(b"rdma_connect\0") }.map(|sym| *sym)?;
+        let rdma_establish = unsafe { __library.get(b"rdma_establish\0") }.map(|sym| *sym)?;
+        let rdma_listen = unsafe { __library.get(b"rdma_listen\0") }.map(|sym| *sym)?;
+        let rdma_accept = unsafe { __library.get(b"rdma_accept\0") }.map(|sym| *sym)?;
+        let rdma_reject = unsafe { __library.get(b"rdma_reject\0") }.map(|sym| *sym)?;
+        let rdma_disconnect = unsafe { __library.get(b"rdma_disconnect\0") }.map(|sym| *sym)?;
+        let rdma_get_cm_event = unsafe { __library.get(b"rdma_get_cm_event\0") }.map(|sym| *sym)?;
+        let rdma_ack_cm_event = unsafe { __library.get(b"rdma_ack_cm_event\0") }.map(|sym| *sym)?;
+        let rdma_set_option = unsafe { __library.get(b"rdma_set_option\0") }.map(|sym| *sym)?;
+        let rdma_migrate_id = unsafe { __library.get(b"rdma_migrate_id\0") }.map(|sym| *sym)?;
+        let rdma_init_qp_attr = unsafe { __library.get(b"rdma_init_qp_attr\0") }.map(|sym| *sym)?;
+        Ok(Cm {
+            __library,
+            rdma_create_event_channel,
+            rdma_destroy_event_channel,
+            rdma_create_id,
+            rdma_destroy_id,
+            rdma_bind_addr,
+            rdma_resolve_addr,
+            rdma_resolve_route,
+            rdma_connect,
+            rdma_establish,
+            rdma_listen,
+            rdma_accept,
+            rdma_reject,
+            rdma_disconnect,
+            rdma_get_cm_event,
+            rdma_ack_cm_event,
+            rdma_set_option,
+            rdma_migrate_id,
+            rdma_init_qp_attr,
+        })
+    }
+    pub unsafe fn rdma_create_event_channel(&self) -> *mut rdma_event_channel {
+        unsafe { (self.rdma_create_event_channel)() }
+    }
+    pub unsafe fn rdma_destroy_event_channel(&self, channel: *mut rdma_event_channel) {
+        unsafe { (self.rdma_destroy_event_channel)(channel) }
+    }
+    pub unsafe fn rdma_create_id(
+        &self,
+        channel: *mut rdma_event_channel,
+        id: *mut *mut rdma_cm_id,
+        context: *mut ::core::ffi::c_void,
+        ps: rdma_port_space,
+    ) -> ::core::ffi::c_int {
+        unsafe { (self.rdma_create_id)(channel, id, context, ps) }
+    }
+    pub unsafe fn rdma_destroy_id(&self, id: *mut rdma_cm_id) -> ::core::ffi::c_int {
+        unsafe { (self.rdma_destroy_id)(id) }
+    }
+    pub unsafe fn rdma_bind_addr(
+        &self,
+        id: *mut rdma_cm_id,
+        addr: *mut sockaddr,
+    ) -> ::core::ffi::c_int {
+        unsafe { (self.rdma_bind_addr)(id, addr) }
+    }
+    pub unsafe fn rdma_resolve_addr(
+        &self,
+        id: *mut rdma_cm_id,
+        src_addr: *mut sockaddr,
+        dst_addr: *mut sockaddr,
+        timeout_ms: ::core::ffi::c_int,
+    ) -> ::core::ffi::c_int {
+        unsafe { (self.rdma_resolve_addr)(id, src_addr, dst_addr, timeout_ms) }
+    }
+    pub unsafe fn rdma_resolve_route(
+        &self,
+        id: *mut rdma_cm_id,
+        timeout_ms: ::core::ffi::c_int,
+    ) -> ::core::ffi::c_int {
+        unsafe { (self.rdma_resolve_route)(id, timeout_ms) }
+    }
+    pub unsafe fn rdma_connect(
+        &self,
+        id: *mut rdma_cm_id,
+        conn_param: *mut rdma_conn_param,
+    ) -> ::core::ffi::c_int {
+        unsafe { (self.rdma_connect)(id, conn_param) }
+    }
+    pub unsafe fn rdma_establish(&self, id: *mut rdma_cm_id) -> ::core::ffi::c_int {
+        unsafe { (self.rdma_establish)(id) }
+    }
+    pub unsafe fn rdma_listen(
+        &self,
+        id: *mut rdma_cm_id,
+        backlog: ::core::ffi::c_int,
+    ) -> ::core::ffi::c_int {
+        unsafe { (self.rdma_listen)(id, backlog) }
+    }
+    pub unsafe fn rdma_accept(
+        &self,
+        id: *mut rdma_cm_id,
+        conn_param: *mut rdma_conn_param,
+    ) -> ::core::ffi::c_int {
+        unsafe { (self.rdma_accept)(id, conn_param) }
+    }
+    pub unsafe fn rdma_reject(
+        &self,
+        id: *mut rdma_cm_id,
+        private_data: *const ::core::ffi::c_void,
+        private_data_len: u8,
+    ) -> ::core::ffi::c_int {
+        unsafe { (self.rdma_reject)(id, private_data, private_data_len) }
+    }
+    pub unsafe fn rdma_disconnect(&self, id: *mut rdma_cm_id) -> ::core::ffi::c_int {
+        unsafe { (self.rdma_disconnect)(id) }
+    }
+    pub unsafe fn rdma_get_cm_event(
+        &self,
+        channel: *mut rdma_event_channel,
+        event: *mut *mut rdma_cm_event,
+    ) -> ::core::ffi::c_int {
+        unsafe { (self.rdma_get_cm_event)(channel, event) }
+    }
+    pub unsafe fn rdma_ack_cm_event(&self, event: *mut rdma_cm_event) -> ::core::ffi::c_int {
+        unsafe { (self.rdma_ack_cm_event)(event) }
+    }
+    pub unsafe fn rdma_set_option(
+        &self,
+        id: *mut rdma_cm_id,
+        level: ::core::ffi::c_int,
+        optname: ::core::ffi::c_int,
+        optval: *mut ::core::ffi::c_void,
+        optlen: usize,
+    ) -> ::core::ffi::c_int {
+        unsafe { (self.rdma_set_option)(id, level, optname, optval, optlen) }
+    }
+    pub unsafe fn rdma_migrate_id(
+        &self,
+        id: *mut rdma_cm_id,
+        channel: *mut rdma_event_channel,
+    ) -> ::core::ffi::c_int {
+        unsafe { (self.rdma_migrate_id)(id, channel) }
+    }
+    pub unsafe fn rdma_init_qp_attr(
+        &self,
+        id: *mut rdma_cm_id,
+        qp_attr: *mut ibv_qp_attr,
+        qp_attr_mask: *mut ::core::ffi::c_int,
+    ) -> ::core::ffi::c_int {
+        unsafe { (self.rdma_init_qp_attr)(id, qp_attr, qp_attr_mask) }
     }
 }

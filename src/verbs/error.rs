@@ -1,9 +1,11 @@
 //! Why setting something up failed, and what to do about it.
 
 use std::io;
+use std::net::SocketAddr;
 use std::string::String;
 use std::vec::Vec;
 
+use super::connect_error::ConnectError;
 use crate::error::AttachError;
 
 /// Why setting something up failed.
@@ -168,6 +170,39 @@ pub enum Error {
     /// The peer's address could not be exchanged.
     #[error("cannot exchange addresses with the peer: {0}")]
     Exchange(io::Error),
+    /// librdmacm could not be loaded, or could not reach the kernel's connection manager.
+    #[error(
+        "rdma_cm is not available ({0}): install librdmacm (librdmacm1 on Debian and Ubuntu), load \
+         the module rdma_ucm, and check that there is a device and /dev/infiniband/rdma_cm"
+    )]
+    NoConnectionManager(String),
+    /// An rdma_cm port could not be bound.
+    #[error(
+        "cannot listen on {address} ({error}): the port must be free, and the address a wildcard or \
+         that of an RDMA device's network interface"
+    )]
+    Listen {
+        /// The first address that was tried.
+        address: SocketAddr,
+        /// What the kernel reported.
+        error: io::Error,
+    },
+    /// rdma_cm made no connection.
+    #[error("cannot connect with {peer}: {cause}")]
+    Connect {
+        /// The other side.
+        peer: SocketAddr,
+        /// Why not.
+        cause: ConnectError,
+    },
+    /// The QP is not on the device and port that its connection goes through.
+    #[error("the route goes through port {port} of {device}: create the QP there")]
+    OffRoute {
+        /// The device's name.
+        device: String,
+        /// The port's number.
+        port: u8,
+    },
     /// The core refused a queue or region.
     #[error(transparent)]
     Attach(#[from] AttachError),

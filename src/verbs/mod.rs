@@ -30,8 +30,10 @@
 mod address;
 pub(crate) mod adopt;
 mod channel;
+pub mod cm;
 pub(crate) mod completion;
 mod connect;
+mod connect_error;
 #[cfg(feature = "capi-all")]
 pub(crate) mod cores;
 pub(crate) mod cpu_access;
@@ -72,7 +74,7 @@ pub(crate) mod window;
 #[cfg(feature = "xrc")]
 mod xrc;
 
-/// Generated bindings to libibverbs and libmlx5. They follow ringbell's needs, so they are not stable.
+/// Generated bindings to rdma-core. They follow ringbell's needs, so they are not stable.
 #[doc(hidden)]
 #[allow(
     missing_docs,

@@ -3,11 +3,11 @@
 use core::borrow::Borrow;
 use core::fmt;
 use core::ops::Deref;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use super::completion::CqParts;
 use super::error::status;
-use super::handle::{Handle, Lines};
+use super::handle::{Handle, Lines, locked};
 use super::receive::SrqParts;
 use super::registers::Register;
 use super::roster::Closer;
@@ -59,6 +59,8 @@ impl QpState {
 pub(super) struct QpParts {
     pub handle: Handle<sys::ibv_qp>,
     pub number: u32,
+    /// Counts its moves to RESET, so that a connection fails it only while it is that one's.
+    pub resets: Arc<Mutex<u64>>,
     pub send_storage: Arc<Lines>,
     pub receive_storage: Arc<Lines>,
     pub binder: Binder,
@@ -78,6 +80,9 @@ impl QpParts {
         attributes: sys::ibv_qp_attr,
         mask: u32,
     ) -> Result<(), Error> {
+        if state == sys::IBV_QPS_RESET {
+            *locked(&self.resets) += 1;
+        }
         modify(&self.device, &self.handle, call, state, attributes, mask)
     }
 
@@ -113,7 +118,8 @@ pub(super) fn modify(
 ) -> Result<(), Error> {
     attributes.qp_state = state;
     let mask = (mask | sys::IBV_QP_STATE) as i32;
-    // SAFETY: the QP is live, and only its one owner modifies it.
+    // SAFETY: the QP is live. Only its one owner modifies it, but for a move to ERR, which providers
+    // allow from any thread.
     status(call, unsafe {
         device.0.api.ibv_modify_qp(qp.raw(), &mut attributes, mask)
     })
