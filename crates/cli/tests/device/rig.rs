@@ -154,7 +154,6 @@ pub fn request(listener: &Listener, qp: &mut QueuePair, data: &[u8]) -> [Connect
 }
 
 /// Connects two QPs of this thread. The first is the client's.
-#[must_use]
 pub fn connect(near: &mut QueuePair, far: &mut QueuePair) -> [Connection; 2] {
     let [mut client, mut server] = request(&listen(), near, &[]);
     server.start_accept(far, &[]).unwrap();
