@@ -470,6 +470,12 @@ typedef enum ringbell_result {
   RINGBELL_OUT_OF_ADDRESSES = 125,
   // The window was closed for good, because it was destroyed or a region that it held was released.
   RINGBELL_WINDOW_CLOSED = 126,
+  // The EFA lacks READ or WRITE, or the QP was not created for inline WRITEs.
+  RINGBELL_OPERATION_UNSUPPORTED = 140,
+  // Of two SRD QPs, only one takes WRITEs with immediate unsolicited.
+  RINGBELL_UNSOLICITED_MISMATCH = 141,
+  // The request has no buffer, and an EFA needs one.
+  RINGBELL_NO_BUFFER = 142,
   // A description breaks one of its rules.
   RINGBELL_BAD_GEOMETRY = 200,
   // The queue has been posted to or polled by other code.

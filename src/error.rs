@@ -16,7 +16,8 @@ pub enum PostError {
     TooManySlices,
     /// The inline data is longer than the queue allows.
     TooMuchInline,
-    /// The message is longer than 1 GiB, or a datagram than the MTU of either end.
+    /// The message is longer than 1 GiB, a datagram than the MTU of either end, or an SRD SEND than
+    /// one packet.
     MessageTooLong,
     /// The range does not lie within the local region.
     OutOfBounds,
@@ -50,6 +51,12 @@ pub enum PostError {
     OutOfAddresses,
     /// The window was closed for good, because it or a region that it held was dropped.
     WindowClosed,
+    /// The EFA lacks READ or WRITE, or the QP was not created for inline WRITEs.
+    OperationUnsupported,
+    /// Of two SRD QPs, only one takes WRITEs with immediate unsolicited.
+    UnsolicitedMismatch,
+    /// The request has no buffer, and an EFA needs one.
+    NoBuffer,
 }
 
 impl PostError {
@@ -72,7 +79,8 @@ impl PostError {
                  raise `max_inline`"
             }
             Self::MessageTooLong => {
-                "the message is longer than 1 GiB, or a datagram than the MTU of either end: split it"
+                "the message is longer than 1 GiB, a datagram than the MTU of either end, or an \
+                 SRD SEND than one packet: split it"
             }
             Self::OutOfBounds => "the range does not lie within the local region",
             Self::RemoteOutOfBounds => "the range does not lie within the remote region",
@@ -99,6 +107,18 @@ impl PostError {
             Self::OutOfAddresses => "the process has used every address that a window may have",
             Self::WindowClosed => {
                 "the window, or a region that it held, has been dropped: allocate another"
+            }
+            Self::OperationUnsupported => {
+                "the queue lacks the operation: older EFAs have no READ or no WRITE, and an inline \
+                 WRITE needs `inline_writes`"
+            }
+            Self::UnsolicitedMismatch => {
+                "a WRITE with immediate needs both QPs to take unsolicited WRITEs, or neither: give \
+                 them the same `unsolicited_writes`"
+            }
+            Self::NoBuffer => {
+                "an EFA needs a buffer here: give a receive at least one byte, and a send ring a \
+                 `placeholder` for empty READs and WRITEs"
             }
             Self::FrameTooShort => "an Ethernet frame has at least 14 bytes",
             Self::FrameNotHeld => "the frame is another queue's, or has been released already",

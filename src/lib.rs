@@ -44,6 +44,7 @@
 //! | `queue` | The rings: [`SendQueue`], [`ReceiveQueue`], [`SharedReceiveQueue`], [`CompletionQueue`] |
 //! | `ext` | Arming, draining, resets, compressed CQEs, [`Window`]s and [`InlineGather`]; with their features DC, XRC and Ethernet |
 //! | `bulk` | Many requests in one call, by vector code: [`Batch::write_bulk`], [`Pages`], [`ring_all`] |
+//! | `efa` | Feature: the SRD rings of AWS EFA, which complete in any order |
 //! | `untyped` | A send queue that stays open between calls, for C and the verbs calls |
 //! | `verbs`, `cuda` | Features: safe owners of devices, queues and memory, made through rdma-core |
 //! | `ibv_compat` | Feature: `ibv_post_send` and `ibv_poll_cq` on this datapath |
@@ -88,6 +89,10 @@ mod region;
 
 #[allow(unsafe_code)]
 mod bulk;
+#[cfg(feature = "efa")]
+#[allow(unsafe_code)]
+#[cfg_attr(not(feature = "capi-all"), allow(dead_code))]
+pub mod efa;
 #[allow(unsafe_code)]
 #[cfg_attr(not(feature = "capi-all"), allow(dead_code))]
 mod ext;

@@ -134,7 +134,7 @@ impl Origin {
 /// `op_own` (the opcode, format, solicited bit and owner bit).
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
-pub(crate) struct Tail(u64);
+pub(crate) struct Tail(pub u64);
 
 impl Tail {
     /// The owner bit. The NIC writes it as 0 on even laps of the ring, and as 1 on odd ones.

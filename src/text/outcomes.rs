@@ -113,7 +113,12 @@ impl core::error::Error for CompletionError {}
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (operation, id, qp, status) = (self.operation, self.id, self.qp_number, self.status);
-        write!(f, "{operation} {id} on QP {qp:#x} failed: {status}")?;
+        write!(f, "{operation} {id} on QP {qp:#x} failed: ")?;
+        #[cfg(feature = "efa")]
+        if let Some(cause) = self.efa_cause() {
+            return write!(f, "{cause} (EFA status {})", self.syndromes.vendor);
+        }
+        status.fmt(f)?;
         if status != Status::Abandoned {
             let codes = self.syndromes;
             write!(

@@ -125,10 +125,40 @@ fn polls() {
     keep(&cq.detach_shared(any(), inspect));
 }
 
+fn srd_messages<P: efa::Source>() {
+    let mut batch = any::<&mut efa::SendQueue>().batch();
+    keep(&batch.send(any::<P>(), any()).immediate(any()).push());
+    keep(&batch.write(any::<P>(), any(), any()).id(any()).push());
+}
+
+fn srd_fills<P: efa::Sink>() {
+    let (sends, receives): (&mut efa::SendQueue, &mut efa::ReceiveQueue) = any();
+    keep(&sends.batch().read(any::<P>(), any(), any()).push());
+    keep(&receives.batch().push(any::<P>(), any()));
+}
+
+fn srd() {
+    srd_messages::<Slice>();
+    srd_messages::<&[Slice]>();
+    srd_messages::<Inline>();
+    srd_messages::<InlineGather>();
+    srd_fills::<Slice>();
+    srd_fills::<&[Slice]>();
+    let (queue, cq): (&mut efa::SendQueue, &mut efa::CompletionQueue) = any();
+    keep(&queue.batch().write_pages(any(), any(), any()));
+    keep(&queue.batch().read_pages(any(), any()));
+    keep(any::<&mut efa::Pages>().count(any()));
+    keep(cq.poll(any(), inspect));
+    keep(&cq.arm());
+    keep(&cq.detach_send(any(), inspect));
+    keep(&cq.detach_receive(any(), inspect));
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn main() -> i32 {
     posts();
     operands();
     polls();
+    srd();
     0
 }

@@ -12,7 +12,7 @@ use std::sync::LazyLock;
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
-/// The directory of the core, built with its default features as a `no_std` user would build it.
+/// The directory of the core, built with the EFA queues as a `no_std` user would build it.
 static CORE: LazyLock<PathBuf> = LazyLock::new(|| {
     let target = Path::new(env!("CARGO_TARGET_TMPDIR")).join("core");
     let built = Command::new(env!("CARGO"))
@@ -23,6 +23,7 @@ static CORE: LazyLock<PathBuf> = LazyLock::new(|| {
             "--release",
             "--package=ringbell",
             "--lib",
+            "--features=efa",
         ])
         .args(["--config=profile.release.lto=true", "--target-dir"])
         .arg(&target)

@@ -3,7 +3,7 @@
 use crate::mlx5::cqe::{Cqe, Format, Origin, Tail, opcode};
 use crate::mlx5::operation::Operation;
 
-/// A request that succeeded. On a send queue, so did all those before it.
+/// A request that succeeded. On an mlx5 send queue, so did all those before it.
 // The fields stay raw, so that an inlined poll loads and decodes only those that are asked for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[doc(alias("ibv_wc", "wc", "cqe"))]
