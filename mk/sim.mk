@@ -19,7 +19,7 @@ bench-sim:
 # The tests of `ringbell sim` again, on a recent rdma-core, UCX and libfabric. perftest, fi_pingpong and MPI stay the
 # system's, and load those libraries.
 test-sim-conda: $(SIM_CONDA)/lib/libfabric.so.1
-	RDMA_PREFIX=$(SIM_CONDA) cargo test --package ringbell-cli --test sim
+	RDMA_PREFIX=$(SIM_CONDA) cargo test --package ringbell-cli --test sim -- --include-ignored
 
 $(SIM_CONDA)/lib/libfabric.so.1:
 	@command -v $(MICROMAMBA) >/dev/null || { echo "this needs micromamba: https://mamba.readthedocs.io" >&2; exit 1; }

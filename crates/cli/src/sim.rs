@@ -1,19 +1,20 @@
-//! `ringbell sim`: runs a program on the software ConnectX.
+//! `ringbell sim`: runs a program on the software ConnectX or EFA.
 
 use crate::supervise;
 
 use clap::ValueEnum;
 use ringbell_sim::verbs::{Launcher, Settings};
-use ringbell_sim::{AtomicReply, Compression, Config, Fault, LinkLayer, Log, Profile};
+use ringbell_sim::{AtomicReply, Compression, Config, Efa, Fault, LinkLayer, Log, Profile};
 use std::ffi::OsString;
 use std::process::{Command, ExitCode};
 
 const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libringbell_sim_preload.so"));
 
-/// Run a program on a software ConnectX, with no NIC, root or kernel module
+/// Run a program on a software ConnectX or EFA, with no NIC, root or kernel module
 ///
-/// COMMAND and its children see the device mlx5_0 through the stock libibverbs and libmlx5. Processes
-/// of one user on the same fabric reach each other, also across separate `ringbell sim` commands.
+/// COMMAND and its children see the device mlx5_0 through the stock libibverbs and libmlx5, or
+/// efa_0 through libefa. Processes of one user on the same fabric reach each other, also across
+/// separate `ringbell sim` commands.
 #[derive(clap::Args)]
 pub struct Args {
     /// The group of processes that reach each other
@@ -39,7 +40,7 @@ pub struct Args {
     #[arg(long, value_name = "FAULT", verbatim_doc_comment)]
     fault: Vec<Fault>,
 
-    /// The seed of random faults
+    /// The seed of random faults, and of an EFA's order
     #[arg(long, value_name = "N", default_value_t = 1)]
     seed: u64,
 
@@ -87,11 +88,55 @@ enum Trait {
     NoWindows,
     /// Atomics return their old value big-endian, so verbs reports none
     BigEndianAtomics,
-    /// mlx5_0 and mlx5_1, on one link
+    /// Two devices, on one link
     TwoDevices,
+    /// An AWS EFA, part 0xefa1, which completes in any order
+    Efa,
+    /// The first EFA, part 0xefa0: SEND only, 64-byte WQEs and two rings in each CQ
+    Efa0,
+    /// An EFA without 128-byte WQEs
+    ShortWqes,
+    /// An EFA with 64-bit request ids
+    LongIds,
+    /// An EFA that gives every CQ a doorbell, so that an overrun is noticed
+    CqDoorbells,
+    /// An EFA that does not shuffle its requests and completions
+    InOrder,
 }
 
 impl Args {
+    fn efa(&self) -> anyhow::Result<Option<Efa>> {
+        let has = |wanted| self.profile.contains(&wanted);
+        let base = match (has(Trait::Efa0), has(Trait::Efa)) {
+            (true, _) => Efa::PART_0,
+            (false, true) => Efa::DEFAULT,
+            (false, false) => {
+                let only_on_efa = [
+                    Trait::ShortWqes,
+                    Trait::LongIds,
+                    Trait::CqDoorbells,
+                    Trait::InOrder,
+                ];
+                anyhow::ensure!(
+                    !only_on_efa.into_iter().any(has),
+                    "short-wqes, long-ids, cq-doorbells and in-order need the profile efa"
+                );
+                return Ok(None);
+            }
+        };
+        anyhow::ensure!(
+            !has(Trait::Infiniband),
+            "a profile is infiniband or efa, not both"
+        );
+        Ok(Some(Efa {
+            long_wqes: base.long_wqes && !has(Trait::ShortWqes),
+            long_ids: has(Trait::LongIds),
+            cq_doorbells: has(Trait::CqDoorbells),
+            reorders: !has(Trait::InOrder),
+            ..base
+        }))
+    }
+
     fn settings(&self) -> anyhow::Result<Settings> {
         let has = |wanted| self.profile.contains(&wanted);
         anyhow::ensure!(
@@ -107,6 +152,7 @@ impl Args {
             }
         };
         let profile = Profile {
+            efa: self.efa()?,
             compression,
             link_layer: if has(Trait::Roce) {
                 LinkLayer::Roce

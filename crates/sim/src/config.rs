@@ -49,6 +49,23 @@ impl Config {
             profile.devices > 1 || !profile.unequal_limits,
             "unequal limits need two devices"
         );
+        if let Some(efa) = profile.efa {
+            let plain = Profile {
+                efa: profile.efa,
+                devices: profile.devices,
+                ..Profile::EFA
+            };
+            require!(
+                profile == plain,
+                "of a ConnectX's traits an EFA takes only two-devices"
+            );
+            require!(
+                (0xefa0..=0xefa3).contains(&efa.part),
+                "there is no EFA part {:#x}",
+                efa.part
+            );
+            require!(efa.batch_units != 1, "a batch must hold a WQE of 128 bytes");
+        }
         let moves = |fault: &Fault| matches!(fault, Fault::MoveGid { .. });
         require!(
             roce || !self.faults.iter().any(moves),
@@ -100,6 +117,61 @@ pub struct Profile {
     pub unequal_limits: bool,
     /// Which CQs get compressed entries.
     pub compression: Compression,
+    /// Makes it an AWS EFA. Of the other fields only `devices` may then differ from the default.
+    pub efa: Option<Efa>,
+}
+
+/// The properties in which EFAs differ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Efa {
+    /// The PCI device id. Part 0xefa0 can only SEND, and has two rings in each CQ.
+    pub part: u16,
+    /// Whether a QP may have WQEs of 128 bytes, besides those of 64.
+    pub long_wqes: bool,
+    /// Whether a QP may have 64-bit request ids. libefa 65 then takes them unasked.
+    pub long_ids: bool,
+    /// Whether libefa gets a doorbell for every CQ, and not only for one with a channel.
+    pub cq_doorbells: bool,
+    /// How many times 64 bytes of WQEs may be written between two doorbells; 0 for no limit.
+    pub batch_units: u16,
+    /// Whether requests run, and CQEs are written, in an order drawn from the seed.
+    pub reorders: bool,
+}
+
+impl Efa {
+    /// Part 0xefa1 with both sizes of WQE, a batch limit of 16 and no order.
+    pub const DEFAULT: Self = Self {
+        part: 0xefa1,
+        long_wqes: true,
+        long_ids: false,
+        cq_doorbells: false,
+        batch_units: 16,
+        reorders: true,
+    };
+    /// The first generation.
+    pub const PART_0: Self = Self {
+        part: 0xefa0,
+        long_wqes: false,
+        ..Self::DEFAULT
+    };
+
+    pub(crate) fn has_rdma(self) -> bool {
+        self.part != 0xefa0
+    }
+
+    pub(crate) fn sub_cqs(self) -> u16 {
+        if self.part == 0xefa0 { 2 } else { 1 }
+    }
+}
+
+impl From<Efa> for Config {
+    fn from(efa: Efa) -> Self {
+        Profile {
+            efa: Some(efa),
+            ..Profile::EFA
+        }
+        .into()
+    }
 }
 
 impl Profile {
@@ -118,6 +190,12 @@ impl Profile {
         partitions: false,
         unequal_limits: false,
         compression: Compression::OnRequest,
+        efa: None,
+    };
+    /// One AWS EFA.
+    pub const EFA: Self = Self {
+        efa: Some(Efa::DEFAULT),
+        ..Self::INFINIBAND
     };
     /// The same device on Ethernet.
     pub const ROCE: Self = Self {

@@ -1,5 +1,6 @@
 //! A software ConnectX: it executes mlx5 work-queue entries, moves their data and writes their
-//! completions, and it reports each hardware rule that a driver breaks.
+//! completions, and it reports each hardware rule that a driver breaks. With [`Profile::EFA`] it
+//! is an AWS EFA instead: see [`Sim::create_srd`].
 //!
 //! [`Sim`] is the device. It hands out queues as plain addresses and sizes, the facts that
 //! `mlx5dv_init_obj` gives, and works only when the caller says so.
@@ -35,9 +36,10 @@ pub mod verbs;
 mod violation;
 mod wire;
 
-pub use config::{AtomicReply, Compression, Config, Doorbells, LinkLayer, Log, Profile};
+pub use config::{AtomicReply, Compression, Config, Doorbells, Efa, LinkLayer, Log, Profile};
 pub use direct::{
-    Cq, CqConfig, Memory, Mr, Platform, Qp, QpConfig, Register, Ring, Srq, SrqConfig,
+    Cq, CqConfig, EfaCq, EfaCqConfig, Memory, Mr, Platform, Qp, QpConfig, Register, Ring, Srd,
+    SrdConfig, Srq, SrqConfig,
 };
 pub use engine::{Access, Event, Pd, QpSettings, QpState, Retries, TraceEvent, Transport};
 pub use error::Error;

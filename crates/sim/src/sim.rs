@@ -159,7 +159,11 @@ impl Sim {
 
     /// The state of a QP.
     pub fn qp_state(&self, qpn: u32) -> Result<QpState> {
-        Ok(self.lock().engine.qp(qpn)?.state)
+        let engine = &mut self.lock().engine;
+        match engine.is_efa() {
+            true => Ok(engine.efa_qp(qpn)?.state),
+            false => Ok(engine.qp(qpn)?.state),
+        }
     }
 
     /// The path and the limits that a QP was given.
@@ -191,7 +195,12 @@ impl Sim {
 
     /// The numbers of a QP's send CQ and receive CQ.
     pub fn cqs_of(&self, qpn: u32) -> Result<(u32, u32)> {
-        let setup = self.lock().engine.qp(qpn)?.setup;
+        let engine = &mut self.lock().engine;
+        if engine.is_efa() {
+            let shape = engine.efa_qp(qpn)?.setup.shape;
+            return Ok((shape.send_cq, shape.receive_cq));
+        }
+        let setup = engine.qp(qpn)?.setup;
         Ok((setup.send_cq, setup.receive_cq))
     }
 
@@ -212,7 +221,7 @@ impl Sim {
     }
 
     /// Appends a raw entry to a CQ, setting its owner bit. For a CQ of 128-byte entries it takes
-    /// all 128 bytes, or the last 64.
+    /// all 128 bytes, or the last 64. On an EFA it takes a whole entry, and sets its phase.
     pub fn inject_cqe(&self, cqn: u32, entry: &[u8]) -> Result<()> {
         self.drive(|engine| engine.inject(cqn, entry))
     }
@@ -225,9 +234,9 @@ impl Sim {
     /// Makes the `nth` request that this QP starts from now on, counted from 1, fail with `status`.
     pub fn fail_request(&self, qpn: u32, nth: u64, status: Status) -> Result<()> {
         require!(nth > 0, "requests are counted from 1");
-        let engine = &mut self.lock().engine;
-        engine.qp(qpn)?;
-        engine
+        self.qp_state(qpn)?;
+        self.lock()
+            .engine
             .shared
             .faults
             .add(Fault::Fail { nth, status }, Some(qpn));
@@ -236,13 +245,20 @@ impl Sim {
 
     /// Stops a QP's send queue, flushes included, until [`resume`](Self::resume).
     pub fn stall(&self, qpn: u32) -> Result<()> {
-        self.lock().engine.qp(qpn)?.sq.stalled = true;
+        let engine = &mut self.lock().engine;
+        match engine.is_efa() {
+            true => engine.efa_qp(qpn)?.stalled = true,
+            false => engine.qp(qpn)?.sq.stalled = true,
+        }
         Ok(())
     }
 
     /// Lets a stalled QP go on.
     pub fn resume(&self, qpn: u32) -> Result<()> {
         let engine = &mut self.lock().engine;
+        if engine.is_efa() {
+            return engine.efa_qp(qpn).map(|qp| qp.resume());
+        }
         let sq = &mut engine.qp(qpn)?.sq;
         (sq.stalled, sq.wait) = (false, None);
         Ok(())

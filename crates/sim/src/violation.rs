@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// A rule of the mlx5 hardware. `rule as u8` is its number in `docs/sim.md`.
+/// A rule of the hardware. `rule as u8` is its number in `docs/sim.md`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[repr(u8)]
@@ -38,6 +38,16 @@ pub enum Rule {
     ScatterToCqe = 15,
     /// A CQ is armed with the current sequence number.
     Arming = 18,
+    /// EFA: no more than `max_batch` WQEs are written between two doorbells.
+    BatchLimit = 20,
+    /// EFA: a WQE has the phase of its lap.
+    Phase = 21,
+    /// EFA: all of a slot is written before its doorbell.
+    WholeSlot = 22,
+    /// EFA: nothing is loaded from the send ring.
+    RingLoad = 23,
+    /// EFA: reserved bits are zero.
+    Reserved = 24,
 }
 
 impl Rule {
@@ -58,6 +68,11 @@ impl Rule {
             Self::CqOverrun => "CQ overrun",
             Self::ScatterToCqe => "scatter to CQE",
             Self::Arming => "arming",
+            Self::BatchLimit => "batch limit",
+            Self::Phase => "phase",
+            Self::WholeSlot => "whole slot",
+            Self::RingLoad => "ring load",
+            Self::Reserved => "reserved bits",
         }
     }
 }

@@ -4,6 +4,7 @@
 
 mod conformance;
 mod differential;
+mod efa;
 mod faults;
 mod launch;
 mod loading;

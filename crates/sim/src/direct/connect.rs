@@ -97,7 +97,9 @@ impl Sim {
     pub fn reset_qp(&self, qpn: u32) -> Result<()> {
         let engine = &mut self.lock().engine;
         engine.set_qp_state(qpn, QpState::Reset)?;
-        engine.qp(qpn)?.setup.record.write(0, &[0; 8]);
+        if !engine.is_efa() {
+            engine.qp(qpn)?.setup.record.write(0, &[0; 8]);
+        }
         Ok(())
     }
 }

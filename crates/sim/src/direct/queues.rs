@@ -408,8 +408,10 @@ impl Sim {
     /// Destroys a QP and frees its number. Its CQEs stay where they are.
     pub fn destroy_qp(&self, qpn: u32) -> Result<()> {
         let engine = &mut self.lock().engine;
-        let record = engine.qp(qpn)?.setup.record;
-        engine.tracer.records.remove(&(record.address() + 4));
+        if !engine.is_efa() {
+            let record = engine.qp(qpn)?.setup.record;
+            engine.tracer.records.remove(&(record.address() + 4));
+        }
         engine.destroy_qp(qpn)
     }
 }

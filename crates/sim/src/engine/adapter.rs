@@ -84,6 +84,7 @@ impl Shared {
 impl Engine {
     /// The device forgets its queues and windows, and completes nothing that they held.
     pub fn reset_device(&mut self, device: u8) {
+        self.forget_efa_work(device);
         let shared = &mut self.shared;
         for qp in self.qps.values_mut().filter(|qp| qp.port.device == device) {
             qp.enter(QpState::Reset, shared);

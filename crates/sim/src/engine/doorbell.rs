@@ -132,6 +132,9 @@ impl Engine {
         if self.shared.config.doorbells != Doorbells::Traced {
             return;
         }
+        if self.is_efa() {
+            return self.trace_on_efa(event);
+        }
         let cpu = self.tracer.cpu();
         match event {
             TraceEvent::BarrierA => {

@@ -8,6 +8,7 @@ mod delivery;
 mod device_writes;
 mod dma;
 mod doorbell;
+pub(crate) mod efa;
 mod ethernet;
 mod objects;
 pub(crate) mod packet;
@@ -68,6 +69,8 @@ pub(crate) struct Engine {
     /// The QP numbers that this engine gives out.
     qpns: Range<u32>,
     qps: BTreeMap<u32, Qp>,
+    /// An EFA has these queues, and no others.
+    efa: efa::Queues,
     /// Of PDs, CQs and SRQs, whose numbers all differ. Regions and windows are counted apart.
     pub users: Users,
     watched_qps: Watchlist,
@@ -92,6 +95,7 @@ impl Engine {
             tracer: Tracer::default(),
             qpns: 0xa1_b2c3..0xff_0000,
             qps: BTreeMap::new(),
+            efa: efa::Queues::default(),
             users: Users::default(),
             watched_qps: Watchlist::default(),
             watched_cqs: Watchlist::default(),

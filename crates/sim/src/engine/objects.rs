@@ -12,12 +12,13 @@ fn unknown(kind: &str, number: u32) -> Error {
 
 impl Engine {
     /// A number that no PD, CQ or SRQ has.
-    fn fresh_number(&mut self) -> u32 {
+    pub(super) fn fresh_number(&mut self) -> u32 {
         loop {
             self.last_number = self.last_number % MASK_24 + 1;
             let (number, shared) = (self.last_number, &self.shared);
             if !(shared.pds.contains_key(&Pd(number))
                 || shared.cqs.contains_key(&number)
+                || shared.efa_cqs.has(number)
                 || shared.srqs.contains_key(&number))
             {
                 return number;
@@ -61,10 +62,17 @@ impl Engine {
 
     pub fn register(&mut self, region: Region, distinct_keys: bool) -> Result<Keys> {
         self.device_of(region.pd)?;
-        self.shared.regions.insert(region, distinct_keys)
+        let keys = self.shared.regions.insert(region, distinct_keys)?;
+        if self.is_efa() && keys.local > MASK_24 {
+            self.shared.regions.remove(keys.local)?;
+            let cause = format!("all {} keys are in use", super::efa::MAX_REGIONS);
+            return Err(Error::new(libc::ENOMEM, cause));
+        }
+        Ok(keys)
     }
 
     pub fn create_cq(&mut self, setup: CqSetup) -> Result<u32> {
+        require!(!self.is_efa(), "an EFA has no mlx5 queues");
         if setup.real_time && !self.shared.config.profile.real_time_timestamps {
             return Err(Error::new(
                 libc::EOPNOTSUPP,
@@ -94,6 +102,9 @@ impl Engine {
     }
 
     pub fn inject(&mut self, cqn: u32, entry: &[u8]) -> Result<()> {
+        if self.is_efa() {
+            return self.inject_on_efa(cqn, entry);
+        }
         let cq = self
             .shared
             .cqs
@@ -139,6 +150,9 @@ impl Engine {
     }
 
     pub fn destroy_cq(&mut self, cqn: u32) -> Result<()> {
+        if self.is_efa() {
+            return self.destroy_efa_cq(cqn);
+        }
         self.cq(cqn)?;
         if self.users.of(cqn) > 0 {
             return Err(self.still_used("CQ", cqn));
@@ -225,6 +239,9 @@ impl Engine {
     }
 
     pub fn set_qp_state(&mut self, qpn: u32, state: QpState) -> Result<()> {
+        if self.is_efa() {
+            return self.set_efa_qp_state(qpn, state);
+        }
         let qp = self.qps.get_mut(&qpn).ok_or_else(|| unknown("QP", qpn))?;
         // What was posted so far is judged by the state that it was posted in.
         if state != QpState::Reset && qp.state != QpState::Error {
@@ -236,6 +253,9 @@ impl Engine {
     }
 
     pub fn fail_qp(&mut self, qpn: u32) -> Result<()> {
+        if self.is_efa() {
+            return self.fail_efa_qp(qpn);
+        }
         let qp = self.qps.get_mut(&qpn).ok_or_else(|| unknown("QP", qpn))?;
         qp.fail_fatally(&mut self.shared);
         self.watched_qps.awake.insert(qpn);
@@ -243,6 +263,9 @@ impl Engine {
     }
 
     pub fn destroy_qp(&mut self, qpn: u32) -> Result<()> {
+        if self.is_efa() {
+            return self.destroy_efa_qp(qpn);
+        }
         let mut qp = self.qps.remove(&qpn).ok_or_else(|| unknown("QP", qpn))?;
         qp.drop_connections(&mut self.shared);
         qp.setup

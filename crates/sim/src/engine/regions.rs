@@ -75,7 +75,7 @@ const REMEMBERED_WRITES: usize = 4096;
 /// The key of `ibv_alloc_null_mr`, in every protection domain. perftest gives it to peers too.
 pub(crate) const NULL_KEY: u32 = 0x700;
 /// Keeps clear of the reserved keys below it.
-const FIRST_INDEX: u32 = 0x1820;
+pub(super) const FIRST_INDEX: u32 = 0x1820;
 
 #[derive(Default)]
 pub(crate) struct Regions {

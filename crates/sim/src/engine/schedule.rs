@@ -10,6 +10,10 @@ const HELD_RESPONSES: usize = 64;
 impl Engine {
     /// Reads every doorbell record, and returns the QPs that have requests, next in turn first.
     pub fn observe(&mut self) -> Vec<u32> {
+        if self.is_efa() {
+            self.observe_efa();
+            return Vec::new();
+        }
         self.watched_cqs.sweep();
         self.watched_srqs.sweep();
         self.watched_qps.sweep();
@@ -64,6 +68,9 @@ impl Engine {
         payload: &[u8],
         reply: &mut dyn FnMut(Response, &[u8]),
     ) {
+        if self.is_efa() {
+            return self.receive_on_efa(request, payload, reply);
+        }
         if let Some(qp) = self.qps.get_mut(&request.to_qpn) {
             return qp.respond(request, payload, reply, &mut self.shared);
         }
@@ -79,6 +86,9 @@ impl Engine {
     /// Whether this unreliable packet would be dropped only because the receiving program has not
     /// had the CPU. With a core of its own, as beside a real NIC, it would have kept up.
     pub fn is_overtaking_receiver(&mut self, request: &Request) -> bool {
+        if self.is_efa() {
+            return self.is_overtaking_efa_receiver(request);
+        }
         self.qps
             .get_mut(&request.to_qpn)
             .is_some_and(|qp| qp.is_overtaken_by(request, &mut self.shared))
@@ -86,6 +96,9 @@ impl Engine {
 
     /// Gives a QP the answer to one of its requests.
     pub fn take_response(&mut self, response: Response, data: &[u8]) {
+        if self.is_efa() {
+            return self.take_efa_response(response, data);
+        }
         if let Some(qp) = self.qps.get_mut(&response.to_qpn) {
             qp.take_response(response, data, &mut self.shared);
         }
@@ -100,6 +113,7 @@ impl Engine {
 
     /// No answer will come from these QP numbers: their process is dead.
     pub fn lose_peers(&mut self, qpns: Range<u32>) {
+        self.lose_efa_peers(&qpns);
         self.qps
             .values_mut()
             .for_each(|qp| qp.lose_peers(&qpns, &mut self.shared));
@@ -117,6 +131,15 @@ impl Engine {
             (self.shared.report).log(format_args!("a packet from qp {qpn:#x} is lost: {why}"));
             route = Route::Unreachable;
         }
+        self.carry_on(route, request, payload)
+    }
+
+    pub(super) fn carry_on(
+        &mut self,
+        route: Route,
+        request: &Request,
+        payload: &[u8],
+    ) -> Option<(Response, Vec<u8>)> {
         let mut answer = None;
         match (route, &mut self.wire) {
             (Route::Open, Some(wire)) => {
@@ -200,6 +223,9 @@ impl Engine {
 
     /// Gives every QP one turn, and returns how many WQEs completed.
     pub fn pass(&mut self) -> usize {
+        if self.is_efa() {
+            return self.efa_pass(usize::MAX);
+        }
         self.observe()
             .into_iter()
             .map(|qpn| self.work(qpn, usize::MAX))
@@ -262,7 +288,7 @@ impl Engine {
         if !self.shared.clock.is_real() {
             return;
         }
-        if has_rung() {
+        if self.is_efa() || has_rung() {
             return self.catch_up(None);
         }
         self.take_from_wire(Wire::deliver_answers);
@@ -280,8 +306,10 @@ impl Engine {
             .filter_map(|qp| qp.sq.wait);
         let now = self.shared.clock.now();
         let next = waits
-            .filter(|wait| !wait.endless && (now + 1..u64::MAX).contains(&wait.until))
+            .filter(|wait| !wait.endless)
             .map(|wait| wait.until)
+            .chain(self.efa_timers())
+            .filter(|until| (now + 1..u64::MAX).contains(until))
             .min();
         let Some(time) = next.filter(|_| !self.shared.clock.is_real()) else {
             return false;
@@ -303,6 +331,9 @@ impl Engine {
 
     pub fn step(&mut self) -> bool {
         loop {
+            if self.is_efa() && self.efa_pass(1) == 1 {
+                return true;
+            }
             if let Some(qpn) = self
                 .observe()
                 .into_iter()

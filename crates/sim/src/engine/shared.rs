@@ -13,6 +13,7 @@ pub(crate) struct Shared {
     pub pds: BTreeMap<Pd, u8>,
     pub regions: Regions,
     pub cqs: BTreeMap<u32, Cq>,
+    pub efa_cqs: super::efa::Cqs,
     pub srqs: BTreeMap<u32, ReceiveQueue>,
     pub report: Report,
     pub clock: Clock,
@@ -37,6 +38,7 @@ impl Shared {
             pds: BTreeMap::new(),
             regions: Regions::default(),
             cqs: BTreeMap::new(),
+            efa_cqs: Default::default(),
             srqs: BTreeMap::new(),
             report: Report::new(&config),
             clock: Clock::new(),
@@ -83,11 +85,12 @@ impl Shared {
     }
 
     pub fn is_holding(&self) -> bool {
-        !self.holding.is_empty()
+        !self.holding.is_empty() || self.efa_cqs.is_holding()
     }
 
     /// Writes all entries that are held back. It ends each stretch of work that can succeed.
     pub fn end_runs(&mut self) {
+        self.write_efa_entries();
         for cqn in self.holding.drain(..) {
             if let Some(cq) = self.cqs.get_mut(&cqn) {
                 cq.end_run(&mut self.report);

@@ -24,6 +24,8 @@ pub enum Transport {
     XrcTarget,
     /// Raw Ethernet.
     Ethernet,
+    /// Scalable reliable datagram, on an EFA.
+    Srd,
 }
 
 impl Transport {
@@ -33,7 +35,10 @@ impl Transport {
 
     /// Whether it has one fixed peer.
     pub(crate) fn is_connected(self) -> bool {
-        !matches!(self, Self::Ud | Self::DcInitiator | Self::DcTarget)
+        !matches!(
+            self,
+            Self::Ud | Self::Srd | Self::DcInitiator | Self::DcTarget
+        )
     }
 
     /// A target has no ring or doorbell record of its own.
@@ -57,6 +62,7 @@ impl fmt::Display for Transport {
             Self::Rc => "RC",
             Self::Uc => "UC",
             Self::Ud => "UD",
+            Self::Srd => "SRD",
             Self::Ethernet => "raw Ethernet",
             Self::DcInitiator => "DC initiator",
             Self::DcTarget => "DC target",

@@ -66,10 +66,10 @@ fn watch(epoll: &OwnedFd, socket: &Socket, key: u64) -> Result<()> {
     .map_err(|error| Error::os("watch a socket", error))
 }
 
-fn claim_slot(name: &str) -> Result<(u32, Socket)> {
-    let count = SLOTS.len() as u32;
+fn claim_slot(name: &str, slots: Range<u32>) -> Result<(u32, Socket)> {
+    let count = slots.len() as u32;
     // Starting at the process id keeps a newcomer off the QP numbers of one that has just died.
-    for slot in (0..count).map(|nth| SLOTS.start + (std::process::id() + nth) % count) {
+    for slot in (0..count).map(|nth| slots.start + (std::process::id() + nth) % count) {
         match Socket::listen(name, slot) {
             Err(Errno::ADDRINUSE) => {}
             Err(error) => return Err(Error::os(format_args!("join fabric `{name}`"), error)),
@@ -82,13 +82,13 @@ fn claim_slot(name: &str) -> Result<(u32, Socket)> {
 }
 
 impl Fabric {
-    fn join(name: &str) -> Result<Self> {
+    fn join(name: &str, slots: Range<u32>) -> Result<Self> {
         let unmapped = std::fs::read("/proc/self/uid_map").is_ok_and(|map| map.is_empty());
         require!(
             !unmapped,
             "this user namespace maps no user, so users cannot be told apart"
         );
-        let (slot, listener) = claim_slot(name)?;
+        let (slot, listener) = claim_slot(name, slots)?;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)
             .map_err(|error| Error::os("create an epoll set", error))?;
         watch(&epoll, &listener, LISTENER)?;

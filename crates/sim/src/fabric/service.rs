@@ -1,6 +1,6 @@
 //! The thread that runs a launched process's engine.
 
-use super::{Fabric, qpns_of};
+use super::{Fabric, SLOTS, qpns_of};
 use crate::Sim;
 use crate::error::{Error, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -80,7 +80,14 @@ fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
 
 /// Joins `sim` to a fabric, and runs it for the rest of the process's life.
 pub(crate) fn start(sim: &Sim, fabric: &str) -> Result<()> {
-    let fabric = Fabric::join(fabric)?;
+    let fabric = match sim.lock().engine.is_efa() {
+        // It has fewer QP numbers, and never meets a ConnectX.
+        true => Fabric::join(
+            &format!("{fabric}+efa"),
+            SLOTS.start..crate::engine::efa::SLOTS,
+        )?,
+        false => Fabric::join(fabric, SLOTS)?,
+    };
     let epoll = fabric.epoll.clone();
     sim.lock()
         .engine

@@ -7,7 +7,7 @@ use crate::{Access, Cq, CqConfig, Qp, QpConfig, QpState, Sim, Transport};
 #[test]
 fn a_peer_that_dies_while_it_is_reached_is_only_unreachable() {
     let name = format!("dying-{}", std::process::id());
-    let [mut survivor, peer] = [(); 2].map(|()| Fabric::join(&name).unwrap());
+    let [mut survivor, peer] = [(); 2].map(|()| Fabric::join(&name, SLOTS).unwrap());
     let slot = peer.slot;
     let socket = Socket::connect(&name, slot, survivor.user).unwrap();
     drop(peer);
@@ -16,7 +16,7 @@ fn a_peer_that_dies_while_it_is_reached_is_only_unreachable() {
 }
 
 fn member_of(name: &str) -> (Sim, Cq, Qp) {
-    let (sim, fabric) = (Sim::default(), Fabric::join(name).unwrap());
+    let (sim, fabric) = (Sim::default(), Fabric::join(name, SLOTS).unwrap());
     (sim.lock().engine).connect_to(qpns_of(fabric.slot), Box::new(fabric));
     let cq = sim.create_cq(CqConfig::default()).unwrap();
     let config = QpConfig::new(Transport::Rc, sim.alloc_pd(), cq.cqn);

@@ -34,6 +34,9 @@ pub(super) type Handler = fn(&mut Command<'_>, &mut Call) -> Result<()>;
 fn classic(command: u32, driver: Driver) -> Option<(&'static str, Handler)> {
     use super::commands::*;
     let extended = command & abi::IB_USER_VERBS_CMD_FLAG_EXTENDED != 0;
+    if driver == Driver::Efa {
+        return efa::classic(command & !abi::IB_USER_VERBS_CMD_FLAG_EXTENDED, extended);
+    }
     Some(
         match (command & !abi::IB_USER_VERBS_CMD_FLAG_EXTENDED, extended) {
             (abi::IB_USER_VERBS_CMD_GET_CONTEXT, false) => {
@@ -122,7 +125,8 @@ impl Context {
     }
 
     fn find_handler(&self, call: &mut Call) -> Result<(&'static str, Handler)> {
-        use super::commands::{capabilities, device, doorbells, memory};
+        use super::commands::{capabilities, device, doorbells, efa, memory};
+        let is_efa = self.node.driver == Driver::Efa;
         match call.method() {
             (abi::UVERBS_OBJECT_DEVICE, abi::UVERBS_METHOD_INVOKE_WRITE) => {
                 let command = call.word(abi::UVERBS_ATTR_WRITE_CMD)? as u32;
@@ -141,6 +145,9 @@ impl Context {
                 Ok(("ibv_open_device", device::open))
             }
             (abi::UVERBS_OBJECT_ASYNC_EVENT, 0) => Ok(("ibv_open_device", device::hand_out_events)),
+            (abi::UVERBS_OBJECT_MR, abi::UVERBS_METHOD_REG_DMABUF_MR) if is_efa => {
+                Ok(("ibv_reg_dmabuf_mr", efa::register_dma_buf))
+            }
             (abi::MLX5_IB_OBJECT_UAR, abi::MLX5_IB_METHOD_UAR_OBJ_ALLOC) => {
                 Ok(("allocating a doorbell page", doorbells::alloc))
             }

@@ -36,7 +36,9 @@ impl Device {
     /// The first call sets `SYSFS_PATH`, which libibverbs reads only once. So make it before any
     /// thread calls libibverbs or other C code that reads the environment.
     pub fn attach(config: impl Into<Config>) -> Result<Self> {
-        Self::attach_as(config.into(), Driver::Mlx5)
+        let config = config.into();
+        let driver = Driver::of(config.profile);
+        Self::attach_as(config, driver)
     }
 
     /// Adds a device that is not an mlx5: a Soft-RoCE one that opens, answers queries and registers
@@ -102,7 +104,7 @@ impl Device {
         Ok(())
     }
 
-    /// The name to open, such as `mlx5_0`.
+    /// The name to open, such as `mlx5_0` or `efa_0`.
     pub fn name(&self) -> &str {
         &self.names[0]
     }

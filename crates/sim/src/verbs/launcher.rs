@@ -4,7 +4,7 @@ use super::Preload;
 use super::host::{Driver, Node, sysfs};
 use crate::engine::report;
 use crate::error::{Error, Result, require};
-use crate::{AtomicReply, Compression, Config, LinkLayer, Log, Sim};
+use crate::{AtomicReply, Compression, Config, Efa, LinkLayer, Log, Sim};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::Command;
@@ -75,6 +75,11 @@ impl Settings {
                 .iter()
                 .map(|fault| format!("fault={fault}")),
         );
+        words.extend(profile.efa.map(|efa| {
+            let flags = [efa.long_wqes, efa.long_ids, efa.cq_doorbells, efa.reorders];
+            let [a, b, c, d] = flags.map(u8::from);
+            format!("efa={}:{}:{a}:{b}:{c}:{d}", efa.part, efa.batch_units)
+        }));
         words.join(" ")
     }
 
@@ -91,6 +96,22 @@ impl Settings {
                 }
                 ("seed", seed) => config.seed = seed.parse().map_err(|_| bad())?,
                 ("fault", fault) => config.faults.push(fault.parse()?),
+                ("efa", numbers) => {
+                    let numbers: Vec<u16> = numbers.split(':').flat_map(str::parse).collect();
+                    let [part, batch_units, a, b, c, d] = numbers[..] else {
+                        return Err(bad());
+                    };
+                    let [long_wqes, long_ids, cq_doorbells, reorders] =
+                        [a, b, c, d].map(|flag| flag != 0);
+                    config.profile.efa = Some(Efa {
+                        part,
+                        long_wqes,
+                        long_ids,
+                        cq_doorbells,
+                        batch_units,
+                        reorders,
+                    });
+                }
                 ("roce", "") => config.profile.link_layer = LinkLayer::Roce,
                 ("no-blueflame", "") => config.profile.blueflame = false,
                 ("no-write-combining", "") => config.profile.write_combining = false,
@@ -133,7 +154,7 @@ impl Launcher {
             sysfs::add_device(
                 &scratch.sysfs(),
                 device.into(),
-                Driver::Mlx5,
+                Driver::of(profile),
                 profile,
                 device,
             )?;
@@ -147,10 +168,20 @@ impl Launcher {
         command
             .env("SYSFS_PATH", self.preload.scratch.sysfs())
             .env(SETTINGS_VARIABLE, self.settings.encode());
-        // Without DevX, UCX 1.22 would aim its atomics at an offset into a key that it cannot make.
-        const INDIRECT_ATOMIC: &str = "UCX_IB_INDIRECT_ATOMIC";
-        if std::env::var_os(INDIRECT_ATOMIC).is_none() {
-            command.env(INDIRECT_ATOMIC, "n");
+        let defaults: &[_] = match self.settings.config.profile.efa {
+            // Without DevX, UCX 1.22 would aim its atomics at an offset into a key that it cannot make.
+            None => &[("UCX_IB_INDIRECT_ATOMIC", "n")],
+            // All processes have one GID, so libfabric would go round the device. And it would
+            // send its peers the real machine's id.
+            Some(_) => &[
+                ("FI_EFA_ENABLE_SHM_TRANSFER", "0"),
+                ("FI_EFA_HOST_ID_FILE", "/dev/null/none"),
+            ],
+        };
+        for (variable, value) in defaults {
+            if std::env::var_os(variable).is_none() {
+                command.env(variable, value);
+            }
         }
     }
 }
@@ -170,12 +201,13 @@ pub(super) fn inherited_nodes() -> BTreeMap<u32, Node> {
         let Settings { fabric, config } =
             Settings::decode(&std::env::var(SETTINGS_VARIABLE).unwrap_or_default())?;
         let (devices, memlock) = (config.profile.devices, Arc::default());
+        let driver = Driver::of(config.profile);
         let sim = Sim::new(config);
         crate::fabric::service::start(&sim, &fabric)?;
         let root = PathBuf::from(std::env::var_os("SYSFS_PATH").unwrap_or_default());
         let node = |device: u8| {
-            let files = sysfs::port_directory(&root, Driver::Mlx5, device.into());
-            Node::new(&sim, device, Driver::Mlx5, &memlock, files)
+            let files = sysfs::port_directory(&root, driver, device.into());
+            Node::new(&sim, device, driver, &memlock, files)
         };
         Ok((0..devices)
             .map(|device| (device.into(), node(device)))
@@ -229,7 +261,12 @@ mod tests {
             compression: Compression::Never,
             ..Profile::INFINIBAND
         };
-        for config in [Config::default(), unusual, partitions.into()] {
+        let efa = Efa {
+            long_ids: true,
+            batch_units: 11,
+            ..Efa::PART_0
+        };
+        for config in [Config::default(), unusual, partitions.into(), efa.into()] {
             let settings = Settings {
                 fabric: "lab-1".into(),
                 config,

@@ -4,6 +4,7 @@
 pub(crate) mod address;
 pub(crate) mod checksum;
 pub(crate) mod cqe;
+pub(crate) mod efa;
 mod status;
 pub(crate) mod umr;
 pub(crate) mod wqe;

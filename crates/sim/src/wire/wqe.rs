@@ -95,7 +95,7 @@ impl Opcode {
             Transport::Uc => !self.fetches(),
             Transport::Ud => matches!(self, Self::Nop | Self::Send | Self::SendImm),
             Transport::Ethernet => matches!(self, Self::Nop | Self::Send),
-            Transport::DcTarget | Transport::XrcTarget => false,
+            Transport::DcTarget | Transport::XrcTarget | Transport::Srd => false,
         }
     }
 }

@@ -3,6 +3,7 @@
 mod completions;
 mod doorbells;
 mod driver;
+mod efa;
 mod failures;
 mod operations;
 mod receives;

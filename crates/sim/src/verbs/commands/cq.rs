@@ -72,19 +72,10 @@ fn create_from(
     call: &mut Call,
     request: abi::ib_uverbs_ex_create_cq,
 ) -> Result<()> {
-    let driver: abi::mlx5_ib_create_cq = call.driver_request();
     let vector = request.comp_vector;
     require!(
         vector < COMPLETION_VECTORS,
         "there is no completion vector {vector}; the device has {COMPLETION_VECTORS}"
-    );
-    let (compressed, format) = (
-        driver.cqe_comp_en != 0,
-        u32::from(driver.cqe_comp_res_format),
-    );
-    require!(
-        !compressed || format.is_power_of_two() && format & MINI_FORMATS != 0,
-        "{format:#x} is not one of the device's formats of compressed CQEs"
     );
     let channel = command.channels.get(&request.comp_channel).cloned();
     if request.comp_channel >= 0 && channel.is_none() {
@@ -96,6 +87,40 @@ fn create_from(
             ),
         ));
     }
+    let cq_handle = match command.engine.is_efa() {
+        true => super::efa::create_cq(command, call, &request, channel)?,
+        false => create_on_mlx5(command, call, &request, channel)?,
+    };
+    let response_length =
+        call.reply_length::<abi::ib_uverbs_ex_create_cq_resp>(abi::UVERBS_ATTR_CORE_OUT);
+    let base = abi::ib_uverbs_create_cq_resp {
+        cq_handle,
+        cqe: request.cqe,
+        ..Default::default()
+    };
+    call.reply(&abi::ib_uverbs_ex_create_cq_resp {
+        base,
+        comp_mask: 0,
+        response_length,
+    });
+    Ok(())
+}
+
+fn create_on_mlx5(
+    command: &mut Command<'_>,
+    call: &mut Call,
+    request: &abi::ib_uverbs_ex_create_cq,
+    channel: Option<Arc<EventFile>>,
+) -> Result<u32> {
+    let driver: abi::mlx5_ib_create_cq = call.driver_request();
+    let (compressed, format) = (
+        driver.cqe_comp_en != 0,
+        u32::from(driver.cqe_comp_res_format),
+    );
+    require!(
+        !compressed || format.is_power_of_two() && format & MINI_FORMATS != 0,
+        "{format:#x} is not one of the device's formats of compressed CQEs"
+    );
     let cqn = command.engine.create_cq(CqSetup {
         ring: ring(driver.buf_addr, request.cqe, driver.cqe_size)?,
         entry_bytes: driver.cqe_size as usize,
@@ -111,21 +136,8 @@ fn create_from(
         compressed,
     })?;
     let events = command.subscribe(Subject::Cq(cqn), request.user_handle, channel);
-    let cq_handle = command.add(Object::Cq(cqn, events));
-    let response_length =
-        call.reply_length::<abi::ib_uverbs_ex_create_cq_resp>(abi::UVERBS_ATTR_CORE_OUT);
-    let base = abi::ib_uverbs_create_cq_resp {
-        cq_handle,
-        cqe: request.cqe,
-        ..Default::default()
-    };
-    call.reply(&abi::ib_uverbs_ex_create_cq_resp {
-        base,
-        comp_mask: 0,
-        response_length,
-    });
     call.driver_reply(&cqn);
-    Ok(())
+    Ok(command.add(Object::Cq(cqn, events, None)))
 }
 
 pub(crate) fn resize(command: &mut Command<'_>, call: &mut Call) -> Result<()> {

@@ -63,7 +63,7 @@ fn start(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
         "the descriptor already has a context"
     );
     let request: abi::mlx5_ib_alloc_ucontext_req_v2 = call.driver_request();
-    if request.flags & abi::MLX5_IB_ALLOC_UCTX_DEVX != 0 {
+    if request.flags & abi::MLX5_IB_ALLOC_UCTX_DEVX != 0 && !command.engine.is_efa() {
         return Err(unsupported("DevX"));
     }
     command.context.pages = Some(doorbells::install_pages(command)?);
@@ -77,6 +77,10 @@ fn start(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
         None,
     );
     let profile = command.engine.shared.config.profile;
+    if let Some(efa) = profile.efa {
+        super::efa::describe_context(efa, call);
+        return Ok(());
+    }
     let real_time = match profile.real_time_timestamps {
         true => abi::MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_REAL_TIME_TS,
         false => 0,

@@ -5,6 +5,7 @@ pub(super) mod capabilities;
 pub(super) mod cq;
 pub(super) mod device;
 pub(super) mod doorbells;
+pub(super) mod efa;
 pub(super) mod ethernet;
 pub(super) mod memory;
 pub(super) mod modify_qp;
@@ -46,7 +47,10 @@ pub(super) struct EventsRead {
 pub(super) enum Object {
     Qp(Box<qp::Record>, Subscription),
     Srq(u32, Subscription),
-    Cq(u32, Subscription),
+    /// On an EFA, with its memory.
+    Cq(u32, Subscription, Option<efa::Pages>),
+    EfaQp(Box<efa::Qp>, Subscription),
+    EfaAh(u16),
     Mr(memory::Registration),
     /// Its first key.
     Window(u32),
@@ -63,7 +67,7 @@ pub(super) enum Object {
 impl Object {
     fn teardown_order(&self) -> u8 {
         match self {
-            Self::Qp(..) => 0,
+            Self::Qp(..) | Self::EfaQp(..) => 0,
             Self::Srq(..) | Self::Window(_) => 1,
             Self::Pd(_) => 3,
             _ => 2,
@@ -104,7 +108,9 @@ impl Command<'_> {
         uar: "a doorbell page", Object::Uar => (), ();
         table: "an indirection table", Object::Table(wqn) => *wqn, u32;
         flow: "a flow", Object::Flow(_) => (), ();
-        cq: "a CQ", Object::Cq(cqn, _) => *cqn, u32;
+        cq: "a CQ", Object::Cq(cqn, ..) => *cqn, u32;
+        efa_qp: "a QP", Object::EfaQp(qp, _) => qp, &mut efa::Qp;
+        efa_ah: "an address handle", Object::EfaAh(_) => (), ();
         srq: "an SRQ", Object::Srq(srqn, _) => *srqn, u32;
         qp: "a QP", Object::Qp(record, _) => record, &mut qp::Record;
     }
@@ -172,7 +178,17 @@ impl Command<'_> {
         match context.objects.get(&handle) {
             Some(Object::Qp(record, _)) => engine.destroy_qp(record.qpn)?,
             Some(Object::Srq(srqn, _)) => engine.destroy_srq(*srqn)?,
-            Some(Object::Cq(cqn, _)) => engine.destroy_cq(*cqn)?,
+            Some(Object::Cq(cqn, _, pages)) => {
+                engine.destroy_cq(*cqn)?;
+                pages
+                    .iter()
+                    .for_each(|pages| pages.release(context.pages.as_ref()));
+            }
+            Some(Object::EfaQp(qp, _)) => {
+                engine.destroy_qp(qp.qpn)?;
+                qp.pages.release(context.pages.as_ref());
+            }
+            Some(Object::EfaAh(number)) => engine.destroy_ah(*number)?,
             Some(Object::Mr(registration)) => {
                 engine.shared.regions.remove(registration.key)?;
                 context
@@ -194,8 +210,12 @@ impl Command<'_> {
             Some(Object::Flow(number)) => engine.remove_flow(*number),
             Some(Object::Table(_) | Object::Front(_)) | None => {}
         }
-        let Some(Object::Qp(_, events) | Object::Srq(_, events) | Object::Cq(_, events)) =
-            context.objects.remove(&handle)
+        let Some(
+            Object::Qp(_, events)
+            | Object::EfaQp(_, events)
+            | Object::Srq(_, events)
+            | Object::Cq(_, events, _),
+        ) = context.objects.remove(&handle)
         else {
             return Ok(EventsRead::default());
         };

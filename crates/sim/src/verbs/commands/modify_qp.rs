@@ -52,7 +52,7 @@ impl Mask {
 }
 
 /// The required and the optional attributes of a transition, if it exists.
-fn transition(from: QpState, to: QpState, transport: Transport) -> Option<(Mask, Mask)> {
+pub(super) fn transition(from: QpState, to: QpState, transport: Transport) -> Option<(Mask, Mask)> {
     use QpState::*;
     match transport {
         Transport::DcInitiator => return dc_initiator_transition(from, to),
@@ -150,7 +150,7 @@ fn dc_target_transition(from: QpState, to: QpState) -> Option<(Mask, Mask)> {
     Some((required, Mask::empty()))
 }
 
-fn state(value: u8) -> Result<QpState> {
+pub(super) fn state(value: u8) -> Result<QpState> {
     use QpState::*;
     let found = [Reset, Init, ReadyToReceive, ReadyToSend, Draining, Error]
         .into_iter()

@@ -106,6 +106,9 @@ fn create_from(
     call: &mut Call,
     request: abi::ib_uverbs_ex_create_qp,
 ) -> Result<()> {
+    if command.engine.is_efa() {
+        return super::efa::create_qp(command, call, request);
+    }
     let mut driver: abi::mlx5_ib_create_qp = call.driver_request();
     let transport = transport(&request, driver.flags, command.engine.shared.config.profile)?;
     if transport.is_target() {

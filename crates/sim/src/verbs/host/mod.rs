@@ -27,7 +27,18 @@ use std::sync::{Arc, Mutex, PoisonError};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Driver {
     Mlx5,
+    Efa,
     SoftRoce,
+}
+
+impl Driver {
+    pub fn of(profile: crate::Profile) -> Self {
+        if profile.efa.is_some() {
+            Self::Efa
+        } else {
+            Self::Mlx5
+        }
+    }
 }
 
 /// The bytes that a device's users have registered, and how many they may.

@@ -10,11 +10,13 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 pub(crate) const PART_ID: u32 = 0x101b;
+pub(crate) const AMAZON: u32 = 0x1d0f;
 const ROCE_V2: &str = "RoCE v2";
 
 pub(crate) fn device_name(driver: Driver, minor: u32) -> String {
     match driver {
         Driver::Mlx5 => format!("mlx5_{minor}"),
+        Driver::Efa => format!("efa_{minor}"),
         Driver::SoftRoce => format!("rxe{minor}"),
     }
 }
@@ -96,6 +98,24 @@ fn describe_port(directory: &Path, profile: Profile, port: Port) -> io::Result<(
     write_gids(directory, port.link_layer, &port.gids(false))
 }
 
+/// Makes a device an EFA. libfabric follows the link to its PCI function, and the one to its driver.
+fn describe_efa(root: &Path, pci: &str, name: &str, minor: u32, part: u16) -> io::Result<()> {
+    let (function, node) = (root.join(pci), node_entry(root, minor));
+    let device = function.join("infiniband").join(name);
+    put(&device, "node_type", "7: unspecified")?;
+    put(&device, "node_desc", "ringbell software EFA")?;
+    put(&device, "ports/1/link_layer", "Unknown")?;
+    put(&device, "ports/1/lid", "0x0")?;
+    put(&function, "vendor", &format!("{AMAZON:#x}"))?;
+    put(&function, "device", &format!("{part:#x}"))?;
+    let alias = format!("pci:v{AMAZON:08X}d{part:08X}sv{AMAZON:08X}sd{part:08X}bc02sc00i00");
+    put(&function, "modalias", &alias)?;
+    fs::create_dir_all(root.join("bus/pci/drivers/efa"))?;
+    symlink("../../../bus/pci/drivers/efa", function.join("driver"))?;
+    fs::create_dir_all(&node)?;
+    symlink(format!("../../../{pci}"), node.join("device"))
+}
+
 fn write_device(
     root: &Path,
     minor: u32,
@@ -113,7 +133,9 @@ fn write_device(
     put(&device, "board_id", "RINGBELL_SIM")?;
     describe_port(&device.join("ports/1"), profile, port)?;
     symlink("../..", device.join("device"))?;
-    if driver == Driver::Mlx5 {
+    if let Some(efa) = profile.efa {
+        describe_efa(root, &pci, &name, minor, efa.part)?;
+    } else if driver == Driver::Mlx5 {
         let pci = root.join(&pci);
         put(&pci, "vendor", "0x15b3")?;
         put(&pci, "device", &format!("{PART_ID:#x}"))?;
@@ -132,7 +154,7 @@ fn write_device(
     put(
         &node,
         "abi_version",
-        if driver == Driver::Mlx5 { "1" } else { "2" },
+        if driver == Driver::SoftRoce { "2" } else { "1" },
     )?;
     let null = rustix::fs::stat("/dev/null")?.st_rdev;
     put(
