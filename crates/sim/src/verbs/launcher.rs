@@ -168,20 +168,14 @@ impl Launcher {
         command
             .env("SYSFS_PATH", self.preload.scratch.sysfs())
             .env(SETTINGS_VARIABLE, self.settings.encode());
-        let defaults: &[_] = match self.settings.config.profile.efa {
+        let (variable, value) = match self.settings.config.profile.efa {
             // Without DevX, UCX 1.22 would aim its atomics at an offset into a key that it cannot make.
-            None => &[("UCX_IB_INDIRECT_ATOMIC", "n")],
-            // All processes have one GID, so libfabric would go round the device. And it would
-            // send its peers the real machine's id.
-            Some(_) => &[
-                ("FI_EFA_ENABLE_SHM_TRANSFER", "0"),
-                ("FI_EFA_HOST_ID_FILE", "/dev/null/none"),
-            ],
+            None => ("UCX_IB_INDIRECT_ATOMIC", "n"),
+            // All processes have one GID, so libfabric would go round the device.
+            Some(_) => ("FI_EFA_ENABLE_SHM_TRANSFER", "0"),
         };
-        for (variable, value) in defaults {
-            if std::env::var_os(variable).is_none() {
-                command.env(variable, value);
-            }
+        if std::env::var_os(variable).is_none() {
+            command.env(variable, value);
         }
     }
 }
