@@ -592,6 +592,13 @@ typedef enum ringbell_result {
   RINGBELL_BAD_ENTRY_SIGNATURE = 507,
 } ringbell_result;
 
+// Creates QPs for a completion queue while another thread polls it. The poller learns of each by
+// itself, and makes no system call for that. Any number of threads may use it at once.
+//
+// Destroy such a QP on any thread. `ringbell_cq_reap` then gives its outcomes, and while a connector
+// exists leaves the freeing to that.
+typedef struct ringbell_connector ringbell_connector;
+
 // A completion queue. Every QP that completes on it must be attached to it.
 typedef struct ringbell_cq ringbell_cq;
 
@@ -604,6 +611,9 @@ typedef struct ringbell_doorbell ringbell_doorbell;
 
 // Receives Ethernet frames into a region, host or device, and keeps its buffers posted.
 typedef struct ringbell_frame_queue ringbell_frame_queue;
+
+// `ringbell_qp_connect_over` in steps that never wait for the peer, which may use either form.
+typedef struct ringbell_handshake ringbell_handshake;
 
 // A memory window, a DC target, an XRC domain or an XRC target, until `ringbell_object_destroy`.
 typedef struct ringbell_object ringbell_object;
@@ -2448,6 +2458,16 @@ enum ringbell_result ringbell_qp_connect(struct ringbell_qp *qp,
 // them. It says which.
 RINGBELL_API enum ringbell_result ringbell_qp_refresh(struct ringbell_qp *qp, bool *ready);
 
+// Ends a QP's connection, failed or not, and sets `*done` once the QP is as it was when created.
+//
+// The first call fails the QP, which flushes its requests. It is reset only once a poll has given
+// each its outcome, so call this in a loop with the poll, and post nothing meanwhile. Then post
+// receives, and connect: the QP has a new address, and the peer must start afresh too. It counts as a
+// use of the QP's own receive queue.
+RINGBELL_API
+enum ringbell_result ringbell_qp_reset(struct ringbell_qp *qp,
+                                       bool *done);
+
 // Prepares to send datagrams to `peer` on `path`, which may be null. The result suits any datagram
 // QP of the device, and refuses a datagram above the peer's MTU. UD.
 //
@@ -2475,6 +2495,39 @@ enum ringbell_result ringbell_qp_reply_destination(struct ringbell_qp *qp,
 // it or reset it.
 RINGBELL_API struct ibv_qp *ringbell_qp_verbs(struct ringbell_qp *qp);
 
+// Makes a connector whose QPs complete on `cq`. Their receives complete on `receive_cq` and come
+// from `srq`, and each of those may be null. The queues lose up to 64 unreserved completions, though
+// none of the capacity that they were created with.
+//
+// # Safety
+// No other thread is using the queues that the call names.
+RINGBELL_API
+enum ringbell_result ringbell_connector_create(struct ringbell_cq *cq,
+                                               struct ringbell_cq *receive_cq,
+                                               const struct ringbell_rq *srq,
+                                               struct ringbell_connector **connector);
+
+// As `ringbell_qp_create`, with the connector's queues. Leave `receive_cq` and `srq` of the options
+// null.
+//
+// # Safety
+// `options` and its `path` are each null, or as long as their `size` says.
+RINGBELL_API
+enum ringbell_result ringbell_connector_create_qp(const struct ringbell_device *device,
+                                                  const struct ringbell_connector *connector,
+                                                  const struct ringbell_qp_options *options,
+                                                  struct ringbell_qp **qp);
+
+// Frees the QPs that the poller has reaped, which gives their room back. Each create does it too.
+RINGBELL_API
+enum ringbell_result ringbell_connector_free_closed(const struct ringbell_connector *connector);
+
+// Ends a connector. Its QPs stay. Null is ignored.
+//
+// # Safety
+// `connector` is not used again.
+RINGBELL_API void ringbell_connector_destroy(struct ringbell_connector *connector);
+
 // Describes a QP. Its state takes a system call and a firmware command. Set `info->size` first.
 //
 // # Safety
@@ -2485,7 +2538,7 @@ enum ringbell_result ringbell_qp_query(struct ringbell_qp *qp,
 
 // Exchanges addresses over a blocking stream socket with a peer that does the same, and connects on
 // `path`, which may be null. On return the peer is connected too, so it is safe to send. The socket
-// stays open. If the peer fails late, the QP may be left connected: destroy it. RC and UC.
+// stays open. If the peer fails late, the QP may be left connected: reset or destroy it. RC and UC.
 //
 // # Safety
 // `socket` stays open during the call. `path` is null, or as long as its `size` says.
@@ -2493,6 +2546,42 @@ RINGBELL_API
 enum ringbell_result ringbell_qp_connect_over(struct ringbell_qp *qp,
                                               int socket,
                                               const struct ringbell_path *path);
+
+// As `ringbell_qp_connect_over`, on a socket that may or may not block. After `timeout_ms` in all it
+// gives up with `RINGBELL_EXCHANGE_FAILED`.
+//
+// # Safety
+// `socket` stays open during the call. `path` is null, or as long as its `size` says.
+RINGBELL_API
+enum ringbell_result ringbell_qp_connect_within(struct ringbell_qp *qp,
+                                                int socket,
+                                                const struct ringbell_path *path,
+                                                uint32_t timeout_ms);
+
+// Starts a handshake that will connect one QP on `path`, which may be null.
+//
+// # Safety
+// `path` is null, or as long as its `size` says.
+RINGBELL_API
+enum ringbell_result ringbell_handshake_create(const struct ringbell_path *path,
+                                               struct ringbell_handshake **handshake);
+
+// Goes as far as a socket that does not block allows. `*events` is then `POLLIN` or `POLLOUT`, to
+// wait for before the next step, or 0 once both QPs are connected.
+//
+// # Safety
+// `socket` stays open during the call.
+RINGBELL_API
+enum ringbell_result ringbell_handshake_step(struct ringbell_handshake *handshake,
+                                             struct ringbell_qp *qp,
+                                             int socket,
+                                             int16_t *events);
+
+// Ends a handshake, finished or not. Null is ignored.
+//
+// # Safety
+// `handshake` is not used again.
+RINGBELL_API void ringbell_handshake_destroy(struct ringbell_handshake *handshake);
 
 // Describes a region to a peer that calls `ringbell_remote_receive_over`, on a blocking stream
 // socket.

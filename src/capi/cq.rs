@@ -187,7 +187,13 @@ pub unsafe extern "C" fn ringbell_cq_grow(
 /// The completions that queues attached from now on can reserve, or 0 for a null queue.
 #[unsafe(no_mangle)]
 pub extern "C" fn ringbell_cq_unreserved(cq: Option<&mut ringbell_cq>) -> u32 {
-    cq.map_or(0, |cq| cq.core().unreserved())
+    cq.map_or(0, |cq| {
+        #[cfg(feature = "capi-all")]
+        if cq.verbs.is_some() {
+            return cq.made().map_or(0, |made| made.unreserved());
+        }
+        cq.core().unreserved()
+    })
 }
 
 /// Asks for one event at the next completion, or with `solicited_only` at the next failure or

@@ -81,6 +81,8 @@ impl CompletionQueue<'_> {
     #[cold]
     #[inline(never)]
     unsafe fn expand(&mut self, index: u32) -> Option<Tail> {
+        // The run may be of a QP that has only just joined.
+        { self.reader.hook }.owner().catch_up(self);
         let ring = &self.reader.ring;
         // A detach looks ahead of the poll, and a run must not wrap onto what it has passed.
         let room = ring.len - index.wrapping_sub(self.reader.index);

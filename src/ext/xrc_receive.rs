@@ -30,8 +30,7 @@ impl<'a> CompletionQueue<'a> {
                 .is_none(),
             "each XRC receive queue of a completion queue needs a user index of its own",
         )?;
-        let is_first = !self.receivers.contains(queue.ledger);
-        self.list_shared(key_of_user_index(user_index), queue, is_first)
+        self.list_shared(key_of_user_index(user_index), queue)
     }
 
     /// Parts with an XRC receive queue. `report` gets its completions that have not been polled.
@@ -51,7 +50,7 @@ impl<'a> CompletionQueue<'a> {
             return Err(AttachError::NotAttached);
         }
         self.extract(key_of_user_index(user_index), Side::Receive, &mut report);
-        self.unlist_shared(key_of_user_index(user_index), None);
+        self.unlist_shared(key_of_user_index(user_index));
         Ok(())
     }
 }

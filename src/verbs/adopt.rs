@@ -1,29 +1,30 @@
 //! Taking over a QP's rings from libmlx5. QPs that ringbell creates come this way too.
 
 use core::borrow::Borrow;
-use core::hash::BuildHasher;
 use core::num::NonZeroU32;
-use std::hash::RandomState;
 use std::sync::Arc;
 
+use super::connector::{CqHandle, Site};
 use super::error::ensure_match;
 use super::exposed;
 use super::handle::{Handle, Lines};
 use super::qp_type::qp_type;
 use super::queue_pair::{QpParts, query};
+use super::receive::{SharedLedger, SrqParts};
+use super::recovery::random_psn;
 use super::registers::Register;
-use super::roster::{Closer, Lingering, Receives};
+use super::roster::{Closer, Lingering, Queues, Receives};
 use super::window::Binder;
 use super::{
     Address, CompletionQueue, Device, DoorbellKind, Error, Path, QueuePair, ReceiveQueue,
     SharedReceiveQueue, sys,
 };
 use crate::error::AttachError;
-use crate::mlx5::MASK_24;
 use crate::queue::doorbell::Doorbell;
 use crate::queue::rq::ReceiveRing;
 use crate::queue::send::credits::Signalling;
-use crate::queue::send::poster::Warden;
+use crate::queue::send::poster::{Poster, Warden};
+use crate::queue::send::queue::SendQueue;
 use crate::queue::send::ring::SendRing;
 use crate::queue::transport::Transport;
 
@@ -48,6 +49,53 @@ pub(super) struct Blueprint {
     pub register: Option<Register>,
     /// All but its number and first sequence number.
     pub address: Address,
+    pub results_in_cqe: bool,
+}
+
+/// The queues that a QP was created with.
+pub(super) struct Surroundings<'q> {
+    pub cq: Site<'q>,
+    pub receive_cq: Option<Site<'q>>,
+    pub shared: Option<Arc<SrqParts>>,
+}
+
+impl Surroundings<'_> {
+    pub fn receiver(&self) -> &Site<'_> {
+        self.receive_cq.as_ref().unwrap_or(&self.cq)
+    }
+
+    pub fn srq(&self) -> *mut sys::ibv_srq {
+        (self.shared.as_ref()).map_or(core::ptr::null_mut(), |srq| srq.object.raw())
+    }
+
+    pub fn free_closed(&mut self) -> Result<(), Error> {
+        self.cq.free_closed()?;
+        self.receive_cq.as_mut().map_or(Ok(()), Site::free_closed)
+    }
+
+    /// Lists a QP with its completion queues, until the result drops.
+    fn join(&mut self, parts: &Arc<QpParts>, mut queues: Queues) -> Result<Closer, Error> {
+        let mut closer = Closer::new(&parts.device);
+        let apart = self.receive_cq.as_mut().map(|cq| {
+            let receives = core::mem::replace(&mut queues.receives, Receives::Elsewhere);
+            let sends = None;
+            (cq.site(), Queues { sends, receives })
+        });
+        let joined = [Some((self.cq.site(), queues)), apart]
+            .into_iter()
+            .flatten()
+            .try_for_each(|(mut cq, queues)| {
+                (cq.roster).join(&mut closer, parts.number, queues, parts.clone())?;
+                cq.admit();
+                Ok(())
+            });
+        if let Err(refusal) = joined {
+            // The first may have taken it in.
+            drop(closer);
+            return self.free_closed().and(Err(refusal));
+        }
+        Ok(closer)
+    }
 }
 
 pub(super) type Adopted<T, D> = (QueuePair<T, D>, Option<ReceiveQueue>);
@@ -92,7 +140,12 @@ impl Device {
         adoption: Adoption<'_>,
         doorbell: impl FnOnce(*mut u8, usize) -> Result<D, AttachError>,
     ) -> Result<(QueuePair<T, D>, Option<ReceiveQueue>), Error> {
-        cq.free_closed();
+        let mut around = Surroundings {
+            cq: cq.site(),
+            receive_cq: adoption.receive_cq.map(CqHandle::site),
+            shared: adoption.shared.map(|srq| srq.parts.clone()),
+        };
+        around.free_closed()?;
         refuse_signatures("MLX5_QP_SIGNATURE")?;
         let handle = Handle::foreign(qp)?;
         // SAFETY: the QP is live.
@@ -104,14 +157,11 @@ impl Device {
         )?;
         let (_, initial) = query(self, &handle)?;
         let signal_all = initial.sq_sig_all != 0;
-        let adoption = Adoption {
-            results_in_cqe: adoption.results_in_cqe || signal_all,
-            ..adoption
-        };
         let blueprint = Blueprint {
             limits: initial.cap,
             register: None,
             address: self.address_of(0, qp_type::<T>()),
+            results_in_cqe: adoption.results_in_cqe || signal_all,
         };
         let allowed = self.0.registers.allow_blueflame();
         let doorbell = |register, half_bytes| {
@@ -125,8 +175,7 @@ impl Device {
             Ok((doorbell, kind))
         };
         // SAFETY: the caller vouches for the QP, and the limits are those that it reports.
-        let (mut qp, receives) =
-            unsafe { self.take_over(handle, blueprint, cq, adoption, doorbell) }?;
+        let (mut qp, receives) = unsafe { self.take_over(handle, blueprint, around, doorbell) }?;
         if signal_all {
             qp.set_signalling(Signalling::Every(NonZeroU32::MIN));
         }
@@ -142,8 +191,7 @@ impl Device {
         &self,
         handle: Handle<sys::ibv_qp>,
         blueprint: Blueprint,
-        cq: &mut CompletionQueue,
-        adoption: Adoption<'_>,
+        mut around: Surroundings<'_>,
         doorbell: impl FnOnce(*mut u8, usize) -> Result<(D, DoorbellKind), Error>,
     ) -> Result<Adopted<T, D>, Error> {
         // Locals drop in reverse, and on a failure the QP must go before its register.
@@ -151,27 +199,20 @@ impl Device {
             limits,
             register,
             address,
+            results_in_cqe,
         } = blueprint;
         let handle = handle;
-        let Adoption {
-            mut receive_cq,
-            shared,
-            results_in_cqe,
-            ..
-        } = adoption;
         // SAFETY: the QP is live.
         let made = unsafe { handle.raw().read() };
-        let cqs = [&*cq, receive_cq.as_deref().unwrap_or(cq)].map(|cq| cq.parts.clone());
+        let cqs = [&around.cq, around.receiver()].map(|cq| cq.parts.clone());
         ensure_match(
             [made.send_cq, made.recv_cq] == cqs.each_ref().map(|cq| cq.handle.raw())
-                && made.srq == shared.map_or(core::ptr::null_mut(), |srq| srq.as_raw()),
+                && made.srq == around.srq(),
             "the QP was created with other queues: pass the completion queues and the shared \
              receive queue that it was created with",
         )?;
-        cq.prepare()?;
-        if let Some(cq) = &mut receive_cq {
-            cq.prepare()?;
-        }
+        // It may have the number of a target that has closed meanwhile.
+        around.free_closed()?;
 
         // SAFETY: the QP is live.
         let rings = unsafe { exposed::qp(handle.raw()) }?;
@@ -217,7 +258,7 @@ impl Device {
             },
             send_storage,
             receive_storage: Arc::new(Lines::new(ReceiveRing::lines(receive_ring.entries))),
-            shared: shared.map(|srq| srq.parts.clone()),
+            shared: around.shared.clone(),
             _register: register,
             _counted: self.0.qps.clone(),
             _cqs: cqs,
@@ -226,60 +267,48 @@ impl Device {
 
         // SAFETY: libmlx5 described the rings. `parts` keeps them, the storage and the binder, and each handle
         // and completion queue that uses them keeps `parts`.
-        let (mut core, receives) = unsafe {
-            let mut core =
-                (cq.core).attach_send(&send_ring, doorbell, parts.send_storage.lend())?;
-            core.poster.warden = Some((&parts.binder as &dyn Warden).into());
-            let receiver = receive_cq.as_deref_mut().unwrap_or(cq);
-            let receives = match shared {
-                Some(srq) => receiver.attach_shared(parts.number, srq).map(|()| None),
-                None if receive_ring.entries == 0 || only_sends::<T>() => Ok(None),
-                None => (receiver
-                    .core
-                    .attach_receive(&receive_ring, parts.receive_storage.lend()))
-                .map(Some),
-            };
-            (core, receives)
+        let (mut poster, receives) = unsafe {
+            let transport = (T::DATAGRAM, T::RELIABLE, T::ADDRESS_SEGMENTS);
+            let poster = Poster::new(&send_ring, transport, parts.send_storage.lend())?;
+            let has_own = parts.shared.is_none() && receive_ring.entries != 0 && !only_sends::<T>();
+            let storage = parts.receive_storage.lend();
+            let own = has_own.then(|| crate::queue::rq::ReceiveQueue::new(&receive_ring, storage));
+            (poster, own.transpose()?)
         };
-        let receives =
-            receives.inspect_err(|_| cq.core.detach_sender(parts.number, &mut |_| {}))?;
-        let mut closer = Closer::new(self);
-        let source = match (shared, &receives) {
-            (Some(srq), _) => Receives::Shared(srq.parts.clone()),
-            (None, Some(own)) => Receives::Own(Lingering {
-                qp_number: own.qp_number(),
-                ledger: own.ledger,
-                storage: parts.receive_storage.clone(),
-            }),
-            (None, None) => Receives::Elsewhere,
+        poster.warden = Some((&parts.binder as &dyn Warden).into());
+        poster.set_ready(false);
+        let queues = Queues {
+            sends: Some(poster.ledger),
+            receives: match (&parts.shared, &receives) {
+                (Some(srq), _) => Receives::Shared(srq.clone()),
+                (None, Some(own)) => Receives::Own(Lingering {
+                    qp_number: own.qp_number(),
+                    ledger: own.ledger,
+                    storage: parts.receive_storage.clone(),
+                }),
+                (None, None) => Receives::Elsewhere,
+            },
         };
-        let mut join = |cq: &CompletionQueue, queues| {
-            cq.roster
-                .add(&mut closer, parts.number, queues, parts.clone());
-        };
-        match receive_cq {
-            None => join(cq, (true, source)),
-            Some(receive_cq) => {
-                join(cq, (true, Receives::Elsewhere));
-                join(receive_cq, (false, source));
-            }
-        }
+        let closer = around.join(&parts, queues)?;
 
-        core.set_ready(false);
         let receives = receives.map(|core| ReceiveQueue {
             core,
-            _parts: parts.clone(),
+            parts: parts.clone(),
+            _alive: Arc::default(),
         });
+        let own = |it: &ReceiveQueue| (SharedLedger(it.ledger), Arc::downgrade(&it._alive));
         let qp = QueuePair {
-            core,
+            core: SendQueue::new(poster, doorbell),
             address: Address {
                 qp_number: parts.number,
-                first_psn: RandomState::new().hash_one(parts.number) as u32 & MASK_24,
+                first_psn: random_psn(),
                 ..address
             },
             doorbell_kind,
             path: Path::default(),
             reads_are_chosen: false,
+            receives: receives.as_ref().map(own),
+            resetting_since: None,
             parts,
             _closer: closer,
         };

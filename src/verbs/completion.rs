@@ -1,6 +1,7 @@
 //! Completion queues that own their storage, and keep their QPs' rings alive.
 
 use core::fmt;
+use core::sync::atomic::Ordering::SeqCst;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
@@ -8,7 +9,8 @@ use super::channel::Channel;
 use super::error::{ensure_match, in_range};
 use super::exposed;
 use super::handle::{Handle, Lines};
-use super::roster::Roster;
+use super::roster::{Core, Roster};
+use super::seats::Seats;
 use super::timestamps::Timestamps;
 use super::{Device, Error, SharedReceiveQueue, sys};
 use crate::clock::Clock;
@@ -21,6 +23,7 @@ use crate::queue::cq::ring::{Capacity, CompletionRing};
 pub(super) struct CqParts {
     pub handle: Handle<sys::ibv_cq>,
     channel: Option<Channel>,
+    pub timestamps: Option<Timestamps>,
     pub device: Device,
 }
 
@@ -116,12 +119,8 @@ pub(crate) unsafe fn ring_of(
 
 /// A completion queue.
 pub struct CompletionQueue {
-    pub(super) core: crate::queue::cq::queue::CompletionQueue<'static>,
-    storage: Lines,
-    /// How many QPs `storage` has room for.
-    room: usize,
+    pub(super) core: Core,
     pub(super) roster: Arc<Roster>,
-    pub(super) timestamps: Option<Timestamps>,
     pub(super) parts: Arc<CqParts>,
 }
 
@@ -151,12 +150,14 @@ impl Device {
             .then(|| Timestamps::of(self))
             .transpose()?;
         let handle = create_cq(self, capacity, channel.as_ref(), timestamps, compression)?;
+        let parts = CqParts {
+            handle,
+            channel,
+            timestamps,
+            device: self.clone(),
+        };
         // SAFETY: the queue is new and ours alone.
-        let mut queue = unsafe {
-            CompletionQueue::new(self, handle, channel, Capacity::Reserved, compression)
-        }?;
-        queue.timestamps = timestamps;
-        Ok(queue)
+        unsafe { CompletionQueue::new(parts, (capacity, Capacity::Reserved), compression) }
     }
 
     /// Takes over polling a new completion queue that was made elsewhere. It is not destroyed.
@@ -203,49 +204,49 @@ impl Device {
         // SAFETY: the queue is live and new, outlives the result, and is used by nothing else.
         unsafe {
             self.require_own((*cq).context)?;
-            CompletionQueue::new(self, handle, None, capacity, compressed)
+            let parts = CqParts {
+                handle,
+                channel: None,
+                timestamps: None,
+                device: self.clone(),
+            };
+            CompletionQueue::new(parts, (0, capacity), compressed)
         }
     }
 }
 
 impl CompletionQueue {
+    /// `promised` is the capacity that the program asked for.
+    ///
     /// # Safety
-    /// The queue is a live one of `device`, and is as `adopt_completion_queue` requires.
+    /// The queue is a live one of its device, and is as `adopt_completion_queue` requires.
     unsafe fn new(
-        device: &Device,
-        handle: Handle<sys::ibv_cq>,
-        channel: Option<Channel>,
-        capacity: Capacity,
+        parts: CqParts,
+        (promised, capacity): (u32, Capacity),
         compressed: bool,
     ) -> Result<Self, Error> {
+        // The seats keep the accounts, and not the core.
         // SAFETY: the caller gives a live queue of this device, which is libmlx5's.
-        let mut ring = unsafe { ring_of(handle.raw(), capacity) }?;
+        let mut ring = unsafe { ring_of(parts.handle.raw(), Capacity::Unchecked) }?;
         ring.compressed = compressed;
         let room = 8;
         let storage = Lines::new(CompletionRing::lines(room));
-        let roster = Arc::<Roster>::default();
         // SAFETY: libmlx5 described the ring. It, the table, the storage and the roster are all kept
         // with the core, which is never given out.
-        let core = unsafe {
-            let regions = device.0.regions_unbounded();
-            let mut core =
-                crate::queue::cq::queue::CompletionQueue::attach(&ring, regions, storage.lend())?;
+        let (core, roster) = unsafe {
+            let regions = parts.device.0.regions_unbounded();
+            let mut core = Core::attach(&ring, regions, storage.lend())?;
+            let seats = Seats::new(core.unreserved(), promised, capacity);
+            let roster = Arc::new(Roster::new(seats, (storage, room)));
             core.reader.hook = Hook::new(&*roster, false);
             core.guards.closed = &*core::ptr::from_ref(&roster.counts);
-            core
+            (core, roster)
         };
-        let device = device.clone();
+        let parts = Arc::new(parts);
         Ok(Self {
             core,
-            storage,
-            room,
             roster,
-            timestamps: None,
-            parts: Arc::new(CqParts {
-                handle,
-                channel,
-                device,
-            }),
+            parts,
         })
     }
 
@@ -312,7 +313,7 @@ impl CompletionQueue {
     /// call. Get it again at least once a second, since the kernel steers a free-running one.
     pub fn clock(&self) -> Result<Clock, Error> {
         let missing = "the completion queue has no timestamps: ask for them when creating it";
-        (self.timestamps.ok_or(Error::Mismatch(missing))?).clock(&self.parts.device)
+        (self.parts.timestamps.ok_or(Error::Mismatch(missing))?).clock(&self.parts.device)
     }
 
     fn channel(&self) -> Result<&Channel, Error> {
@@ -331,43 +332,24 @@ impl CompletionQueue {
     ///
     /// Creating a QP here frees them too, and keeps their outcomes for this call. Polls still report
     /// those of a shared receive queue, and the oldest of the rest once 65,536 are waiting.
+    ///
+    /// While the queue has a [`connector`](Self::connector), that frees the QPs instead, so that this
+    /// makes no system call.
     pub fn reap(&mut self, mut report: impl FnMut(Outcome)) {
-        self.free_closed();
+        self.roster.detach_closed(&mut self.core);
+        if self.roster.connectors.load(SeqCst) == 0 {
+            self.roster.destroy_departed();
+            self.roster.plan(&mut self.core);
+        }
         self.roster.abandon_late_receives();
         while let Some(outcome) = self.roster.next_outcome() {
             report(outcome);
         }
     }
 
-    /// Frees the QPs that have been dropped, so that the device has room for another.
-    pub(super) fn free_closed(&mut self) {
-        self.roster.detach_closed(&mut self.core);
-    }
-
-    /// Makes room for one more member, which exists by now and may have a closed one's number.
-    pub(super) fn prepare(&mut self) -> Result<(), Error> {
-        self.free_closed();
-        if self.roster.len() == self.room {
-            let larger = Lines::new(CompletionRing::lines(2 * self.room));
-            // SAFETY: the storage is new, and replaces the old one, which the core lets go of.
-            self.core.relocate(unsafe { larger.lend() })?;
-            (self.storage, self.room) = (larger, 2 * self.room);
-        }
-        Ok(())
-    }
-
-    /// Has the receives under `key` come from `queue`. The caller then adds the member.
-    pub(super) fn attach_shared(
-        &mut self,
-        key: u32,
-        queue: &SharedReceiveQueue,
-    ) -> Result<(), crate::error::AttachError> {
-        (self.roster).attach_shared(&mut self.core, key, queue)
-    }
-
     /// Completions that QPs created from now on can reserve.
     pub fn unreserved(&self) -> u32 {
-        self.core.unreserved()
+        self.roster.seats.unreserved()
     }
 
     /// The number by which an [`Event`](super::Event) names it.

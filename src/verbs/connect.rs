@@ -116,8 +116,8 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
             QpState::Reset => self.start()?,
             state => ensure_match(
                 state == QpState::Init,
-                "the QP has been connected already, or has failed: create a new one for a new \
-                 connection",
+                "the QP has been connected already, or has failed: reset it, or create a new one, \
+                 for a new connection",
             )?,
         }
         self.accept_ece(peer)?;

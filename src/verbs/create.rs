@@ -8,14 +8,13 @@ use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::adopt::{Adopted, Blueprint, only_sends, refuse_signatures};
+use super::adopt::{Adopted, Blueprint, Surroundings, only_sends, refuse_signatures};
+use super::connector::{CqHandle, Site};
 use super::error::{OTHER_DEVICE, ensure_match, in_range};
 use super::handle::Handle;
 use super::qp_type::qp_type;
-use super::{
-    Address, Adoption, CompletionQueue, Device, Error, Path, QueuePair, ReceiveQueue,
-    SharedReceiveQueue, ThreadDomain, sys,
-};
+use super::receive::{AsSrq, SrqParts};
+use super::{Address, Device, Error, Path, QueuePair, ReceiveQueue, ThreadDomain, sys};
 use crate::error::AttachError;
 use crate::queue::doorbell::Doorbell;
 use crate::queue::transport::{Transport, UD};
@@ -44,7 +43,7 @@ type Hold<'q, D> = Box<dyn FnOnce(Doorbell) -> D + 'q>;
 pub struct QueuePairBuilder<'q, T, D = Doorbell> {
     device: &'q Device,
     shape: Shape,
-    receive_cq: Option<&'q mut CompletionQueue>,
+    receive_cq: Option<Site<'q>>,
     domain: Option<&'q ThreadDomain>,
     hold: Hold<'q, D>,
     transport: PhantomData<T>,
@@ -177,17 +176,17 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
     }
 
     /// Completes receives on `cq`, apart from sends.
-    pub fn receive_cq(mut self, cq: &'q mut CompletionQueue) -> Self {
-        self.receive_cq = Some(cq);
+    pub fn receive_cq(mut self, cq: &'q mut impl CqHandle) -> Self {
+        self.receive_cq = Some(cq.site());
         self
     }
 
     /// Creates the QP with a receive queue of its own. Receives can be posted at once, and so can
     /// a datagram QP's sends. Any other must first [`connect`](QueuePair::connect).
-    pub fn create(
-        self,
-        cq: &mut CompletionQueue,
-    ) -> Result<(QueuePair<T, D>, ReceiveQueue), Error> {
+    ///
+    /// `cq` is a [`CompletionQueue`](super::CompletionQueue), or a [`Connector`](super::Connector) to
+    /// one that another thread polls.
+    pub fn create(self, cq: &mut impl CqHandle) -> Result<(QueuePair<T, D>, ReceiveQueue), Error> {
         ensure_match(!only_sends::<T>(), ONLY_SENDS)?;
         let (limits, most) = (self.shape.limits, &self.device.0.limits);
         in_range(
@@ -202,7 +201,7 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
             1,
             most.max_sge as u64,
         )?;
-        let (qp, receives) = self.build(cq, None)?;
+        let (qp, receives) = self.build(cq.site(), None)?;
         let missing = AttachError::Geometry("libmlx5 gave the QP no receive ring");
         Ok((qp, receives.ok_or(missing)?))
     }
@@ -210,10 +209,11 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
     /// As [`create`](Self::create), for a QP that takes its receives from `shared`.
     pub fn create_on(
         mut self,
-        shared: &SharedReceiveQueue,
-        cq: &mut CompletionQueue,
+        shared: &impl AsSrq,
+        cq: &mut impl CqHandle,
     ) -> Result<QueuePair<T, D>, Error> {
         ensure_match(!only_sends::<T>(), ONLY_SENDS)?;
+        let shared = shared.handle().0;
         shared.require_basic()?;
         ensure_match(
             T::RELIABLE || T::DATAGRAM,
@@ -223,27 +223,32 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
             self.shape.limits.max_recv_wr,
             self.shape.limits.max_recv_sge,
         ) = (0, 0);
-        Ok(self.build(cq, Some(shared))?.0)
+        Ok(self.build(cq.site(), Some(shared))?.0)
     }
 
     /// As [`create`](Self::create), for a QP that receives no messages. DC, XRC and Ethernet QPs are
     /// made this way, and the first and last can send at once.
-    pub fn create_sender(mut self, cq: &mut CompletionQueue) -> Result<QueuePair<T, D>, Error> {
+    pub fn create_sender(mut self, cq: &mut impl CqHandle) -> Result<QueuePair<T, D>, Error> {
         let limits = &mut self.shape.limits;
         (limits.max_recv_wr, limits.max_recv_sge, self.receive_cq) = (0, 0, None);
         self.shape.scatter_to_cqe = Some(false);
-        Ok(self.build(cq, None)?.0)
+        Ok(self.build(cq.site(), None)?.0)
     }
 
     fn build(
         mut self,
-        cq: &mut CompletionQueue,
-        shared: Option<&SharedReceiveQueue>,
+        mut cq: Site<'_>,
+        shared: Option<Arc<SrqParts>>,
     ) -> Result<Adopted<T, D>, Error> {
-        cq.free_closed();
-        if let Some(cq) = &mut self.receive_cq {
-            cq.free_closed();
-        }
+        // Two connectors may be to one queue.
+        self.receive_cq
+            .take_if(|other| Arc::ptr_eq(other.roster, cq.roster));
+        let mut around = Surroundings {
+            cq: cq.site(),
+            receive_cq: self.receive_cq.as_mut().map(CqHandle::site),
+            shared,
+        };
+        around.free_closed()?;
         refuse_signatures("MLX5_QP_SIGNATURE")?;
         let (device, shape) = (self.device, self.shape);
         match qp_type::<T>() {
@@ -267,11 +272,11 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
             most.max_sge as u64,
         )?;
         in_range("queue_key", shape.queue_key, 0, i32::MAX as u64)?;
-        let receive_cq = self.receive_cq.as_deref().unwrap_or(cq);
+        let (cq, receive_cq) = (around.cq.parts, around.receiver().parts);
         let owners = [
-            Some(&cq.parts.device),
-            Some(&receive_cq.parts.device),
-            shared.map(|srq| &srq.parts.device),
+            Some(&cq.device),
+            Some(&receive_cq.device),
+            around.shared.as_ref().map(|srq| &srq.device),
             self.domain.map(|domain| &domain.device),
         ];
         for owner in owners.into_iter().flatten() {
@@ -289,9 +294,9 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
         };
 
         let mut request = sys::ibv_qp_init_attr_ex {
-            send_cq: cq.as_raw(),
-            recv_cq: receive_cq.as_raw(),
-            srq: shared.map_or(core::ptr::null_mut(), SharedReceiveQueue::as_raw),
+            send_cq: cq.handle.raw(),
+            recv_cq: receive_cq.handle.raw(),
+            srq: around.srq(),
             cap: shape.limits,
             qp_type: qp_type::<T>(),
             comp_mask: sys::IBV_QP_INIT_ATTR_PD | sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
@@ -321,6 +326,7 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
             },
             register: Some(register.clone()),
             address,
+            results_in_cqe: false,
         };
         let doorbell = |at, half_bytes| {
             // SAFETY: the QP was made in the register's domain, and keeps its doorbell. In a thread
@@ -328,15 +334,8 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
             let (doorbell, kind) = unsafe { register.doorbell(device, at, half_bytes) }?;
             Ok(((self.hold)(doorbell), kind))
         };
-        let adoption = Adoption {
-            receive_cq: self.receive_cq,
-            shared,
-            results_in_cqe: false,
-            ..Default::default()
-        };
         // SAFETY: the QP is new and ours alone, and was created with these limits.
-        let (mut qp, receives) =
-            unsafe { device.take_over(handle, blueprint, cq, adoption, doorbell) }?;
+        let (mut qp, receives) = unsafe { device.take_over(handle, blueprint, around, doorbell) }?;
         (qp.path, qp.reads_are_chosen) = (shape.path, shape.max_reads.is_some());
         qp.offer_ece();
         qp.start()?;

@@ -2,9 +2,10 @@
 
 use core::borrow::Borrow;
 
+use super::connector::CqHandle;
 use super::error::{OTHER_DEVICE, ensure_match};
 use super::handle::Handle;
-use super::roster::{Closer, Receives};
+use super::roster::{Closer, Queues, Receives};
 use super::{Address, CompletionQueue, Device, Error, Path, QueuePair, SharedReceiveQueue, sys};
 use crate::ext::dc::{DC, DcDestination};
 use crate::queue::doorbell::Doorbell;
@@ -94,11 +95,11 @@ impl Device {
         options: &DcTargetOptions,
     ) -> Result<DcTarget, Error> {
         let direct = self.direct("DC")?;
-        cq.free_closed();
+        cq.site().free_closed()?;
         for owner in [&cq.parts.device, &receives.parts.device] {
             ensure_match(std::sync::Arc::ptr_eq(&self.0, &owner.0), OTHER_DEVICE)?;
         }
-        receives.require_basic()?;
+        receives.parts.require_basic()?;
         let mut address = self.address_of(0, sys::IBV_QPT_DRIVER);
         address.max_reads = self.dc_reads();
         options.mtu.map_or(Ok(()), |mtu| address.lower_mtu(mtu))?;
@@ -135,8 +136,7 @@ impl Device {
         self.start_target(&handle, attributes, to_receive)?;
         // SAFETY: the target is live, and has its number now.
         address.qp_number = unsafe { (*handle.raw()).qp_num };
-        cq.prepare()?;
-        cq.attach_shared(address.qp_number, receives)?;
+        cq.site().free_closed()?;
 
         let (mut closer, source) = (Closer::new(self), receives.parts.clone());
         // A tuple drops in order: the target before its queues.
@@ -145,9 +145,12 @@ impl Device {
             source.clone(),
             cq.parts.clone(),
         )));
-        let queues = (false, Receives::Shared(source.clone()));
-        cq.roster
-            .add(&mut closer, address.qp_number, queues, source);
+        let queues = Queues {
+            sends: None,
+            receives: Receives::Shared(source.clone()),
+        };
+        (cq.roster).join(&mut closer, address.qp_number, queues, source)?;
+        cq.site().admit();
         Ok(DcTarget {
             address,
             _closer: closer,

@@ -34,6 +34,7 @@ pub mod cm;
 pub(crate) mod completion;
 mod connect;
 mod connect_error;
+pub(crate) mod connector;
 #[cfg(feature = "capi-all")]
 pub(crate) mod cores;
 pub(crate) mod cpu_access;
@@ -51,9 +52,11 @@ pub(crate) mod exposed;
 #[cfg(feature = "ethernet")]
 mod frames;
 pub(crate) mod handle;
+mod handshake;
 #[doc(hidden)]
 pub mod internal;
 mod loopback;
+mod mailbox;
 mod mapping;
 mod path;
 mod port;
@@ -62,17 +65,25 @@ mod queue_pair;
 #[cfg(feature = "rdma-sys")]
 mod rdma_sys;
 pub(crate) mod receive;
+mod recovery;
 mod region;
 mod registered;
 mod registers;
 mod reply;
 mod roster;
 pub(crate) mod scatter;
+mod seats;
 mod stream;
 mod timestamps;
 pub(crate) mod window;
 #[cfg(feature = "xrc")]
 mod xrc;
+
+/// What `mailbox` is built from.
+mod threads {
+    pub use core::sync::atomic::AtomicBool;
+    pub use std::sync::mpsc::{Receiver, Sender, channel};
+}
 
 /// Generated bindings to rdma-core. They follow ringbell's needs, so they are not stable.
 #[doc(hidden)]
@@ -90,6 +101,7 @@ pub use self::rdma_sys::FromRdmaSys;
 pub use address::Address;
 pub use adopt::Adoption;
 pub use completion::{CompletionOptions, CompletionQueue};
+pub use connector::{Connector, CqHandle};
 pub use cpu_access::CpuRoute;
 pub use create::QueuePairBuilder;
 pub use datapath::Datapath;
@@ -101,12 +113,13 @@ pub use error::Error;
 pub use events::Event;
 #[cfg(feature = "ethernet")]
 pub use frames::{FrameOptions, FrameQueue};
+pub use handshake::{Handshake, Progress};
 #[cfg(feature = "cuda")]
 pub(crate) use mapping::page_size;
 pub use path::Path;
 pub use port::{LinkLayer, Port, RoceVersion};
 pub use queue_pair::{QpState, QueuePair};
-pub use receive::{ReceiveQueue, SharedOptions, SharedReceiveQueue};
+pub use receive::{AsSrq, ReceiveQueue, SharedOptions, SharedReceiveQueue, SrqHandle};
 pub use region::Region;
 pub use registers::{DoorbellKind, ThreadDomain};
 pub use window::Window;

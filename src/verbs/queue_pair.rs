@@ -3,12 +3,13 @@
 use core::borrow::Borrow;
 use core::fmt;
 use core::ops::Deref;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
 
 use super::completion::CqParts;
 use super::error::status;
 use super::handle::{Handle, Lines, locked};
-use super::receive::SrqParts;
+use super::receive::{SharedLedger, SrqParts};
 use super::registers::Register;
 use super::roster::Closer;
 use super::window::Binder;
@@ -86,15 +87,25 @@ impl QpParts {
         modify(&self.device, &self.handle, call, state, attributes, mask)
     }
 
+    /// Moves the QP to the error state, in which it flushes its requests.
+    pub fn fail(&self) -> Result<(), Error> {
+        let (call, state) = ("ibv_modify_qp to ERR", sys::IBV_QPS_ERR);
+        self.modify(call, state, Default::default(), 0)
+    }
+
+    /// Moves the QP to RESET, after which the NIC touches none of its memory.
+    pub fn stop(&self) -> Result<(), Error> {
+        let (call, state) = ("ibv_modify_qp to RESET", sys::IBV_QPS_RESET);
+        self.modify(call, state, Default::default(), 0)
+    }
+
     /// Fails the QP, and waits until it has completed each receive that it took from its SRQ.
-    fn return_shared_receives(&self) {
+    pub fn return_shared_receives(&self) {
         // It has taken none yet, or raised its event when it failed.
         if let Ok(QpState::Reset | QpState::Init | QpState::Error) = self.state() {
             return;
         }
-        let (call, state) = ("ibv_modify_qp to ERR", sys::IBV_QPS_ERR);
-        let fail = || self.modify(call, state, Default::default(), 0).is_ok();
-        self.device.0.await_last_wqe(self.number, fail);
+        (self.device.0).await_last_wqe(self.number, || self.fail().is_ok());
     }
 
     fn state(&self) -> Result<QpState, Error> {
@@ -156,6 +167,10 @@ pub struct QueuePair<T: Transport = RC, D: Borrow<Doorbell> = Doorbell> {
     pub(super) path: Path,
     /// `max_reads` was set, so it may not be lowered.
     pub(super) reads_are_chosen: bool,
+    /// Its own receive queue, and whether that still has a handle.
+    pub(super) receives: Option<(SharedLedger, Weak<()>)>,
+    /// A [`reset`](Self::reset) has failed it, and waits for its outcomes.
+    pub(super) resetting_since: Option<Instant>,
     pub(super) parts: Arc<QpParts>,
     /// It drops once the NIC has been stopped.
     pub(super) _closer: Closer,
@@ -228,12 +243,7 @@ impl<T: Transport, D: Borrow<Doorbell>> Drop for QueuePair<T, D> {
             parts.return_shared_receives();
         }
         // This fails only if the device has, and then it has stopped too.
-        let _ = parts.modify(
-            "ibv_modify_qp to RESET",
-            sys::IBV_QPS_RESET,
-            Default::default(),
-            0,
-        );
+        let _ = parts.stop();
     }
 }
 

@@ -3,6 +3,7 @@
 use core::fmt;
 use core::mem::MaybeUninit;
 use core::ops::Deref;
+use core::sync::atomic::Ordering::Acquire;
 use std::sync::Arc;
 
 use super::adopt::refuse_signatures;
@@ -23,7 +24,9 @@ use crate::queue::srq::{SharedReceiveBatch, SharedReceiveRing};
 /// have been posted here since as [`Abandoned`](crate::Status::Abandoned).
 pub struct ReceiveQueue {
     pub(super) core: crate::queue::rq::ReceiveQueue<'static>,
-    pub(super) _parts: Arc<QpParts>,
+    pub(super) parts: Arc<QpParts>,
+    /// Tells the QP that this handle still exists.
+    pub(super) _alive: Arc<()>,
 }
 
 impl ReceiveQueue {
@@ -110,15 +113,31 @@ struct SrqMemory {
 
 pub(super) struct SrqParts {
     memory: Option<SrqMemory>,
-    pollers: Pollers,
+    ledger: SharedLedger,
+    /// A pointer to what `memory` owns, or an XRC queue's closer.
+    pub object: Handle<sys::ibv_srq>,
+    is_xrc: bool,
     pub device: Device,
+}
+
+impl SrqParts {
+    /// It lasts as long as these parts.
+    pub fn ledger(&self) -> Ledger {
+        self.ledger.0
+    }
+
+    pub fn require_basic(&self) -> Result<(), Error> {
+        ensure_match(
+            !self.is_xrc,
+            "an XRC receive queue serves only the senders of its domain",
+        )
+    }
 }
 
 impl Drop for SrqParts {
     fn drop(&mut self) {
         self.device.0.keep_events();
-        // SAFETY: the storage is in `memory`, which has not dropped yet.
-        if unsafe { self.pollers.any() } {
+        if self.ledger().header().pollers.load(Acquire) != 0 {
             // Our completion queues keep these parts. So this is one of the core's, from
             // `attach_shared`, which may go on reading the ring and the storage.
             core::mem::forget(self.memory.take());
@@ -131,9 +150,43 @@ pub struct SharedReceiveQueue {
     /// An XRC queue is itself a member of its completion queue. It closes before `parts` can go.
     pub(super) xrc: Option<Closer>,
     pub(super) core: crate::queue::srq::SharedReceiveQueue<'static>,
-    /// A pointer to what `parts` or `xrc` owns.
-    object: Handle<sys::ibv_srq>,
     pub(super) parts: Arc<SrqParts>,
+}
+
+/// Names a [`SharedReceiveQueue`] to [`create_on`](super::QueuePairBuilder::create_on), on another
+/// thread than the one that posts to it.
+#[derive(Clone)]
+pub struct SrqHandle(pub(super) Arc<SrqParts>);
+
+impl fmt::Debug for SrqHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SrqHandle").finish_non_exhaustive()
+    }
+}
+
+/// What a new QP can take receives from: a [`SharedReceiveQueue`], its [`SrqHandle`], or a pointer
+/// to one.
+pub trait AsSrq {
+    /// A handle that may go to another thread.
+    fn handle(&self) -> SrqHandle;
+}
+
+impl AsSrq for SharedReceiveQueue {
+    fn handle(&self) -> SrqHandle {
+        SrqHandle(self.parts.clone())
+    }
+}
+
+impl AsSrq for SrqHandle {
+    fn handle(&self) -> SrqHandle {
+        self.clone()
+    }
+}
+
+impl<P: Deref<Target: AsSrq>> AsSrq for P {
+    fn handle(&self) -> SrqHandle {
+        (**self).handle()
+    }
 }
 
 impl Device {
@@ -222,7 +275,7 @@ impl SharedReceiveQueue {
         let storage = Lines::new(SharedReceiveRing::lines(ring.entries));
         // SAFETY: libmlx5 described the ring. This handle and each QP keep it and the storage.
         let core = unsafe { crate::queue::srq::SharedReceiveQueue::attach(&ring, storage.lend()) }?;
-        let object = Handle::foreign(handle.raw())?;
+        let (object, is_xrc) = (Handle::foreign(handle.raw())?, needs.is_some());
         let parts = Arc::new(SrqParts {
             memory: Some(SrqMemory {
                 _handle: handle,
@@ -230,22 +283,21 @@ impl SharedReceiveQueue {
                 _needs: needs,
                 _device: device.clone(),
             }),
-            pollers: Pollers(core.ledger),
+            ledger: SharedLedger(core.ledger),
+            object,
+            is_xrc,
             device: device.clone(),
         });
         Ok(Self {
             core,
-            object,
             parts,
             xrc: None,
         })
     }
 
-    pub(super) fn require_basic(&self) -> Result<(), Error> {
-        ensure_match(
-            self.xrc.is_none(),
-            "an XRC receive queue serves only the senders of its domain",
-        )
+    /// Lets other threads create QPs on this queue.
+    pub fn handle(&self) -> SrqHandle {
+        AsSrq::handle(self)
     }
 
     /// Starts a run of receives that the NIC will be told of together.
@@ -291,7 +343,7 @@ impl SharedReceiveQueue {
 
     /// The verbs object, for calls that ringbell does not wrap. Do not post to it.
     pub fn as_raw(&self) -> *mut sys::ibv_srq {
-        self.object.raw()
+        self.parts.object.raw()
     }
 }
 
@@ -309,22 +361,11 @@ impl fmt::Debug for SharedReceiveQueue {
     }
 }
 
-/// Tells the owner of a shared queue's storage whether a completion queue still uses it.
-struct Pollers(Ledger);
+/// A ledger whose holder keeps its storage.
+#[derive(Clone, Copy)]
+pub(super) struct SharedLedger(pub Ledger);
 
-// SAFETY: it reads only an atomic of the ledger.
-unsafe impl Send for Pollers {}
-// SAFETY: it reads only an atomic of the ledger.
-unsafe impl Sync for Pollers {}
-
-impl Pollers {
-    /// # Safety
-    /// The queue's storage has not been freed.
-    unsafe fn any(&self) -> bool {
-        self.0
-            .header()
-            .pollers
-            .load(core::sync::atomic::Ordering::Acquire)
-            != 0
-    }
-}
+// SAFETY: a ledger is shared through atomics.
+unsafe impl Send for SharedLedger {}
+// SAFETY: a ledger is shared through atomics.
+unsafe impl Sync for SharedLedger {}

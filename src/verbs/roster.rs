@@ -1,19 +1,23 @@
-//! What is attached to a completion queue, and how it leaves.
+//! What is attached to a completion queue, and how it comes and goes.
 //!
-//! A member closes on any thread, by dropping its [`Closer`]. From then on no poll writes its
-//! buffers. The thread that has the completion queue detaches it later, and keeps its outcomes.
+//! A member joins on any thread, by a note that the poller reads before it settles an entry that it
+//! does not expect. It closes on any thread, by dropping its [`Closer`]. From then on no poll writes
+//! its buffers. The poller detaches it later, keeps its outcomes, and leaves it to be destroyed.
 
 use core::sync::atomic::Ordering::SeqCst;
-use core::sync::atomic::{AtomicBool, AtomicU32};
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::boxed::Box;
 use std::collections::{HashMap, VecDeque};
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 use std::vec::Vec;
 
 use super::handle::{Lines, locked};
+use super::mailbox::Mailbox;
 use super::receive::SrqParts;
-use super::{Device, SharedReceiveQueue, scatter};
-use crate::error::AttachError;
+use super::seats::{Needs, Seat, Seats};
+use super::{Device, Error, scatter};
+use crate::arch;
 use crate::mlx5::cqe::Cqe;
 use crate::mlx5::wqe::Data;
 use crate::queue::cq::detach::abandon_receives;
@@ -21,6 +25,7 @@ use crate::queue::cq::directory::key_of_user_index;
 use crate::queue::cq::hook::Owner;
 use crate::queue::cq::outcome::{CompletionError, Failure, Outcome};
 use crate::queue::cq::queue::CompletionQueue;
+use crate::queue::cq::ring::CompletionRing;
 use crate::queue::cq::slow_path::Side;
 use crate::queue::cq::small::Closed;
 use crate::queue::ledger::Ledger;
@@ -29,6 +34,8 @@ use crate::region::table::RegionTable;
 /// How many outcomes wait for a reap. Polls report any more, or a program that never reaps would
 /// grow without end.
 const MOST_KEPT: usize = 1 << 16;
+
+pub(super) type Core = CompletionQueue<'static>;
 
 /// Objects that must outlive their holder.
 pub(super) type Keep = Box<dyn Send + Sync>;
@@ -53,13 +60,29 @@ pub(super) struct Lingering {
 // SAFETY: a ledger is shared through atomics, and this keeps its storage.
 unsafe impl Send for Lingering {}
 
-/// A QP, a DC target or an XRC receive queue.
+/// The work queues of a QP, a DC target or an XRC receive queue that complete here.
+#[derive(Clone)]
+pub(super) struct Queues {
+    pub sends: Option<Ledger>,
+    pub receives: Receives,
+}
+
+// SAFETY: a ledger is shared through atomics, and the member keeps its storage.
+unsafe impl Send for Queues {}
+
+/// Fields drop in order: the key is free before the device can give it out again.
 struct Member {
-    sends: bool,
-    receives: Receives,
+    queues: Queues,
     is_closed: Arc<AtomicBool>,
+    _seat: Seat,
     /// The poller reads these rings and ledgers.
     _rings: Arc<dyn Send + Sync>,
+}
+
+/// Each is about the member with that key.
+enum Note {
+    Joined(u32, Member),
+    Closed(u32),
 }
 
 /// An outcome in a quarter of the room. Most are of abandoned requests.
@@ -90,8 +113,12 @@ impl From<Kept> for Outcome {
 struct State {
     /// By the key that the core knows each by.
     members: HashMap<u32, Member>,
-    /// How many members use each shared receive queue, by the address of its parts.
-    sharers: HashMap<usize, usize>,
+    /// None once the completion queue has dropped.
+    notes: Option<Receiver<Note>>,
+    /// The keys of the members that have closed, and are still attached.
+    closed: Vec<u32>,
+    /// The storage of the core's directories, and how many members that has room for.
+    directories: Option<(Lines, usize)>,
     /// For the next poll or reap.
     overdue: VecDeque<Kept>,
     /// For the next reap.
@@ -103,6 +130,28 @@ struct State {
 }
 
 impl State {
+    fn attach(&mut self, core: &mut CompletionQueue<'_>, key: u32, member: Member) {
+        if let Some((storage, room)) = &mut self.directories
+            && self.members.len() == *room
+        {
+            let larger = Lines::new(CompletionRing::lines(2 * *room));
+            // SAFETY: the storage is new, and replaces the old one, which the core lets go of.
+            let moved = core.relocate(unsafe { larger.lend() });
+            moved.expect("twice the room holds every member");
+            (*storage, *room) = (larger, 2 * *room);
+        }
+        // Its seat has shown that no other member has the key.
+        if let Some(ledger) = member.queues.sends {
+            core.senders.insert(key, ledger);
+        }
+        match &member.queues.receives {
+            Receives::Elsewhere => {}
+            Receives::Own(queue) => core.receivers.insert(key, queue.ledger),
+            Receives::Shared(parts) => core.receivers.insert(key, parts.ledger()),
+        }
+        self.members.insert(key, member);
+    }
+
     fn abandon_late_receives(&mut self) {
         self.lingering.retain_mut(|queue| {
             // Asked first, so that the handle's last post is seen below.
@@ -118,22 +167,24 @@ impl State {
 pub(super) struct Roster {
     /// Only the thread that has the completion queue locks this, so it never waits.
     state: Mutex<State>,
-    /// The keys of the members that have closed, and are still attached.
-    closed: Mutex<Vec<u32>>,
+    mailbox: Mailbox<Note>,
+    /// Held by a member that closes, from the destruction of a target until its note is posted, and by
+    /// a copy into device memory.
+    closers: Mutex<()>,
+    /// Members that have been detached. Destroying them takes system calls.
+    departed: (Sender<Member>, Mutex<Receiver<Member>>),
+    pub connectors: AtomicUsize,
+    pub seats: Arc<Seats>,
     pub counts: Closed,
 }
 
-impl Default for Roster {
-    fn default() -> Self {
-        Self {
-            state: Mutex::default(),
-            closed: Mutex::default(),
-            counts: Closed::none(),
-        }
-    }
-}
-
 impl Owner for Roster {
+    fn catch_up(&self, core: &mut CompletionQueue<'_>) -> Option<bool> {
+        // A member's note comes before its first entry, so this must be read after the entry.
+        arch::after_owner_read();
+        self.read_mail(core).then_some(true)
+    }
+
     fn has_closed(&self, entry: &Cqe) -> bool {
         let keys = [
             entry.tail.qp_number(),
@@ -149,7 +200,7 @@ impl Owner for Roster {
 
     fn copy(&self, buffer: Data, bytes: &[u8], entry: &Cqe, table: &RegionTable<'_>) -> bool {
         // A member closes under this lock, so either that is seen here or it waits for the copy.
-        let _none_closes = locked(&self.closed);
+        let _none_closes = locked(&self.closers);
         !self.has_closed(entry) && scatter::deliver(table, buffer, bytes)
     }
 
@@ -163,47 +214,94 @@ impl Roster {
         &self.counts.by_key[usize::from(key as u8)]
     }
 
-    pub fn len(&self) -> usize {
-        locked(&self.state).members.len()
+    /// `storage` is that of the core's directories, which have room for `room` members.
+    pub fn new(seats: Arc<Seats>, (storage, room): (Lines, usize)) -> Self {
+        let ((mailbox, notes), (departures, departed)) = (Mailbox::new(), channel());
+        Self {
+            state: Mutex::new(State {
+                notes: Some(notes),
+                directories: Some((storage, room)),
+                ..Default::default()
+            }),
+            mailbox,
+            closers: Mutex::default(),
+            departed: (departures, Mutex::new(departed)),
+            connectors: AtomicUsize::new(0),
+            seats,
+            counts: Closed::none(),
+        }
     }
 
-    /// Has the receives under `key` come from `queue`. [`add`](Self::add) must follow.
-    pub fn attach_shared(
-        &self,
-        core: &mut CompletionQueue<'static>,
-        key: u32,
-        queue: &SharedReceiveQueue,
-    ) -> Result<(), AttachError> {
-        let (sharers, id) = (
-            &mut locked(&self.state).sharers,
-            Arc::as_ptr(&queue.parts).addr(),
-        );
-        core.list_shared(key, &queue.core, !sharers.contains_key(&id))?;
-        *sharers.entry(id).or_default() += 1;
-        Ok(())
-    }
-
-    /// Lists what has just been attached under `key`, until `closer` drops.
-    pub fn add(
+    /// Reserves room for `queues` under `key`, and lists them until `closer` drops. `rings` keeps
+    /// them. No entry of theirs may be written before this returns.
+    pub fn join(
         self: &Arc<Self>,
         closer: &mut Closer,
         key: u32,
-        (sends, receives): (bool, Receives),
+        queues: Queues,
         rings: Arc<dyn Send + Sync>,
-    ) {
+    ) -> Result<(), Error> {
+        let (own, shared) = match &queues.receives {
+            Receives::Elsewhere => (None, None),
+            Receives::Own(queue) => (Some(queue.ledger), None),
+            Receives::Shared(parts) => (None, Some(parts.clone())),
+        };
+        let seat = self.seats.take(Needs {
+            key,
+            depths: [queues.sends, own].map(|it| it.map_or(0, |ledger| ledger.header().depth)),
+            shared,
+            is_target: closer.object.is_some(),
+        })?;
         let member = Member {
-            sends,
-            receives,
+            queues,
             is_closed: closer.is_closed.clone(),
+            _seat: seat,
             _rings: rings,
         };
-        locked(&self.state).members.insert(key, member);
+        (self.mailbox.post(Note::Joined(key, member)))
+            .map_err(|_| Error::Mismatch("the connector's completion queue has been dropped"))?;
         closer.places.push((self.clone(), key));
+        Ok(())
     }
 
-    /// Detaches the members that have closed, which frees them, and keeps their outcomes.
-    pub fn detach_closed(&self, core: &mut CompletionQueue<'static>) {
-        let closed = core::mem::take(&mut *locked(&self.closed));
+    /// Attaches the members that have joined, and says whether there was any note.
+    #[inline]
+    pub fn read_mail(&self, core: &mut CompletionQueue<'_>) -> bool {
+        self.mailbox.has_mail() && self.read_notes(core)
+    }
+
+    #[cold]
+    fn read_notes(&self, core: &mut CompletionQueue<'_>) -> bool {
+        let mut state = locked(&self.state);
+        let notes = state.notes.take();
+        if let Some(notes) = &notes {
+            self.mailbox.collect(notes, |note| match note {
+                Note::Joined(key, member) => state.attach(core, key, member),
+                Note::Closed(key) => state.closed.push(key),
+            });
+        }
+        state.notes = notes;
+        true
+    }
+
+    /// Tells the core how much of its ring it may read at once.
+    pub fn plan(&self, core: &mut Core) {
+        core.set_reserved(self.seats.to_plan_for());
+    }
+
+    /// Waits until each target that the device has destroyed has said that it is closed.
+    pub fn await_closers(&self) {
+        drop(locked(&self.closers));
+    }
+
+    pub fn destroy_departed(&self) {
+        locked(&self.departed.1).try_iter().for_each(drop);
+    }
+
+    /// Detaches the members that have closed, and keeps their outcomes. It makes no system call.
+    pub fn detach_closed(&self, core: &mut Core) {
+        self.read_mail(core);
+        let closed = core::mem::take(&mut locked(&self.state).closed);
         self.detach(core, &closed);
         for &key in &closed {
             self.count_of(key).fetch_sub(1, SeqCst);
@@ -228,11 +326,12 @@ impl Roster {
     }
 
     /// Goes through the ring at most twice, however many members leave.
-    fn detach(&self, core: &mut CompletionQueue<'static>, keys: &[u32]) {
+    fn detach(&self, core: &mut Core, keys: &[u32]) {
         let describe = |&key: &u32| {
             let state = locked(&self.state);
             let member = state.members.get(&key)?;
-            Some((key, (member.sends, member.receives.clone())))
+            let Queues { sends, receives } = &member.queues;
+            Some((key, (sends.is_some(), receives.clone())))
         };
         let leaving: HashMap<_, _> = keys.iter().filter_map(describe).collect();
         let is_shared = |receives: &Receives| matches!(receives, Receives::Shared(_));
@@ -263,26 +362,20 @@ impl Roster {
             let Some(member) = locked(&self.state).members.remove(key) else {
                 continue;
             };
-            if member.sends {
+            if member.queues.sends.is_some() {
                 core.detach_sender(*key, &mut keep);
             }
-            match member.receives {
+            match &member.queues.receives {
                 Receives::Elsewhere => {}
                 Receives::Own(queue) => {
                     core.detach_receiver(*key, &mut keep);
-                    locked(&self.state).lingering.push(queue);
+                    locked(&self.state).lingering.push(queue.clone());
                 }
-                Receives::Shared(parts) => core.unlist_shared(*key, Some(self.leave(&parts))),
+                Receives::Shared(_) => core.receivers.remove(*key),
             }
+            // The roster has the receiver too.
+            let _never_refused = self.departed.0.send(member);
         }
-    }
-
-    /// Counts one user fewer of a shared receive queue, and says whether it was the last.
-    fn leave(&self, queue: &Arc<SrqParts>) -> bool {
-        let (sharers, id) = (&mut locked(&self.state).sharers, Arc::as_ptr(queue).addr());
-        let left = sharers.remove(&id).unwrap_or(1) - 1;
-        sharers.extend((left != 0).then_some((id, left)));
-        left == 0
     }
 
     /// The oldest outcome that has been kept.
@@ -292,12 +385,14 @@ impl Roster {
 
     /// Lets go of every member, as the completion queue drops. A shared receive queue may live on:
     /// it gets its entries back, and may join another.
-    pub fn disband(&self, core: &mut CompletionQueue<'static>) {
-        let is_sharer = |member: &Member| matches!(member.receives, Receives::Shared(_));
+    pub fn disband(&self, core: &mut Core) {
+        self.read_mail(core);
+        let is_sharer = |member: &Member| matches!(member.queues.receives, Receives::Shared(_));
         let sharers: Vec<u32> = (locked(&self.state).members.iter())
             .filter_map(|(&key, member)| is_sharer(member).then_some(key))
             .collect();
         self.detach(core, &sharers);
+        self.destroy_departed();
         let _freed_after_unlocking = core::mem::take(&mut *locked(&self.state));
     }
 }
@@ -330,11 +425,11 @@ impl Drop for Closer {
         self.is_closed.store(true, SeqCst);
         for (roster, key) in &self.places {
             // Whoever gets the key next finds this member listed as closed.
-            let mut closed = locked(&roster.closed);
+            let _until_noted = locked(&roster.closers);
             self.object = None;
             roster.count_of(*key).fetch_add(1, SeqCst);
             roster.counts.all.fetch_add(1, SeqCst);
-            closed.push(*key);
+            let _unless_the_queue_has_gone = roster.mailbox.post(Note::Closed(*key));
         }
         self.device.0.regions.wait_for_copies();
     }
@@ -352,12 +447,23 @@ mod tests {
 
     #[test]
     fn an_open_qp_needs_no_look_up_beside_a_closed_one() {
+        let seats = Seats::new(1, 1, Default::default());
+        let roster = Roster::new(seats.clone(), (Lines::new(0), 0));
         // SAFETY: every field is made of plain integers.
-        let (roster, entry): (_, &Cqe) = (Roster::default(), &unsafe { core::mem::zeroed() });
+        let entry: &Cqe = &unsafe { core::mem::zeroed() };
         let own = entry.tail.qp_number();
+        let needs = Needs {
+            key: own,
+            depths: [0, 0],
+            shared: None,
+            is_target: false,
+        };
         let member = Member {
-            sends: true,
-            receives: Receives::Elsewhere,
+            queues: Queues {
+                sends: None,
+                receives: Receives::Elsewhere,
+            },
+            _seat: seats.take(needs).unwrap(),
             is_closed: Arc::new(true.into()),
             _rings: Arc::new(()),
         };

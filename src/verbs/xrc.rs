@@ -8,12 +8,13 @@ use std::sync::{Arc, OnceLock};
 
 use super::adopt::refuse_signatures;
 use super::connect::Masks;
+use super::connector::CqHandle;
 use super::domain::parent_domain_of;
 use super::error::{OTHER_DEVICE, ensure_match, status};
 use super::handle::{Handle, extended};
 use super::mapping::Mapping;
 use super::receive::NO_MORE_SRQS;
-use super::roster::{Closer, Receives};
+use super::roster::{Closer, Queues, Receives};
 use super::{
     Address, CompletionQueue, Device, Error, Path, QueuePair, SharedOptions, SharedReceiveQueue,
     sys,
@@ -170,7 +171,7 @@ impl XrcDomain {
         cq: &mut CompletionQueue,
         options: &SharedOptions,
     ) -> Result<(SharedReceiveQueue, u32), Error> {
-        cq.free_closed();
+        cq.site().free_closed()?;
         refuse_signatures("MLX5_SRQ_SIGNATURE")?;
         let device = &self.0.device;
         ensure_match(Arc::ptr_eq(&device.0, &cq.parts.device.0), OTHER_DEVICE)?;
@@ -203,13 +204,15 @@ impl XrcDomain {
             let queue = SharedReceiveQueue::new(device, lent, options.depth, false, needs)?;
             (handle, queue, index)
         };
-        cq.prepare()?;
-        cq.attach_shared(key_of_user_index(index), &queue)?;
+        cq.site().free_closed()?;
         let (closer, source) = (queue.xrc.insert(Closer::new(device)), queue.parts.clone());
         closer.object = Some(Box::new(handle));
-        let queues = (false, Receives::Shared(source.clone()));
-        cq.roster
-            .add(closer, key_of_user_index(index), queues, source);
+        let queues = Queues {
+            sends: None,
+            receives: Receives::Shared(source.clone()),
+        };
+        (cq.roster).join(closer, key_of_user_index(index), queues, source)?;
+        cq.site().admit();
         Ok((queue, number))
     }
 

@@ -3,6 +3,7 @@
 mod atomic;
 mod hand_off;
 mod lock;
+mod mailbox;
 
 // The ledger reaches these by their paths in the library.
 mod error {

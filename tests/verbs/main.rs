@@ -5,11 +5,14 @@ mod async_events;
 mod atomics;
 mod closing;
 mod compression;
+mod connectors;
 #[cfg(feature = "ethernet")]
 mod ethernet;
 mod events;
+mod handshake;
 mod huge_pages;
 mod paths;
+mod recovery;
 mod refusals;
 mod registers;
 #[cfg(all(feature = "dc", feature = "xrc"))]

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::process::Command;
 
-use ringbell::verbs::{Device, DeviceOptions, Path, SharedOptions};
+use ringbell::verbs::{Datapath, Device, DeviceOptions, Path, SharedOptions};
 use ringbell::{Access, RC, UC, UD};
 use ringbell_sim::Profile;
 
@@ -28,7 +28,7 @@ fn in_own_process(variable: &str, value: impl AsRef<std::ffi::OsStr>) -> bool {
 fn a_library_that_does_not_load_names_the_packages() {
     let directory = concat!(env!("CARGO_TARGET_TMPDIR"), "/broken-library");
     std::fs::create_dir_all(directory).unwrap();
-    std::fs::write(format!("{directory}/libmlx5.so.1"), "").unwrap();
+    std::fs::write(format!("{directory}/libibverbs.so.1"), "").unwrap();
     if in_own_process("LD_LIBRARY_PATH", directory) {
         assert_says(Device::open(), "ibverbs-providers");
     }
@@ -38,10 +38,14 @@ fn a_library_that_does_not_load_names_the_packages() {
 fn the_default_device_is_the_first_mlx5() {
     if in_own_process("RUST_BACKTRACE", "0") {
         let foreign = ringbell_sim::verbs::Device::attach_foreign().unwrap();
-        assert_says(Device::open(), "is not an mlx5 device");
+        assert_eq!(Device::open().unwrap().datapath(), Datapath::Verbs);
         let nic = ringbell_sim::verbs::Device::attach(Profile::ROCE).unwrap();
         assert_eq!(Device::open().unwrap().name(), nic.name());
-        assert_says(Device::open_with(&named(foreign.name())), "use libibverbs");
+        let direct = DeviceOptions {
+            datapath: Some(Datapath::Direct),
+            ..named(foreign.name())
+        };
+        assert_says(Device::open_with(&direct), "is not an mlx5 device");
         assert_says(Device::open_with(&named("mlx5_99")), nic.name());
         drop((foreign, nic));
         assert_says(Device::open(), "ringbell sim --");

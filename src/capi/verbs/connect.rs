@@ -4,6 +4,7 @@ use core::borrow::Borrow;
 use core::ffi::c_void;
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
+use core::time::Duration;
 use std::net::TcpStream;
 
 use super::qp::ringbell_qp;
@@ -19,12 +20,15 @@ use crate::mlx5::cqe::Origin;
 use crate::queue::doorbell::Doorbell;
 use crate::queue::send::destination::Destination;
 use crate::queue::transport::{RC, Transport, UC, UD};
-use crate::verbs::{Address, DoorbellKind, Error, Path, QpState, QueuePair, sys};
+use crate::verbs::{
+    Address, DoorbellKind, Error, Handshake, Path, Progress, QpState, QueuePair, ReceiveQueue, sys,
+};
 
 /// What a QP of any type can do.
 pub(super) trait AnyQp {
     fn address(&self) -> Address;
     fn refresh(&mut self) -> Result<bool, Error>;
+    fn reset(&mut self, receives: Option<&mut ReceiveQueue>) -> Result<bool, Error>;
     fn state(&self) -> Result<QpState, Error>;
     fn doorbell_kind(&self) -> DoorbellKind;
     fn as_raw(&self) -> *mut sys::ibv_qp;
@@ -33,7 +37,22 @@ pub(super) trait AnyQp {
 pub(super) trait ConnectedQp: AnyQp {
     fn connect(&mut self, peer: &Address, path: &Path) -> Result<(), Error>;
     fn connect_over(&mut self, stream: &mut TcpStream, path: &Path) -> Result<(), Error>;
+    fn connect_within(
+        &mut self,
+        stream: &mut TcpStream,
+        path: &Path,
+        timeout: Duration,
+    ) -> Result<(), Error>;
+    fn step(
+        &mut self,
+        handshake: &mut Handshake,
+        stream: &mut TcpStream,
+    ) -> Result<Progress, Error>;
 }
+
+const TO_A_TARGET: Error = Error::Mismatch(
+    "an XRC QP connects to a target: use ringbell_xrc_accept and ringbell_qp_connect",
+);
 
 pub(super) trait DatagramQp: AnyQp {
     fn destination(&self, peer: &Address, path: &Path) -> Result<Destination, Error>;
@@ -56,9 +75,15 @@ impl<D: Borrow<Doorbell>> ConnectedQp for QueuePair<XRC, D> {
     }
 
     fn connect_over(&mut self, _: &mut TcpStream, _: &Path) -> Result<(), Error> {
-        Err(Error::Mismatch(
-            "an XRC QP connects to a target: use ringbell_xrc_accept and ringbell_qp_connect",
-        ))
+        Err(TO_A_TARGET)
+    }
+
+    fn connect_within(&mut self, _: &mut TcpStream, _: &Path, _: Duration) -> Result<(), Error> {
+        Err(TO_A_TARGET)
+    }
+
+    fn step(&mut self, _: &mut Handshake, _: &mut TcpStream) -> Result<Progress, Error> {
+        Err(TO_A_TARGET)
     }
 }
 
@@ -69,6 +94,10 @@ impl<T: Transport, D: Borrow<Doorbell>> AnyQp for QueuePair<T, D> {
 
     fn refresh(&mut self) -> Result<bool, Error> {
         self.refresh()
+    }
+
+    fn reset(&mut self, receives: Option<&mut ReceiveQueue>) -> Result<bool, Error> {
+        self.reset(receives)
     }
 
     fn state(&self) -> Result<QpState, Error> {
@@ -93,6 +122,23 @@ macro_rules! connected {
 
             fn connect_over(&mut self, stream: &mut TcpStream, path: &Path) -> Result<(), Error> {
                 self.connect_over_with(stream, path)
+            }
+
+            fn connect_within(
+                &mut self,
+                stream: &mut TcpStream,
+                path: &Path,
+                timeout: Duration,
+            ) -> Result<(), Error> {
+                self.connect_within(stream, path, timeout)
+            }
+
+            fn step(
+                &mut self,
+                handshake: &mut Handshake,
+                stream: &mut TcpStream,
+            ) -> Result<Progress, Error> {
+                handshake.step(self, stream)
             }
         }
     )*};
@@ -307,6 +353,29 @@ pub extern "C" fn ringbell_qp_refresh(
     set_up(|| {
         let (qp, ready) = (non_null(qp)?, non_null(ready)?);
         ready.write(qp.any().refresh()?);
+        Ok(())
+    })
+}
+
+/// Ends a QP's connection, failed or not, and sets `*done` once the QP is as it was when created.
+///
+/// The first call fails the QP, which flushes its requests. It is reset only once a poll has given
+/// each its outcome, so call this in a loop with the poll, and post nothing meanwhile. Then post
+/// receives, and connect: the QP has a new address, and the peer must start afresh too. It counts as a
+/// use of the QP's own receive queue.
+#[unsafe(no_mangle)]
+pub extern "C" fn ringbell_qp_reset(
+    qp: Option<&mut ringbell_qp>,
+    done: Option<&mut MaybeUninit<bool>>,
+) -> ringbell_result {
+    set_up(|| {
+        let (qp, done) = (non_null(qp)?, non_null(done)?);
+        // SAFETY: both queues live as long as the QP's handle, and this call is a use of them.
+        let receives = unsafe {
+            qp.sq.as_mut().sender.cancel_reservation();
+            qp.rq.map(|(_, mut queue)| queue.as_mut())
+        };
+        done.write(qp.any().reset(receives)?);
         Ok(())
     })
 }

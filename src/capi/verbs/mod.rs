@@ -16,6 +16,8 @@ pub(super) mod qp;
 
 mod connect;
 
+mod connector;
+
 mod status;
 
 mod stream;

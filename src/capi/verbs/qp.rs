@@ -18,10 +18,11 @@ use crate::ext::xrc::XRC;
 use crate::queue::doorbell::Doorbell;
 use crate::queue::transport::{RC, UC, UD};
 use crate::verbs::adopt::only_sends;
+use crate::verbs::connector::Site;
 use crate::verbs::cores::HasCore;
 use crate::verbs::{
-    Adoption, CompletionQueue, Device, QueuePair, QueuePairBuilder, ReceiveQueue,
-    SharedReceiveQueue, ThreadDomain, sys,
+    Adoption, CompletionQueue, CqHandle, Device, QueuePair, QueuePairBuilder, ReceiveQueue,
+    SharedReceiveQueue, SrqHandle, ThreadDomain, sys,
 };
 
 /// A flag of a new QP: it takes no doorbell register of its own, and does without BlueFlame.
@@ -41,8 +42,8 @@ pub struct ringbell_thread_domain(ThreadDomain);
 
 /// A QP, with its send queue and perhaps a receive queue. Its calls count as uses of the first.
 pub struct ringbell_qp {
-    sq: NonNull<ringbell_sq>,
-    rq: Option<(NonNull<ringbell_rq>, NonNull<ReceiveQueue>)>,
+    pub(super) sq: NonNull<ringbell_sq>,
+    pub(super) rq: Option<(NonNull<ringbell_rq>, NonNull<ReceiveQueue>)>,
     pub(super) kind: Kind,
 }
 
@@ -172,7 +173,14 @@ impl Queues<'_> {
     }
 }
 
-fn exclusive(both: bool, text: &str) -> Result<(), Refusal> {
+/// Where a new QP completes, and takes its receives from.
+pub(super) struct Sites<'q> {
+    pub cq: Site<'q>,
+    pub receive_cq: Option<Site<'q>>,
+    pub shared: Option<SrqHandle>,
+}
+
+pub(super) fn exclusive(both: bool, text: &str) -> Result<(), Refusal> {
     if both {
         return Err(Refusal::new(RINGBELL_BAD_ARGUMENT, &text));
     }
@@ -224,7 +232,7 @@ pub unsafe extern "C" fn ringbell_thread_domain_destroy(domain: *mut ringbell_th
 fn build<'q, T: Erase, D: Borrow<Doorbell> + 'static>(
     mut builder: QueuePairBuilder<'q, T, D>,
     options: &ringbell_qp_options,
-    queues: Queues<'q>,
+    queues: &'q mut Sites<'_>,
 ) -> Result<*mut ringbell_qp, Refusal> {
     type Setter<'q, T, D> = fn(QueuePairBuilder<'q, T, D>, u32) -> QueuePairBuilder<'q, T, D>;
     let settings: [(u32, Setter<'q, T, D>); 7] = [
@@ -244,13 +252,14 @@ fn build<'q, T: Erase, D: Borrow<Doorbell> + 'static>(
     if options.flags & SCATTER_FLAGS != 0 {
         builder = builder.scatter_to_cqe(options.flags & RINGBELL_QP_SCATTER_TO_CQE != 0);
     }
-    if let Some(cq) = queues.receive_cq {
+    if let Some(cq) = &mut queues.receive_cq {
         builder = builder.receive_cq(cq);
     }
-    Ok(ringbell_qp::owning(match queues.shared {
-        Some(shared) => (builder.create_on(shared, queues.cq)?, None),
-        None if only_sends::<T>() => (builder.create_sender(queues.cq)?, None),
-        None => (builder.create(queues.cq)).map(|(qp, receives)| (qp, Some(receives)))?,
+    let cq = &mut queues.cq;
+    Ok(ringbell_qp::owning(match &queues.shared {
+        Some(shared) => (builder.create_on(shared, cq)?, None),
+        None if only_sends::<T>() => (builder.create_sender(cq)?, None),
+        None => (builder.create(cq)).map(|(qp, receives)| (qp, Some(receives)))?,
     }))
 }
 
@@ -260,7 +269,7 @@ fn create<'q, T: Erase>(
     builder: QueuePairBuilder<'q, T>,
     options: &ringbell_qp_options,
     domain: Option<&'q ringbell_thread_domain>,
-    queues: Queues<'q>,
+    queues: &'q mut Sites<'_>,
 ) -> Result<*mut ringbell_qp, Refusal> {
     let blueflame = options.flags & RINGBELL_QP_NO_BLUEFLAME == 0;
     exclusive(
@@ -289,48 +298,64 @@ pub unsafe extern "C" fn ringbell_qp_create(
     set_up(|| {
         let (device, qp) = (&non_null(device)?.0, non_null(qp)?);
         // SAFETY: `options` is null or as long as its `size` says, and each handle is null or live.
-        let (options, domain, queues) = unsafe {
+        unsafe {
             let options = read_options(options)?;
             let queues = Queues::new(cq, options.receive_cq, options.srq)?;
-            (options, options.thread_domain.as_ref(), queues)
-        };
-        let _ = known_flags(options.flags, RINGBELL_QP_NO_BLUEFLAME | SCATTER_FLAGS)?;
-        exclusive(
-            options.flags & SCATTER_FLAGS == SCATTER_FLAGS,
-            "scatter-to-CQE cannot be both on and off",
-        )?;
-        exclusive(
-            !options.path.is_null() && options.transport != RINGBELL_DC,
-            "only a DC QP is created with a path: give it to ringbell_qp_connect or _destination",
-        )?;
-        // SAFETY: `path` is null or as long as its `size` says.
-        let (key, path) = (chosen(options.queue_key), unsafe {
-            read_path(options.path)
-        }?);
-        qp.write(match (options.transport, key) {
-            (0 | RINGBELL_RC, None) => create(device.queue_pair::<RC>(), &options, domain, queues),
-            (RINGBELL_UC, None) => create(device.queue_pair::<UC>(), &options, domain, queues),
-            (RINGBELL_UD, None) => create(device.queue_pair::<UD>(), &options, domain, queues),
-            (RINGBELL_XRC, None) => create(device.queue_pair::<XRC>(), &options, domain, queues),
-            (RINGBELL_DC, None) => create(
-                device.queue_pair::<DC>().path(&path),
-                &options,
-                domain,
-                queues,
-            ),
-            (RINGBELL_ETHERNET, None) => {
-                create(device.queue_pair::<Ethernet>(), &options, domain, queues)
-            }
-            (RINGBELL_UD, Some(key)) => {
-                create(device.queue_pair().queue_key(key), &options, domain, queues)
-            }
-            _ => Err(Refusal::new(
-                RINGBELL_BAD_ARGUMENT,
-                &"the transport is unknown, or is not UD and has a queue_key",
-            )),
-        }?);
+            let mut sites = Sites {
+                cq: queues.cq.site(),
+                receive_cq: queues.receive_cq.map(CqHandle::site),
+                shared: queues.shared.map(SharedReceiveQueue::handle),
+            };
+            qp.write(create_any(device, options, &mut sites)?);
+        }
         Ok(())
     })
+}
+
+/// # Safety
+/// The `thread_domain` and the `path` of `options` are each null or live.
+pub(super) unsafe fn create_any(
+    device: &Device,
+    options: ringbell_qp_options,
+    queues: &mut Sites<'_>,
+) -> Result<*mut ringbell_qp, Refusal> {
+    // SAFETY: the handle is null or live.
+    let domain = unsafe { options.thread_domain.as_ref() };
+    let _ = known_flags(options.flags, RINGBELL_QP_NO_BLUEFLAME | SCATTER_FLAGS)?;
+    exclusive(
+        options.flags & SCATTER_FLAGS == SCATTER_FLAGS,
+        "scatter-to-CQE cannot be both on and off",
+    )?;
+    exclusive(
+        !options.path.is_null() && options.transport != RINGBELL_DC,
+        "only a DC QP is created with a path: give it to ringbell_qp_connect or _destination",
+    )?;
+    // SAFETY: `path` is null or as long as its `size` says.
+    let (key, path) = (chosen(options.queue_key), unsafe {
+        read_path(options.path)
+    }?);
+    match (options.transport, key) {
+        (0 | RINGBELL_RC, None) => create(device.queue_pair::<RC>(), &options, domain, queues),
+        (RINGBELL_UC, None) => create(device.queue_pair::<UC>(), &options, domain, queues),
+        (RINGBELL_UD, None) => create(device.queue_pair::<UD>(), &options, domain, queues),
+        (RINGBELL_XRC, None) => create(device.queue_pair::<XRC>(), &options, domain, queues),
+        (RINGBELL_DC, None) => create(
+            device.queue_pair::<DC>().path(&path),
+            &options,
+            domain,
+            queues,
+        ),
+        (RINGBELL_ETHERNET, None) => {
+            create(device.queue_pair::<Ethernet>(), &options, domain, queues)
+        }
+        (RINGBELL_UD, Some(key)) => {
+            create(device.queue_pair().queue_key(key), &options, domain, queues)
+        }
+        _ => Err(Refusal::new(
+            RINGBELL_BAD_ARGUMENT,
+            &"the transport is unknown, or is not UD and has a queue_key",
+        )),
+    }
 }
 
 /// # Safety

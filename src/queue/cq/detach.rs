@@ -72,7 +72,7 @@ impl<'a> CompletionQueue<'a> {
         match self.receivers.find(qp_number) {
             Some(ledger) if ledger.is_shared() => {
                 self.extract(qp_number, Side::Receive, &mut report);
-                self.unlist_shared(qp_number, None);
+                self.unlist_shared(qp_number);
                 Ok(())
             }
             _ => Err(AttachError::NotAttached),
@@ -99,13 +99,12 @@ impl<'a> CompletionQueue<'a> {
     }
 
     /// Undoes [`list_shared`](Self::list_shared), once the key's entries have been extracted.
-    /// `is_last` says, if the caller knows, that nothing else here uses the queue.
-    pub(crate) fn unlist_shared(&mut self, key: u32, is_last: Option<bool>) {
+    pub(crate) fn unlist_shared(&mut self, key: u32) {
         let Some(ledger) = self.receivers.find_key(key) else {
             return;
         };
         self.receivers.remove(key);
-        if is_last.unwrap_or_else(|| !self.receivers.contains(ledger)) {
+        if !self.receivers.contains(ledger) {
             self.unreserve(ledger);
             ledger.header().pollers.fetch_sub(1, Release);
         }

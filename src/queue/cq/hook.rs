@@ -5,11 +5,17 @@ use core::ptr::NonNull;
 use crate::mlx5::cqe::Cqe;
 use crate::mlx5::wqe::Data;
 use crate::queue::cq::outcome::Outcome;
+use crate::queue::cq::queue::CompletionQueue;
 use crate::queue::ledger::Ledger;
 use crate::region::table::RegionTable;
 
 /// Its calls are made on the polling thread. The last two need [`Hook::shares_ring`].
 pub(crate) trait Owner {
+    /// Comes before the slow path. If it answers, that is whether the poll should look again or end.
+    fn catch_up(&self, _queue: &mut CompletionQueue<'_>) -> Option<bool> {
+        None
+    }
+
     /// Whether the entry is of a QP that has closed, so that its buffers may be in other use.
     fn has_closed(&self, _entry: &Cqe) -> bool {
         false

@@ -155,18 +155,16 @@ impl<'a> CompletionQueue<'a> {
         queue: &SharedReceiveQueue<'a>,
     ) -> Result<(), AttachError> {
         check_qp_number(qp_number)?;
-        self.list_shared(qp_number, queue, !self.receivers.contains(queue.ledger))
+        self.list_shared(qp_number, queue)
     }
 
-    /// `is_first` says that nothing here uses `queue` yet. A caller that counts saves a search.
     pub(crate) fn list_shared(
         &mut self,
         key: u32,
         queue: &SharedReceiveQueue<'a>,
-        is_first: bool,
     ) -> Result<(), AttachError> {
         self.receivers.check_room(key)?;
-        if is_first {
+        if !self.receivers.contains(queue.ledger) {
             let header = queue.ledger.header();
             let several_cqs = header.kind == Kind::Shared { several_cqs: true };
             self.reserve(header.depth)?;
@@ -203,7 +201,7 @@ impl<'a> CompletionQueue<'a> {
         }
     }
 
-    fn set_reserved(&mut self, reserved: u32) {
+    pub(crate) fn set_reserved(&mut self, reserved: u32) {
         self.reserved = reserved;
         // A queue gets its space back before the NIC hears that the entry was read, and may fill it
         // at once. So only entries that no queue has reserved may be read and not yet handed back.

@@ -90,7 +90,8 @@ impl CompletionQueue<'_> {
     #[cold]
     #[inline(never)]
     pub(crate) fn take_unusual(&mut self, outcome: &mut Option<Outcome>) -> bool {
-        self.expect_small() || self.take_any(outcome)
+        let caught_up = { self.reader.hook }.owner().catch_up(self);
+        caught_up.unwrap_or_else(|| self.expect_small() || self.take_any(outcome))
     }
 
     #[inline(never)]
