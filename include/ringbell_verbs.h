@@ -7,7 +7,7 @@
  * signatures and behaviour of verbs. Any other object goes on through libibverbs.
  *
  * To swap a whole source file, define RINGBELL_REPLACE_VERBS before including this. Its calls that
- * create, modify, resize and destroy then mean the ones here, and so do those of librdmacm.
+ * create, register, modify, resize and destroy then mean the ones here, and so do those of librdmacm.
  *
  * - Locking. Calls are as thread-safe as verbs, unless the object is attached with
  *   RINGBELL_IBV_SINGLE_THREADED. Nothing else may use an object while it is attached or detached.
@@ -66,11 +66,24 @@ RINGBELL_API bool ringbell_ibv_is_attached(struct ibv_qp *qp);
 
 // Tells of a region that may be GPU memory, or whose `iova` is not its address. libmlx5 crashes when
 // a small payload for such a region comes inside a CQE. With this, QPs that are created later get
-// none there. For earlier ones it goes through the CUDA driver, or the request fails.
+// none there. For earlier ones it goes through a mapping or the CUDA driver, or the request fails.
 RINGBELL_API ringbell_result ringbell_ibv_attach_mr(struct ibv_mr *mr, uint64_t iova, unsigned flags);
 
 // Call it before ibv_dereg_mr, which gives the key to the next region. ringbell_ibv_dereg_mr does both.
 RINGBELL_API ringbell_result ringbell_ibv_detach_mr(struct ibv_mr *mr);
+
+// These register memory, and attach the region.
+RINGBELL_API struct ibv_mr *ringbell_ibv_reg_mr_iova(struct ibv_pd *pd, void *addr, size_t length,
+                                                     uint64_t iova, unsigned access);
+RINGBELL_API struct ibv_mr *ringbell_ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length,
+                                                       uint64_t iova, int fd, int access);
+RINGBELL_API int ringbell_ibv_rereg_mr(struct ibv_mr *mr, int flags, struct ibv_pd *pd, void *addr,
+                                       size_t length, int access);
+
+static inline struct ibv_mr *ringbell_ibv_reg_mr(struct ibv_pd *pd, void *addr, size_t length, unsigned access)
+{
+    return ringbell_ibv_reg_mr_iova(pd, addr, length, (uintptr_t)addr, access);
+}
 
 // These create a CQ that is attached by its first QP or its first poll, whatever other threads are
 // doing with it. It stays with libmlx5 if that drives all the QPs that it has by its first poll.
@@ -270,6 +283,13 @@ static inline int ringbell_rdma_get_request(struct rdma_cm_id *listener, struct 
 #define ibv_destroy_qp ringbell_ibv_destroy_qp
 #define ibv_destroy_cq ringbell_ibv_destroy_cq
 #define ibv_destroy_srq ringbell_ibv_destroy_srq
+#undef ibv_reg_mr
+#undef ibv_reg_mr_iova
+#define ibv_reg_mr ringbell_ibv_reg_mr
+#define ibv_reg_mr_iova ringbell_ibv_reg_mr_iova
+#define ibv_reg_mr_iova2 ringbell_ibv_reg_mr_iova
+#define ibv_reg_dmabuf_mr ringbell_ibv_reg_dmabuf_mr
+#define ibv_rereg_mr ringbell_ibv_rereg_mr
 #define ibv_dereg_mr ringbell_ibv_dereg_mr
 #endif
 

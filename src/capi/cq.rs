@@ -153,10 +153,6 @@ pub unsafe extern "C" fn ringbell_cq_attach(
             // polls.
             queue: unsafe { CompletionQueue::attach(&ring, &table.0, lines) }?,
         });
-        #[cfg(feature = "capi-all")]
-        {
-            queue.reader.hook = crate::verbs::scatter::DELIVERS;
-        }
         cq.write(handle.write(ringbell_cq {
             core: queue.into(),
             #[cfg(feature = "capi-all")]

@@ -1,15 +1,15 @@
 //! GPU memory as the driver knows it: allocating, examining and exporting it.
 
 use core::ffi::{c_uint, c_void};
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use cudarc::driver::sys::CUpointer_attribute::*;
-use cudarc::driver::sys::{CUcontext, CUmemRangeHandleType, CUmemorytype, CUresult};
+use cudarc::driver::sys::{CUcontext, CUmemorytype, CUresult};
 
 use super::context::Context;
 use super::driver::{self, call};
 use super::{Error, Gpu};
-use crate::verbs::page_size;
+use crate::verbs::cpu_access::driver::GpuMemory;
 
 /// The NIC maps GPU memory in pages of this size, so less of an allocation is no cheaper.
 const GPU_PAGE: usize = 64 << 10;
@@ -53,8 +53,6 @@ pub(super) struct Residence {
     pub gpu: Gpu,
     pub context: Context,
     pub rdma_capable: bool,
-    /// The start and size of the allocation that holds the range.
-    allocation: (u64, usize),
 }
 
 impl Residence {
@@ -108,7 +106,6 @@ impl Residence {
             gpu,
             context,
             rdma_capable: capable != 0,
-            allocation: (start, size),
         })
     }
 
@@ -143,58 +140,7 @@ impl Residence {
     /// Exports the host pages that hold a range, and gives the range's offset in them. The GPU
     /// supports dma-buf.
     pub fn export(&self, pointer: u64, len: usize) -> Result<(OwnedFd, u64), Error> {
-        match self.export_exactly(pointer, len) {
-            // Small allocations share pages. The driver may refuse a page whose start has been
-            // freed, but not when it comes with the whole of a live allocation.
-            Err(error) if error.is(CUresult::CUDA_ERROR_INVALID_VALUE) => {
-                let (start, size) = self.allocation;
-                let (fd, offset) = self.export_exactly(start, size)?;
-                Ok((fd, offset + (pointer - start)))
-            }
-            exported => exported,
-        }
-    }
-
-    fn export_exactly(&self, pointer: u64, len: usize) -> Result<(OwnedFd, u64), Error> {
-        let (offset, size) = place_in_pages(pointer, len, page_size());
-        let kind = CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
-        // SAFETY: the driver has the function, and on success gives a descriptor that is ours.
-        self.context.enter(|| unsafe {
-            let mut fd = -1;
-            let to = (&raw mut fd).cast();
-            call!(cuMemGetHandleForAddressRange(
-                to,
-                pointer - offset,
-                size,
-                kind,
-                0
-            ))?;
-            Ok((OwnedFd::from_raw_fd(fd), offset))
-        })
-    }
-}
-
-/// A range's offset in the pages that hold it, and their size together.
-fn place_in_pages(pointer: u64, len: usize, page: u64) -> (u64, usize) {
-    let offset = pointer % page;
-    (
-        offset,
-        (offset + len as u64).next_multiple_of(page) as usize,
-    )
-}
-
-#[cfg(test)]
-mod tests {
-    use super::place_in_pages;
-
-    #[test]
-    fn an_export_is_rounded_outward_to_the_hosts_own_page_size() {
-        assert_eq!(place_in_pages(0x7_1200, 0x100, 0x1000), (0x200, 0x1000));
-        assert_eq!(
-            place_in_pages(0x7_1200, 0x100, 0x1_0000),
-            (0x1200, 0x1_0000)
-        );
-        assert_eq!(place_in_pages(0x7_ffff, 2, 0x1_0000), (0xffff, 0x2_0000));
-        assert_eq!(place_in_pages(0x7_0000, 0x1_0000, 0x1_0000), (0, 0x1_0000));
+        let exported = GpuMemory::enter(pointer).and_then(|memory| memory.export(pointer, len));
+        exported.map_err(|failure| Error::of_driver(failure, pointer))
     }
 }

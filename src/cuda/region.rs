@@ -139,7 +139,7 @@ impl<O> Region<O> {
         let cpu = self.parts().registered.cpu_access();
         // SAFETY: the range is within the region.
         let copied = unsafe { cpu.copy(offset, host, Stream::Default) };
-        copied.map_err(|failure| Error::of_copy(failure, self.pointer()))
+        copied.map_err(|failure| Error::of_driver(failure, self.pointer()))
     }
 
     /// Copies `bytes` into the region at `offset`, and returns once they are there. A few go through a

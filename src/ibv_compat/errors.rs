@@ -12,7 +12,7 @@ pub fn errno_of(error: &Error) -> i32 {
             error.raw_os_error().unwrap_or(libc::EIO)
         }
         Error::MemoryLock { .. } => libc::ENOMEM,
-        Error::LibraryMissing(_) | Error::NotMlx5(_) => libc::EOPNOTSUPP,
+        Error::LibraryMissing(_) | Error::NotMlx5(_) | Error::NoDmaBuf => libc::EOPNOTSUPP,
         _ => libc::EINVAL,
     }
 }

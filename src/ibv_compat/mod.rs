@@ -17,6 +17,7 @@ pub mod environment;
 pub mod errors;
 mod libmlx5_layout;
 mod lock;
+mod mappings;
 pub mod objects;
 mod spinning;
 mod stock;

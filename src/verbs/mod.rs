@@ -114,7 +114,6 @@ pub use events::Event;
 #[cfg(feature = "ethernet")]
 pub use frames::{FrameOptions, FrameQueue};
 pub use handshake::{Handshake, Progress};
-#[cfg(feature = "cuda")]
 pub(crate) use mapping::page_size;
 pub use path::Path;
 pub use port::{LinkLayer, Port, RoceVersion};

@@ -74,19 +74,3 @@ pub(super) fn deliver(table: &RegionTable<'_>, buffer: Data, payload: &[u8]) -> 
         bytes.copy(offset as usize, Host::From(payload)).is_ok()
     })
 }
-
-/// For a completion queue that C has attached, perhaps with a device's table. Its QPs leave only on
-/// the polling thread.
-#[cfg(feature = "capi-all")]
-pub(crate) const DELIVERS: crate::queue::cq::hook::Hook = {
-    use crate::mlx5::cqe::Cqe;
-    use crate::queue::cq::hook::{Hook, Owner};
-    struct Delivers;
-    impl Owner for Delivers {
-        fn copy(&self, buffer: Data, bytes: &[u8], _: &Cqe, table: &RegionTable<'_>) -> bool {
-            deliver(table, buffer, bytes)
-        }
-    }
-    // SAFETY: any thread may use it, for ever.
-    unsafe { Hook::new(&Delivers, false) }
-};

@@ -48,28 +48,43 @@ static ringbell_gpu_region_info place_of(const ringbell_region *region)
     return info;
 }
 
-/* Receives `text` at the start of `region`, on a new QP that is connected to itself. */
-static ringbell_completion receive(const ringbell_region *region, const char *text, uint32_t flags)
+/* A QP that is connected to itself. */
+struct loop {
+    ringbell_cq *cq;
+    ringbell_qp *qp;
+};
+
+static struct loop looped(uint32_t flags)
 {
     ringbell_qp_options options = {.size = sizeof options, .flags = flags};
     ringbell_address address;
+    struct loop loop;
+    OK(ringbell_cq_create(device, 256, 0, &loop.cq));
+    OK(ringbell_qp_create(device, loop.cq, &options, &loop.qp));
+    OK(ringbell_qp_address(loop.qp, &address));
+    OK(ringbell_qp_connect(loop.qp, &address, NULL));
+    return loop;
+}
+
+/* Receives `text` at the start of `region`, and destroys the QP. */
+static ringbell_completion receive_on(struct loop loop, const ringbell_region *region, const char *text)
+{
     ringbell_completion done;
     ringbell_slice buffer;
-    ringbell_cq *cq;
-    ringbell_qp *qp;
-    OK(ringbell_cq_create(device, 256, 0, &cq));
-    OK(ringbell_qp_create(device, cq, &options, &qp));
-    OK(ringbell_qp_address(qp, &address));
-    OK(ringbell_qp_connect(qp, &address, NULL));
     OK(ringbell_region_slice(region, 0, strlen(text), &buffer));
-    OK(ringbell_receive(ringbell_qp_rq(qp), &buffer, 1, 7));
-    OK(ringbell_send_inline(ringbell_qp_sq(qp), text, strlen(text), 0, 0));
-    for (time_t start = time(NULL); ringbell_poll(cq, &done, 1) == 0;)
+    OK(ringbell_receive(ringbell_qp_rq(loop.qp), &buffer, 1, 7));
+    OK(ringbell_send_inline(ringbell_qp_sq(loop.qp), text, strlen(text), 0, 0));
+    for (time_t start = time(NULL); ringbell_poll(loop.cq, &done, 1) == 0;)
         CHECK(time(NULL) - start < 120);
     CHECK(done.id == 7 && done.bytes == strlen(text));
-    ringbell_qp_destroy(qp);
-    OK(ringbell_cq_destroy(cq));
+    ringbell_qp_destroy(loop.qp);
+    OK(ringbell_cq_destroy(loop.cq));
     return done;
+}
+
+static ringbell_completion receive(const ringbell_region *region, const char *text, uint32_t flags)
+{
+    return receive_on(looped(flags), region, text);
 }
 
 static bool holds(const ringbell_region *region, const char *text)
@@ -96,20 +111,24 @@ static void host_memory_works(void)
     CHECK(memcmp(ringbell_region_data(region), "host", 4) == 0);
     REFUSED(ringbell_region_query_gpu(region, &info), RINGBELL_NOT_GPU_MEMORY, "not from");
     REFUSED(ringbell_region_copy_to_gpu(region, 0, "x", 1), RINGBELL_NOT_GPU_MEMORY, "not from");
+    REFUSED(ringbell_region_cpu_route(region, &info.route), RINGBELL_NOT_GPU_MEMORY, "not from");
     ringbell_region_release(region);
 }
 
-static void memory_may_come_after_a_qp(void)
+/* Returns the route by which the CPU reached it. */
+static uint32_t memory_may_come_after_a_qp(void)
 {
+    struct loop early = looped(0);
     ringbell_region *region;
-    ringbell_cq *cq;
-    ringbell_qp *qp;
-    OK(ringbell_cq_create(device, 256, 0, &cq));
-    OK(ringbell_qp_create(device, cq, NULL, &qp));
+    uint32_t route;
     OK(ringbell_region_allocate_gpu(device, 0, 8, WRITABLE, &region));
+    OK(receive_on(early, region, "QP first").result);
+    CHECK(holds(region, "QP first"));
+    OK(ringbell_region_cpu_route(region, &route));
+    CHECK(ringbell_region_cpu_route(region, NULL) == RINGBELL_NULL_POINTER);
+    CHECK(ringbell_region_cpu_route(NULL, &route) == RINGBELL_NULL_POINTER);
     ringbell_region_release(region);
-    ringbell_qp_destroy(qp);
-    OK(ringbell_cq_destroy(cq));
+    return route;
 }
 
 static void allocated_memory_receives(void)
@@ -160,6 +179,8 @@ static void a_dma_buf_receives(uint64_t pointer)
     OK(ringbell_region_flush(region));
     CUDA(cuMemcpyDtoH_v2, AT(bytes), pointer + 9, 7);
     CHECK(memcmp(bytes, "dma-buf", 7) == 0);
+    OK(ringbell_region_copy_to_gpu(region, 0, "DMA", 3));
+    CHECK(holds(region, "DMA-buf"));
     ringbell_region_release(region);
 }
 
@@ -255,7 +276,12 @@ int main(int count, char **arguments)
         allocated_memory_receives();
         the_programs_own_memory_receives();
         bad_arguments_are_named();
+    } else if (!strcmp(machine, "mmap=1 cuMemcpyAsync=1")) {
+        CHECK(memory_may_come_after_a_qp() == RINGBELL_CPU_ROUTE_DMA_BUF);
+    } else if (!strcmp(machine, "gdrdrv=1 cuMemcpyAsync=1")) {
+        CHECK(memory_may_come_after_a_qp() == RINGBELL_CPU_ROUTE_GDRCOPY);
     } else if (!strcmp(machine, "ordering=0")) {
+        CHECK(memory_may_come_after_a_qp() == RINGBELL_CPU_ROUTE_DRIVER);
         check_machine(RINGBELL_ROUTE_DMA_BUF, "", RINGBELL_FLUSH_DRIVER);
     } else if (!strcmp(machine, "ordering=100")) {
         check_machine(RINGBELL_ROUTE_DMA_BUF, "", RINGBELL_FLUSH_NOT_NEEDED);

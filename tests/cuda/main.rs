@@ -5,6 +5,7 @@
 #[macro_use]
 mod rig;
 
+mod cpu_access;
 mod dma_buf;
 mod drivers;
 mod flush;

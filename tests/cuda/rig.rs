@@ -22,7 +22,14 @@ pub fn rerun(driver: Option<PathBuf>) -> Option<Output> {
     let mut test = Command::new(std::env::current_exe().unwrap());
     test.args(["--include-ignored", "--nocapture", "--exact"]);
     test.arg(std::thread::current().name().unwrap());
-    test.envs(driver.map(|directory| ("LD_LIBRARY_PATH", directory)));
+    if let Some(directory) = driver {
+        // Only a library that is preloaded sees `mmap`.
+        if directory.join("libgdrapi.so.2").exists() {
+            test.env("LD_PRELOAD", directory.join("libcuda.so"));
+        }
+        test.env("LD_LIBRARY_PATH", directory);
+        test.env_remove("RINGBELL_CPU_ROUTE");
+    }
     Some(test.env(MARK, "1").output().unwrap())
 }
 
@@ -50,10 +57,14 @@ pub fn on_stand_in(settings: &[&str], test: impl Fn(&Rig)) {
 /// Makes two tests of each function: one on the stand-in, and an ignored one on a real GPU.
 macro_rules! on_both {
     ($($test:ident),* $(,)?) => {
+        const ONE_MACHINE: [&str; 1] = [""];
+        on_both!(on ONE_MACHINE: $($test),*);
+    };
+    (on $machines:ident: $($test:ident),* $(,)?) => {
         mod stand_in {$(
             #[test]
             fn $test() {
-                crate::rig::on_stand_in(&[""], super::$test);
+                crate::rig::on_stand_in(&super::$machines, super::$test);
             }
         )*}
         mod real_gpu {$(
@@ -146,6 +157,8 @@ impl Rig {
         reset_stand_in(settings, Box::leak(GpuCalls::new(rig.sim())));
         test(&rig);
         assert_eq!((count("leaks"), open_dma_bufs()), (0, 0));
+        let mappings = std::fs::read_to_string("/proc/self/maps").unwrap();
+        assert!(!mappings.contains("stand-in-gpu-memory"), "{mappings}");
     }
 
     pub fn sim(&self) -> &Sim {

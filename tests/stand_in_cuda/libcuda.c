@@ -6,6 +6,7 @@
  *   ordering   the RDMA write ordering: 0, the default, makes the sim hold writes back
  *   newest     the highest device attribute that the driver knows
  *   cuName     makes that function fail with this code
+ * mappings.c has more.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -53,7 +54,8 @@ struct block {
     uint64_t backing, start;
     size_t size;
     struct context *context;
-    unsigned sync_memops, rdma_capable;
+    unsigned sync_memops, rdma_capable, pins;
+    int file;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -62,7 +64,9 @@ static char settings[512];
 static bool configured, started;
 static struct context contexts[MAX_GPUS];
 static struct block blocks[MAX_BLOCKS];
-static int flushes;
+static int flushes, copies, default_stream_waits;
+/* Streams, and connections to GDRCopy. */
+static _Atomic int handles;
 static _Thread_local struct context *stack[MAX_DEPTH];
 static _Thread_local int depth, capture_mode;
 
@@ -103,6 +107,8 @@ static struct block *find(uint64_t pointer)
     return NULL;
 }
 
+#include "mappings.c"
+
 /* Calls for tests. */
 
 void stand_in_reset(const char *words, const struct sim *calls)
@@ -113,15 +119,17 @@ void stand_in_reset(const char *words, const struct sim *calls)
     configured = true;
     started = false;
     sim = calls;
-    flushes = depth = 0;
+    flushes = copies = default_stream_waits = handles = depth = 0;
 }
 
 int stand_in_flushes(void) { return flushes; }
+int stand_in_copies(void) { return copies; }
+int stand_in_default_stream_waits(void) { return default_stream_waits; }
 
-/* Allocations and context references that have not been given back. */
+/* Allocations, handles and context references that have not been given back. */
 int stand_in_leaks(void)
 {
-    int count = 0;
+    int count = handles;
     for (int i = 0; i < MAX_BLOCKS; i++)
         count += blocks[i].kind != UNUSED;
     for (int i = 0; i < MAX_GPUS; i++)
@@ -198,7 +206,7 @@ int cuDeviceGetPCIBusId(char *address, int len, int device)
 int cuDeviceGetAttribute(int *value, int attribute, int device)
 {
     ON_DEVICE(device);
-    REQUIRE(attribute <= setting("newest", 140), INVALID_VALUE);
+    REQUIRE(attribute <= setting("newest", setting("mmap", 0) ? 152 : 140), INVALID_VALUE);
     switch (attribute) {
     case 110: /* GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED */
     case 116: *value = setting("gpudirect", 1); return OK;
@@ -206,6 +214,7 @@ int cuDeviceGetAttribute(int *value, int attribute, int device)
     case 117: *value = setting("host_flush", 1); return OK;
     case 118: *value = setting("ordering", 0); return OK;
     case 124: *value = setting("dma_buf", 1); return OK;
+    case 152: *value = setting("mmap", 0) != 0; return OK;
     default: return INVALID_VALUE;
     }
 }
@@ -275,14 +284,37 @@ int cuCtxSetFlags(unsigned flags)
 }
 
 #define SUCCEEDS(name) int name(void) { IN_CONTEXT(); return OK; }
-SUCCEEDS(cuStreamCreate)
-SUCCEEDS(cuStreamDestroy_v2)
-SUCCEEDS(cuStreamSynchronize)
 SUCCEEDS(cuStreamWaitEvent)
 SUCCEEDS(cuEventRecord)
 SUCCEEDS(cuEventDestroy_v2)
 SUCCEEDS(cuMemSetAccess)
 SUCCEEDS(cuMemRelease)
+
+/* A stream is its flags, with a bit that keeps it from being null. */
+enum { NON_BLOCKING = 1, CREATED = 8 };
+
+int cuStreamCreate(uintptr_t *stream, unsigned flags)
+{
+    IN_CONTEXT();
+    *stream = CREATED | flags;
+    handles++;
+    return OK;
+}
+
+int cuStreamDestroy_v2(uintptr_t stream)
+{
+    IN_CONTEXT();
+    REQUIRE(stream & CREATED, INVALID_VALUE);
+    handles--;
+    return OK;
+}
+
+int cuStreamSynchronize(uintptr_t stream)
+{
+    IN_CONTEXT();
+    default_stream_waits += stream != (CREATED | NON_BLOCKING);
+    return OK;
+}
 
 int cuThreadExchangeStreamCaptureMode(int *mode)
 {
@@ -311,12 +343,14 @@ static int allocate(uint64_t *pointer, size_t size, enum kind kind)
     REQUIRE(sim && block < blocks + MAX_BLOCKS && size < 1ull << 36, OUT_OF_MEMORY);
     uint64_t backing = sim->allocate(sim->self, size + 3 * GPU_PAGE);
     REQUIRE(backing, OUT_OF_MEMORY);
+    int file = back_by_file(backing, size + 3 * GPU_PAGE);
     /* Small allocations share a page, and are aligned only to 512 bytes. */
     *pointer = (backing | (GPU_PAGE - 1)) + 1 + (size < 1 << 20 ? 512 : 0);
     memset(sim->view(sim->self, *pointer, size), 0xa5, size < GPU_PAGE ? size : GPU_PAGE);
     *block = (struct block){
         .kind = kind,
         .backing = backing,
+        .file = file,
         .start = *pointer,
         .size = size,
         .context = current(),
@@ -325,12 +359,14 @@ static int allocate(uint64_t *pointer, size_t size, enum kind kind)
     return OK;
 }
 
-/* The sim refuses while the memory is registered, and it then counts as a leak. */
+/* Refused while the memory is registered or pinned, and it then counts as a leak. */
 static int release(uint64_t pointer)
 {
     struct block *block = find(pointer);
-    REQUIRE(block && block->start == pointer, INVALID_VALUE);
+    REQUIRE(block && block->start == pointer && !block->pins, INVALID_VALUE);
     REQUIRE(sim->free(sim->self, block->backing) == 0, INVALID_VALUE);
+    if (block->file >= 0)
+        close(block->file);
     block->kind = UNUSED;
     return OK;
 }
@@ -413,6 +449,7 @@ int cuMemcpyAsync(uint64_t to, uint64_t from, size_t size)
     void *source = find(from) ? view(from, size) : (void *)from;
     REQUIRE(target && source, INVALID_VALUE);
     memcpy(target, source, size);
+    copies++;
     return OK;
 }
 
@@ -461,9 +498,9 @@ int cuMemGetHandleForAddressRange(int *fd, uint64_t start, size_t size, int type
     REQUIRE(block && block->rdma_capable && start + page > block->start, INVALID_VALUE);
     // As seen on driver 580: part of an allocation is refused if its first page starts in freed memory.
     REQUIRE(find(start) || start + size >= block->start + block->size, INVALID_VALUE);
-    int exported = sim->export(sim->self, start, size);
-    REQUIRE(exported >= 0, INVALID_VALUE);
-    *fd = exported;
+    int file = sim->export(sim->self, start, size);
+    REQUIRE(file >= 0, INVALID_VALUE);
+    note_export(*fd = file, start);
     return OK;
 }
 

@@ -1,8 +1,9 @@
-//! Builds the stand-in libcuda. Each function gives a directory to put in `LD_LIBRARY_PATH`.
+//! Builds the stand-in libcuda and libgdrapi. Each function gives a directory to put in `LD_LIBRARY_PATH`.
 
+use std::fs::File;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::Mutex;
 
 fn directory(name: &str) -> PathBuf {
     let directory = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(format!("libcuda-{name}"));
@@ -10,25 +11,30 @@ fn directory(name: &str) -> PathBuf {
     directory
 }
 
-/// A driver that lacks the `missing` functions.
+/// A driver that lacks the `missing` functions. It is built once, and never replaced: a process that
+/// has preloaded it would load a second one.
 pub fn driver_without(missing: &[&str]) -> PathBuf {
-    static BUILT: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
-    let directory = directory(&format!("without-{}", missing.join("-")));
-    let mut built = BUILT.lock().unwrap();
-    if !built.contains(&directory) {
-        // Another process may have the library open, so it is replaced and never rewritten.
-        let draft = directory.join(std::process::id().to_string());
-        let source = draft.with_extension("c");
-        std::fs::write(&source, include_str!("libcuda.c")).unwrap();
+    const SOURCES: [(&str, &str); 2] = [
+        ("libcuda.c", include_str!("libcuda.c")),
+        ("mappings.c", include_str!("mappings.c")),
+    ];
+    let version = BuildHasherDefault::<DefaultHasher>::new().hash_one((SOURCES, missing));
+    let directory = directory(&format!("{version:x}"));
+    let only_builder = File::create(directory.join("lock")).unwrap();
+    only_builder.lock().unwrap();
+    let last = directory.join("libgdrapi.so.2");
+    if !last.exists() {
+        for (name, text) in SOURCES {
+            std::fs::write(directory.join(name), text).unwrap();
+        }
         let status = Command::new("cc")
             .args("-shared -fPIC -Wall -Wextra -Werror -Wl,-soname,libcuda.so.1".split(' '))
             .args(missing.iter().map(|name| format!("-D{name}=not_{name}")))
-            .args([&source, &"-o".into(), &draft])
+            .args(["libcuda.c", "-o", "libcuda.so"])
+            .current_dir(&directory)
             .status();
         assert!(status.expect("cannot run cc").success());
-        std::fs::remove_file(source).unwrap();
-        std::fs::rename(draft, directory.join("libcuda.so")).unwrap();
-        built.push(directory.clone());
+        std::os::unix::fs::symlink("libcuda.so", last).unwrap();
     }
     directory
 }

@@ -253,20 +253,29 @@ fn a_low_memlock_limit_is_a_warning() {
 fn gpus_and_their_driver_are_described() {
     let module = "put module/nvidia/version 570.1; put module/nvidia/taint OE
         put module/nvidia_peermem/version 570.2";
-    let machine = with_gpu("gpus=2 ordering=100", module);
+    let machine = with_gpu("gpus=2 ordering=100 mmap=1", module);
     let report = machine.has(&[]);
     let cuda = json!({
         "version": "12.8", "error": null, "driver": "570.1", "open_modules": true, "peermem": "570.2",
     });
     let second = json!({
         "index": 1, "name": "Stand-in GPU", "pci_address": "0000:3c:00.0", "gpudirect": true,
-        "dma_buf": true, "flush": "not-needed",
+        "dma_buf": true, "flush": "not-needed", "cpu_route": "dma-buf", "why_not_mapped": null,
     });
     assert_eq!((&report["cuda"], &report["gpus"][1]), (&cuda, &second));
     machine.prints(&[
         "version 570.1 CUDA 12.8 open modules yes nvidia-peermem 570.2",
         "GPU 1 (Stand-in GPU) PCI address 0000:3c:00.0 GPUDirect RDMA yes dma-buf yes",
-        "flush not-needed to mlx5_0 unknown",
+        "CPU's copies dma-buf flush not-needed to mlx5_0 unknown",
+    ]);
+}
+
+#[test]
+fn a_gpu_that_maps_no_dma_buf_has_another_route_for_the_cpu() {
+    with_gpu("gdrdrv=1", "").prints(&["CPU's copies gdrcopy flush"]);
+    with_gpu("", "").prints(&[
+        "CPU's copies driver not mapped By dma-buf: the driver maps none",
+        "By GDRCopy: gdr_open failed: load the gdrdrv module",
     ]);
 }
 

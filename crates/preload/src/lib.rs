@@ -8,7 +8,6 @@ mod holds;
 mod libraries;
 mod link_map;
 mod lookups;
-mod mappings;
 mod queue_pairs;
 mod queues;
 mod records;

@@ -3,7 +3,6 @@
 use ringbell::ibv_compat::objects::{context, memory};
 use ringbell::verbs::sys::*;
 use std::ffi::{c_int, c_uint, c_void};
-use std::os::fd::BorrowedFd;
 
 use crate::forward::hooks;
 
@@ -31,24 +30,6 @@ pub struct RegionRequest {
     fd_offset: u64,
 }
 
-/// libmlx5 copies a small message to the iova, which works where the buffer is mapped there.
-///
-/// # Safety
-/// The region is live.
-unsafe fn note_dma_buf(region: *mut ibv_mr, fd: c_int, offset: u64, iova: u64) {
-    // SAFETY: the region is live, so its descriptor was open. Only the kernel reads `first`.
-    unsafe {
-        let (first, len) = (
-            std::ptr::without_provenance(iova as usize),
-            (*region).length,
-        );
-        // The quick test spares most GPU memory a walk through all mappings.
-        if !(memory::cpu_can_read(first, len) && crate::mappings::maps(fd, offset, iova, len)) {
-            memory::note_dma_buf(region, BorrowedFd::borrow_raw(fd), offset, iova);
-        }
-    }
-}
-
 const HAS_IOVA: u64 = 1;
 const HAS_ADDRESS: u64 = 2;
 
@@ -64,31 +45,19 @@ hooks! {
 
     c"IBVERBS_1.15" fn ibv_reg_mr_ex(pd: *mut ibv_pd, request: *mut RegionRequest) -> *mut ibv_mr =
         |real| watch(real(), |region| match (*request).fields {
-            fields if fields & HAS_ADDRESS == 0 => note_dma_buf(region, (*request).fd, (*request).fd_offset, (*request).iova),
+            fields if fields & HAS_ADDRESS == 0 => memory::note_dma_buf(region, (*request).fd, (*request).fd_offset, (*request).iova),
             fields if fields & HAS_IOVA == 0 => memory::note(region, (*region).addr.addr() as u64, (*request).access as _),
             _ => memory::note(region, (*request).iova, (*request).access as _),
         });
 
     c"IBVERBS_1.12" fn ibv_reg_dmabuf_mr(pd: *mut ibv_pd, offset: u64, len: usize, iova: u64, fd: c_int, access: c_int) -> *mut ibv_mr =
-        |real| watch(real(), |region| note_dma_buf(region, fd, offset, iova));
+        |real| watch(real(), |region| memory::note_dma_buf(region, fd, offset, iova));
 
     c"MLX5_1.25" fn mlx5dv_reg_dmabuf_mr(pd: *mut ibv_pd, offset: u64, len: usize, iova: u64, fd: c_int, access: c_int, mlx5_access: c_int) -> *mut ibv_mr =
-        |real| watch(real(), |region| note_dma_buf(region, fd, offset, iova));
+        |real| watch(real(), |region| memory::note_dma_buf(region, fd, offset, iova));
 
     c"IBVERBS_1.1" fn ibv_rereg_mr(region: *mut ibv_mr, changes: c_uint, pd: *mut ibv_pd, first: *mut c_void, len: usize, access: c_uint) -> c_int =
-        |real| {
-            let note = memory::replace(region, None);
-            let errno = real();
-            let moved = changes & IBV_REREG_MR_CHANGE_TRANSLATION != 0;
-            if errno == 0 && (moved || note.is_none()) {
-                let rights_given = changes & IBV_REREG_MR_CHANGE_ACCESS != 0;
-                let access = if rights_given { access } else { IBV_ACCESS_LOCAL_WRITE };
-                watch(region, |region| memory::note(region, (*region).addr.addr() as u64, access));
-            } else {
-                memory::replace(region, note);
-            }
-            errno
-        };
+        |real| memory::reregister(region, changes, access, real);
 
     c"IBVERBS_1.1" fn ibv_dereg_mr(region: *mut ibv_mr) -> c_int = |real| memory::deregister(region, real);
 }

@@ -53,6 +53,7 @@ macro_rules! under_run {
 }
 
 mod create;
+mod register;
 
 /// # Safety
 /// The CQ is null or live, and nothing else uses it during the call.

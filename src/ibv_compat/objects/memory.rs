@@ -1,12 +1,15 @@
 //! Where a payload from a CQE goes, for regions that the CPU cannot reach at the NIC's address.
 
+use core::ffi::c_int;
 use core::ops::Range;
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::{Acquire, Release};
 use std::collections::{BTreeMap, HashMap};
 use std::os::fd::BorrowedFd;
 
+use super::context::is_taken;
 use crate::arch::{copy_few_shared, copy_shared, usually};
+use crate::ibv_compat::mappings;
 use crate::mlx5::cqe::Pattern;
 use crate::mlx5::wqe::Data;
 use crate::queue::cq::small::{Guards, Unpack};
@@ -51,7 +54,7 @@ crate::fork_safe_table! {
 static ANY_UNUSUAL: AtomicBool = AtomicBool::new(false);
 
 /// Asks the kernel, which reports a bad address as an error where a load would kill the process.
-pub fn cpu_can_read(first: *const u8, len: usize) -> bool {
+fn cpu_can_read(first: *const u8, len: usize) -> bool {
     is_readable(first, len).unwrap_or(true)
 }
 
@@ -119,21 +122,25 @@ pub unsafe fn note_device(region: *mut sys::ibv_mr, iova: u64) {
     unsafe { note_reached_by(region, iova, CpuAccess::of_pointer(iova, (*region).length)) }
 }
 
-/// Notes a region that is a part of a dma-buf, and that the CPU cannot reach at `iova`.
+/// Notes a new region that is a part of a dma-buf.
 ///
 /// # Safety
-/// The region is live, and is that part.
-pub unsafe fn note_dma_buf(region: *mut sys::ibv_mr, fd: BorrowedFd<'_>, offset: u64, iova: u64) {
-    // SAFETY: the region is live.
+/// The region is live and is that part, and `fd` is open.
+pub unsafe fn note_dma_buf(region: *mut sys::ibv_mr, fd: c_int, offset: u64, iova: u64) {
+    // SAFETY: the region is live, and the descriptor is open. Only the kernel reads `first`.
     unsafe {
-        // A pointer has more routes, and is mapped only if a payload ever comes.
-        match is_gpu_memory(iova) {
-            true => note_device(region, iova),
-            false => note_reached_by(
-                region,
-                iova,
-                CpuAccess::of_dma_buf(fd, offset, (*region).length),
-            ),
+        let first = core::ptr::without_provenance(iova as usize);
+        let len = (*region).length;
+        // The quick test spares most GPU memory a walk through all mappings.
+        if cpu_can_read(first, len) && mappings::maps(fd, offset, iova, len) {
+            // libmlx5 copies a small message to the iova, which works where it is mapped there.
+            replace(region, None);
+        } else if is_gpu_memory(iova) {
+            // A pointer has more routes, and is mapped only if a payload ever comes.
+            note_device(region, iova);
+        } else {
+            let cpu = CpuAccess::of_dma_buf(BorrowedFd::borrow_raw(fd), offset, len);
+            note_reached_by(region, iova, cpu);
         }
     }
 }
@@ -175,6 +182,34 @@ pub unsafe fn deregister(region: *mut sys::ibv_mr, real: impl FnOnce() -> i32) -
             replace(region, note);
         }
         errno
+    }
+}
+
+/// Runs `ibv_rereg_mr` as `real`, and notes what the region has become.
+///
+/// # Safety
+/// The region is live, and `changes` and `access` are the call's.
+pub unsafe fn reregister(
+    region: *mut sys::ibv_mr,
+    changes: u32,
+    access: u32,
+    real: impl FnOnce() -> i32,
+) -> i32 {
+    let has = |change| changes & change != 0;
+    // SAFETY: the region is live, and keeps its context open.
+    unsafe {
+        let (before, result) = (replace(region, None), real());
+        let is_new = has(sys::IBV_REREG_MR_CHANGE_TRANSLATION) || before.is_none();
+        if result == 0 && is_new && is_taken((*region).context) {
+            let access = match has(sys::IBV_REREG_MR_CHANGE_ACCESS) {
+                true => access,
+                false => sys::IBV_ACCESS_LOCAL_WRITE,
+            };
+            note(region, (*region).addr.addr() as u64, access);
+        } else {
+            replace(region, before);
+        }
+        result
     }
 }
 

@@ -11,6 +11,7 @@ use std::sync::OnceLock;
 use libloading::os::unix::{Library, RTLD_LAZY};
 
 use super::Host;
+use crate::verbs::page_size;
 
 type Handle = *mut c_void;
 
@@ -137,7 +138,7 @@ pub(super) fn locate(address: u64) -> Result<(Handle, c_int), Failure> {
 }
 
 /// Whether the driver lets `mmap` map the dma-bufs of this `CUdevice`.
-pub(crate) fn has_mappable_dma_bufs(device: c_int) -> bool {
+pub(super) fn has_mappable_dma_bufs(device: c_int) -> bool {
     const CU_DEVICE_ATTRIBUTE_DMA_BUF_MMAP_SUPPORTED: c_int = 152;
     let (which, mut value) = (CU_DEVICE_ATTRIBUTE_DMA_BUF_MMAP_SUPPORTED, 0);
     // SAFETY: `value` is writable. A driver refuses an attribute that is newer than itself.
@@ -146,9 +147,9 @@ pub(crate) fn has_mappable_dma_bufs(device: c_int) -> bool {
 }
 
 /// Keeps the context of some GPU memory current on this thread.
-pub(super) struct GpuMemory {
+pub(crate) struct GpuMemory {
     api: &'static Api,
-    device: c_int,
+    pub device: c_int,
     is_retained: bool,
     /// Null until it has been pushed.
     context: Handle,
@@ -175,24 +176,44 @@ impl GpuMemory {
         Ok(this)
     }
 
-    pub fn has_mappable_dma_bufs(&self) -> bool {
-        has_mappable_dma_bufs(self.device)
+    /// Exports the host pages that hold a range as a dma-buf, and gives the range's offset in it.
+    pub fn export(&self, pointer: u64, len: usize) -> Result<(OwnedFd, u64), Failure> {
+        const INVALID_VALUE: u32 = 1;
+        /// `CU_POINTER_ATTRIBUTE_RANGE_START_ADDR` and `_RANGE_SIZE`.
+        const RANGE: [c_int; 2] = [11, 12];
+        match self.export_exactly(pointer, len) {
+            // Small allocations share pages. The driver may refuse a page whose start has been
+            // freed, but not when it comes with the whole of a live allocation.
+            Err(Failure::Call {
+                code: INVALID_VALUE,
+                ..
+            }) => {
+                let (api, mut start, mut size) = (self.api, 0u64, 0usize);
+                let places: [Handle; 2] = [(&raw mut start).cast(), (&raw mut size).cast()];
+                // SAFETY: each place suits its attribute.
+                unsafe {
+                    call!(api.cuPointerGetAttributes(2, RANGE.as_ptr(), places.as_ptr(), pointer))
+                }?;
+                let (fd, offset) = self.export_exactly(start, size)?;
+                Ok((fd, offset + (pointer - start)))
+            }
+            exported => exported,
+        }
     }
 
-    /// Exports whole host pages as a dma-buf.
-    pub fn export(&self, start: u64, size: usize) -> Result<OwnedFd, Failure> {
+    fn export_exactly(&self, pointer: u64, len: usize) -> Result<(OwnedFd, u64), Failure> {
         const CALL: &str = "cuMemGetHandleForAddressRange";
         const DMA_BUF_FD: c_int = 1;
         const NOT_FOUND: c_int = 500;
         type Export = unsafe extern "C" fn(*mut c_int, u64, usize, c_int, u64) -> c_int;
-        let mut fd = -1;
+        let ((offset, size), mut fd) = (place_in_pages(pointer, len, page_size()), -1);
         // SAFETY: that is the function's type, and on success it gives a descriptor that is ours.
         unsafe {
             let export = self.api.library.get::<Export>(CALL.as_bytes());
             let code = export.map_or(NOT_FOUND, |export| {
-                export(&mut fd, start, size, DMA_BUF_FD, 0)
+                export(&mut fd, pointer - offset, size, DMA_BUF_FD, 0)
             });
-            (self.api.check(CALL, code)).map(|()| OwnedFd::from_raw_fd(fd))
+            (self.api.check(CALL, code)).map(|()| (OwnedFd::from_raw_fd(fd), offset))
         }
     }
 
@@ -248,5 +269,30 @@ impl Drop for GpuMemory {
                 (self.api.cuDevicePrimaryCtxRelease_v2)(self.device);
             }
         }
+    }
+}
+
+/// A range's offset in the pages that hold it, and their size together.
+fn place_in_pages(pointer: u64, len: usize, page: u64) -> (u64, usize) {
+    let offset = pointer % page;
+    (
+        offset,
+        (offset + len as u64).next_multiple_of(page) as usize,
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::place_in_pages;
+
+    #[test]
+    fn an_export_is_rounded_outward_to_the_hosts_own_page_size() {
+        assert_eq!(place_in_pages(0x7_1200, 0x100, 0x1000), (0x200, 0x1000));
+        assert_eq!(
+            place_in_pages(0x7_1200, 0x100, 0x1_0000),
+            (0x1200, 0x1_0000)
+        );
+        assert_eq!(place_in_pages(0x7_ffff, 2, 0x1_0000), (0xffff, 0x2_0000));
+        assert_eq!(place_in_pages(0x7_0000, 0x1_0000, 0x1_0000), (0, 0x1_0000));
     }
 }

@@ -7,6 +7,7 @@ pub(crate) mod driver;
 pub(crate) mod gdrcopy;
 pub(crate) mod mapping;
 
+use core::ffi::c_int;
 use core::fmt;
 use std::collections::BTreeMap;
 use std::format;
@@ -15,13 +16,13 @@ use std::string::{String, ToString};
 use std::sync::{Arc, Mutex};
 
 pub(crate) use bus::Host;
-use driver::{Failure, GpuMemory, Stream};
+use driver::{Failure, GpuMemory, Stream, has_mappable_dma_bufs};
 use mapping::Mapping;
 
 use super::handle::locked;
-use super::mapping::page_size;
 
-/// How the CPU's copies reach device memory. Each is tried in this order.
+/// How the CPU's copies reach device memory. Each is tried in this order, from the one that
+/// `RINGBELL_CPU_ROUTE` names if that is set.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CpuRoute {
@@ -52,10 +53,33 @@ impl fmt::Display for CpuRoute {
     }
 }
 
-pub(crate) const DRIVER_MAPS_NONE: &str = "the driver maps none for this GPU, which needs NVIDIA's open kernel modules and CUDA 13.3 or later";
+const DRIVER_MAPS_NONE: &str = "the driver maps none for this GPU, which needs NVIDIA's open \
+    kernel modules and CUDA 13.3 or later";
 
-pub(crate) fn why_not_mapped(dma_buf: &str, gdrcopy: &str) -> String {
-    format!("By dma-buf: {dma_buf}. By GDRCopy: {gdrcopy}")
+/// Refuses one of the two mappings, if `RINGBELL_CPU_ROUTE` names a later route as the first to try.
+fn permit(route: CpuRoute) -> Result<(), String> {
+    let first = std::env::var_os("RINGBELL_CPU_ROUTE").unwrap_or_default();
+    match (first.to_str(), route) {
+        (Some("" | "dma-buf"), _) | (Some("gdrcopy"), CpuRoute::GdrCopy) => Ok(()),
+        (Some("gdrcopy" | "driver"), _) => Err("RINGBELL_CPU_ROUTE rules it out".into()),
+        _ => Err("RINGBELL_CPU_ROUTE must be dma-buf, gdrcopy or driver".into()),
+    }
+}
+
+/// Tries each way to map memory of the GPU with this `CUdevice`, or says why neither works.
+pub(crate) fn first_mapping<T>(
+    device: c_int,
+    by_dma_buf: impl FnOnce() -> Result<T, String>,
+    by_gdrcopy: impl FnOnce() -> Result<T, String>,
+) -> Result<T, String> {
+    let mapped = permit(CpuRoute::DmaBuf).and_then(|()| match has_mappable_dma_bufs(device) {
+        true => by_dma_buf(),
+        false => Err(DRIVER_MAPS_NONE.into()),
+    });
+    mapped.or_else(|dma_buf| {
+        (permit(CpuRoute::GdrCopy).and_then(|()| by_gdrcopy()))
+            .map_err(|gdrcopy| format!("By dma-buf: {dma_buf}. By GDRCopy: {gdrcopy}"))
+    })
 }
 
 /// Memory that has a pointer is mapped at first use, in aligned pieces of this size. So a few bytes
@@ -81,7 +105,8 @@ enum Kind {
 impl CpuAccess {
     /// Maps a part of a dma-buf at once, so that its descriptor need not be kept.
     pub fn of_dma_buf(fd: BorrowedFd<'_>, offset: u64, len: usize) -> Self {
-        Self(Kind::DmaBuf(Mapping::of_dma_buf(fd, offset, len)))
+        let mapped = permit(CpuRoute::DmaBuf).and_then(|()| Mapping::of_dma_buf(fd, offset, len));
+        Self(Kind::DmaBuf(mapped))
     }
 
     /// # Safety
@@ -168,15 +193,10 @@ fn piece_at(
 fn map_gpu_memory(start: u64, len: usize) -> Mapped {
     let memory = GpuMemory::enter(start).map_err(|failure| failure.to_string())?;
     let by_dma_buf = || {
-        if !memory.has_mappable_dma_bufs() {
-            return Err(DRIVER_MAPS_NONE.into());
-        }
-        let before = start % page_size();
-        let pages = (before + len as u64).next_multiple_of(page_size());
-        let fd = (memory.export(start - before, pages as usize)).map_err(|it| it.to_string())?;
-        Mapping::of_dma_buf(fd.as_fd(), before, len)
+        let (fd, offset) = memory.export(start, len).map_err(|it| it.to_string())?;
+        Mapping::of_dma_buf(fd.as_fd(), offset, len)
     };
-    by_dma_buf().or_else(|dma_buf| {
-        Mapping::by_gdrcopy(start, len).map_err(|gdrcopy| why_not_mapped(&dma_buf, &gdrcopy))
+    first_mapping(memory.device, by_dma_buf, || {
+        Mapping::by_gdrcopy(start, len)
     })
 }

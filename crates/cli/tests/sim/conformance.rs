@@ -86,7 +86,7 @@ fn devx_connections_mapped_dma_bufs_and_multicast_keep_working() {
         assert_eq!(swapped.through_ringbell(), Some([1, 1, 2]));
     }
     let case = "a_small_message_spares_other_memory_at_the_iova";
-    run_program(&program, case, Way::Run, "").says("neither the CPU nor the CUDA driver");
+    run_program(&program, case, Way::Run, "").clean();
 }
 
 /// AddressSanitizer ends a program that asks the allocator about anything but a whole block.

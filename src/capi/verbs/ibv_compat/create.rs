@@ -23,7 +23,7 @@ unsafe fn is_ours(context: *mut ibv_context) -> bool {
 }
 
 /// Sets `errno`, and gives what a failed creation does.
-fn null_for<T>(error: Error) -> *mut T {
+pub(super) fn null_for<T>(error: Error) -> *mut T {
     refuse(error);
     null_mut()
 }

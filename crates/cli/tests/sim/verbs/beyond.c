@@ -17,7 +17,7 @@ void a_qp_that_devx_connected_posts(void)
 }
 
 /* Sends a small message into memory that is registered as the second half of a file. */
-static enum ibv_wc_status receive_into(int mapped_at, int sharing)
+static void receive_into(int mapped_at, int sharing)
 {
 	enum { HALF = 1 << 16 };
 	struct end end = open_end();
@@ -25,27 +25,29 @@ static enum ibv_wc_status receive_into(int mapped_at, int sharing)
 	int fd = memfd_create("dma-buf", 0);
 	EQUAL(ftruncate(fd, 2 * HALF), 0);
 	char *memory = mmap(NULL, HALF, PROT_READ | PROT_WRITE, sharing, fd, mapped_at * HALF);
+	char in_file[6];
+	strcpy(memory, "other");
 	struct ibv_mr *mr = ibv_reg_dmabuf_mr(end.pd, HALF, HALF, (uintptr_t)memory, fd, ALL_RIGHTS);
 	CHECK(mr);
 	struct ibv_recv_wr *bad, wr = {1, NULL, &(struct ibv_sge){(uintptr_t)memory, 64, mr->lkey}, 1};
 	EQUAL(ibv_post_recv(end.qp, &wr, &bad), 0);
 	strcpy(end.buffer, "hello");
 	post_send(&end, 6, 0);
-	enum ibv_wc_status status = next_completion(&end).status | next_completion(&end).status;
-	CHECK(!strcmp(memory, status ? "" : "hello"));
-	return status;
+	CHECK(!next_completion(&end).status && !next_completion(&end).status);
+	CHECK(pread(fd, in_file, 6, HALF) == 6 && !strcmp(in_file, "hello"));
+	CHECK(!strcmp(memory, mapped_at == 1 && sharing == MAP_SHARED ? "hello" : "other"));
 }
 
 void a_small_message_reaches_a_mapped_dma_buf(void)
 {
-	EQUAL(receive_into(1, MAP_SHARED), IBV_WC_SUCCESS);
+	receive_into(1, MAP_SHARED);
 }
 
 /* libmlx5 writes to whatever is at the iova. */
 void a_small_message_spares_other_memory_at_the_iova(void)
 {
-	EQUAL(receive_into(0, MAP_SHARED), IBV_WC_LOC_PROT_ERR);
-	EQUAL(receive_into(1, MAP_PRIVATE), IBV_WC_LOC_PROT_ERR);
+	receive_into(0, MAP_SHARED);
+	receive_into(1, MAP_PRIVATE);
 }
 
 void a_qp_in_a_multicast_group_works_on_after_a_refused_destroy(void)

@@ -1,9 +1,12 @@
 //! Finds out whether a dma-buf is mapped at the address by which the NIC knows it.
 
-use std::ffi::c_int;
+use core::ffi::c_int;
+use std::format;
+use std::string::String;
+use std::vec::Vec;
 
 /// Whether the `len` bytes at `address` are a writable, shared mapping of `fd` from `offset` on.
-pub fn maps(fd: c_int, offset: u64, address: u64, len: usize) -> bool {
+pub(super) fn maps(fd: c_int, offset: u64, address: u64, len: usize) -> bool {
     // SAFETY: the status is plain data, and the call fills it or fails.
     let (failed, file) = unsafe {
         let mut file: libc::stat = std::mem::zeroed();
