@@ -45,6 +45,8 @@ pub(crate) enum Opcode {
     Read = 0x10,
     CompareSwap = 0x11,
     FetchAdd = 0x12,
+    /// Reads its data segment, and drops the bytes.
+    Dump = 0x23,
     Umr = 0x25,
 }
 
@@ -61,6 +63,7 @@ impl Opcode {
             Read,
             CompareSwap,
             FetchAdd,
+            Dump,
             Umr,
         ]
         .into_iter()
@@ -73,7 +76,7 @@ impl Opcode {
 
     /// Whether it sends nothing.
     pub fn is_local(self) -> bool {
-        matches!(self, Self::Nop | Self::Umr)
+        matches!(self, Self::Nop | Self::Dump | Self::Umr)
     }
 
     pub fn is_atomic(self) -> bool {
@@ -109,6 +112,7 @@ impl fmt::Display for Opcode {
             Self::Send => "SEND",
             Self::SendImm => "SEND_IMM",
             Self::SendInvalidate => "SEND_INVALIDATE",
+            Self::Dump => "DUMP",
             Self::Umr => "UMR",
             Self::Read => "READ",
             Self::CompareSwap => "COMPARE_SWAP",
@@ -323,6 +327,13 @@ impl Wqe {
         }
         if opcode == Opcode::Umr {
             self.umr = Some(Umr::decode(rest)?);
+        }
+        if opcode == Opcode::Dump {
+            if rest.len() != SEGMENT || be32(rest, 0) & INLINE != 0 {
+                let detail = "a DUMP has one data segment, which is not inline";
+                return Err(Rejection::malformed(Rule::DataSegment, detail));
+            }
+            self.pieces.push(Piece::Pointer(Pointer::decode(rest)));
         }
         if opcode.is_local() {
             return Ok(());

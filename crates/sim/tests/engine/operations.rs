@@ -272,3 +272,28 @@ fn the_placeholder_of_ucx_serves_its_flush_and_nothing_else() {
         assert_eq!(a.statuses(), [status]);
     }
 }
+
+#[test]
+fn a_dump_lands_the_writes_to_device_memory_that_came_before() {
+    const DUMP: u8 = 0x23;
+    let (sim, a, b) = pair(Transport::Rc);
+    sim.set_platform(Platform {
+        hold_writes: true,
+        ..Default::default()
+    });
+    let gpu = sim.device_memory(4096).unwrap();
+    let region = sim.register_memory(a.pd, &gpu, Access::all()).unwrap();
+    let place = |length| pointer(length, region.lkey, region.iova);
+    b.memory.write(0, b"late");
+    a.post(READ, SIGNAL, &[b.remote(0), place(4)]);
+    sim.run();
+    assert_eq!(gpu.read(0, 4), [0; 4]);
+    a.post(DUMP, SIGNAL, &[place(1)]);
+    sim.run();
+    assert_eq!(gpu.read(0, 4), b"late");
+    assert_eq!((a.statuses(), broken(&sim)), (vec![None; 2], vec![]));
+
+    a.post(DUMP, SIGNAL, &[]);
+    sim.run();
+    assert_eq!(broken(&sim), [Rule::DataSegment]);
+}
