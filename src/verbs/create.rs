@@ -43,7 +43,7 @@ type Hold<'q, D> = Box<dyn FnOnce(Doorbell) -> D + 'q>;
 pub struct QueuePairBuilder<'q, T, D = Doorbell> {
     device: &'q Device,
     shape: Shape,
-    receive_cq: Option<Site<'q>>,
+    pub(super) receive_cq: Option<Site<'q>>,
     domain: Option<&'q ThreadDomain>,
     hold: Hold<'q, D>,
     transport: PhantomData<T>,

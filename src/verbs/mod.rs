@@ -58,6 +58,7 @@ pub mod internal;
 mod loopback;
 mod mailbox;
 mod mapping;
+pub(crate) mod owned;
 mod path;
 mod port;
 mod qp_type;
@@ -115,6 +116,11 @@ pub use events::Event;
 pub use frames::{FrameOptions, FrameQueue};
 pub use handshake::{Handshake, Progress};
 pub(crate) use mapping::page_size;
+pub use owned::{
+    Buffer, OwnedBatch, OwnedBuilder, OwnedCompletionQueue, OwnedQueuePair, OwnedReceiveBatch,
+    OwnedReceiveQueue, OwnedRequest, OwnedSharedReceiveBatch, OwnedSharedReceiveQueue, Pool,
+    Refused,
+};
 pub use path::Path;
 pub use port::{LinkLayer, Port, RoceVersion};
 pub use queue_pair::{QpState, QueuePair};

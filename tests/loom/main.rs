@@ -4,6 +4,7 @@ mod atomic;
 mod hand_off;
 mod lock;
 mod mailbox;
+mod owned;
 
 // The ledger reaches these by their paths in the library.
 mod error {

@@ -11,6 +11,7 @@ mod ethernet;
 mod events;
 mod handshake;
 mod huge_pages;
+mod owned;
 mod paths;
 mod recovery;
 mod refusals;
