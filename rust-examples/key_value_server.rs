@@ -5,28 +5,34 @@
 //! cargo run --features verbs --example key_value_server -- 127.0.0.1:7000 [CLIENTS]
 //! ```
 //!
+//! The main thread polls, and parses each request in the buffer that it arrived in. Each client has a
+//! thread that connects it and then watches its socket, so none waits for another to come or go.
+//!
 //! It ends once `CLIENTS` have left. It has no authentication, and any client can read the log.
 //!
 //! | Message | Bytes | Immediate |
 //! |---|---|---|
 //! | Request | `key` to get, or `key=value` to put | None |
 //! | Reply | The value's offset and length, each a big-endian `u32` | A [`Reply`] |
+#![forbid(unsafe_code)]
 
 use std::collections::HashMap;
-use std::error::Error;
-use std::io::{ErrorKind, Read};
-use std::net::{TcpListener, TcpStream};
+use std::io::Read;
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::process::ExitCode;
+use std::sync::mpsc::{Sender, channel};
+use std::thread;
 use std::time::Duration;
 
 use ringbell::verbs::{
-    Access, Completion, CompletionError, CompletionQueue, Device, Inline, QueuePair, RC,
-    ReceiveQueue, Region,
+    Access, Buffer, CompletionError, Device, Inline, OwnedConnector, OwnedQueuePair,
+    OwnedReceiveQueue, Path, RC, Region, RemoteRegion,
 };
 
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const LONGEST_REQUEST: usize = 256;
+const MOST_CLIENTS: usize = 200;
 const LOG_BYTES: usize = 1 << 20;
 
 enum Reply {
@@ -61,103 +67,124 @@ impl Store {
     }
 }
 
-/// A client has one request open at a time.
+/// A client has one request open at a time. Its number is the id of each of its requests.
 struct Client {
-    qp: QueuePair,
-    receives: ReceiveQueue,
-    inbox: Region,
-    /// An idle QP never learns that its peer has gone, but this does.
+    qp: OwnedQueuePair,
+    receives: OwnedReceiveQueue,
     stream: TcpStream,
 }
 
 impl Client {
-    fn admit(
-        device: &Device,
-        cq: &mut CompletionQueue,
-        log: &Region,
-        mut stream: TcpStream,
-    ) -> Result<Self> {
-        let builder = device.queue_pair::<RC>().send_depth(16).receive_depth(1);
-        let (mut qp, mut receives) = builder.create(cq)?;
-        let inbox = device.allocate(LONGEST_REQUEST, Access::LOCAL_WRITE)?;
-        receives.batch().push(inbox.slice(..)?, 0)?;
-
-        // The other clients wait meanwhile.
-        stream.set_read_timeout(Some(Duration::from_secs(10)))?;
-        qp.connect_over(&mut stream)?;
-        log.remote().send_over(&mut stream)?;
-        stream.set_nonblocking(true)?;
-        Ok(Self {
-            qp,
-            receives,
-            inbox,
-            stream,
-        })
-    }
-
-    fn serve(&mut self, arrival: &Completion, store: &mut Store) -> Result<()> {
-        let mut request = vec![0; arrival.bytes() as usize];
-        self.inbox.read(0, &mut request)?;
-        self.receives.rearm(1)?;
-
+    fn serve(&mut self, number: u64, request: Buffer, store: &mut Store) -> Result<()> {
         let (reply, place) = store.answer(&request);
+        self.receives.batch().push(request, number)?;
         let place = place.map(u32::to_be_bytes);
         let mut batch = self.qp.batch();
-        let message = batch.send(Inline(place.as_flattened()));
+        let message = batch.send(Inline(place.as_flattened())).id(number);
         Ok(message.immediate(reply as u32).push()?)
-    }
-
-    fn is_there(&mut self) -> bool {
-        (self.stream.read(&mut [0])).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
     }
 }
 
-fn serve(address: &str, visits: usize) -> Result<usize> {
+/// A client that has joined, or with `None` left.
+type News = (u64, Option<Client>);
+
+#[derive(Clone)]
+struct Door {
+    device: Device,
+    connector: OwnedConnector,
+    log: RemoteRegion,
+    news: Sender<News>,
+}
+
+impl Door {
+    fn accept(self, listener: TcpListener) {
+        for (number, stream) in (0..).zip(listener.incoming().flatten()) {
+            let door = self.clone();
+            thread::spawn(move || {
+                if let Err(error) = door.attend(number, stream) {
+                    eprintln!("client {number} could not connect: {error}");
+                }
+            });
+        }
+    }
+
+    /// Connects a client, hands it to the poller, and waits until it has gone.
+    fn attend(mut self, number: u64, mut stream: TcpStream) -> Result<()> {
+        let builder = self.device.queue_pair::<RC>();
+        let builder = builder.send_depth(16).receive_depth(1).owned();
+        let (mut qp, receives) = builder.create(&mut self.connector)?;
+        qp.connect_within(&mut stream, &Path::default(), Duration::from_secs(10))?;
+        self.log.send_over(&mut stream)?;
+
+        let mut watched = stream.try_clone()?;
+        let client = Client {
+            qp,
+            receives,
+            stream,
+        };
+        self.news.send((number, Some(client)))?;
+        // An idle QP never learns that its peer has gone, but a socket does, even if that was killed.
+        let _ended = watched.read(&mut [0]);
+        Ok(self.news.send((number, None))?)
+    }
+}
+
+fn serve(address: &str, mut visits: usize) -> Result<usize> {
     let device = Device::open()?;
-    let mut cq = device.completion_queue(4096)?;
+    let mut cq = device.owned_completion_queue(MOST_CLIENTS as u32 * 17)?;
+    // A buffer for each client that the queue has room for.
+    let mut pool = device.pool(cq.unreserved() as usize / 17, LONGEST_REQUEST)?;
     let mut store = Store {
         log: device.allocate(LOG_BYTES, Access::REMOTE_READ)?,
         used: 0,
         places: HashMap::new(),
     };
     let listener = TcpListener::bind(address)?;
-    listener.set_nonblocking(true)?;
     println!("listening on port {}", listener.local_addr()?.port());
+    let (news, inbox) = channel();
+    let door = Door {
+        device,
+        connector: cq.connector(),
+        log: store.log.remote(),
+        news,
+    };
+    thread::spawn(|| door.accept(listener));
 
-    let (mut clients, mut admitted) = (HashMap::<u32, Client>::new(), 0);
-    while admitted - clients.len() < visits {
+    let mut clients = HashMap::<u64, Client>::new();
+    while visits != 0 {
+        match inbox.try_recv() {
+            // Its first request is retried until there is this receive.
+            Ok((number, Some(mut client))) => {
+                let buffer = pool.take().ok_or("a buffer has not come back")?;
+                client.receives.batch().push(buffer, number)?;
+                clients.insert(number, client);
+            }
+            Ok((number, None)) => {
+                clients.remove(&number);
+                // Its buffer comes back, and goes to the pool.
+                cq.reap(|_, _| {});
+                visits -= 1;
+            }
+            Err(_) => {}
+        }
         // No reply is signalled, so every success is a request.
         let (number, served) = match cq.poll_one() {
-            Some(Ok(arrival)) => {
-                let number = arrival.qp_number();
-                let client = clients.get_mut(&number).ok_or("a QP has no client")?;
-                (number, client.serve(&arrival, &mut store))
+            Some((Ok(arrival), Some(request))) => {
+                let client = clients.get_mut(&arrival.id()).ok_or("a QP has no client")?;
+                let served = client.serve(arrival.id(), request, &mut store);
+                (arrival.id(), served)
             }
-            Some(Err(error @ CompletionError::Failed(failure))) => {
-                (failure.qp_number, Err(error.into()))
-            }
-            Some(Err(other)) => return Err(other.into()),
+            Some((Err(error @ CompletionError::Failed(it)), _)) => (it.id, Err(error.into())),
+            Some(other) => return Err(format!("{other:?} was not expected").into()),
             None => {
-                if let Ok((stream, from)) = listener.accept() {
-                    match Client::admit(&device, &mut cq, &store.log, stream) {
-                        Ok(client) => {
-                            clients.insert(client.qp.qp_number(), client);
-                            admitted += 1;
-                        }
-                        Err(error) => eprintln!("{from} could not connect: {error}"),
-                    }
-                }
-                clients.retain(|_, client| client.is_there());
-                cq.reap(|_| {});
-                std::thread::yield_now();
+                thread::yield_now();
                 continue;
             }
         };
-        if let Err(error) = served {
-            eprintln!("dropping a client: {error}");
-            clients.remove(&number);
-            // This discards what its QP still had in the queue.
-            cq.reap(|_| {});
+        if let (Err(error), Some(client)) = (served, clients.get(&number)) {
+            eprintln!("dropping client {number}: {error}");
+            // Its thread then says that it has left.
+            let _has_left_already = client.stream.shutdown(Shutdown::Both);
         }
     }
     Ok(store.places.len())
