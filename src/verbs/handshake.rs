@@ -9,6 +9,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::time::Instant;
 
 use super::error::ensure_match;
+use super::owned::{Inside, QpHandle};
 use super::{Address, Error, Path, QueuePair};
 use crate::queue::doorbell::Doorbell;
 use crate::queue::transport::Connected;
@@ -84,9 +85,10 @@ impl Handshake {
     /// After an error the QP may be connected: [reset](QueuePair::reset) it, or drop it.
     pub fn step<T: Connected, D: Borrow<Doorbell>>(
         &mut self,
-        qp: &mut QueuePair<T, D>,
+        qp: &mut impl QpHandle<T, D>,
         stream: &mut (impl Read + Write),
     ) -> Result<Progress, Error> {
+        let qp = qp.queue_pair(Inside(()));
         let own = *self.own.get_or_insert(qp.address());
         ensure_match(
             own == qp.address() && !self.has_ended,

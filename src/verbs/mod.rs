@@ -117,9 +117,9 @@ pub use frames::{FrameOptions, FrameQueue};
 pub use handshake::{Handshake, Progress};
 pub(crate) use mapping::page_size;
 pub use owned::{
-    Buffer, OwnedBatch, OwnedBuilder, OwnedCompletionQueue, OwnedQueuePair, OwnedReceiveBatch,
-    OwnedReceiveQueue, OwnedRequest, OwnedSharedReceiveBatch, OwnedSharedReceiveQueue, Pool,
-    Refused,
+    AsOwnedSrq, Buffer, OwnedBatch, OwnedBuilder, OwnedCompletionQueue, OwnedConnector,
+    OwnedCqHandle, OwnedQueuePair, OwnedReceiveBatch, OwnedReceiveQueue, OwnedRequest,
+    OwnedSharedReceiveBatch, OwnedSharedReceiveQueue, OwnedSrqHandle, Pool, QpHandle, Refused,
 };
 pub use path::Path;
 pub use port::{LinkLayer, Port, RoceVersion};

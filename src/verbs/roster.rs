@@ -388,8 +388,10 @@ impl Roster {
     pub fn disband(&self, core: &mut Core) {
         self.read_mail(core);
         let is_sharer = |member: &Member| matches!(member.queues.receives, Receives::Shared(_));
-        let sharers: Vec<u32> = (locked(&self.state).members.iter())
-            .filter_map(|(&key, member)| is_sharer(member).then_some(key))
+        let sharers: Vec<u32> = (locked(&self.state).members.iter_mut())
+            .filter(|(_, member)| is_sharer(member))
+            // Their sends stay outstanding, since the NIC may still be at work on them.
+            .map(|(&key, member)| (key, member.queues.sends.take()).0)
             .collect();
         self.detach(core, &sharers);
         self.destroy_departed();

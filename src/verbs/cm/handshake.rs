@@ -13,6 +13,7 @@ use crate::queue::doorbell::Doorbell;
 use crate::queue::transport::RC;
 use crate::verbs::connect_error::ConnectError;
 use crate::verbs::error::{Error, ensure_match, in_range};
+use crate::verbs::owned::{Inside, QpHandle};
 use crate::verbs::queue_pair::QueuePair;
 use crate::verbs::sys;
 
@@ -38,10 +39,11 @@ impl Connection {
     #[doc(alias = "rdma_connect")]
     pub fn connect<D: Borrow<Doorbell>>(
         &mut self,
-        qp: &mut QueuePair<RC, D>,
+        qp: &mut impl QpHandle<RC, D>,
         private_data: &[u8],
         timeout: Duration,
     ) -> Result<(), Error> {
+        let qp = qp.queue_pair(Inside(()));
         self.start_connect(qp, private_data)?;
         self.establish_within(qp, timeout)
     }
@@ -51,10 +53,11 @@ impl Connection {
     #[doc(alias = "rdma_accept")]
     pub fn accept<D: Borrow<Doorbell>>(
         &mut self,
-        qp: &mut QueuePair<RC, D>,
+        qp: &mut impl QpHandle<RC, D>,
         private_data: &[u8],
         timeout: Duration,
     ) -> Result<(), Error> {
+        let qp = qp.queue_pair(Inside(()));
         self.start_accept(qp, private_data)?;
         self.establish_within(qp, timeout)
     }
@@ -79,9 +82,10 @@ impl Connection {
     /// handshake.
     pub fn start_connect<D: Borrow<Doorbell>>(
         &mut self,
-        qp: &mut QueuePair<RC, D>,
+        qp: &mut impl QpHandle<RC, D>,
         private_data: &[u8],
     ) -> Result<(), Error> {
+        let qp = qp.queue_pair(Inside(()));
         if self.stage != Stage::Routed {
             return Err(self.out_of_turn("a client connects once, when it has its route"));
         }
@@ -104,9 +108,10 @@ impl Connection {
     /// still be answered.
     pub fn start_accept<D: Borrow<Doorbell>>(
         &mut self,
-        qp: &mut QueuePair<RC, D>,
+        qp: &mut impl QpHandle<RC, D>,
         private_data: &[u8],
     ) -> Result<(), Error> {
+        let qp = qp.queue_pair(Inside(()));
         let Stage::Requested {
             responder_resources,
             initiator_depth,
@@ -131,9 +136,10 @@ impl Connection {
     #[doc(alias = "rdma_establish")]
     pub fn wait_established<D: Borrow<Doorbell>>(
         &mut self,
-        qp: &mut QueuePair<RC, D>,
+        qp: &mut impl QpHandle<RC, D>,
         timeout: Duration,
     ) -> Result<bool, Error> {
+        let qp = qp.queue_pair(Inside(()));
         let deadline = Deadline::after(timeout);
         let Some(tie) = &self.tie else {
             return Err(self.out_of_turn("the connection has not been started, or has closed"));

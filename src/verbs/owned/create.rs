@@ -3,8 +3,9 @@
 use core::borrow::Borrow;
 use std::sync::Arc;
 
+use super::handles::OwnedSite;
 use super::leftovers::{Lease, Tickets, Yard};
-use super::{OwnedCompletionQueue, OwnedQueuePair, OwnedReceiveQueue, OwnedSharedReceiveQueue};
+use super::{AsOwnedSrq, OwnedCqHandle, OwnedQueuePair, OwnedReceiveQueue};
 use crate::queue::doorbell::Doorbell;
 use crate::queue::transport::Transport;
 use crate::verbs::error::ensure_match;
@@ -15,7 +16,7 @@ use crate::verbs::{Error, QueuePairBuilder};
 pub struct OwnedBuilder<'q, T, D = Doorbell> {
     builder: QueuePairBuilder<'q, T, D>,
     /// That of the receive completion queue, if it is another one.
-    receive_yard: Option<Arc<Yard>>,
+    receive_yard: Option<&'q Arc<Yard>>,
 }
 
 impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
@@ -30,11 +31,10 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
 
 impl<'q, T: Transport, D: Borrow<Doorbell>> OwnedBuilder<'q, T, D> {
     /// Completes receives on `cq`, apart from sends.
-    pub fn receive_cq(self, cq: &'q mut OwnedCompletionQueue) -> Self {
-        Self {
-            receive_yard: Some(cq.yard.clone()),
-            builder: self.builder.receive_cq(&mut cq.queue),
-        }
+    pub fn receive_cq(mut self, cq: &'q mut impl OwnedCqHandle) -> Self {
+        let OwnedSite(site, yard) = cq.owned_site();
+        (self.builder.receive_cq, self.receive_yard) = (Some(site), Some(yard));
+        self
     }
 
     fn receive_yard(&self, own: &Arc<Yard>) -> Result<Arc<Yard>, Error> {
@@ -43,48 +43,41 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> OwnedBuilder<'q, T, D> {
             "an owned QP needs an owned completion queue for its receives: call `receive_cq` after \
              `owned`",
         )?;
-        Ok(self.receive_yard.as_ref().unwrap_or(own).clone())
+        Ok(self.receive_yard.unwrap_or(own).clone())
     }
 
     /// See [`QueuePairBuilder::create`].
     pub fn create(
         self,
-        cq: &mut OwnedCompletionQueue,
+        cq: &mut impl OwnedCqHandle,
     ) -> Result<(OwnedQueuePair<T, D>, OwnedReceiveQueue), Error> {
-        let yard = self.receive_yard(&cq.yard)?;
-        let (qp, queue) = self.builder.create(&mut cq.queue)?;
+        let OwnedSite(mut site, yard) = cq.owned_site();
+        let receive_yard = self.receive_yard(yard)?;
+        let (qp, queue) = self.builder.create(&mut site)?;
         // SAFETY: this is the ledger's storage, and the queue's handle is wrapped below.
         let tickets = unsafe { Tickets::new(queue.ledger, &qp.parts.receive_storage) };
-        let lease = Arc::new(Lease::on(tickets, &yard));
-        let qp = OwnedQueuePair::new(qp, &cq.yard, Some(lease.clone()));
-        Ok((
-            qp,
-            OwnedReceiveQueue {
-                queue,
-                _lease: lease,
-            },
-        ))
+        let _lease = Arc::new(Lease::on(tickets, &receive_yard));
+        let qp = OwnedQueuePair::new(qp, yard, Some(_lease.clone()));
+        Ok((qp, OwnedReceiveQueue { queue, _lease }))
     }
 
     /// See [`QueuePairBuilder::create_on`].
     pub fn create_on(
         self,
-        shared: &OwnedSharedReceiveQueue,
-        cq: &mut OwnedCompletionQueue,
+        shared: &impl AsOwnedSrq,
+        cq: &mut impl OwnedCqHandle,
     ) -> Result<OwnedQueuePair<T, D>, Error> {
-        let yard = self.receive_yard(&cq.yard)?;
-        let qp = self.builder.create_on(&shared.queue, &mut cq.queue)?;
-        shared.lease.completes_on(&yard);
-        let lease = Some(shared.lease.clone());
-        Ok(OwnedQueuePair::new(qp, &cq.yard, lease))
+        let (OwnedSite(mut site, yard), shared) = (cq.owned_site(), shared.handle());
+        let receive_yard = self.receive_yard(yard)?;
+        let qp = self.builder.create_on(&shared.handle, &mut site)?;
+        shared.lease.completes_on(&receive_yard);
+        Ok(OwnedQueuePair::new(qp, yard, Some(shared.lease)))
     }
 
     /// See [`QueuePairBuilder::create_sender`].
-    pub fn create_sender(
-        self,
-        cq: &mut OwnedCompletionQueue,
-    ) -> Result<OwnedQueuePair<T, D>, Error> {
-        let qp = self.builder.create_sender(&mut cq.queue)?;
-        Ok(OwnedQueuePair::new(qp, &cq.yard, None))
+    pub fn create_sender(self, cq: &mut impl OwnedCqHandle) -> Result<OwnedQueuePair<T, D>, Error> {
+        let OwnedSite(mut site, yard) = cq.owned_site();
+        let qp = self.builder.create_sender(&mut site)?;
+        Ok(OwnedQueuePair::new(qp, yard, None))
     }
 }

@@ -11,6 +11,7 @@ mod batch;
 mod completion;
 mod create;
 mod free_list;
+mod handles;
 mod leftovers;
 pub(crate) mod pool;
 mod queue_pair;
@@ -23,6 +24,8 @@ use core::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 pub use batch::{OwnedBatch, OwnedRequest};
 pub use completion::OwnedCompletionQueue;
 pub use create::OwnedBuilder;
+pub(super) use handles::Inside;
+pub use handles::{AsOwnedSrq, OwnedConnector, OwnedCqHandle, OwnedSrqHandle, QpHandle};
 pub use pool::{Buffer, Pool, Refused};
 pub use queue_pair::OwnedQueuePair;
 pub use receive::{

@@ -3,9 +3,12 @@
 use core::borrow::Borrow;
 use core::fmt;
 use core::ops::Deref;
+use core::time::Duration;
 use std::io::{Read, Write};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
+use super::OwnedReceiveQueue;
 use super::backlog::Backlog;
 use super::batch::{Lender, OwnedBatch};
 use super::leftovers::{Lease, Records, Tickets, Yard};
@@ -20,8 +23,8 @@ use crate::verbs::{Address, Error, Path, QueuePair};
 /// Dropping it stops its work at once. Its buffers then come back in
 /// [`reap`](super::OwnedCompletionQueue::reap), or if the completion queue is dropped, to their pools.
 pub struct OwnedQueuePair<T: Transport = RC, D: Borrow<Doorbell> = Doorbell> {
-    /// Never lent mutably, since its own requests could post a ticket. It drops before the leases.
-    qp: QueuePair<T, D>,
+    /// Never lent to a caller mutably, since its own requests could post a ticket. It drops before the leases.
+    pub(super) qp: QueuePair<T, D>,
     lender: Lender,
     _records: Lease,
     _sends: Lease,
@@ -61,6 +64,22 @@ impl<T: Transport, D: Borrow<Doorbell>> OwnedQueuePair<T, D> {
         self.qp.set_signalling(signalling);
     }
 
+    /// See [`QueuePair::reset`]. Polls give back each buffer of the old connection.
+    pub fn reset(&mut self, receives: Option<&mut OwnedReceiveQueue>) -> Result<bool, Error> {
+        let is_resetting = self.qp.resetting_since.is_some();
+        if is_resetting || self.qp.outstanding() != 0 {
+            // As in `drain`, on a QP that may be refusing requests.
+            let was_ready = self.qp.poster.ready;
+            self.qp.core.set_ready(true);
+            let had_room = self.batch().end_wait();
+            self.qp.core.set_ready(was_ready);
+            if is_resetting && !had_room {
+                return Ok(false);
+            }
+        }
+        self.qp.reset(receives.map(|own| &mut own.queue))
+    }
+
     /// See [`QueuePair::refresh`].
     pub fn refresh(&mut self) -> Result<bool, Error> {
         self.qp.refresh()
@@ -90,6 +109,16 @@ impl<T: Connected, D: Borrow<Doorbell>> OwnedQueuePair<T, D> {
         path: &Path,
     ) -> Result<(), Error> {
         self.qp.connect_over_with(stream, path)
+    }
+
+    /// See [`QueuePair::connect_within`].
+    pub fn connect_within(
+        &mut self,
+        stream: &mut (impl Read + Write + AsFd),
+        path: &Path,
+        timeout: Duration,
+    ) -> Result<(), Error> {
+        self.qp.connect_within(stream, path, timeout)
     }
 }
 

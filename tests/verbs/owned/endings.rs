@@ -1,9 +1,11 @@
 //! Requests that fail, and queues that are dropped or forgotten with buffers in them.
 
 use std::any::Any;
+use std::os::unix::net::UnixStream;
 
 use ringbell::verbs::{
-    Access, Device, DeviceOptions, Inline, Operation, RC, SharedOptions, Status,
+    Access, Device, DeviceOptions, Handshake, Inline, Operation, Progress, RC, SharedOptions,
+    Status,
 };
 use ringbell_sim::Profile;
 
@@ -239,4 +241,77 @@ fn a_panic_in_a_poll_neither_loses_a_buffer_nor_returns_one_twice() {
     assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(poll)).is_err());
     assert_eq!(settle(&rig, &mut cq), [done(2, &[2; 40])]);
     assert_eq!(free(&mut pool), 2);
+}
+
+#[test]
+fn a_reset_gives_every_buffer_back_and_the_qp_takes_them_again() {
+    let rig = Rig::new(Profile::INFINIBAND);
+    let mut pool = rig.device.pool(9, 64).unwrap();
+    let target = rig.device.allocate(64, Access::all()).unwrap();
+    let to = target.remote().at(0).unwrap();
+    let mut cq = rig.device.owned_completion_queue(64).unwrap();
+    let (mut qp, mut receives) = looped(&rig, &mut cq, 8);
+    // From one request to a full ring, of which the first has run unless it is the only one.
+    for requests in 1..=8 {
+        receives.batch().push(pool.take().unwrap(), 99).unwrap();
+        for id in 0..requests {
+            let buffer = holding(&mut pool, &[id as u8]);
+            let mut batch = qp.batch();
+            batch.write(buffer, to).id(id).unsignalled().push().unwrap();
+            batch.ring();
+            if id == 0 && requests > 1 {
+                rig.nic.sim().run();
+            }
+        }
+        let mut outcomes = Vec::new();
+        for turn in 0.. {
+            if qp.reset(Some(&mut receives)).unwrap() {
+                break;
+            }
+            assert!(turn < 10, "the reset does not end");
+            outcomes.extend(settle(&rig, &mut cq));
+        }
+        outcomes.sort_by_key(|seen| seen.0);
+        assert_eq!(outcomes.pop(), Some(failed(99, Status::Flushed, &[])));
+        // The NIC may have run the others as it was told to fail.
+        let flushed = (0..requests).map(|id| failed(id, Status::Flushed, &[id as u8]));
+        assert!(Vec::from_iter(flushed).ends_with(&outcomes), "{outcomes:?}");
+        assert_eq!(free(&mut pool), 9);
+        qp.connect(&qp.address()).unwrap();
+    }
+    receives.batch().push(pool.take().unwrap(), 1).unwrap();
+    let again = holding(&mut pool, b"again");
+    qp.batch().send(again).id(2).push().unwrap();
+    assert_eq!(settle(&rig, &mut cq), [1, 2].map(|id| done(id, b"again")));
+}
+
+#[test]
+fn another_thread_creates_connects_and_drops_qps_of_a_shared_queue() {
+    let rig = Rig::new(Profile::INFINIBAND);
+    let mut pool = rig.device.pool(3, 64).unwrap();
+    let mut cq = rig.device.owned_completion_queue(512).unwrap();
+    let options = SharedOptions::default();
+    let mut shared = rig.device.owned_shared_receive_queue(&options).unwrap();
+    (1..=2).for_each(|id| shared.batch().push(pool.take().unwrap(), id).unwrap());
+    let (mut connector, handle, device) = (cq.connector(), shared.handle(), rig.device.clone());
+    let hello = holding(&mut pool, b"hello");
+    let connect = move || {
+        let builder = || device.queue_pair::<RC>().owned();
+        let mut qps = [0; 2].map(|_| builder().create_on(&handle, &mut connector).unwrap());
+        let mut ends = <[_; 2]>::from(UnixStream::pair().unwrap()).map(|stream| {
+            stream.set_nonblocking(true).unwrap();
+            (Some(Handshake::default()), stream)
+        });
+        while ends.iter().any(|end| end.0.is_some()) {
+            for (qp, (handshake, stream)) in qps.iter_mut().zip(&mut ends) {
+                handshake.take_if(|it| it.step(qp, stream).unwrap() == Progress::Connected);
+            }
+        }
+        qps[0].batch().send(hello).id(3).push().unwrap();
+        qps
+    };
+    let qps = std::thread::spawn(connect).join().unwrap();
+    assert_eq!(settle(&rig, &mut cq), [1, 3].map(|id| done(id, b"hello")));
+    std::thread::spawn(|| drop((qps, shared))).join().unwrap();
+    assert_eq!((reap(&mut cq), free(&mut pool)), (vec![], 3));
 }
