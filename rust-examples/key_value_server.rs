@@ -6,7 +6,7 @@
 //! ```
 //!
 //! The main thread polls, and parses each request in the buffer that it arrived in. Each client has a
-//! thread that connects it and then watches its socket, so none waits for another to come or go.
+//! thread that connects it and then watches its socket, so a slow one holds up no other.
 //!
 //! It ends once `CLIENTS` have left. It has no authentication, and any client can read the log.
 //!
@@ -32,7 +32,6 @@ use ringbell::verbs::{
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const LONGEST_REQUEST: usize = 256;
-const MOST_CLIENTS: usize = 200;
 const LOG_BYTES: usize = 1 << 20;
 
 enum Reply {
@@ -131,9 +130,9 @@ impl Door {
 
 fn serve(address: &str, mut visits: usize) -> Result<usize> {
     let device = Device::open()?;
-    let mut cq = device.owned_completion_queue(MOST_CLIENTS as u32 * 17)?;
-    // A buffer for each client that the queue has room for.
-    let mut pool = device.pool(cq.unreserved() as usize / 17, LONGEST_REQUEST)?;
+    let mut cq = device.owned_completion_queue(4095)?;
+    // One for each client that the completion queue has room for, and more.
+    let mut pool = device.pool(256, LONGEST_REQUEST)?;
     let mut store = Store {
         log: device.allocate(LOG_BYTES, Access::REMOTE_READ)?,
         used: 0,

@@ -18,6 +18,12 @@ use loom::cell::UnsafeCell;
 use loom::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 use loom::thread::{spawn, yield_now};
 
+fn model(run: impl Fn() + Send + Sync + 'static) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(3);
+    builder.check(run);
+}
+
 fn touch(bytes: &UnsafeCell<u32>) {
     // SAFETY: loom fails the test before an access that races.
     bytes.with_mut(|count| unsafe { *count += 1 });
@@ -56,9 +62,7 @@ impl Home {
 
 #[test]
 fn buffers_come_home_from_two_threads_and_the_last_keeper_frees_the_pool() {
-    let mut model = loom::model::Builder::new();
-    model.preemption_bound = Some(3);
-    model.check(|| {
+    model(|| {
         let home = Home::new();
         let holders = [0, 1].map(|nth| {
             let home = home.clone();
@@ -79,7 +83,7 @@ fn buffers_come_home_from_two_threads_and_the_last_keeper_frees_the_pool() {
 /// Requests 1 and 3 are unsignalled, in a circle of two records. `published` stands for the ledger's.
 #[test]
 fn a_backlog_gives_each_buffer_back_once_while_its_records_are_reused() {
-    loom::model(|| {
+    model(|| {
         let (backlog, first) = Backlog::new(2);
         let bytes = Rc::new(<[UnsafeCell<u32>; 5]>::default());
         let (published, places) = (Rc::new(AtomicU64::new(0)), Rc::new(RefCell::new(vec![])));
@@ -127,7 +131,7 @@ fn a_backlog_gives_each_buffer_back_once_while_its_records_are_reused() {
 /// Any thread may sweep a dropped QP's backlog, which frees it if it is empty.
 #[test]
 fn a_backlog_is_empty_only_once_the_poller_is_done_with_it() {
-    loom::model(|| {
+    model(|| {
         let (backlog, first) = Backlog::new(2);
         let second = first.fill(1, 64).unwrap();
         second.fill(2, 128).unwrap();
