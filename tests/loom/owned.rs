@@ -141,9 +141,10 @@ fn a_backlog_is_empty_only_once_the_poller_is_done_with_it() {
             // SAFETY: the record is filled, and this is the only poller.
             move || unsafe { Backlog::settle(second, |_| touch(&memory)) }.id
         });
-        if backlog.is_empty() {
-            touch(&memory);
+        while !backlog.is_empty() {
+            yield_now();
         }
+        touch(&memory);
         assert_eq!(poller.join().unwrap(), 2);
     });
 }
