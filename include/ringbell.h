@@ -268,6 +268,20 @@ struct ibv_srq;
 // A flag of a device: `gid_index` is set.
 #define RINGBELL_DEVICE_GID_INDEX 1
 
+// A flag of a device: it has ringbell's own datapath, as a ConnectX does by default. As an option it
+// forces that, as `RINGBELL_DATAPATH=direct` does.
+#define RINGBELL_DEVICE_DIRECT 2
+
+// A flag of a device: its provider carries the requests, as by default on any other. As an option it
+// forces that, as `RINGBELL_DATAPATH=verbs` does.
+#define RINGBELL_DEVICE_PLAIN_VERBS 4
+
+// Only in `ringbell_device_info`: it speaks iWARP, on which only rdma_cm can connect QPs.
+#define RINGBELL_DEVICE_IWARP 8
+
+// Only in `ringbell_device_info`: a request with an immediate would fail its QP.
+#define RINGBELL_DEVICE_NO_IMMEDIATES 16
+
 // A way for the NIC to reach GPU memory: through a dma-buf.
 #define RINGBELL_ROUTE_DMA_BUF 1
 
@@ -355,6 +369,9 @@ struct ibv_srq;
 
 // The NIC has no more registers, for any process.
 #define RINGBELL_DOORBELL_REGISTERS_USED_UP 5
+
+// The device has the plain-verbs datapath, and its provider rings.
+#define RINGBELL_DOORBELL_PROVIDER 6
 
 // No event is waiting.
 #define RINGBELL_EVENT_NONE 0
@@ -602,7 +619,7 @@ typedef struct ringbell_connector ringbell_connector;
 // A completion queue. Every QP that completes on it must be attached to it.
 typedef struct ringbell_cq ringbell_cq;
 
-// An open mlx5 device, with one protection domain and one port. Any number of threads may use it
+// An open device, with one protection domain and one port. Any number of threads may use it
 // at once.
 typedef struct ringbell_device ringbell_device;
 
@@ -1074,7 +1091,8 @@ typedef struct ringbell_frame {
 typedef struct ringbell_device_options {
   // `sizeof` this struct.
   size_t size;
-  // The device, such as `mlx5_0`. The default is the first mlx5 device whose port is active.
+  // The device, such as `mlx5_0`. The default is the first whose port is active, with any
+  // ConnectX before the others.
   const char *name;
   // The port, 1 by default.
   uint32_t port;
@@ -1083,7 +1101,8 @@ typedef struct ringbell_device_options {
   uint32_t gid_index;
   // How many writable host regions may exist at once, 16,384 by default.
   uint32_t max_regions;
-  // `RINGBELL_DEVICE_GID_INDEX`, or 0.
+  // `RINGBELL_DEVICE_GID_INDEX`, and at most one of `RINGBELL_DEVICE_DIRECT` and
+  // `RINGBELL_DEVICE_PLAIN_VERBS`.
   uint32_t flags;
   // The InfiniBand partition, such as 0x8001. Without the top bit, limited membership will do. The
   // default is a full member: of the first entry's partition, of the default one, or of any.
@@ -1121,6 +1140,12 @@ typedef struct ringbell_device_info {
   uint16_t pkey_index;
   // The GID's RoCE version, 1 or 2. It is 0 on InfiniBand.
   uint32_t roce_version;
+  // Why it has its datapath, in words. Never freed.
+  const char *datapath_reason;
+  // `RINGBELL_DEVICE_DIRECT` or `RINGBELL_DEVICE_PLAIN_VERBS`, and what it lacks.
+  uint32_t flags;
+  // 0.
+  uint32_t reserved;
 } ringbell_device_info;
 
 // A GPU, and what it can do with a NIC.

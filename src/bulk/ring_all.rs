@@ -7,6 +7,7 @@ use heapless::Vec;
 use crate::arch;
 use crate::queue::doorbell::{Doorbell, Way};
 use crate::queue::ledger::Position;
+use crate::queue::relay;
 use crate::queue::send::batch::Batch;
 use crate::queue::send::poster::Poster;
 
@@ -102,6 +103,9 @@ impl<'q> Round<'q> {
                 (Way::CopyBlock, _) => copy(1),
                 (Way::CopyBlocks(blocks), _) => copy(blocks),
                 (Way::Plain, None) => ring(),
+                (Way::Plain, Some(_)) if due.poster.relay.is_some() => {
+                    relay::tell(&due.poster.relay, &due.poster.ledger);
+                }
                 (Way::Plain, Some(lock)) => {
                     lock.hold(|| {
                         ring();

@@ -268,9 +268,13 @@ impl SendCursors {
 
 impl ringbell_rq_cursors {
     pub(super) fn new(queue: Queue) -> Self {
-        let (own, shared) = match queue {
-            Queue::Own(queue) => (cursor_if(true, queue), no_room()),
-            Queue::Shared(queue) => (no_room(), cursor_if(true, queue)),
+        // The header's receives would not reach a relay.
+        // SAFETY: the queue is live, and its handle is only now being made.
+        let (own, shared) = unsafe {
+            match queue {
+                Queue::Own(it) => (cursor_if(it.as_ref().relay.is_none(), it), no_room()),
+                Queue::Shared(it) => (no_room(), cursor_if(it.as_ref().relay.is_none(), it)),
+            }
         };
         Self { own, shared }
     }

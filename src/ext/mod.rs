@@ -7,6 +7,7 @@ pub(crate) mod bind;
 pub(crate) mod compression;
 #[cfg(feature = "dc")]
 pub(crate) mod dc;
+mod detach;
 mod drain;
 #[cfg(feature = "ethernet")]
 pub(crate) mod ethernet;

@@ -8,7 +8,7 @@ use crate::mlx5::syndrome::Syndromes;
 pub(crate) mod opcode {
     pub const REQ: u8 = 0;
     pub const RESP_WR_IMM: u8 = 1;
-    // `RESP_SEND` is 2.
+    pub const RESP_SEND: u8 = 2;
     pub const RESP_SEND_IMM: u8 = 3;
     pub const RESP_SEND_INV: u8 = 4;
     pub const RESIZE_CQ: u8 = 5;
@@ -78,6 +78,15 @@ impl Cqe {
             hardware_type,
         }
     }
+
+    pub fn set_syndromes(&mut self, it: Syndromes) {
+        self.timestamp[4..].copy_from_slice(&[
+            it.hardware,
+            it.hardware_type,
+            it.vendor,
+            it.syndrome,
+        ]);
+    }
 }
 
 pub(crate) const CQE_BYTES: usize = 64;
@@ -128,6 +137,17 @@ impl Origin {
             has_grh: flags_rqpn >> 28 & 3 != 0,
         }
     }
+
+    #[inline(always)]
+    pub(crate) fn encode(self) -> ([u8; 4], [u8; 2], u8) {
+        let flags = u32::from(self.has_grh) << 4 | u32::from(self.service_level & 0xf);
+        let flags_rqpn = flags << 24 | self.qp_number & super::MASK_24;
+        (
+            flags_rqpn.to_be_bytes(),
+            self.lid.to_be_bytes(),
+            self.path_bits,
+        )
+    }
 }
 
 /// A CQE's last word: `sop_drop_qpn` (the WQE's opcode and the QP), `wqe_counter`, `signature`, and
@@ -139,6 +159,8 @@ pub(crate) struct Tail(pub u64);
 impl Tail {
     /// The owner bit. The NIC writes it as 0 on even laps of the ring, and as 1 on odd ones.
     pub const OWNER: u64 = 1 << 56;
+    /// Not ready, and in a format that no pattern has.
+    pub const UNFETCHED: Self = Self(Self::plain(opcode::INVALID).0 | 3 << 58);
     const SOLICITED: u64 = 2 << 56;
     const KIND_AND_OWNER: u64 = (0xff << 56) & !Self::SOLICITED;
     const QP_NUMBER: u64 = 0xffff_ff00;
@@ -151,6 +173,12 @@ impl Tail {
     /// With this opcode, no payload inside, and nothing else.
     pub const fn plain(opcode: u8) -> Self {
         Self((opcode as u64) << 60)
+    }
+
+    /// A plain entry's, but for its owner bit.
+    #[inline(always)]
+    pub const fn of(opcode: u8, qp_number: u32, wqe_counter: u16) -> Self {
+        Self(Self::plain(opcode).0 | Pattern::of_qp(qp_number).0).expanded(wqe_counter)
     }
 
     /// An entry that the NIC has not written, as seen on the lap whose owner bit is `owner`.

@@ -53,7 +53,7 @@ pub(crate) mod flag {
     /// Waits for an earlier UMR, as `FENCE` does too.
     const INITIATOR_SMALL_FENCE: u8 = 0x20;
     /// Waits for earlier READs and atomics alone. Only a raw request has it.
-    const READ_FENCE: u8 = 0x40;
+    pub const READ_FENCE: u8 = 0x40;
 
     /// `flags`, with a fence that also waits for an earlier UMR (`fm_cache` in libmlx5).
     pub const fn after_umr(flags: u8) -> u8 {
@@ -93,6 +93,17 @@ impl Control {
             (self.opcode as u64) << 24 | (self.ds as u64) << 56,
             (self.fm_ce_se as u64) << 24 | (self.imm.to_be() as u64) << 32,
         ]
+    }
+
+    /// [`decode`](Self::decode), by a load for each field.
+    #[inline(always)]
+    pub const fn read(bytes: &[u8; SEGMENT_BYTES]) -> Self {
+        Self {
+            opcode: bytes[3],
+            ds: bytes[7] as u32 & MAX_SEGMENTS,
+            fm_ce_se: bytes[11],
+            imm: u32::from_be_bytes([bytes[12], bytes[13], bytes[14], bytes[15]]),
+        }
     }
 
     pub const fn decode([low, high]: [u64; 2]) -> Self {
@@ -256,6 +267,10 @@ pub(crate) mod av {
     #[inline(always)]
     pub const fn qkey(qkey: u32) -> u64 {
         (qkey as u64) << 32
+    }
+
+    pub const fn decode_qkey([low, _]: [u64; 2]) -> u32 {
+        u32::from_be(low as u32)
     }
 
     pub const fn dqp_dct([_, high]: [u64; 2]) -> u32 {

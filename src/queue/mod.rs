@@ -8,6 +8,7 @@ pub(crate) mod doorbell;
 pub(crate) mod geometry;
 pub(crate) mod ledger;
 pub(crate) mod payload;
+pub(crate) mod relay;
 pub(crate) mod rq;
 pub(crate) mod send;
 pub(crate) mod srq;

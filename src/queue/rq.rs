@@ -12,6 +12,7 @@ use crate::mlx5::wqe::{Data, SEGMENT_BYTES};
 use crate::queue::geometry::{check_qp_number, check_ring, scatter_ring};
 use crate::queue::ledger::{Kind, Ledger, Position, Slot, Wqes, in_window};
 use crate::queue::payload::{Direction, PayloadLimits, Sink};
+use crate::queue::relay::{self, Relayed};
 use crate::storage::Storage;
 
 /// A QP's receive ring, in plain addresses and sizes.
@@ -102,6 +103,7 @@ pub struct ReceiveQueue<'a> {
     /// The index of the first receive.
     pub(crate) first_index: u32,
     qp_number: u32,
+    pub(crate) relay: Relayed,
     storage: PhantomData<&'a mut [Storage]>,
 }
 
@@ -135,6 +137,7 @@ impl<'a> ReceiveQueue<'a> {
             stop: start.0,
             first_index: ring.first_index,
             qp_number: ring.qp_number,
+            relay: None,
             storage: PhantomData,
         })
     }
@@ -185,6 +188,7 @@ impl<'a> ReceiveQueue<'a> {
         self.ledger.publish(Position(posted));
         // SAFETY: the record lives as long as the queue.
         unsafe { arch::publish(self.record, producer_record(posted as u32)) };
+        relay::tell(&self.relay, &self.ledger);
     }
 
     /// The QP's number.

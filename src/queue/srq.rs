@@ -20,6 +20,7 @@ use crate::mlx5::{producer_record, wqe};
 use crate::queue::geometry::{check_ring, scatter_ring};
 use crate::queue::ledger::{Kind, Ledger, Position, Slot, Wqes};
 use crate::queue::payload::Sink;
+use crate::queue::relay::{self, Relayed};
 use crate::queue::rq::{with_segments, write_list};
 use crate::region::local::Slice;
 use crate::storage::Storage;
@@ -77,6 +78,7 @@ pub struct SharedReceiveQueue<'a> {
     pub(crate) several_cqs: bool,
     /// Whether any entry may hold anything but a bufferless receive.
     pub(crate) has_had_buffers: bool,
+    pub(crate) relay: Relayed,
     storage: PhantomData<&'a mut [Storage]>,
 }
 
@@ -155,6 +157,7 @@ impl<'a> SharedReceiveQueue<'a> {
             kept_back: ring.entries - ring.depth,
             several_cqs: ring.several_cqs,
             has_had_buffers: false,
+            relay: None,
             storage: PhantomData,
         })
     }
@@ -188,6 +191,7 @@ impl<'a> SharedReceiveQueue<'a> {
         self.ledger.publish(Position(self.posted));
         // SAFETY: the record lives as long as the queue.
         unsafe { arch::publish(self.record, producer_record(self.posted as u32)) };
+        relay::tell(&self.relay, &self.ledger);
     }
 
     /// The most receives outstanding at once.

@@ -8,6 +8,7 @@ use super::connector::{CqHandle, Site};
 use super::error::ensure_match;
 use super::exposed;
 use super::handle::{Handle, Lines};
+use super::plain::PlainQp;
 use super::qp_type::qp_type;
 use super::queue_pair::{QpParts, query};
 use super::receive::{SharedLedger, SrqParts};
@@ -140,6 +141,7 @@ impl Device {
         adoption: Adoption<'_>,
         doorbell: impl FnOnce(*mut u8, usize) -> Result<D, AttachError>,
     ) -> Result<(QueuePair<T, D>, Option<ReceiveQueue>), Error> {
+        self.direct("adopting a queue")?;
         let mut around = Surroundings {
             cq: cq.site(),
             receive_cq: adoption.receive_cq.map(CqHandle::site),
@@ -196,7 +198,7 @@ impl Device {
     ) -> Result<Adopted<T, D>, Error> {
         // Locals drop in reverse, and on a failure the QP must go before its register.
         let Blueprint {
-            limits,
+            mut limits,
             register,
             address,
             results_in_cqe,
@@ -214,8 +216,20 @@ impl Device {
         // It may have the number of a target that has closed meanwhile.
         around.free_closed()?;
 
-        // SAFETY: the QP is live.
-        let rings = unsafe { exposed::qp(handle.raw()) }?;
+        let sources = [&around.cq, around.receiver()].map(|cq| cq.roster.plain.clone());
+        // SAFETY: the QP is live and has these limits and queues, and `parts` drops the relays first.
+        let (plain, rings) = unsafe {
+            match sources {
+                [Some(sends), Some(receives)] => {
+                    (around.shared.iter().flat_map(|srq| srq.plain()))
+                        .for_each(|it| it.serve(&receives));
+                    let own = (handle.raw(), &address);
+                    PlainQp::new(self, own, &mut limits, [sends, receives])
+                        .map(|it| (Some(it.0), it.1))?
+                }
+                _ => (None, exposed::qp(handle.raw())?),
+            }
+        };
         let send_ring = SendRing {
             qp_number: made.qp_num,
             buffer: rings.sq.buf.cast(),
@@ -232,7 +246,7 @@ impl Device {
             },
             atomics: self.0.atomics(),
             results_in_cqe,
-            windows: self.0.limits.max_mw > 0,
+            windows: self.0.limits.max_mw > 0 && plain.is_none(),
             first_index: 0,
             ..Default::default()
         };
@@ -249,6 +263,7 @@ impl Device {
         let (doorbell, doorbell_kind) = doorbell(rings.bf.reg.cast(), rings.bf.size as usize)?;
         let send_storage = Arc::new(Lines::new(SendRing::lines(send_ring.blocks)));
         let parts = Arc::new(QpParts {
+            plain,
             handle,
             number: made.qp_num,
             resets: Arc::default(),
@@ -265,9 +280,9 @@ impl Device {
             device: self.clone(),
         });
 
-        // SAFETY: libmlx5 described the rings. `parts` keeps them, the storage and the binder, and each handle
+        // SAFETY: their maker described the rings. `parts` keeps them, the storage and the binder, and each handle
         // and completion queue that uses them keeps `parts`.
-        let (mut poster, receives) = unsafe {
+        let (mut poster, mut receives) = unsafe {
             let transport = (T::DATAGRAM, T::RELIABLE, T::ADDRESS_SEGMENTS);
             let poster = Poster::new(&send_ring, transport, parts.send_storage.lend())?;
             let has_own = parts.shared.is_none() && receive_ring.entries != 0 && !only_sends::<T>();
@@ -277,6 +292,13 @@ impl Device {
         };
         poster.warden = Some((&parts.binder as &dyn Warden).into());
         poster.set_ready(false);
+        if let Some(plain) = &parts.plain {
+            plain.start(
+                &mut poster,
+                receives.as_ref().map(|it| it.ledger),
+                receives.as_mut(),
+            );
+        }
         let queues = Queues {
             sends: Some(poster.ledger),
             receives: match (&parts.shared, &receives) {

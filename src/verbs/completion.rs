@@ -9,10 +9,11 @@ use super::channel::Channel;
 use super::error::{ensure_match, in_range};
 use super::exposed;
 use super::handle::{Handle, Lines};
+use super::plain::PlainCq;
 use super::roster::{Core, Roster};
 use super::seats::Seats;
 use super::timestamps::Timestamps;
-use super::{Device, Error, SharedReceiveQueue, sys};
+use super::{Datapath, Device, Error, SharedReceiveQueue, sys};
 use crate::clock::Clock;
 use crate::ext::arm::Wake;
 use crate::queue::cq::hook::Hook;
@@ -58,6 +59,9 @@ fn mini_format(device: &Device) -> Result<u8, Error> {
         .ok_or(Error::Unsupported("CQE compression"))
 }
 
+pub(super) const NO_MORE_CQS: &str =
+    "the device has reached its `max_cq`, or memory is short: share completion queues";
+
 pub(super) fn create_cq(
     device: &Device,
     capacity: u32,
@@ -67,7 +71,10 @@ pub(super) fn create_cq(
 ) -> Result<Handle<sys::ibv_cq>, Error> {
     let (api, most) = (device.0.api, device.0.limits.max_cqe as u64);
     in_range("a completion queue's capacity", capacity, 1, most)?;
-    let direct = device.direct("a completion queue")?;
+    if device.datapath() == Datapath::Verbs && !compression {
+        return PlainCq::create(device, capacity, channel);
+    }
+    let direct = device.direct("CQE compression")?;
     let mut request = sys::ibv_cq_init_attr_ex {
         cqe: capacity,
         channel: channel.map_or(core::ptr::null_mut(), |open| open.handle.raw()),
@@ -84,8 +91,7 @@ pub(super) fn create_cq(
         let cq = direct.mlx5dv_create_cq(device.0.handle.raw(), &mut request, &mut mlx5);
         Handle::own(cq.cast(), api.ibv_destroy_cq)
     };
-    let limit = "the device has reached its `max_cq`, or memory is short: share completion queues";
-    handle.ok_or_else(|| match Error::last_pinning("ibv_create_cq", limit) {
+    handle.ok_or_else(|| match Error::last_pinning("ibv_create_cq", NO_MORE_CQS) {
         // Linux asks a further capability of these (`create_cq_user`).
         error if compression && error.errno() == Some(libc::EOPNOTSUPP) => {
             Error::Unsupported("compression of 128-byte CQEs: unset MLX5_CQE_SIZE")
@@ -200,6 +206,7 @@ impl Device {
         capacity: Capacity,
         compressed: bool,
     ) -> Result<CompletionQueue, Error> {
+        self.direct("adopting a queue")?;
         let handle = Handle::foreign(cq)?;
         // SAFETY: the queue is live and new, outlives the result, and is used by nothing else.
         unsafe {
@@ -225,23 +232,34 @@ impl CompletionQueue {
         (promised, capacity): (u32, Capacity),
         compressed: bool,
     ) -> Result<Self, Error> {
-        // The seats keep the accounts, and not the core.
-        // SAFETY: the caller gives a live queue of this device, which is libmlx5's.
-        let mut ring = unsafe { ring_of(parts.handle.raw(), Capacity::Unchecked) }?;
+        let cq = parts.handle.raw();
+        // SAFETY: the caller gives a live queue of this device. `parts` keeps it, and the handle and
+        // each QP keep those.
+        let (plain, mut ring, limit) = unsafe {
+            match parts.device.datapath() {
+                Datapath::Verbs => PlainCq::new(cq, promised, parts.channel.as_ref())
+                    .map(|(plain, ring, limit)| (Some(plain), ring, limit)),
+                // The seats keep the accounts, and not the core.
+                Datapath::Direct => {
+                    ring_of(cq, Capacity::Unchecked).map(|it| (None, it, it.entries - 1))
+                }
+            }
+        }?;
         ring.compressed = compressed;
         let room = 8;
         let storage = Lines::new(CompletionRing::lines(room));
-        // SAFETY: libmlx5 described the ring. It, the table, the storage and the roster are all kept
+        // SAFETY: its maker described the ring. It, the table, the storage and the roster are all kept
         // with the core, which is never given out.
         let (core, roster) = unsafe {
             let regions = parts.device.0.regions_unbounded();
             let mut core = Core::attach(&ring, regions, storage.lend())?;
-            let seats = Seats::new(core.unreserved(), promised, capacity);
-            let roster = Arc::new(Roster::new(seats, (storage, room)));
+            let seats = Seats::new(limit, promised, capacity);
+            let roster = Arc::new(Roster::new(seats, (storage, room), plain));
             core.reader.hook = Hook::new(&*roster, false);
             core.guards.closed = &*core::ptr::from_ref(&roster.counts);
             (core, roster)
         };
+        roster.plain.iter().for_each(|plain| plain.start());
         let parts = Arc::new(parts);
         Ok(Self {
             core,
@@ -301,12 +319,22 @@ impl CompletionQueue {
         while self.channel()?.take_event()? {
             self.core.count_events(1);
         }
-        Ok(self.core.arm(wake)?)
+        let Some(plain) = &self.roster.plain else {
+            return Ok(self.core.arm(wake)?);
+        };
+        plain.arm(wake)?;
+        Ok(self.roster.refill(&self.core) == Some(false))
     }
 
     /// The descriptor to sleep on after [`arm`](Self::arm). Do not read from it.
     pub fn event_fd(&self) -> Result<BorrowedFd<'_>, Error> {
-        self.channel().map(Channel::fd)
+        let channel = self.channel()?;
+        Ok((self
+            .roster
+            .plain
+            .as_ref()
+            .and_then(|plain| plain.event_fd()))
+        .unwrap_or(channel.fd()))
     }
 
     /// The clock of this queue's [timestamps](crate::Completion::timestamp). It makes no system

@@ -6,7 +6,7 @@ use super::error::{ensure_match, status};
 use super::exposed;
 use super::handle::Handle;
 use super::qp_type::qp_type;
-use super::{Address, Device, Error, LinkLayer, Path, QpState, QueuePair, sys};
+use super::{Address, Datapath, Device, Error, LinkLayer, Path, QpState, QueuePair, sys};
 use crate::queue::doorbell::Doorbell;
 use crate::queue::send::destination::Destination;
 use crate::queue::transport::{Connected, Transport, UD};
@@ -61,7 +61,10 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
             sq_psn: self.address.first_psn,
             ..device.admission(T::RELIABLE)?
         };
-        let mask = Masks::of(qp_type::<T>()).to_init;
+        let mut mask = Masks::of(qp_type::<T>()).to_init;
+        if device.is_iwarp() {
+            mask &= !sys::IBV_QP_PKEY_INDEX;
+        }
         (self.parts).modify("ibv_modify_qp to INIT", sys::IBV_QPS_INIT, attributes, mask)?;
         match qp_type::<T>() {
             sys::IBV_QPT_RAW_PACKET | sys::IBV_QPT_UD => self.finish(attributes),
@@ -108,6 +111,8 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
 
     /// Connects a QP that has one peer.
     pub(super) fn connect_any(&mut self, peer: &Address, path: &Path) -> Result<(), Error> {
+        (self.parts.device)
+            .unless_iwarp("connections by address, being iWARP: connect through rdma_cm")?;
         if !T::RELIABLE {
             path.require_no_retries()?;
         }
@@ -241,6 +246,9 @@ impl Device {
     /// A route as requests carry it.
     pub(super) fn address_vector(&self, mut route: sys::ibv_ah_attr) -> Result<[u8; 48], Error> {
         let context = &self.0;
+        if self.datapath() == Datapath::Verbs {
+            return context.plain_vector(route);
+        }
         // SAFETY: the domain is live. The vector is 48 bytes in the handle, and is copied before
         // that is destroyed: the NIC knows nothing of handles.
         unsafe {

@@ -12,9 +12,10 @@ use super::adopt::{Adopted, Blueprint, Surroundings, only_sends, refuse_signatur
 use super::connector::{CqHandle, Site};
 use super::error::{OTHER_DEVICE, ensure_match, in_range};
 use super::handle::Handle;
+use super::plain;
 use super::qp_type::qp_type;
 use super::receive::{AsSrq, SrqParts};
-use super::{Address, Device, Error, Path, QueuePair, ReceiveQueue, ThreadDomain, sys};
+use super::{Address, Datapath, Device, Error, Path, QueuePair, ReceiveQueue, ThreadDomain, sys};
 use crate::error::AttachError;
 use crate::queue::doorbell::Doorbell;
 use crate::queue::transport::{Transport, UD};
@@ -22,9 +23,14 @@ use crate::queue::transport::{Transport, UD};
 pub(super) const NO_MORE_QPS: &str = "the device has reached its `max_qp`, or memory is short: \
     drop QPs and `reap` their completion queues, or use UD or DC, which need fewer";
 
+pub(super) const LIMITS_REFUSED: Error = Error::Mismatch(
+    "the device refused the QP's limits: lower `max_inline`, `send_slices` or the depths",
+);
+
 #[derive(Clone, Copy)]
 struct Shape {
     limits: sys::ibv_qp_cap,
+    inline_is_chosen: bool,
     blueflame: bool,
     scatter_to_cqe: Option<bool>,
     queue_key: u32,
@@ -54,9 +60,10 @@ impl Device {
     /// features `DC`, `XRC` or `Ethernet`.
     #[doc(alias = "ibv_create_qp")]
     pub fn queue_pair<T: Transport>(&self) -> QueuePairBuilder<'_, T> {
+        let depth = self.0.limits.max_qp_wr.clamp(1, 128) as u32;
         let limits = sys::ibv_qp_cap {
-            max_send_wr: 128,
-            max_recv_wr: 128,
+            max_send_wr: depth,
+            max_recv_wr: depth,
             max_send_sge: 1,
             max_recv_sge: 1,
             max_inline_data: 64,
@@ -65,6 +72,7 @@ impl Device {
             device: self,
             shape: Shape {
                 limits,
+                inline_is_chosen: false,
                 blueflame: true,
                 scatter_to_cqe: None,
                 queue_key: 0x1111_1111,
@@ -159,9 +167,13 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
         self
     }
 
-    /// The inline bytes that one request must be able to carry, 64 by default.
+    /// The inline bytes that one request must be able to carry. The default is 64, or what the
+    /// device allows if that is less: [`SendQueue::max_inline`](crate::SendQueue::max_inline) tells.
     pub fn max_inline(mut self, bytes: u32) -> Self {
-        self.shape.limits.max_inline_data = bytes;
+        (
+            self.shape.limits.max_inline_data,
+            self.shape.inline_is_chosen,
+        ) = (bytes, true);
         self
     }
 
@@ -199,7 +211,11 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
             "receive_slices",
             limits.max_recv_sge,
             1,
-            most.max_sge as u64,
+            // A ring's entry is a power of two.
+            match self.device.datapath() {
+                Datapath::Direct => most.max_sge as u64,
+                Datapath::Verbs => 1 << most.max_sge.clamp(1, 32).ilog2(),
+            },
         )?;
         let (qp, receives) = self.build(cq.site(), None)?;
         let missing = AttachError::Geometry("libmlx5 gave the QP no receive ring");
@@ -256,7 +272,13 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
             sys::IBV_QPT_XRC_SEND => device.require_xrc()?,
             #[cfg(feature = "ethernet")]
             sys::IBV_QPT_RAW_PACKET => device.require_ethernet()?,
+            sys::IBV_QPT_DRIVER => device.direct("DC").map(drop)?,
+            sys::IBV_QPT_UC => device.unless_iwarp("UC QPs")?,
+            sys::IBV_QPT_UD => device.unless_iwarp("UD QPs")?,
             _ => {}
+        }
+        if shape.scatter_to_cqe == Some(true) {
+            device.direct("scatter-to-CQE")?;
         }
         let most = &device.0.limits;
         in_range(
@@ -310,14 +332,12 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> QueuePairBuilder<'q, T, D> {
             }),
             ..Default::default()
         };
-        let scatter_to_cqe = device.0.scatter.decide(shape.scatter_to_cqe);
-        let handle =
-            create_qp(device, &mut request, scatter_to_cqe).map_err(|error| match error {
-                Error::MemoryLock { .. } | Error::Exhausted { .. } if register.is_hopeless() => {
-                    Error::NoRegister(io::ErrorKind::OutOfMemory.into())
-                }
-                error => error,
-            })?;
+        let handle = create_qp(device, &mut request, &shape).map_err(|error| match error {
+            Error::MemoryLock { .. } | Error::Exhausted { .. } if register.is_hopeless() => {
+                Error::NoRegister(io::ErrorKind::OutOfMemory.into())
+            }
+            error => error,
+        })?;
 
         let blueprint = Blueprint {
             limits: sys::ibv_qp_cap {
@@ -384,14 +404,15 @@ impl Shape {
 fn create_qp(
     device: &Device,
     request: &mut sys::ibv_qp_init_attr_ex,
-    scatter_to_cqe: bool,
+    shape: &Shape,
 ) -> Result<Handle<sys::ibv_qp>, Error> {
     let mut mlx5 = sys::mlx5dv_qp_init_attr::default();
     if request.qp_type == sys::IBV_QPT_DRIVER {
         mlx5.comp_mask = sys::MLX5DV_QP_INIT_ATTR_MASK_DC.into();
         mlx5.dc_init_attr.dc_type = sys::MLX5DV_DCTYPE_DCI;
     }
-    if !scatter_to_cqe {
+    // libmlx5 would take a buffer's NIC address for its pointer.
+    if device.datapath() == Datapath::Verbs || !device.0.scatter.decide(shape.scatter_to_cqe) {
         mlx5.comp_mask |= u64::from(sys::MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS);
         mlx5.create_flags = sys::MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE;
     }
@@ -413,19 +434,18 @@ fn create_qp(
         1,
         deepest,
     )?;
+    if !device.0.provider.is_mlx5 {
+        return plain::create_qp(device, request, shape.inline_is_chosen);
+    }
     // SAFETY: all that `request` names is live and of this device, and the new QP is ours alone.
     let handle = unsafe {
         Handle::own(
-            device
-                .direct("a QP")?
-                .mlx5dv_create_qp(device.0.handle.raw(), request, &mut mlx5),
+            super::handle::mlx5()?.mlx5dv_create_qp(device.0.handle.raw(), request, &mut mlx5),
             api.ibv_destroy_qp,
         )
     };
     handle.ok_or_else(|| match device.qp_refusal("mlx5dv_create_qp") {
-        error if error.errno() == Some(libc::EINVAL) => Error::Mismatch(
-            "the device refused the QP's limits: lower `max_inline`, `send_slices` or the depths",
-        ),
+        error if error.errno() == Some(libc::EINVAL) => LIMITS_REFUSED,
         #[cfg(feature = "dc")]
         other if request.qp_type == sys::IBV_QPT_DRIVER => super::dc::refusal(other),
         #[cfg(feature = "ethernet")]

@@ -11,6 +11,7 @@ use super::error::{OTHER_DEVICE, ensure_match, in_range, status};
 use super::events::Events;
 use super::handle::{Handle, Lines, api, mlx5};
 use super::loopback::Loopback;
+use super::plain::{Destinations, Provider};
 use super::registers::Registers;
 use super::scatter::ScatterPolicy;
 use super::window::Windows;
@@ -68,6 +69,7 @@ pub struct Device(pub(super) Arc<Context>);
 pub(super) struct Context {
     pub api: &'static sys::Api,
     pub choice: Choice,
+    pub provider: Provider,
     pub name: String,
     pub limits: sys::ibv_device_attr,
     pub port: Port,
@@ -76,6 +78,7 @@ pub(super) struct Context {
     pub events: Events,
     pub registers: Registers,
     pub windows: Windows,
+    pub destinations: Destinations,
     /// Each QP holds a clone.
     pub qps: Arc<()>,
     pub scatter: ScatterPolicy,
@@ -240,6 +243,8 @@ impl Device {
         let context = Context {
             api,
             choice,
+            // SAFETY: an open context keeps its device.
+            provider: unsafe { Provider::of((*handle.raw()).device, &limits) },
             name,
             limits,
             port,
@@ -247,6 +252,7 @@ impl Device {
             events: Events::default(),
             registers: Registers::new(options.max_registers),
             windows: Windows::default(),
+            destinations: Destinations::default(),
             qps: Arc::default(),
             scatter: ScatterPolicy::default(),
             loopback: Mutex::default(),

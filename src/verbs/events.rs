@@ -7,13 +7,14 @@ use core::fmt;
 use core::time::Duration;
 use std::collections::{HashMap, VecDeque};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::{Mutex, OnceLock};
 use std::time::Instant;
 
 use super::device::Context;
 use super::error::status;
 use super::handle::locked;
+use super::wakeup::Wakeup;
 use super::{Device, Error, sys};
 
 /// Beyond this, the list of a program that reads no events would grow without end.
@@ -136,57 +137,17 @@ impl State {
     }
 }
 
-struct Descriptors {
-    /// An epoll set of the kernel's descriptor and `kept`.
-    either: OwnedFd,
-    /// An eventfd that is readable while the list is not empty.
-    kept: OwnedFd,
-}
-
-impl Descriptors {
-    fn new(kernel: BorrowedFd<'_>) -> Result<Self, Error> {
-        let own = |call, fd| match fd {
-            ..0 => Err(Error::last(call)),
-            // SAFETY: the call has just opened it.
-            _ => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
-        };
-        // SAFETY: the calls take only numbers, and a live `epoll_event`.
-        unsafe {
-            let either = own("epoll_create1", libc::epoll_create1(libc::EPOLL_CLOEXEC))?;
-            let kept = own(
-                "eventfd",
-                libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK),
-            )?;
-            for fd in [kernel.as_raw_fd(), kept.as_raw_fd()] {
-                let events = libc::EPOLLIN as u32;
-                let mut readable = libc::epoll_event { events, u64: 0 };
-                let code =
-                    libc::epoll_ctl(either.as_raw_fd(), libc::EPOLL_CTL_ADD, fd, &mut readable);
-                status("epoll_ctl", code)?;
-            }
-            Ok(Self { either, kept })
-        }
-    }
-}
-
 #[derive(Default)]
 pub(super) struct Events {
     state: Mutex<State>,
-    descriptors: OnceLock<Descriptors>,
+    wakeup: OnceLock<Wakeup>,
 }
 
 impl Events {
     /// Makes the descriptor agree with the list.
     fn announce(&self, state: &State) {
-        let Some(Descriptors { kept, .. }) = self.descriptors.get() else {
-            return;
-        };
-        // SAFETY: it is an open eventfd. Reading fails only if it is not readable already.
-        unsafe {
-            match state.kept.is_empty() {
-                true => libc::eventfd_read(kept.as_raw_fd(), &mut 0),
-                false => libc::eventfd_write(kept.as_raw_fd(), 1),
-            };
+        if let Some(wakeup) = self.wakeup.get() {
+            wakeup.set(!state.kept.is_empty());
         }
     }
 }
@@ -251,7 +212,7 @@ impl Context {
         // Only the event that `fail` causes is ours.
         self.keep_events();
         state().closing.insert(qp_number, false);
-        let (is_due, start) = (fail(), Instant::now());
+        let (is_due, start) = (fail() && self.provider.reports_last_wqe(), Instant::now());
         while self.keep_events()
             && is_due
             && !state().closing[&qp_number]
@@ -289,15 +250,15 @@ impl Device {
     pub fn event_fd(&self) -> Result<BorrowedFd<'_>, Error> {
         self.0.become_event_reader()?;
         let events = &self.0.events;
-        let descriptors = match events.descriptors.get() {
-            Some(descriptors) => descriptors,
+        let wakeup = match events.wakeup.get() {
+            Some(wakeup) => wakeup,
             None => {
-                let made = Descriptors::new(self.0.kernel_events())?;
-                events.descriptors.get_or_init(|| made)
+                let made = Wakeup::beside(self.0.kernel_events())?;
+                events.wakeup.get_or_init(|| made)
             }
         };
         events.announce(&locked(&events.state));
-        Ok(descriptors.either.as_fd())
+        Ok(wakeup.fd())
     }
 }
 

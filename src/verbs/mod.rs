@@ -1,6 +1,7 @@
 //! Devices, regions and queues through rdma-core, which is loaded at run time.
 //!
-//! rdma-core sets things up and tears them down. Every post and poll is ringbell's own.
+//! rdma-core sets things up and tears them down. On a ConnectX every post and poll is ringbell's own,
+//! and on any other device the same calls go through its provider: see [`Datapath`].
 //!
 //! ```no_run
 //! use ringbell::verbs::{Access, Device, RC};
@@ -60,6 +61,7 @@ mod mailbox;
 mod mapping;
 pub(crate) mod owned;
 mod path;
+mod plain;
 mod port;
 mod qp_type;
 mod queue_pair;
@@ -76,6 +78,7 @@ pub(crate) mod scatter;
 mod seats;
 mod stream;
 mod timestamps;
+mod wakeup;
 pub(crate) mod window;
 #[cfg(feature = "xrc")]
 mod xrc;

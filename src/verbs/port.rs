@@ -83,7 +83,7 @@ impl GidEntry {
     }
 }
 
-/// Reads one port of an open mlx5 device.
+/// Reads one port of an open device.
 struct Tables<'a> {
     api: &'a sys::Api,
     context: *mut sys::ibv_context,
@@ -178,7 +178,7 @@ fn mtu_of(port: &sys::ibv_port_attr) -> u32 {
 
 impl Port {
     /// # Safety
-    /// `context` is an open mlx5 device with `ports` ports.
+    /// `context` is an open device with `ports` ports.
     pub(super) unsafe fn query(
         api: &sys::Api,
         context: *mut sys::ibv_context,
@@ -204,7 +204,11 @@ impl Port {
             device: name(),
             port,
         })?;
-        let (pkey_index, pkey) = tables.choose_pkey(device, options.pkey)?;
+        let (pkey_index, pkey) = match (attributes.pkey_tbl_len, options.pkey) {
+            // iWARP has no partitions.
+            (0, None) => (0, DEFAULT_PKEY),
+            (_, wanted) => tables.choose_pkey(device, wanted)?,
+        };
 
         let grh_required = u32::from(attributes.flags) & sys::IB_UVERBS_QPF_GRH_REQUIRED != 0;
         Ok(Self {

@@ -9,6 +9,7 @@ use std::time::Instant;
 use super::completion::CqParts;
 use super::error::status;
 use super::handle::{Handle, Lines, locked};
+use super::plain::PlainQp;
 use super::receive::{SharedLedger, SrqParts};
 use super::registers::Register;
 use super::roster::Closer;
@@ -58,6 +59,7 @@ impl QpState {
 /// All that must outlive a QP's handles and its place in its completion queues. Fields drop in
 /// order: the QP before what it depends on.
 pub(super) struct QpParts {
+    pub plain: Option<PlainQp>,
     pub handle: Handle<sys::ibv_qp>,
     pub number: u32,
     /// Counts its moves to RESET, so that a connection fails it only while it is that one's.
@@ -96,7 +98,8 @@ impl QpParts {
     /// Moves the QP to RESET, after which the NIC touches none of its memory.
     pub fn stop(&self) -> Result<(), Error> {
         let (call, state) = ("ibv_modify_qp to RESET", sys::IBV_QPS_RESET);
-        self.modify(call, state, Default::default(), 0)
+        let reset = || self.modify(call, state, Default::default(), 0);
+        (self.plain.as_ref()).map_or_else(reset, |plain| plain.stop(reset))
     }
 
     /// Fails the QP, and waits until it has completed each receive that it took from its SRQ.
@@ -244,6 +247,7 @@ impl<T: Transport, D: Borrow<Doorbell>> Drop for QueuePair<T, D> {
         }
         // This fails only if the device has, and then it has stopped too.
         let _ = parts.stop();
+        parts.plain.iter().for_each(PlainQp::close);
     }
 }
 

@@ -4,17 +4,20 @@ use core::fmt;
 use core::mem::MaybeUninit;
 use core::ops::Deref;
 use core::sync::atomic::Ordering::Acquire;
+use std::boxed::Box;
 use std::sync::Arc;
 
 use super::adopt::refuse_signatures;
 use super::error::{ensure_match, in_range, status};
 use super::exposed;
 use super::handle::{Handle, Lines};
+use super::plain::PlainSrq;
 use super::queue_pair::QpParts;
 use super::roster::{Closer, Keep};
-use super::{Device, Error, sys};
+use super::{Datapath, Device, Error, sys};
 use crate::error::{AttachError, PostError};
 use crate::queue::ledger::Ledger;
+use crate::queue::relay::Relay;
 use crate::queue::rq::ReceiveBatch;
 use crate::queue::srq::{SharedReceiveBatch, SharedReceiveRing};
 
@@ -85,6 +88,9 @@ impl Default for SharedOptions {
 impl SharedOptions {
     pub(super) fn check(&self, device: &Device) -> Result<sys::ibv_srq_attr, Error> {
         let most = &device.0.limits;
+        if most.max_srq == 0 {
+            return Err(Error::Unsupported("shared receive queues"));
+        }
         in_range(
             "a shared receive queue's depth",
             self.depth,
@@ -94,7 +100,10 @@ impl SharedOptions {
         in_range("max_slices", self.max_slices, 1, most.max_srq_sge as u64)?;
         Ok(sys::ibv_srq_attr {
             max_wr: self.depth,
-            max_sge: self.max_slices,
+            max_sge: match device.datapath() {
+                Datapath::Direct => self.max_slices,
+                Datapath::Verbs => PlainSrq::slices(device, self)?,
+            },
             srq_limit: 0,
         })
     }
@@ -107,6 +116,7 @@ pub(super) const NO_MORE_SRQS: &str =
 struct SrqMemory {
     _handle: Handle<sys::ibv_srq>,
     _storage: Lines,
+    plain: Option<Box<PlainSrq>>,
     _needs: Option<Keep>,
     _device: Device,
 }
@@ -124,6 +134,10 @@ impl SrqParts {
     /// It lasts as long as these parts.
     pub fn ledger(&self) -> Ledger {
         self.ledger.0
+    }
+
+    pub fn plain(&self) -> Option<&PlainSrq> {
+        self.memory.as_ref()?.plain.as_deref()
     }
 
     pub fn require_basic(&self) -> Result<(), Error> {
@@ -206,7 +220,7 @@ impl Device {
             let srq = api.ibv_create_srq(self.0.pd.raw(), request.as_mut_ptr());
             let handle = Handle::own(srq, api.ibv_destroy_srq)
                 .ok_or_else(|| Error::last_pinning("ibv_create_srq", NO_MORE_SRQS))?;
-            SharedReceiveQueue::new(self, handle, options.depth, options.several_cqs, None)
+            SharedReceiveQueue::new(self, handle, options, None)
         }
     }
 
@@ -222,6 +236,7 @@ impl Device {
         several_cqs: bool,
     ) -> Result<SharedReceiveQueue, Error> {
         refuse_signatures("MLX5_SRQ_SIGNATURE")?;
+        self.direct("adopting a queue")?;
         let handle = Handle::foreign(srq)?;
         let mut attributes = sys::ibv_srq_attr::default();
         // SAFETY: the queue is live and new, outlives the result, and is used by nothing else.
@@ -231,7 +246,12 @@ impl Device {
                 "ibv_query_srq",
                 self.0.api.ibv_query_srq(srq, &mut attributes),
             )?;
-            SharedReceiveQueue::new(self, handle, attributes.max_wr, several_cqs, None)
+            let options = SharedOptions {
+                depth: attributes.max_wr,
+                several_cqs,
+                ..Default::default()
+            };
+            SharedReceiveQueue::new(self, handle, &options, None)
         }
     }
 }
@@ -265,21 +285,34 @@ impl SharedReceiveQueue {
     pub(super) unsafe fn new(
         device: &Device,
         handle: Handle<sys::ibv_srq>,
-        depth: u32,
-        several_cqs: bool,
+        options: &SharedOptions,
         needs: Option<Keep>,
     ) -> Result<Self, Error> {
-        // SAFETY: the queue is live.
-        let exposed = unsafe { exposed::srq(handle.raw()) }?;
-        let ring = shared_ring(&exposed, depth, several_cqs)?;
+        // SAFETY: the queue is live and has these options, and the parts keep it with the relay.
+        let (plain, ring) = unsafe {
+            match device.datapath() {
+                Datapath::Verbs => {
+                    PlainSrq::new(device, &handle, options).map(|it| (Some(it.0), it.1))?
+                }
+                Datapath::Direct => {
+                    let exposed = exposed::srq(handle.raw())?;
+                    (
+                        None,
+                        shared_ring(&exposed, options.depth, options.several_cqs)?,
+                    )
+                }
+            }
+        };
         let storage = Lines::new(SharedReceiveRing::lines(ring.entries));
-        // SAFETY: libmlx5 described the ring. This handle and each QP keep it and the storage.
-        let core = unsafe { crate::queue::srq::SharedReceiveQueue::attach(&ring, storage.lend()) }?;
+        // SAFETY: its maker described the ring. This handle and each QP keep it and the storage.
+        let mut core =
+            unsafe { crate::queue::srq::SharedReceiveQueue::attach(&ring, storage.lend()) }?;
         let (object, is_xrc) = (Handle::foreign(handle.raw())?, needs.is_some());
         let parts = Arc::new(SrqParts {
             memory: Some(SrqMemory {
                 _handle: handle,
                 _storage: storage,
+                plain,
                 _needs: needs,
                 _device: device.clone(),
             }),
@@ -288,6 +321,7 @@ impl SharedReceiveQueue {
             is_xrc,
             device: device.clone(),
         });
+        core.relay = parts.plain().map(|plain| (plain as &dyn Relay).into());
         Ok(Self {
             core,
             parts,

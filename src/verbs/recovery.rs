@@ -2,6 +2,7 @@
 
 use core::borrow::Borrow;
 use core::hash::BuildHasher;
+use core::time::Duration;
 use std::hash::RandomState;
 use std::sync::Arc;
 use std::time::Instant;
@@ -40,7 +41,11 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
     /// # }
     /// ```
     #[doc(alias("IBV_QPS_RESET", "reconnect"))]
-    pub fn reset(&mut self, receives: Option<&mut ReceiveQueue>) -> Result<bool, Error> {
+    pub fn reset(&mut self, mut receives: Option<&mut ReceiveQueue>) -> Result<bool, Error> {
+        /// A provider that has flushed no receive by now never will.
+        const PATIENCE: Duration = Duration::from_millis(100);
+        (self.parts.device)
+            .unless_iwarp("a second connection on one QP, being iWARP: create another")?;
         ensure_match(
             match (&receives, &self.receives) {
                 (Some(given), _) => Arc::ptr_eq(&given.parts, &self.parts),
@@ -53,8 +58,9 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
             if self.parts.shared.is_some() {
                 self.parts.return_shared_receives();
             }
-            // One in RESET has no work, and cannot fail.
-            if self.state()? != QpState::Reset {
+            let state = self.state()?;
+            // The others have nothing to flush.
+            if state != QpState::Reset && (state != QpState::Init || self.receives.is_some()) {
                 self.parts.fail()?;
             }
             self.resetting_since = Some(Instant::now());
@@ -65,16 +71,32 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
         self.core.set_ready(false);
         let own = self.receives.as_ref().map(|(ledger, _)| ledger.0);
         if !has_drained || own.is_some_and(|it| it.retired().index() != it.published().index()) {
+            if let Some(plain) = &self.parts.plain
+                && let Some(since) = self
+                    .resetting_since
+                    .as_mut()
+                    .filter(|it| it.elapsed() > PATIENCE)
+            {
+                plain.flush_receives();
+                *since = Instant::now();
+            }
             return Ok(false);
         }
 
         self.parts.stop()?;
         self.core.poster.restart();
-        match receives {
+        match &mut receives {
             Some(queue) => queue.core.restart(),
             None => own
                 .into_iter()
                 .for_each(|it| it.restart(Position::first(0))),
+        }
+        if let Some(plain) = &self.parts.plain {
+            plain.start(
+                &mut self.core.poster,
+                own,
+                receives.map(|queue| &mut queue.core),
+            );
         }
         (self.resetting_since, self.address.first_psn) = (None, random_psn());
         self.start().map(|()| true)

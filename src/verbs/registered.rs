@@ -31,7 +31,10 @@ impl Device {
     ) -> Result<Registered, Error> {
         self.check_len(len)?;
         in_range("a region's address", pointer, 0, u64::MAX - len as u64)?;
-        let access = completed(access)?;
+        let mut access = completed(access)?;
+        if self.0.provider.needs_virtual_addresses() {
+            access |= Access::VIRTUAL_ADDRESS;
+        }
         let address = match access.contains(Access::VIRTUAL_ADDRESS) {
             true => pointer,
             false => iova::for_region(pointer, len as u64).ok_or(Error::Mismatch(

@@ -11,7 +11,7 @@ use std::vec::Vec;
 
 use super::domain::LocklessDomain;
 use super::handle::locked;
-use super::{Device, Error, sys};
+use super::{Datapath, Device, Error, sys};
 use crate::queue::doorbell::Doorbell;
 
 /// As many as libmlx5 takes in all, by default.
@@ -33,6 +33,8 @@ pub enum DoorbellKind {
     RegisterLimit,
     /// The NIC has no more registers, for any process.
     RegistersUsedUp,
+    /// The device has the plain-verbs [`Datapath`], and its provider rings.
+    Provider,
 }
 
 impl DoorbellKind {
@@ -52,6 +54,7 @@ impl DoorbellKind {
             Self::RegistersUsedUp => {
                 c"8-byte doorbells on a shared register: the NIC's registers are used up"
             }
+            Self::Provider => c"the provider's own, through ibv_post_send",
         }
     }
 }
@@ -113,7 +116,7 @@ impl Register {
         half_bytes: usize,
     ) -> Result<(Doorbell, DoorbellKind), Error> {
         let kind = match self.kind {
-            DoorbellKind::NotAsked | DoorbellKind::TurnedOff => self.kind,
+            DoorbellKind::NotAsked | DoorbellKind::TurnedOff | DoorbellKind::Provider => self.kind,
             _ if half_bytes == 0 => DoorbellKind::NoWriteCombining,
             kind => kind,
         };
@@ -130,6 +133,8 @@ impl Register {
         let doorbell = unsafe {
             match kind {
                 DoorbellKind::BlueFlame => Doorbell::blueflame(address, half_bytes),
+                // The way of a register with a lock is the one that looks for a relay.
+                DoorbellKind::Provider => Doorbell::plain(address),
                 _ if self.is_exclusive || half_bytes == 0 => Doorbell::blueflame(address, 0),
                 _ => Doorbell::plain(address),
             }
@@ -188,6 +193,9 @@ impl Device {
     /// Takes the first register to share before any other, so that there is one when they run out.
     /// It gives the reason if no register of ours can be had at all.
     fn reserve_shared(&self, shared: &mut Shared) -> Result<Option<DoorbellKind>, Error> {
+        if self.datapath() == Datapath::Verbs {
+            return Ok(Some(DoorbellKind::Provider));
+        }
         if self.0.registers.shut_up {
             return Ok(Some(DoorbellKind::TurnedOff));
         }

@@ -14,11 +14,12 @@ use std::vec::Vec;
 
 use super::handle::{Lines, locked};
 use super::mailbox::Mailbox;
+use super::plain::PlainCq;
 use super::receive::SrqParts;
 use super::seats::{Needs, Seat, Seats};
 use super::{Device, Error, scatter};
 use crate::arch;
-use crate::mlx5::cqe::Cqe;
+use crate::mlx5::cqe::{Cqe, opcode};
 use crate::mlx5::wqe::Data;
 use crate::queue::cq::detach::abandon_receives;
 use crate::queue::cq::directory::key_of_user_index;
@@ -175,6 +176,8 @@ pub(super) struct Roster {
     departed: (Sender<Member>, Mutex<Receiver<Member>>),
     pub connectors: AtomicUsize,
     pub seats: Arc<Seats>,
+    /// What fills the ring, on the plain-verbs datapath.
+    pub plain: Option<Arc<PlainCq>>,
     pub counts: Closed,
 }
 
@@ -182,7 +185,10 @@ impl Owner for Roster {
     fn catch_up(&self, core: &mut CompletionQueue<'_>) -> Option<bool> {
         // A member's note comes before its first entry, so this must be read after the entry.
         arch::after_owner_read();
-        self.read_mail(core).then_some(true)
+        match self.read_mail(core) {
+            true => Some(true),
+            false => self.refill(core),
+        }
     }
 
     fn has_closed(&self, entry: &Cqe) -> bool {
@@ -215,7 +221,11 @@ impl Roster {
     }
 
     /// `storage` is that of the core's directories, which have room for `room` members.
-    pub fn new(seats: Arc<Seats>, (storage, room): (Lines, usize)) -> Self {
+    pub fn new(
+        seats: Arc<Seats>,
+        (storage, room): (Lines, usize),
+        plain: Option<Arc<PlainCq>>,
+    ) -> Self {
         let ((mailbox, notes), (departures, departed)) = (Mailbox::new(), channel());
         Self {
             state: Mutex::new(State {
@@ -228,6 +238,7 @@ impl Roster {
             departed: (departures, Mutex::new(departed)),
             connectors: AtomicUsize::new(0),
             seats,
+            plain,
             counts: Closed::none(),
         }
     }
@@ -284,6 +295,14 @@ impl Roster {
         true
     }
 
+    /// Says whether there are entries now, if the ring is ours to fill and has been read to its end.
+    #[inline]
+    pub fn refill(&self, core: &CompletionQueue<'_>) -> Option<bool> {
+        let (plain, reader) = (self.plain.as_ref()?, &core.reader);
+        let is_empty = reader.next.tail().opcode() == opcode::INVALID && !reader.is_diverted();
+        is_empty.then(|| plain.refill(&core.receivers))
+    }
+
     /// Tells the core how much of its ring it may read at once.
     pub fn plan(&self, core: &mut Core) {
         core.set_reserved(self.seats.to_plan_for());
@@ -338,6 +357,9 @@ impl Roster {
         // The core asks `has_closed` meanwhile, so the lock is taken for each outcome.
         let mut keep = |outcome: Outcome| locked(&self.state).kept.push_back(outcome.into());
         if !leaving.is_empty() {
+            self.plain
+                .iter()
+                .for_each(|plain| plain.fetch_all(&core.receivers));
             let is_own = |key, side| {
                 leaving
                     .get(&key)
@@ -450,7 +472,7 @@ mod tests {
     #[test]
     fn an_open_qp_needs_no_look_up_beside_a_closed_one() {
         let seats = Seats::new(1, 1, Default::default());
-        let roster = Roster::new(seats.clone(), (Lines::new(0), 0));
+        let roster = Roster::new(seats.clone(), (Lines::new(0), 0), None);
         // SAFETY: every field is made of plain integers.
         let entry: &Cqe = &unsafe { core::mem::zeroed() };
         let own = entry.tail.qp_number();

@@ -221,6 +221,7 @@ impl Device {
     /// Allocates a window, for regions that have [`Access::WINDOWS`].
     #[doc(alias = "ibv_alloc_mw")]
     pub fn window(&self, kind: WindowType) -> Result<Window, Error> {
+        self.direct("a memory window")?;
         let (windows, mut passed_over) = (&self.0.windows, Vec::new());
         windows.sweep();
         loop {

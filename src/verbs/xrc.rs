@@ -201,7 +201,11 @@ impl XrcDomain {
             status("ibv_get_srq_num", get_number(handle.raw(), &mut number))?;
             let (index, lent) = (user_index(handle.raw())?, Handle::foreign(handle.raw())?);
             let needs = Some(Box::new(needs.clone()) as _);
-            let queue = SharedReceiveQueue::new(device, lent, options.depth, false, needs)?;
+            let options = SharedOptions {
+                several_cqs: false,
+                ..*options
+            };
+            let queue = SharedReceiveQueue::new(device, lent, &options, needs)?;
             (handle, queue, index)
         };
         cq.site().free_closed()?;

@@ -13,11 +13,13 @@ mod handshake;
 mod huge_pages;
 mod owned;
 mod paths;
+mod plain;
 mod recovery;
 mod refusals;
 mod registers;
 #[cfg(all(feature = "dc", feature = "xrc"))]
 mod routed;
+mod same_outcomes;
 mod small;
 mod stale;
 mod timestamps;

@@ -11,7 +11,7 @@ use ringbell_sim::Profile;
 use crate::{Rig, assert_says, named};
 
 /// Runs the calling test again in a process of its own, and says whether this is that process.
-fn in_own_process(variable: &str, value: impl AsRef<std::ffi::OsStr>) -> bool {
+pub fn in_own_process(variable: &str, value: impl AsRef<std::ffi::OsStr>) -> bool {
     const MARK: &str = "RINGBELL_TEST_ALONE";
     if std::env::var_os(MARK).is_some() {
         return true;

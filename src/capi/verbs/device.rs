@@ -9,12 +9,22 @@ use crate::capi::boundary::{
     Growable, Refusal, call, known_flags, non_null, read_options, set_up, write_sized,
 };
 use crate::capi::result::ringbell_result::{self, *};
-use crate::verbs::{Device, DeviceOptions, Error, LinkLayer, RoceVersion, sys};
+use crate::verbs::{Datapath, Device, DeviceOptions, Error, LinkLayer, RoceVersion, sys};
 
 /// A flag of a device: `gid_index` is set.
 pub const RINGBELL_DEVICE_GID_INDEX: u32 = 1;
+/// A flag of a device: it has ringbell's own datapath, as a ConnectX does by default. As an option it
+/// forces that, as `RINGBELL_DATAPATH=direct` does.
+pub const RINGBELL_DEVICE_DIRECT: u32 = 2;
+/// A flag of a device: its provider carries the requests, as by default on any other. As an option it
+/// forces that, as `RINGBELL_DATAPATH=verbs` does.
+pub const RINGBELL_DEVICE_PLAIN_VERBS: u32 = 4;
+/// Only in `ringbell_device_info`: it speaks iWARP, on which only rdma_cm can connect QPs.
+pub const RINGBELL_DEVICE_IWARP: u32 = 8;
+/// Only in `ringbell_device_info`: a request with an immediate would fail its QP.
+pub const RINGBELL_DEVICE_NO_IMMEDIATES: u32 = 16;
 
-/// An open mlx5 device, with one protection domain and one port. Any number of threads may use it
+/// An open device, with one protection domain and one port. Any number of threads may use it
 /// at once.
 pub struct ringbell_device(pub(in crate::capi) Device);
 
@@ -24,7 +34,8 @@ pub struct ringbell_device(pub(in crate::capi) Device);
 pub struct ringbell_device_options {
     /// `sizeof` this struct.
     pub size: usize,
-    /// The device, such as `mlx5_0`. The default is the first mlx5 device whose port is active.
+    /// The device, such as `mlx5_0`. The default is the first whose port is active, with any
+    /// ConnectX before the others.
     pub name: *const c_char,
     /// The port, 1 by default.
     pub port: u32,
@@ -33,7 +44,8 @@ pub struct ringbell_device_options {
     pub gid_index: u32,
     /// How many writable host regions may exist at once, 16,384 by default.
     pub max_regions: u32,
-    /// `RINGBELL_DEVICE_GID_INDEX`, or 0.
+    /// `RINGBELL_DEVICE_GID_INDEX`, and at most one of `RINGBELL_DEVICE_DIRECT` and
+    /// `RINGBELL_DEVICE_PLAIN_VERBS`.
     pub flags: u32,
     /// The InfiniBand partition, such as 0x8001. Without the top bit, limited membership will do. The
     /// default is a full member: of the first entry's partition, of the default one, or of any.
@@ -78,9 +90,15 @@ pub struct ringbell_device_info {
     pub pkey_index: u16,
     /// The GID's RoCE version, 1 or 2. It is 0 on InfiniBand.
     pub roce_version: u32,
+    /// Why it has its datapath, in words. Never freed.
+    pub datapath_reason: *const c_char,
+    /// `RINGBELL_DEVICE_DIRECT` or `RINGBELL_DEVICE_PLAIN_VERBS`, and what it lacks.
+    pub flags: u32,
+    /// 0.
+    pub reserved: u32,
 }
 
-// SAFETY: it starts with its size, and is integers and a raw pointer with no padding.
+// SAFETY: it starts with its size, and is integers and raw pointers with no padding.
 unsafe impl Growable for ringbell_device_info {
     const FIRST_SIZE: usize = 120;
 }
@@ -105,7 +123,23 @@ unsafe fn make(
     set_up(|| {
         // SAFETY: the caller gives null, or readable options that start with their size.
         let (device, asked) = (non_null(device)?, unsafe { read_options(options) }?);
-        let has = known_flags(asked.flags, RINGBELL_DEVICE_GID_INDEX)?;
+        let known =
+            RINGBELL_DEVICE_GID_INDEX | RINGBELL_DEVICE_DIRECT | RINGBELL_DEVICE_PLAIN_VERBS;
+        let has = known_flags(asked.flags, known)?;
+        let datapath = match (
+            has(RINGBELL_DEVICE_DIRECT),
+            has(RINGBELL_DEVICE_PLAIN_VERBS),
+        ) {
+            (false, false) => None,
+            (true, false) => Some(Datapath::Direct),
+            (false, true) => Some(Datapath::Verbs),
+            (true, true) => {
+                return Err(Refusal::new(
+                    RINGBELL_BAD_ARGUMENT,
+                    &"a device has one datapath",
+                ));
+            }
+        };
         if asked.gid_index != 0 && !has(RINGBELL_DEVICE_GID_INDEX) {
             let text = "gid_index is set, but flags lacks RINGBELL_DEVICE_GID_INDEX";
             return Err(Refusal::new(RINGBELL_BAD_ARGUMENT, &text));
@@ -121,6 +155,7 @@ unsafe fn make(
             max_regions: chosen(asked.max_regions).unwrap_or(usual.max_regions),
             pkey: (chosen(asked.pkey).map(|pkey| narrow("pkey", pkey))).transpose()?,
             max_registers: chosen(asked.max_registers).unwrap_or(usual.max_registers),
+            datapath,
             ..Default::default()
         })?;
         device.write(leak(ringbell_device(opened)).as_ptr());
@@ -206,6 +241,13 @@ pub unsafe extern "C" fn ringbell_device_query(
                 Some(RoceVersion::V1) => 1,
                 Some(RoceVersion::V2) => 2,
             },
+            datapath_reason: device.datapath_reason_for_c().as_ptr(),
+            flags: match device.datapath() {
+                Datapath::Direct => RINGBELL_DEVICE_DIRECT,
+                Datapath::Verbs => RINGBELL_DEVICE_PLAIN_VERBS,
+            } + u32::from(device.is_iwarp()) * RINGBELL_DEVICE_IWARP
+                + u32::from(!device.has_immediates()) * RINGBELL_DEVICE_NO_IMMEDIATES,
+            reserved: 0,
         };
         // SAFETY: `info` is null or as long as its `size` says.
         unsafe { write_sized(info, described) }

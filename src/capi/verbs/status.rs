@@ -34,6 +34,8 @@ pub const RINGBELL_DOORBELL_TURNED_OFF: u32 = 3;
 pub const RINGBELL_DOORBELL_REGISTER_LIMIT: u32 = 4;
 /// The NIC has no more registers, for any process.
 pub const RINGBELL_DOORBELL_REGISTERS_USED_UP: u32 = 5;
+/// The device has the plain-verbs datapath, and its provider rings.
+pub const RINGBELL_DOORBELL_PROVIDER: u32 = 6;
 
 /// A QP's state, and the doorbell that it got.
 #[derive(Clone, Copy)]
@@ -75,6 +77,7 @@ pub unsafe extern "C" fn ringbell_qp_query(
                 DoorbellKind::TurnedOff => RINGBELL_DOORBELL_TURNED_OFF,
                 DoorbellKind::RegisterLimit => RINGBELL_DOORBELL_REGISTER_LIMIT,
                 DoorbellKind::RegistersUsedUp => RINGBELL_DOORBELL_REGISTERS_USED_UP,
+                DoorbellKind::Provider => RINGBELL_DOORBELL_PROVIDER,
             },
             state: match qp.state()? {
                 QpState::Reset => RINGBELL_QP_STATE_RESET,

@@ -17,7 +17,7 @@ use crate::queue::cq::ring::EntryRef;
 use crate::queue::ledger::{Ledger, SignalledFor, in_window};
 
 /// The work queue of a QP that an entry is about.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Side {
     Send,
     Receive,

@@ -12,6 +12,7 @@ use crate::queue::doorbell::{Doorbell, Half, Lock, Way};
 use crate::queue::geometry::{check_qp_number, check_ring};
 use crate::queue::ledger::{Kind, Ledger, Position, SignalledFor, Wqes};
 use crate::queue::payload::{Payload, PayloadLimits, WindowUse};
+use crate::queue::relay::{self, Relayed};
 use crate::queue::send::credits::{Credits, Signalling};
 use crate::queue::send::encoder::{Cursor, Encoder, Work, Wrap};
 use crate::queue::send::op::{self, Limits, Operands};
@@ -38,6 +39,8 @@ pub(crate) struct Poster {
     pub(crate) fence_owed: bool,
     /// It outlives the poster, and may be used on whichever thread has that.
     pub(crate) warden: Option<NonNull<dyn Warden>>,
+    /// It takes each doorbell of a register that has a lock.
+    pub(crate) relay: Relayed,
 }
 
 /// The layer that allocates windows, and knows which still exist.
@@ -130,6 +133,7 @@ impl Poster {
             ready: true,
             fence_owed: false,
             warden: None,
+            relay: None,
         })
     }
 
@@ -321,6 +325,10 @@ impl Poster {
     #[cold]
     #[inline(never)]
     fn ring_shared(&self, doorbell: &Doorbell, lock: &Lock, head: Position, control: u64) {
+        if self.relay.is_some() {
+            self.ledger.publish(head);
+            return relay::tell(&self.relay, &self.ledger);
+        }
         lock.hold(|| self.store_doorbell(self.ledger, doorbell, head, control));
     }
 

@@ -55,7 +55,10 @@ fn a_failure_and_its_flushes_bring_their_buffers_whether_signalled_or_not() {
     batch.send(holding(&mut pool, &[5])).id(5).push().unwrap();
     batch.ring();
     let fault = ringbell_sim::Status::REM_ACCESS_ERR;
-    rig.nic.sim().fail_request(qp.qp_number(), 2, fault).unwrap();
+    rig.nic
+        .sim()
+        .fail_request(qp.qp_number(), 2, fault)
+        .unwrap();
     let expected = [
         failed(2, Status::RemoteAccess, &[2]),
         failed(3, Status::Flushed, &[3]),
