@@ -7,9 +7,13 @@ use crate::wire::address::{GidEntry, GidTable, Port};
 /// Shows a GID table to programs.
 pub(crate) type GidPublisher = Box<dyn Fn(&GidTable) + Send>;
 
+/// Shows programs whether a link is up.
+pub(crate) type LinkPublisher = Box<dyn Fn(bool) + Send>;
+
 pub(crate) struct Adapter {
     /// The link is down until this time.
     cut_until: Option<u64>,
+    pub publish_link: Option<LinkPublisher>,
     pub gids: GidTable,
     gids_moved: bool,
     pub publish_gids: Option<GidPublisher>,
@@ -22,6 +26,7 @@ impl Adapter {
     pub fn new(port: Port) -> Self {
         Self {
             cut_until: None,
+            publish_link: None,
             gids: port.gids(false),
             gids_moved: false,
             publish_gids: None,
@@ -49,12 +54,14 @@ impl Shared {
     pub fn cut_link(&mut self, device: u8, nanoseconds: u64) {
         let until = self.clock.now().saturating_add(nanoseconds);
         if self.adapter(device).cut_until.replace(until).is_none() {
+            (self.adapter(device).publish_link.iter()).for_each(|publish| publish(false));
             self.report.event(Event::PortDown(device));
         }
     }
 
     pub fn mend_link(&mut self, device: u8) {
         if self.adapter(device).cut_until.take().is_some() {
+            (self.adapter(device).publish_link.iter()).for_each(|publish| publish(true));
             self.report.event(Event::PortUp(device));
         }
     }

@@ -81,6 +81,13 @@ impl Node {
                 report::print(Error::os("publish the GID table", error));
             }
         }));
+        let directory = port_files.clone();
+        let profile = sim.lock().engine.shared.config.profile;
+        sim.lock().engine.shared.adapter(device).publish_link = Some(Box::new(move |up| {
+            if let Err(error) = sysfs::write_link(&directory, profile, up) {
+                report::print(Error::os("publish the port's state", error));
+            }
+        }));
         Self {
             sim: sim.clone(),
             device,

@@ -80,6 +80,17 @@ pub(crate) fn read_gid(directory: &Path, index: u8) -> io::Result<Option<GidEntr
     }))
 }
 
+/// A port with no link still has a rate: the one that `mlx5_query_port_roce` starts from.
+pub(crate) fn write_link(directory: &Path, profile: Profile, up: bool) -> io::Result<()> {
+    let (state, rate) = match up {
+        true if profile.efa.is_some() => ("4: ACTIVE", "100 Gb/sec (4X EDR)"),
+        true => ("4: ACTIVE", "200 Gb/sec (4X HDR)"),
+        false => ("1: DOWN", "40 Gb/sec (4X QDR)"),
+    };
+    put(directory, "rate", rate)?;
+    put(directory, "state", state)
+}
+
 fn describe_port(directory: &Path, profile: Profile, port: Port) -> io::Result<()> {
     let roce = port.link_layer == LinkLayer::Roce;
     put(
@@ -87,6 +98,7 @@ fn describe_port(directory: &Path, profile: Profile, port: Port) -> io::Result<(
         "link_layer",
         if roce { "Ethernet" } else { "InfiniBand" },
     )?;
+    write_link(directory, profile, true)?;
     put(directory, "lid", &format!("{:#x}", port.lid()))?;
     for (index, pkey) in profile.pkeys().iter().enumerate() {
         put(
@@ -125,7 +137,8 @@ fn write_device(
 ) -> io::Result<()> {
     let name = device_name(driver, minor);
     // UCX resolves the class link, and reads the PCI identity two levels above its target.
-    let pci = format!("devices/pci0000:00/0000:{:02x}:00.0", minor + 0x51);
+    let (domain, bus) = ((minor + 0x51) >> 8, (minor + 0x51) & 0xff);
+    let pci = format!("devices/pci{domain:04x}:00/{domain:04x}:{bus:02x}:00.0");
     let device = root.join(&pci).join("infiniband").join(&name);
     put(&device, "node_type", "1: CA")?;
     put(&device, "node_desc", "ringbell software ConnectX")?;
@@ -138,6 +151,7 @@ fn write_device(
     } else if driver == Driver::Mlx5 {
         let pci = root.join(&pci);
         put(&pci, "vendor", "0x15b3")?;
+        put(&pci, "numa_node", "0")?;
         put(&pci, "device", &format!("{PART_ID:#x}"))?;
         put(
             &pci,
