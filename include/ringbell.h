@@ -282,6 +282,45 @@ struct ibv_srq;
 // Only in `ringbell_device_info`: a request with an immediate would fail its QP.
 #define RINGBELL_DEVICE_NO_IMMEDIATES 16
 
+// The port has no link. The states have the values of `ibv_port_state`.
+#define RINGBELL_PORT_STATE_DOWN 1
+
+// It has a link, and waits for a subnet manager.
+#define RINGBELL_PORT_STATE_INIT 2
+
+// A subnet manager is bringing it up.
+#define RINGBELL_PORT_STATE_ARMED 3
+
+// It carries traffic.
+#define RINGBELL_PORT_STATE_ACTIVE 4
+
+// The port's network is neither of the next two, as with EFA. The values are those of verbs.
+#define RINGBELL_LINK_LAYER_UNSPECIFIED 0
+
+// InfiniBand.
+#define RINGBELL_LINK_LAYER_INFINIBAND 1
+
+// Ethernet.
+#define RINGBELL_LINK_LAYER_ETHERNET 2
+
+// No distance was asked for, or sysfs does not show it. Of the other distances, nearer is less.
+#define RINGBELL_DISTANCE_UNKNOWN 0
+
+// Data crosses one PCIe switch: `PIX` in `nvidia-smi topo -m`.
+#define RINGBELL_DISTANCE_SWITCH 10
+
+// It crosses several PCIe switches: `PXB`.
+#define RINGBELL_DISTANCE_SWITCHES 20
+
+// It crosses the CPU's host bridge: `PHB`.
+#define RINGBELL_DISTANCE_HOST_BRIDGE 30
+
+// It crosses two host bridges of one NUMA node: `NODE`.
+#define RINGBELL_DISTANCE_NUMA_NODE 40
+
+// It crosses the link between NUMA nodes: `SYS`.
+#define RINGBELL_DISTANCE_SOCKETS 50
+
 // A way for the NIC to reach GPU memory: through a dma-buf.
 #define RINGBELL_ROUTE_DMA_BUF 1
 
@@ -1147,6 +1186,28 @@ typedef struct ringbell_device_info {
   // 0.
   uint32_t reserved;
 } ringbell_device_info;
+
+// One port of an RDMA device, as it was when listed.
+typedef struct ringbell_port_info {
+  // `sizeof` this struct, set by the caller.
+  size_t size;
+  // The device's name, terminated.
+  char device[64];
+  // The device's PCI address, terminated. It is empty for a device that is software.
+  char pci_address[32];
+  // The port's number, from 1.
+  uint32_t port;
+  // A `RINGBELL_PORT_STATE_` value.
+  uint32_t state;
+  // A `RINGBELL_LINK_LAYER_` value.
+  uint32_t link_layer;
+  // The rate of all its lanes in Mb/s, or 0 with no link.
+  uint32_t rate_mbps;
+  // The device's NUMA node, or -1 if the firmware does not say.
+  int32_t numa_node;
+  // A `RINGBELL_DISTANCE_` value.
+  uint32_t distance;
+} ringbell_port_info;
 
 // A GPU, and what it can do with a NIC.
 typedef struct ringbell_gpu_info {
@@ -2175,6 +2236,33 @@ RINGBELL_API
 enum ringbell_result ringbell_device_query(const struct ringbell_device *device,
                                            struct ringbell_device_info *info);
 
+// Lists every port of every RDMA device, of any provider, and opens none. `*count` is how many
+// there are, of which the first `capacity` are written. Set `ports[0].size` first. With a capacity
+// of 0, `ports` may be null.
+//
+// If `pci_address` is null, they are in the order of their names. Otherwise it is that of a GPU or
+// another device, such as `0000:3b:00.0`, and the best port for that comes first: active, then
+// nearest, then fastest. GPUs that have the same best ports each get another one first.
+//
+// # Safety
+// `pci_address` is null, or a terminated string. `ports` has `capacity` structs, each as long as the
+// first one's `size` says.
+RINGBELL_API
+enum ringbell_result ringbell_device_list(const char *pci_address,
+                                          struct ringbell_port_info *ports,
+                                          size_t capacity,
+                                          size_t *count);
+
+// Opens the first device of `ringbell_device_list` for `pci_address` that can be opened with
+// `options`, which name no device. `ringbell_gpu_query` gives a GPU's address.
+//
+// # Safety
+// `pci_address` is a terminated string. `options` is as for `ringbell_device_open`.
+RINGBELL_API
+enum ringbell_result ringbell_device_open_nearest(const char *pci_address,
+                                                  const struct ringbell_device_options *options,
+                                                  struct ringbell_device **device);
+
 // Counts the GPUs, and fails if there is none. The first call that needs libcuda loads it, and no
 // call changes the thread's current CUDA context.
 RINGBELL_API enum ringbell_result ringbell_gpu_count(uint32_t *count);
@@ -2283,6 +2371,20 @@ enum ringbell_result ringbell_region_register(const struct ringbell_device *devi
                                               size_t length,
                                               uint32_t access,
                                               struct ringbell_region **region);
+
+// Registers the memory of a region from `ringbell_region_allocate` or `_allocate_gpu` with `device`
+// too, with rights of its own. It is freed when the last of its regions is released, in any order.
+// Memory of your own is refused: register that with each device.
+//
+// Each region has its own keys and address, for its own device's QPs and their peers. Nothing orders
+// the work of two devices, and their atomics are not atomic with each other. A small message that
+// came inside a CQE reaches the memory only when its own CQ is polled. `ringbell_region_flush` covers
+// only the writes of its region's device.
+RINGBELL_API
+enum ringbell_result ringbell_region_share_with(const struct ringbell_region *region,
+                                                const struct ringbell_device *device,
+                                                uint32_t access,
+                                                struct ringbell_region **shared);
 
 // As `ringbell_region_release`, but if the device refuses to let go of the memory, this fails and
 // the region stays. Use it before freeing memory of your own.

@@ -24,6 +24,7 @@ test-c: test-prefix
 	$(C_ON_SIM) -- $(C_DIR)/exported-cases $(CASE)
 	$(BUILD_CASES) -O2 -o $(C_DIR)/cases
 	$(C_ON_SIM) --profile roce,no-real-time -- $(C_DIR)/cases $(CASE)
+	$(C_ON_SIM) --profile two-devices -- $(C_DIR)/cases nics
 	$(C_ON_SIM) -- valgrind --quiet --fair-sched=yes --error-exitcode=1 --leak-check=full \
 		--show-leak-kinds=definite --errors-for-leak-kinds=definite --suppressions=tests/c/valgrind.supp \
 		$(C_DIR)/cases $(CASE)

@@ -99,7 +99,7 @@ pub(super) unsafe trait Growable: Copy {
 
 /// # Safety
 /// `theirs` is null or readable.
-unsafe fn stated_size<T: Growable>(theirs: *const T) -> Result<usize, ringbell_result> {
+pub(super) unsafe fn stated_size<T: Growable>(theirs: *const T) -> Result<usize, ringbell_result> {
     const IMPLAUSIBLE: usize = 4096;
     // SAFETY: the struct starts with its size.
     let size = *non_null(unsafe { theirs.cast::<usize>().as_ref() })?;

@@ -85,6 +85,15 @@ pub(super) trait Registered: core::any::Any {
     /// After it has worked, the handle may only be released.
     fn deregister(&mut self) -> Result<(), crate::verbs::Error>;
 
+    /// A new handle to the same memory, registered with `device`.
+    fn share_with(
+        &self,
+        _device: &crate::verbs::Device,
+        _access: Access,
+    ) -> Result<*mut ringbell_region, super::boundary::Refusal> {
+        Err(crate::verbs::Error::Mismatch(crate::verbs::region::CALLERS_MEMORY).into())
+    }
+
     /// The device pointer, for a GPU's memory.
     fn gpu_pointer(&self) -> Option<u64> {
         None

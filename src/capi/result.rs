@@ -388,6 +388,7 @@ impl From<&crate::verbs::Error> for ringbell_result {
         match *error {
             Error::LibraryMissing(_) => RINGBELL_LIBRARY_MISSING,
             Error::NoDevice | Error::UnknownDevice { .. } => RINGBELL_NO_DEVICE,
+            Error::UnknownPciAddress(_) => RINGBELL_BAD_ARGUMENT,
             Error::NotMlx5(_) => RINGBELL_NOT_MLX5,
             Error::UnknownDatapath(_) => RINGBELL_BAD_ARGUMENT,
             Error::NeedsDirect { .. } => RINGBELL_UNSUPPORTED,

@@ -3,6 +3,7 @@
 use core::fmt;
 use core::ops::Deref;
 use std::string::String;
+use std::sync::Arc;
 
 use cudarc::driver::sys::CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER as OWNER;
 use cudarc::driver::sys::CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX as CURRENT;
@@ -41,7 +42,8 @@ impl fmt::Display for Route {
 /// Registered GPU memory. It has the methods of [`ringbell::Region`](crate::Region), less those
 /// that lend its bytes. `O` is the cudarc slice that owns the memory, if one does.
 ///
-/// Dropping it deregisters the memory, and then frees it if it is the region's.
+/// Dropping it deregisters the memory, and then frees it if it is the region's and no other region
+/// [shares](Self::share_with) it.
 pub struct Region<O = ()> {
     /// Absent only while the region is being taken apart.
     parts: Option<Parts<O>>,
@@ -52,8 +54,15 @@ pub(super) struct Parts<O> {
     pub pointer: u64,
     pub route: Route,
     pub home: Residence,
-    pub allocation: Option<Allocation>,
+    pub memory: Arc<Memory<O>>,
+}
+
+/// What keeps the memory alive, for all the regions that share it.
+pub(super) struct Memory<O> {
+    pub _allocation: Option<Allocation>,
     pub owner: O,
+    /// Neither of those does.
+    pub is_callers: bool,
 }
 
 impl<O> Region<O> {
@@ -62,7 +71,7 @@ impl<O> Region<O> {
     }
 
     #[inline(always)]
-    fn parts(&self) -> &Parts<O> {
+    pub(super) fn parts(&self) -> &Parts<O> {
         // SAFETY: only `release` takes them, and the region is not used after that.
         unsafe { self.parts.as_ref().unwrap_unchecked() }
     }
@@ -71,10 +80,12 @@ impl<O> Region<O> {
         let (refused, parts) = (self.try_deregister().is_err(), self.parts.take()?);
         if refused {
             // The NIC can still write the memory, so it must never be reused.
-            core::mem::forget((parts.allocation, parts.owner, parts.home));
+            core::mem::forget((parts.memory, parts.home));
             return None;
         }
-        Some(parts.owner)
+        let memory = parts.memory.clone();
+        drop(parts);
+        Arc::into_inner(memory).map(|memory| memory.owner)
     }
 
     /// The device pointer of the first byte, for kernels. The NIC knows it by another address,
@@ -105,10 +116,11 @@ impl<O> Region<O> {
 
     /// The slice that was registered.
     pub fn owner(&self) -> &O {
-        &self.parts().owner
+        &self.parts().memory.owner
     }
 
-    /// Deregisters the memory and gives the slice back, unless the NIC refuses to let go of it.
+    /// Deregisters the memory and gives the slice back, unless a NIC refuses to let go of it or
+    /// another region still [shares](Self::share_with) it.
     pub fn into_owner(mut self) -> Option<O> {
         self.release()
     }

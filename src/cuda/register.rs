@@ -3,29 +3,56 @@
 use std::format;
 use std::os::fd::AsFd;
 use std::string::{String, ToString};
+use std::sync::Arc;
 
 use cudarc::driver::{CudaSlice, DevicePtrMut};
 
 use super::context::Context;
 use super::driver::failure;
 use super::memory::{Allocation, Residence};
-use super::region::Parts;
+use super::region::{Memory, Parts};
 use super::{Error, Gpu, Region, Route};
 use crate::region::registration::Access;
+use crate::verbs::region::CALLERS_MEMORY;
 use crate::verbs::{self, Device, DeviceRegion};
 
 type Registered = (DeviceRegion, u64, Route, Residence);
 
-fn region<O>(registered: Registered, allocation: Option<Allocation>, owner: O) -> Region<O> {
+fn region<O>(registered: Registered, memory: Arc<Memory<O>>) -> Region<O> {
     let (registered, pointer, route, home) = registered;
     Region::new(Parts {
         registered,
         pointer,
         route,
         home,
-        allocation,
-        owner,
+        memory,
     })
+}
+
+fn owned<O>(allocation: Option<Allocation>, owner: O) -> Arc<Memory<O>> {
+    Arc::new(Memory {
+        _allocation: allocation,
+        owner,
+        is_callers: false,
+    })
+}
+
+impl<O> Region<O> {
+    /// Registers the same memory with `device` too, as
+    /// [for host memory](verbs::Region::share_with). That of
+    /// [`register_gpu_raw`](Device::register_gpu_raw) is refused.
+    ///
+    /// Each device finds its own [route](Self::route), and a region's [`flush`](Self::flush) covers
+    /// only the writes of its own device.
+    pub fn share_with(&self, device: &Device, access: Access) -> Result<Self, Error> {
+        let memory = self.parts().memory.clone();
+        if memory.is_callers {
+            return Err(verbs::Error::Mismatch(CALLERS_MEMORY).into());
+        }
+        // SAFETY: the new region keeps the memory, which keeps its context.
+        let registered = unsafe { device.reach_gpu(self.pointer(), self.len(), access) }?;
+        Ok(region(registered, memory))
+    }
 }
 
 impl Device {
@@ -35,7 +62,7 @@ impl Device {
         let allocation = Allocation::new(gpu, len)?;
         // SAFETY: the region keeps the allocation, which keeps its context.
         let registered = unsafe { self.reach_gpu(allocation.pointer, len, access) }?;
-        Ok(region(registered, Some(allocation), ()))
+        Ok(region(registered, owned(Some(allocation), ())))
     }
 
     /// Registers a cudarc slice in place, and keeps it. It first waits for the slice's pending
@@ -77,7 +104,7 @@ impl Device {
         let registered =
             idle.and_then(|pointer| unsafe { self.reach_gpu(pointer, slice.num_bytes(), access) });
         match registered {
-            Ok(registered) => Ok(region(registered, None, slice)),
+            Ok(registered) => Ok(region(registered, owned(None, slice))),
             Err(error) => Err((error, slice)),
         }
     }
@@ -93,11 +120,13 @@ impl Device {
         access: Access,
     ) -> Result<Region, Error> {
         // SAFETY: the caller keeps the memory and its context until the region drops.
-        Ok(region(
-            unsafe { self.reach_gpu(pointer, len, access) }?,
-            None,
-            (),
-        ))
+        let registered = unsafe { self.reach_gpu(pointer, len, access) }?;
+        let memory = Memory {
+            _allocation: None,
+            owner: (),
+            is_callers: true,
+        };
+        Ok(region(registered, Arc::new(memory)))
     }
 
     /// # Safety

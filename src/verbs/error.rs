@@ -35,6 +35,12 @@ pub enum Error {
         /// The names that exist.
         found: Vec<String>,
     },
+    /// No PCI function has the address that was given.
+    #[error(
+        "no PCI function has the address {0:?}: give one such as 0000:3b:00.0, from `lspci -D` or \
+         `ringbell doctor`"
+    )]
+    UnknownPciAddress(String),
     /// The direct datapath was asked for, and another driver runs the device.
     #[error(
         "{0} is not an mlx5 device, and the direct datapath needs a ConnectX-4 or later: leave the \

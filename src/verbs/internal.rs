@@ -1,9 +1,16 @@
-//! What the `ringbell` command shares with this module, to set up QPs that libmlx5 drives.
+//! What the `ringbell` command shares with this module, to set up QPs that libmlx5 drives and to
+//! examine a machine.
 
 use super::{Address, Device, Error, Path, sys};
 
 pub use super::connect::Masks;
 pub use super::domain::LocklessDomain;
+pub use super::pci::Place;
+
+/// sysfs as libibverbs sees it.
+pub mod sysfs {
+    pub use crate::verbs::sysfs::*;
+}
 
 /// libibverbs, and libmlx5 if it loads.
 pub fn libraries() -> Result<(&'static sys::Api, Option<&'static sys::Mlx5>), Error> {

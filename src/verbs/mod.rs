@@ -56,11 +56,13 @@ pub(crate) mod handle;
 mod handshake;
 #[doc(hidden)]
 pub mod internal;
+mod listing;
 mod loopback;
 mod mailbox;
 mod mapping;
 pub(crate) mod owned;
 mod path;
+mod pci;
 mod plain;
 mod port;
 mod qp_type;
@@ -69,7 +71,7 @@ mod queue_pair;
 mod rdma_sys;
 pub(crate) mod receive;
 mod recovery;
-mod region;
+pub(crate) mod region;
 mod registered;
 mod registers;
 mod reply;
@@ -77,6 +79,7 @@ mod roster;
 pub(crate) mod scatter;
 mod seats;
 mod stream;
+mod sysfs;
 mod timestamps;
 mod wakeup;
 pub(crate) mod window;
@@ -118,6 +121,7 @@ pub use events::Event;
 #[cfg(feature = "ethernet")]
 pub use frames::{FrameOptions, FrameQueue};
 pub use handshake::{Handshake, Progress};
+pub use listing::{PortInfo, PortState};
 pub(crate) use mapping::page_size;
 pub use owned::{
     AsOwnedSrq, Buffer, OwnedBatch, OwnedBuilder, OwnedCompletionQueue, OwnedConnector,
@@ -125,6 +129,7 @@ pub use owned::{
     OwnedSharedReceiveBatch, OwnedSharedReceiveQueue, OwnedSrqHandle, Pool, QpHandle, Refused,
 };
 pub use path::Path;
+pub use pci::Distance;
 pub use port::{LinkLayer, Port, RoceVersion};
 pub use queue_pair::{QpState, QueuePair};
 pub use receive::{AsSrq, ReceiveQueue, SharedOptions, SharedReceiveQueue, SrqHandle};

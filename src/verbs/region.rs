@@ -2,7 +2,9 @@
 
 use core::fmt;
 use core::ops::Deref;
+use core::sync::atomic::{Ordering, fence};
 use std::boxed::Box;
+use std::sync::Arc;
 
 use super::mapping::Mapping;
 use super::registered::Registered;
@@ -11,8 +13,9 @@ use crate::region::registration::Access;
 
 /// Registered host memory. It has the methods of [`ringbell::Region`](crate::Region).
 ///
-/// Dropping it deregisters the memory and then frees it. A request or a peer that still names it
-/// fails, since no later region gets its address.
+/// Dropping it deregisters the memory and then frees it, unless another region
+/// [shares](Self::share_with) it. A request or a peer that still names it fails, since no later
+/// region gets its address.
 pub struct Region {
     // Fields drop in order: pollers are shut out first, then the NIC.
     view: crate::region::local::Region<'static>,
@@ -36,8 +39,8 @@ impl Drop for Heap {
 
 struct Pinned {
     registered: Registered,
-    /// The memory, unless it is the caller's.
-    backing: Option<Box<dyn Send + Sync>>,
+    /// The memory, unless it is the caller's. Each region that shares it has a clone.
+    backing: Option<Arc<dyn Send + Sync>>,
 }
 
 impl Drop for Pinned {
@@ -63,7 +66,7 @@ impl Device {
         let (mapping, start) = Mapping::for_region(len)?;
         // SAFETY: the pages are new, and the region keeps them.
         let mut region = unsafe { self.register_raw(start, len, access) }?;
-        region.pinned.backing = Some(Box::new(mapping));
+        region.pinned.backing = Some(Arc::new(mapping));
         Ok(region)
     }
 
@@ -75,7 +78,7 @@ impl Device {
         unsafe {
             let mut region = (self.register_raw(bytes.cast(), bytes.len(), access))
                 .map_err(|error| (error, Box::from_raw(bytes)))?;
-            region.pinned.backing = Some(Box::new(Heap(bytes)));
+            region.pinned.backing = Some(Arc::new(Heap(bytes)));
             Ok(region)
         }
     }
@@ -108,7 +111,36 @@ impl Device {
     }
 }
 
+pub(crate) const CALLERS_MEMORY: &str = "only memory that its region owns can be shared: register \
+     memory of your own with each device";
+
 impl Region {
+    /// Registers the same memory with `device` too, with rights of its own. The memory is freed when
+    /// the last of its regions is dropped, in any order. That of
+    /// [`register_raw`](Device::register_raw) is refused, since only its owner can keep it alive.
+    ///
+    /// Each region has its own keys and address, for its own device's QPs and their peers. Nothing
+    /// orders the work of two devices, and their atomics are not atomic with each other. A small
+    /// message that came inside a CQE reaches the memory only when its own CQ is polled.
+    #[doc(alias = "ibv_reg_mr")]
+    pub fn share_with(&self, device: &Device, access: Access) -> Result<Self, Error> {
+        let backing = (self.pinned.backing.clone()).ok_or(Error::Mismatch(CALLERS_MEMORY))?;
+        // SAFETY: the new region keeps the memory, and a region gives out no reference safely.
+        let mut region = unsafe { device.register_raw(self.as_ptr(), self.len(), access) }?;
+        region.pinned.backing = Some(backing);
+        Ok(region)
+    }
+
+    /// Whether another region [shares](Self::share_with) the memory. If one does, its holder and its
+    /// peers may write the memory whatever this one's rights are, so check this before you rely on
+    /// those for [`bytes`](crate::Region::bytes).
+    pub fn is_shared(&self) -> bool {
+        let is_shared = (self.pinned.backing.as_ref()).is_some_and(|it| Arc::strong_count(it) > 1);
+        // What a region wrote before another thread dropped it is visible from here on.
+        fence(Ordering::Acquire);
+        is_shared
+    }
+
     /// As dropping it, but if the NIC refuses to let go, the region comes back with the error.
     #[doc(alias = "ibv_dereg_mr")]
     #[expect(clippy::result_large_err, reason = "the region must not be lost")]

@@ -165,6 +165,22 @@ static void allocated_memory_receives(void)
     ringbell_region_release(region);
 }
 
+static void shared_memory_outlives_its_first_region(void)
+{
+    ringbell_device *nearest;
+    ringbell_region *first, *shared;
+    ringbell_gpu_info gpu = first_gpu();
+    OK(ringbell_device_open_nearest(gpu.pci_address, NULL, &nearest));
+    OK(ringbell_region_allocate_gpu(nearest, 0, 100, 0, &first));
+    OK(ringbell_region_copy_to_gpu(first, 0, "kept", 4));
+    OK(ringbell_region_share_with(first, device, WRITABLE, &shared));
+    ringbell_region_release(first);
+    ringbell_device_close(nearest);
+    CHECK(holds(shared, "kept"));
+    check_receives(shared, "through another device");
+    ringbell_region_release(shared);
+}
+
 static void a_dma_buf_receives(uint64_t pointer)
 {
     ringbell_region *region;
@@ -274,6 +290,7 @@ int main(int count, char **arguments)
     if (!strcmp(machine, "any")) {
         memory_may_come_after_a_qp();
         allocated_memory_receives();
+        shared_memory_outlives_its_first_region();
         the_programs_own_memory_receives();
         bad_arguments_are_named();
     } else if (!strcmp(machine, "mmap=1 cuMemcpyAsync=1")) {

@@ -13,6 +13,7 @@ mod memory_kinds;
 mod regions;
 mod replay;
 mod routes;
+mod sharing;
 #[path = "../stand_in_cuda/mod.rs"]
 mod stand_in_cuda;
 

@@ -11,6 +11,7 @@ mod ethernet;
 mod events;
 mod handshake;
 mod huge_pages;
+mod listing;
 mod owned;
 mod paths;
 mod plain;
@@ -20,6 +21,7 @@ mod registers;
 #[cfg(all(feature = "dc", feature = "xrc"))]
 mod routed;
 mod same_outcomes;
+mod sharing;
 mod small;
 mod stale;
 mod timestamps;

@@ -115,7 +115,7 @@ fn narrow<T: TryFrom<u32>>(what: &'static str, asked: u32) -> Result<T, Error> {
 
 /// # Safety
 /// `options` is null or valid, and so is its name.
-unsafe fn make(
+pub(super) unsafe fn make(
     options: *const ringbell_device_options,
     device: Option<&mut MaybeUninit<*mut ringbell_device>>,
     open: impl FnOnce(&DeviceOptions) -> Result<Device, Refusal>,

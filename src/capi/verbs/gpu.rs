@@ -12,6 +12,7 @@ use crate::capi::boundary::{Growable, Refusal, array, non_null, set_up, write_si
 use crate::capi::region::{Registered, ringbell_region, ringbell_region_data};
 use crate::capi::result::ringbell_result::{self, *};
 use crate::cuda::{self, Error, Flush, Gpu, Route};
+use crate::region::registration::Access;
 use crate::verbs::cpu_access::Host;
 use crate::verbs::{self, CpuRoute, Device, DeviceRegion};
 
@@ -108,6 +109,10 @@ impl Registered for OnGpu {
 
     fn deregister(&mut self) -> Result<(), verbs::Error> {
         self.region.try_deregister()
+    }
+
+    fn share_with(&self, device: &Device, access: Access) -> Result<*mut ringbell_region, Refusal> {
+        on_gpu(self.region.share_with(device, access)?)
     }
 
     fn gpu_pointer(&self) -> Option<u64> {

@@ -12,6 +12,7 @@ use crate::capi::result::ringbell_result::{self, *};
 use crate::region::local::Region;
 use crate::region::registration::{Access, LocalKey, Registration, RemoteKey};
 use crate::region::table::RegionTable;
+use crate::verbs::region::CALLERS_MEMORY;
 use crate::verbs::{self, Device, sys};
 
 pub(super) fn hold(
@@ -35,6 +36,10 @@ impl Registered for verbs::Region {
 
     fn deregister(&mut self) -> Result<(), verbs::Error> {
         self.try_deregister()
+    }
+
+    fn share_with(&self, device: &Device, access: Access) -> Result<*mut ringbell_region, Refusal> {
+        on_host(self.share_with(device, access)?)
     }
 }
 
@@ -84,6 +89,27 @@ pub unsafe extern "C" fn ringbell_region_register(
         let start = non_null(core::ptr::NonNull::new(data))?.as_ptr().cast();
         // SAFETY: the memory stays allocated until the region is deregistered.
         on_host(unsafe { device.register_raw(start, length, access) }?)
+    })
+}
+
+/// Registers the memory of a region from `ringbell_region_allocate` or `_allocate_gpu` with `device`
+/// too, with rights of its own. It is freed when the last of its regions is released, in any order.
+/// Memory of your own is refused: register that with each device.
+///
+/// Each region has its own keys and address, for its own device's QPs and their peers. Nothing orders
+/// the work of two devices, and their atomics are not atomic with each other. A small message that
+/// came inside a CQE reaches the memory only when its own CQ is polled. `ringbell_region_flush` covers
+/// only the writes of its region's device.
+#[unsafe(no_mangle)]
+pub extern "C" fn ringbell_region_share_with(
+    region: Option<&ringbell_region>,
+    device: Option<&ringbell_device>,
+    access: u32,
+    shared: Option<&mut MaybeUninit<*mut ringbell_region>>,
+) -> ringbell_result {
+    hold(device, access, shared, |device, access| {
+        let owner = non_null(region)?.registered();
+        (owner.ok_or(verbs::Error::Mismatch(CALLERS_MEMORY))?).share_with(device, access)
     })
 }
 

@@ -7,6 +7,8 @@ use std::boxed::Box;
 // The header has this order.
 pub(super) mod device;
 
+mod listing;
+
 mod gpu;
 mod memory;
 

@@ -9,11 +9,11 @@ mod nic;
 mod pci;
 mod problems;
 mod size;
-mod sysfs;
 mod text;
 
 pub use nic::is_simulated;
 
+use ringbell::verbs::internal::sysfs;
 use serde::Serialize;
 use std::process::ExitCode;
 

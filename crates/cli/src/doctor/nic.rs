@@ -4,6 +4,7 @@ use super::sysfs;
 use crate::stock::{done, made};
 use anyhow::Result;
 use ringbell::RC;
+use ringbell::verbs::internal::Place;
 use ringbell::verbs::{self, Device, DeviceOptions, DoorbellKind, sys};
 use serde::Serialize;
 use std::ffi::{CStr, c_char};
@@ -225,9 +226,9 @@ impl Nic {
         let board = sysfs::read(directory.join("board_id"));
         let mut nic = Self {
             simulated: is_simulated(&name),
+            pci_address: Place::of_device(&name).map(|place| place.address()),
             name,
             mlx5: direct.is_some(),
-            pci_address: sysfs::target_of(&directory.join("device")),
             board,
             ..Default::default()
         };

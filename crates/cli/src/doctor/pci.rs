@@ -3,8 +3,11 @@
 use super::gpu::Gpu;
 use super::nic::Nic;
 use super::sysfs;
-use serde::Serialize;
+use ringbell::verbs::internal::Place;
+use serde::{Serialize, Serializer};
 use std::path::PathBuf;
+
+pub use ringbell::verbs::Distance;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -41,37 +44,26 @@ pub fn list() -> Vec<Function> {
     functions.into_iter().filter_map(describe).collect()
 }
 
-/// The farthest thing that data crosses. Nearest first.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Distance {
-    Switch,
-    Switches,
-    HostBridge,
-    NumaNode,
-    Sockets,
+fn name_distance<S: Serializer>(distance: &Distance, json: S) -> Result<S::Ok, S::Error> {
+    json.serialize_str(match distance {
+        Distance::Switch => "switch",
+        Distance::Switches => "switches",
+        Distance::HostBridge => "host-bridge",
+        Distance::NumaNode => "numa-node",
+        _ => "sockets",
+    })
 }
 
 #[derive(Serialize)]
 pub struct Path {
     pub gpu: u32,
     pub nic: String,
+    #[serde(serialize_with = "name_distance")]
     pub distance: Distance,
     /// The bridges on the way whose ACS sends peer traffic up to the CPU.
     pub acs_redirects: Vec<String>,
     /// The bridges on the way whose settings could not be read.
     pub acs_unreadable: Vec<String>,
-}
-
-/// The directories from a device's host bridge down to itself.
-fn lineage(device: PathBuf) -> Option<Vec<PathBuf>> {
-    let device = device.canonicalize().ok()?;
-    let on_bus = device
-        .ancestors()
-        .take_while(|it| sysfs::name_of(it).contains(':'));
-    let mut lineage: Vec<_> = on_bus.map(PathBuf::from).collect();
-    lineage.reverse();
-    (lineage.len() > 1).then_some(lineage)
 }
 
 /// Whether a bridge redirects, if its extended configuration space is all there.
@@ -98,27 +90,16 @@ fn redirects(config: &[u8]) -> Option<bool> {
 impl Path {
     /// Absent unless the NIC is an mlx5 device, and sysfs shows where both are.
     pub fn between(gpu: &Gpu, nic: &Nic) -> Option<Self> {
-        let from = lineage(sysfs::at("bus/pci/devices").join(&gpu.pci_address))?;
-        let to = lineage(sysfs::at("class/infiniband").join(&nic.name).join("device"))?;
-        let shared = from.iter().zip(&to).take_while(|(a, b)| a == b).count();
-        let node = |lineage: &[PathBuf]| sysfs::read(lineage.last()?.join("numa_node"));
-        let distance = match shared {
-            0 if node(&from) != node(&to) => Distance::Sockets,
-            0 => Distance::NumaNode,
-            1 => Distance::HostBridge,
-            // Below one switch lie only its downstream port and the device.
-            _ if from.len().max(to.len()) - shared <= 2 => Distance::Switch,
-            _ => Distance::Switches,
-        };
+        let from = Place::at(&gpu.pci_address).ok()??;
+        let to = Place::of_device(&nic.name)?;
         let mut path = Self {
             gpu: gpu.index,
             nic: nic.name.clone(),
-            distance,
+            distance: from.distance_to(&to),
             acs_redirects: Vec::new(),
             acs_unreadable: Vec::new(),
         };
-        let sides = [&from, &to].map(|side| side[..side.len() - 1].iter().skip(shared.max(1)));
-        for bridge in sides.into_iter().flatten() {
+        for bridge in from.bridges_to(&to) {
             // Anyone but root gets only the first 64 bytes.
             match redirects(&std::fs::read(bridge.join("config")).unwrap_or_default()) {
                 Some(true) => path.acs_redirects.push(sysfs::name_of(bridge)),

@@ -2,7 +2,7 @@
 
 use super::machine::Machine;
 use super::nic::Nic;
-use super::pci::{Distance, Path};
+use super::pci::Path;
 use super::problems::{Problem, Severity};
 use super::size::size;
 use std::fmt::{Result, Write};
@@ -84,13 +84,6 @@ fn nic(out: &mut impl Write, nic: &Nic) -> Result {
 }
 
 fn way(path: &Path) -> String {
-    let distance = match path.distance {
-        Distance::Switch => "one PCIe switch",
-        Distance::Switches => "several PCIe switches",
-        Distance::HostBridge => "the CPU's host bridge",
-        Distance::NumaNode => "two host bridges of one NUMA node",
-        Distance::Sockets => "the link between NUMA nodes",
-    };
     let acs = if !path.acs_redirects.is_empty() {
         format!("ACS redirects at {}", path.acs_redirects.join(", "))
     } else if path.acs_unreadable.is_empty() {
@@ -98,7 +91,7 @@ fn way(path: &Path) -> String {
     } else {
         "ACS is unreadable (it takes root)".into()
     };
-    format!("through {distance}; {acs}")
+    format!("through {}; {acs}", path.distance)
 }
 
 fn gpus(out: &mut impl Write, machine: &Machine) -> Result {

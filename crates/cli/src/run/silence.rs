@@ -9,6 +9,7 @@
 //! | `unreported-PID` | Owes its report. If its standard error was closed, the report is in the file. |
 
 use anyhow::{Context, Result};
+use ringbell::verbs::internal::sysfs;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::Write;
@@ -118,10 +119,8 @@ fn is_running(process: u32) -> bool {
     after_name.is_some_and(|rest| !rest.is_empty() && !rest.starts_with(b" Z"))
 }
 
-/// libibverbs looks in the same place, and the sim moves it in the same way.
 fn has_devices() -> bool {
-    let sysfs = PathBuf::from(std::env::var_os("SYSFS_PATH").unwrap_or("/sys".into()));
-    fs::read_dir(sysfs.join("class/infiniband")).is_ok_and(|mut devices| devices.next().is_some())
+    !sysfs::entries(&sysfs::at("class/infiniband")).is_empty()
 }
 
 /// The file that running `program` ran.

@@ -1,15 +1,23 @@
 //! sysfs as libibverbs sees it, which under `ringbell sim` is the sim's.
 
 use std::path::{Path, PathBuf};
+use std::string::{String, ToString};
+use std::vec::Vec;
 
+/// A path under the root that `ibv_get_sysfs_path` gives. A setuid program ignores `SYSFS_PATH`.
 pub fn at(path: impl AsRef<Path>) -> PathBuf {
-    PathBuf::from(std::env::var_os("SYSFS_PATH").unwrap_or("/sys".into())).join(path)
+    // SAFETY: the calls have no preconditions.
+    let is_trusted = unsafe { libc::getuid() == libc::geteuid() };
+    let root = std::env::var_os("SYSFS_PATH").filter(|_| is_trusted);
+    PathBuf::from(root.unwrap_or("/sys".into())).join(path)
 }
 
+/// A file's text, without the line's end.
 pub fn read(file: impl AsRef<Path>) -> Option<String> {
     Some(std::fs::read_to_string(file).ok()?.trim().into())
 }
 
+/// A path's last part.
 pub fn name_of(path: &Path) -> String {
     path.file_name().unwrap_or_default().display().to_string()
 }
