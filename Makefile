@@ -45,8 +45,13 @@ test-examples:
 	grep 'the counter is 1000 after 1000 round trips' $(TARGET_DIR)/example.out
 	$(ON_SIM)/ud_server | grep 'answered 200 requests from each of 3 clients'
 	$(subst --fabric,--profile roce --fabric,$(ON_SIM))/ud_server | grep 'from each of 3 clients'
-	CUDA_VISIBLE_DEVICES= $(ON_SIM)/kv_cache >$(TARGET_DIR)/example.out
-	grep 'verified 100000 pages over 4 QPs' $(TARGET_DIR)/example.out
+	CUDA_VISIBLE_DEVICES= $(subst --fabric,--profile two-devices --fabric,$(ON_SIM))/kv_cache >$(TARGET_DIR)/example.out
+	grep 'verified 100000 pages of 1024 bytes over 2 NICs' $(TARGET_DIR)/example.out
+	for fault in cut reset; do \
+		CUDA_VISIBLE_DEVICES= $(subst --fabric,--profile two-devices --fault $$fault:50000 --fabric,$(ON_SIM))/kv_cache \
+			>$(TARGET_DIR)/example.out 2>&1 && grep -c 'is given up' $(TARGET_DIR)/example.out | grep -x 1 && \
+			grep 'verified 100000 pages' $(TARGET_DIR)/example.out || { cat $(TARGET_DIR)/example.out; exit 1; }; \
+	done
 
 test-aarch64:
 	scripts/cross-aarch64.sh

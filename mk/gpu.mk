@@ -41,7 +41,8 @@ GPU_TRANSFERS = sh -ec '$(TARGET_DIR)/debug/examples/kv_cache >$(GPU_DIR)/said; 
 	$(TARGET_DIR)/debug/ringbell selftest --use_cuda 0'
 
 test-gpu-transfers: gpu-programs $(GPU_DIR)/libcuda.so
-	$(STAND_IN) $(GPU_SIM) $(GPU_TRANSFERS)
+	$(STAND_IN) $(subst --fabric,--profile two-devices --fabric,$(GPU_SIM)) $(GPU_TRANSFERS)
+	grep 'over 2 NICs' $(GPU_DIR)/said
 
 # Needs an NVIDIA GPU. The NIC is the sim, unless RINGBELL_TEST_DEVICE names a real one.
 test-gpu: gpu-programs
