@@ -23,6 +23,7 @@ on_both!(
     messages_of_each_length_reach_memory_that_came_after_the_qp,
     a_read_and_an_atomic_reach_memory_that_came_after_the_qp,
     a_message_for_a_dropped_region_or_qp_is_handed_over,
+    a_message_reaches_memory_that_another_device_has_shared,
     messages_arrive_while_other_threads_register_and_drop,
 );
 
@@ -143,6 +144,25 @@ fn a_message_for_a_dropped_region_or_qp_is_handed_over(rig: &Rig) {
     drop(link.qp);
     assert_handed_over(rig.wait::<1>(&mut link.cq)[0]);
     assert_eq!(seen(new.pointer(), 4), [0; 4]);
+}
+
+fn a_message_reaches_memory_that_another_device_has_shared(rig: &Rig) {
+    let options = verbs::DeviceOptions {
+        name: Some(rig.device.name().into()),
+        ..Default::default()
+    };
+    let (mut link, other) = (
+        rig.looped(None),
+        verbs::Device::open_with(&options).unwrap(),
+    );
+    let first = other.allocate_gpu(&Gpu::open(0).unwrap(), 8, rig.access());
+    let first = first.unwrap();
+    let shared = first.share_with(&rig.device, rig.access()).unwrap();
+    first.write(0, b"one").unwrap();
+    drop(first);
+    send(rig, &mut link, &[shared.slice(3..).unwrap()], b", two");
+    outcome(rig, &mut link).unwrap();
+    assert_eq!(seen(shared.pointer(), 8), b"one, two");
 }
 
 fn messages_arrive_while_other_threads_register_and_drop(rig: &Rig) {
