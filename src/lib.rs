@@ -182,3 +182,7 @@ mod manual {}
 #[doc = include_str!("../docs/transports.md")]
 #[doc = include_str!("../docs/gpu.md")]
 mod manual_of_features {}
+
+#[cfg(all(doctest, feature = "verbs", feature = "efa"))]
+#[doc = include_str!("../docs/efa.md")]
+mod manual_of_efa {}

@@ -91,6 +91,29 @@ impl Buffer {
         let low = u32::from(req_id.unwrap_or(0)) | length << 16;
         [self.address, u64::from(low) | u64::from(lkey_ctrl) << 32]
     }
+
+    const fn of_words([low, address]: [u64; 2]) -> Self {
+        Self {
+            length: low as u32,
+            key: (low >> 32) as u32,
+            address,
+        }
+    }
+
+    /// Undoes [`descriptor`](Self::descriptor).
+    pub fn of_descriptor([address, rest]: [u64; 2]) -> (Self, Option<u16>, bool) {
+        let (length, key) = (rest as u32 >> 16, (rest >> 32) as u32 & LKEY_MASK);
+        let req_id = (rest >> 62 & 1 != 0).then_some(rest as u16);
+        (
+            Self {
+                length,
+                key,
+                address,
+            },
+            req_id,
+            rest >> 63 != 0,
+        )
+    }
 }
 
 /// The words of `efa_io_tx_meta_desc` that name a peer: `dest_qp_num`, `ah` and `qkey`.
@@ -172,5 +195,45 @@ impl Wqe {
     #[inline(always)]
     pub const fn remote_length(&self) -> u32 {
         self.0[Self::DATA] as u32
+    }
+}
+
+/// Reading one back, where software stands in for the device.
+impl Wqe {
+    pub const fn op_type(&self) -> OpType {
+        OpType::of_control(self.0[0] as u32)
+    }
+
+    /// The arguments of [`addressing`].
+    pub const fn destination(&self) -> (u16, u16, u32) {
+        let qp_number = (self.0[0] >> control::DEST_QP_AT) as u16;
+        ((self.0[1] >> 32) as u16, qp_number, self.0[2] as u32)
+    }
+
+    pub fn immediate(&self) -> Option<u32> {
+        (self.0[0] & control::HAS_IMM != 0).then_some(self.0[1] as u32)
+    }
+
+    /// Of a READ or WRITE.
+    pub const fn remote(&self) -> Buffer {
+        Buffer::of_words([self.0[Self::DATA], self.0[Self::DATA + 1]])
+    }
+
+    /// The local buffers and their number, unless the data is inline.
+    pub fn buffers(&self) -> ([Buffer; 2], usize) {
+        let buffer = |at: usize| Buffer::of_words([self.0[at], self.0[at + 1]]);
+        let places = [Self::payload_at(self.op_type()), Self::RDMA_DATA];
+        (
+            places.map(buffer),
+            (self.0[0] >> control::LENGTH_AT) as usize,
+        )
+    }
+
+    pub fn inline(&self) -> Option<&[u8]> {
+        // SAFETY: words are bytes, and the array has 128.
+        let bytes = unsafe { &*(&raw const self.0).cast::<[u8; WIDE_BYTES as usize]>() };
+        let data = &bytes[8 * Self::payload_at(self.op_type())..];
+        (data.get(..(self.0[0] >> control::LENGTH_AT) as usize))
+            .filter(|_| self.0[0] & control::INLINE_MSG != 0)
     }
 }

@@ -117,7 +117,7 @@ impl Context {
 
 /// # Safety
 /// `device` is in a live device list, or is open.
-unsafe fn name_of(device: *mut sys::ibv_device) -> String {
+pub(super) unsafe fn name_of(device: *mut sys::ibv_device) -> String {
     // SAFETY: the device is live, and its name is terminated.
     unsafe { CStr::from_ptr((*device).name.as_ptr()) }
         .to_string_lossy()
@@ -185,7 +185,7 @@ impl Device {
 
     /// # Safety
     /// `device` is in a live device list.
-    unsafe fn open_one(
+    pub(super) unsafe fn open_one(
         api: &'static sys::Api,
         device: *mut sys::ibv_device,
         options: &DeviceOptions,

@@ -27,6 +27,12 @@ pub enum Error {
          that /dev/infiniband is accessible, or try the software NIC with `ringbell sim -- COMMAND`"
     )]
     NoDevice,
+    /// An EFA was asked for, and these devices, which are all that could be meant, are none.
+    #[error(
+        "no EFA found among the devices {0:?}: attach one to the instance and load the efa driver, \
+         or try the software one with `ringbell sim --profile efa -- COMMAND`"
+    )]
+    NoEfa(Vec<String>),
     /// No device has the name that was asked for.
     #[error("no RDMA device is named {wanted}: choose from {}", found.join(", "))]
     UnknownDevice {

@@ -47,6 +47,8 @@ mod device;
 mod device_bytes;
 mod device_region;
 pub(crate) mod domain;
+#[cfg(feature = "efa")]
+pub mod efa;
 pub(crate) mod error;
 mod events;
 pub(crate) mod exposed;

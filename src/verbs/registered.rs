@@ -72,7 +72,15 @@ impl Device {
                 let region = api.ibv_reg_mr_iova2(pd, start.cast(), len, address, flags);
                 Handle::own(region, api.ibv_dereg_mr)
             };
-            handle.ok_or_else(|| Error::last_pinning("ibv_reg_mr", NO_MORE_REGIONS))
+            handle.ok_or_else(
+                || match Error::last_pinning("ibv_reg_mr", NO_MORE_REGIONS) {
+                    error if error.errno() == Some(libc::EOPNOTSUPP) => Error::Unsupported(
+                        "one of these rights, or this kind of memory: an EFA has no atomics and no \
+                     windows, and an early one no remote WRITE or READ",
+                    ),
+                    error => error,
+                },
+            )
         })
     }
 }

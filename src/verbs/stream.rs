@@ -5,11 +5,11 @@ use std::io::{Read, Write};
 use super::{Address, Error};
 use crate::region::remote::RemoteRegion;
 
-fn send(stream: &mut impl Write, bytes: &[u8]) -> Result<(), Error> {
+pub(super) fn send(stream: &mut impl Write, bytes: &[u8]) -> Result<(), Error> {
     (stream.write_all(bytes).and_then(|()| stream.flush())).map_err(Error::Exchange)
 }
 
-fn receive<const N: usize>(stream: &mut impl Read) -> Result<[u8; N], Error> {
+pub(super) fn receive<const N: usize>(stream: &mut impl Read) -> Result<[u8; N], Error> {
     let mut bytes = [0; N];
     stream.read_exact(&mut bytes).map_err(Error::Exchange)?;
     Ok(bytes)

@@ -1,14 +1,21 @@
-//! The SRD rings, with the test as the device.
+//! The SRD rings, with the test as the device, and their set-up on the sim.
 
 mod completions;
 mod device;
+#[cfg(feature = "verbs")]
+mod differential;
 mod model;
 mod others_bugs;
 mod requests;
+#[cfg(feature = "verbs")]
+mod set_up;
 
 use device::{CqRing, WorkRing, storage};
 use model::Model;
 use ringbell::efa::{CompletionQueue, ReceiveQueue, ReceiveRing, SendQueue, SendRing};
+
+#[cfg(feature = "verbs")]
+ringbell_sim::libc_hooks!();
 
 /// The rings and queues of QP 7, on one completion queue.
 struct Rig {

@@ -34,7 +34,7 @@ impl CompletionError {
 /// A request that failed, whether or not it was signalled.
 ///
 /// On mlx5 a QP's first failure is the cause, and its earlier sends all succeeded. It then fails every
-/// other request with [`Status::Flushed`], until it is reset. On EFA each request fails alone.
+/// other request with [`Status::Flushed`], until it is reset. On EFA a peer fails only one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Failure {
