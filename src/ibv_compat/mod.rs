@@ -10,9 +10,13 @@
 //! 2. `calls` is the datapath: `ibv_post_send`, `ibv_poll_cq` and their kin.
 //! 3. [`objects`] is the state that those work on.
 //! 4. `libmlx5_layout` finds the private words of libmlx5, which docs/libmlx5.md lists.
+//!
+//! `efa` stands apart. It does the same under libefa, for `ringbell run` alone.
 
 pub mod attach;
 mod calls;
+#[cfg(feature = "efa")]
+pub mod efa;
 pub mod environment;
 pub mod errors;
 mod libmlx5_layout;

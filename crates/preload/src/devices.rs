@@ -4,24 +4,22 @@ use ringbell::ibv_compat::attach::{context_ops, cq};
 use ringbell::ibv_compat::objects::{context, memory};
 use ringbell::verbs::sys::*;
 use std::ffi::{CStr, c_int, c_uint, c_void};
-use std::mem::offset_of;
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::Relaxed;
 
 use crate::forward::hooks;
 use crate::watched::{WATCHED, with_device};
-use crate::{decide, holds, queue_pairs, queues, report};
+use crate::{decide, efa, holds, queue_pairs, queues, report};
 
 /// Declares the calls that verbs.h reaches through a context, and the hook of each. In a body, the
 /// closure between bars calls the real one.
 macro_rules! table {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = |$real:ident| $body:expr;)*) => {
         /// # Safety
-        /// The context is a new one of libmlx5.
+        /// The context is a new one, of the same provider as each earlier one.
         unsafe fn replace_calls(context: *mut ibv_context) {
-            let table = context.wrapping_byte_sub(offset_of!(verbs_context, context)).cast::<verbs_context>();
+            use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+            let table = context.wrapping_byte_sub(std::mem::offset_of!(verbs_context, context)).cast::<verbs_context>();
             $({
-                /// libmlx5 gives all its contexts the same.
+                /// A provider gives all its contexts the same.
                 static REAL: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
 
                 /// # Safety
@@ -36,7 +34,7 @@ macro_rules! table {
                     }
                 }
 
-                // SAFETY: libmlx5 puts each context in such a table, and nothing else uses it yet.
+                // SAFETY: a provider puts each context in such a table, and nothing else uses it yet.
                 if let Some(call) = unsafe { &mut (*table).$name } {
                     REAL.store(std::mem::replace(call, hook) as _, Relaxed);
                 }
@@ -44,6 +42,7 @@ macro_rules! table {
         }
     };
 }
+pub(crate) use table;
 
 table! {
     fn create_qp_ex(context: *mut ibv_context, request: *mut ibv_qp_init_attr_ex) -> *mut ibv_qp =
@@ -93,24 +92,26 @@ unsafe fn watch(context: *mut ibv_context) -> *mut ibv_context {
             report::not_opened();
         }
         // One opening may pass through two hooks.
-        if context.is_null() || context::is_taken(context) {
+        if context.is_null() || context::is_taken(context) || efa::is_taken(context) {
             return context;
         }
         report::opened();
         WATCHED.write().note_opening();
         let errno = *libc::__errno_location();
-        match context_ops::take_with(context, decide::FIRST_USE) {
-            Ok(()) => {
-                replace_calls(context);
-                let earlier = WATCHED.write().devices.insert(context, Default::default());
-                // That context was closed unseen, and its domains have gone with it.
-                std::mem::forget(earlier);
-            }
-            Err(cause) => {
-                let name = CStr::from_ptr((*(*context).device).name.as_ptr());
-                (WATCHED.write().totals)
-                    .note_device(name.to_string_lossy().into(), cause.to_string());
-            }
+        let take_mlx5 = || {
+            context_ops::take_with(context, decide::FIRST_USE)
+                .map_err(|cause| cause.to_string())?;
+            replace_calls(context);
+            let earlier = WATCHED.write().devices.insert(context, Default::default());
+            // That context was closed unseen, and its domains have gone with it.
+            std::mem::forget(earlier);
+            Ok(())
+        };
+        if let Err(cause) =
+            efa::take(context).map_or_else(take_mlx5, |taken| taken.map_err(String::from))
+        {
+            let name = CStr::from_ptr((*(*context).device).name.as_ptr());
+            (WATCHED.write().totals).note_device(name.to_string_lossy().into(), cause);
         }
         *libc::__errno_location() = errno;
     }
@@ -127,12 +128,16 @@ hooks! {
 
     c"IBVERBS_1.1" fn ibv_close_device(context: *mut ibv_context) -> c_int = |real| {
         abandon(context);
+        efa::abandon(context);
         real()
     };
 
     c"IBVERBS_1.1" fn ibv_dealloc_pd(pd: *mut ibv_pd) -> c_int = |real| {
-        // Another thread may be given the same address as soon as it is free.
         let context = (*pd).context;
+        if efa::is_taken(context) {
+            return efa::dealloc_pd(pd, real);
+        }
+        // Another thread may be given the same address as soon as it is free.
         let was_parent = with_device(context, |device| device.parents.remove_entry(&pd)).flatten();
         let errno = real();
         if errno != 0 {

@@ -3,6 +3,7 @@
 
 mod decide;
 mod devices;
+mod efa;
 mod forward;
 mod holds;
 mod libraries;

@@ -7,7 +7,7 @@ use crate::link_map::{self, Library};
 
 pub type Address = *mut c_void;
 
-/// One version of one function of libibverbs or libmlx5.
+/// One version of one function of libibverbs, libmlx5 or libefa.
 #[derive(Clone, Copy)]
 pub struct Symbol {
     pub name: &'static CStr,
@@ -16,6 +16,7 @@ pub struct Symbol {
 
 pub const VERBS: &CStr = c"libibverbs.so.1";
 const MLX5: &CStr = c"libmlx5.so.1";
+const EFA: &CStr = c"libefa.so.1";
 
 /// Runs `search`, and leaves neither `errno` nor `dlerror` to tell of what it did not find.
 pub fn unnoticed<R>(search: impl FnOnce() -> R) -> R {
@@ -42,9 +43,10 @@ pub fn files_like(soname: &CStr) -> Vec<CString> {
 }
 
 fn soname(symbol: Symbol) -> &'static CStr {
-    match symbol.version.to_bytes().starts_with(b"MLX5") {
-        true => MLX5,
-        false => VERBS,
+    match symbol.version.to_bytes() {
+        [b'M', b'L', b'X', b'5', ..] => MLX5,
+        [b'E', b'F', b'A', ..] => EFA,
+        _ => VERBS,
     }
 }
 

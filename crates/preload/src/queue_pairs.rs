@@ -11,7 +11,7 @@ use std::ffi::c_int;
 use crate::forward::{Failure, hooks, refuse};
 use crate::records::{Device, Fate, Qp};
 use crate::watched::{WATCHED, with_device};
-use crate::{decide, holds};
+use crate::{decide, efa, holds};
 
 // `MLX5_CMD_OP_*` in libmlx5's `mlx5_ifc.h`: the first two bytes of a DevX command.
 const RST2INIT_QP: u16 = 0x502;
@@ -138,6 +138,9 @@ pub unsafe fn create(
 
 hooks! {
     c"IBVERBS_1.1" fn ibv_create_qp(pd: *mut ibv_pd, request: *mut ibv_qp_init_attr) -> *mut ibv_qp = |real| {
+        if efa::is_taken((*pd).context) {
+            return efa::watch_qp(real(), &create::extended(pd, &*request), Default::default());
+        }
         let mut extended = create::extended(pd, &*request);
         let whole = &raw mut extended;
         let qp = create((*pd).context, whole, Default::default(), || {
@@ -160,6 +163,9 @@ hooks! {
             with_device((*qp).context, |device| device.decide_cqs_of(qp));
         }
         let errno = transitions::modify(qp, target, real);
+        if errno == 0 && target == Some(IBV_QPS_RESET) && efa::is_taken((*qp).context) {
+            efa::restart(qp);
+        }
         // A DC target gets its number here, perhaps just as its SRQ is being attached.
         if errno == 0 && (*qp).qp_type == IBV_QPT_DRIVER {
             with_device((*qp).context, |device| device.join_srq(qp));
@@ -190,6 +196,9 @@ hooks! {
     };
 
     c"IBVERBS_1.1" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int = |real| {
+        if efa::is_taken((*qp).context) {
+            return efa::destroy_qp(qp, real);
+        }
         if holds::is_held(qp) {
             return c_int::of(libc::EBUSY);
         }

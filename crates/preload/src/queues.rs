@@ -6,6 +6,7 @@ use ringbell::ibv_compat::objects::context;
 use ringbell::verbs::sys::*;
 use std::ffi::{c_int, c_void};
 
+use crate::efa;
 use crate::forward::{hooks, refuse};
 use crate::records::{Cq, Fate, Srq};
 use crate::watched::{WATCHED, with_device};
@@ -99,7 +100,7 @@ macro_rules! close {
 
 hooks! {
     c"IBVERBS_1.1" fn ibv_create_cq(context: *mut ibv_context, entries: c_int, user: *mut c_void, channel: *mut ibv_comp_channel, vector: c_int) -> *mut ibv_cq =
-        |real| watch_cq(real(), false, None);
+        |real| efa::watch_cq(watch_cq(real(), false, None), &Default::default(), Default::default());
 
     c"MLX5_1.1" fn mlx5dv_create_cq(context: *mut ibv_context, request: *mut ibv_cq_init_attr_ex, mlx5: *mut mlx5dv_cq_init_attr) -> *mut ibv_cq_ex =
         |real| {
@@ -112,6 +113,9 @@ hooks! {
         |real| cq::resize(cq, real).unwrap_or_else(refuse);
 
     c"IBVERBS_1.1" fn ibv_destroy_cq(cq: *mut ibv_cq) -> c_int = |real| {
+        if efa::is_taken((*cq).context) {
+            return efa::destroy_cq(cq, real);
+        }
         let (context, counts) = ((*cq).context, cq::counts(cq));
         let (errno, gone) = close!(cq in cqs, Cq::outcome, cq::destroy(cq, real));
         if let Some((fate, outcome)) = gone {

@@ -41,10 +41,20 @@ impl Totals {
         self.note("device", Some(name), &Fate::Left(reason));
     }
 
-    pub fn add_qp(&mut self, number: u32, [sends, receives]: [u64; 2], fate: &Fate) {
+    pub fn add_qp(&mut self, number: u32, counts: [u64; 2], fate: &Fate) {
+        self.add_qp_of("QP", number, counts, fate);
+    }
+
+    pub fn add_qp_of(
+        &mut self,
+        kind: &'static str,
+        number: u32,
+        [sends, receives]: [u64; 2],
+        fate: &Fate,
+    ) {
         self.sends += sends;
         self.receives += receives;
-        self.note("QP", Some(format!("{number:#x}")), fate);
+        self.note(kind, Some(format!("{number:#x}")), fate);
     }
 
     pub fn add_cq(&mut self, counts: cq::Counts, fate: &Fate) {
@@ -108,6 +118,7 @@ impl Totals {
             // A device that is left need not be libmlx5's.
             let owner = match *kind {
                 "device" => "on its own provider",
+                "EFA QP" => "not on ringbell",
                 _ => "on libmlx5",
             };
             let plural = if *count == 1 { "" } else { "s" };

@@ -12,6 +12,7 @@ use crate::stats::Totals;
 #[derive(Default)]
 pub struct Watched {
     pub devices: BTreeMap<*mut ibv_context, Device>,
+    pub efas: BTreeMap<*mut ibv_context, crate::efa::Device>,
     /// Of the objects that are gone.
     pub totals: Totals,
     /// The process that last opened a device.
@@ -24,6 +25,7 @@ impl Watched {
         if std::mem::replace(&mut self.process, std::process::id()) != self.process {
             self.totals = Totals::NONE;
             (self.devices.values_mut()).for_each(|device| device.is_inherited = true);
+            (self.efas.values_mut()).for_each(|device| device.is_inherited = true);
         }
     }
 }
@@ -36,6 +38,7 @@ unsafe impl Sync for Watched {}
 ringbell::fork_safe_table! {
     pub static WATCHED: Watched = Watched {
         devices: BTreeMap::new(),
+        efas: BTreeMap::new(),
         totals: Totals::NONE,
         process: 0,
     };
@@ -60,5 +63,9 @@ pub fn report_lines() -> Option<Vec<String>> {
         // SAFETY: a context is listed only while it is open, and the lock is held.
         unsafe { totals.add_device(device) };
     }
+    watched
+        .efas
+        .values()
+        .for_each(|device| totals.add_efa(device));
     Some(totals.lines())
 }

@@ -1,5 +1,7 @@
 //! Stock programs on the sim as an EFA, through the stock libefa.
 
+mod run;
+
 use crate::rig::{Network, Outcome, Running, sim};
 
 /// Runs a server and its client to a clean end, and returns what the client left.
