@@ -76,8 +76,9 @@ impl Ids {
             return None;
         }
         let (wr_id, freed) = (slot.wr_id.load(Relaxed), self.freed.load(Relaxed));
+        let in_ring = self.slot(freed);
         slot.holder.store(0, Relaxed);
-        self.slot(freed).free.store(id, Relaxed);
+        in_ring.free.store(id, Relaxed);
         self.freed.store(freed.wrapping_add(1), Release);
         Some(wr_id)
     }

@@ -49,15 +49,15 @@ fn opcode(entry: Common) -> ibv_wc_opcode {
 }
 
 impl Cq {
-    /// The `nth` entry and its first word, if the device has written it.
+    /// The `nth` entry, if the device has written it.
     #[inline(always)]
-    fn entry(&self, nth: u64) -> Option<(*const Cqe, Common)> {
+    fn entry(&self, nth: u64) -> Option<*const Cqe> {
         // SAFETY: a masked index lies in the ring, which lives as long as the CQ.
         let (entry, common) = unsafe {
             let entry = self.ring.add((nth & (self.entries - 1)) as usize);
             (entry, entry.cast::<Common>().read_volatile())
         };
-        ((common.0 & Common::PHASE != 0) == (nth & self.entries == 0)).then_some((entry, common))
+        ((common.0 & Common::PHASE != 0) == (nth & self.entries == 0)).then_some(entry)
     }
 
     /// Takes no lock.
@@ -71,32 +71,30 @@ impl Cq {
         }
     }
 
-    /// Consumes an entry, and gives its `wr_id`. One that is no live request's is `EINVAL`.
+    /// Consumes an entry, and gives its `wr_id`. One that is no live request's is `EINVAL`. `copy`
+    /// comes before the id is freed, which lets the device come round to the entry again.
     ///
     /// # Safety
     /// This thread has the CQ.
     #[inline(always)]
-    unsafe fn take(&self) -> Result<(Cqe, u64), c_int> {
+    unsafe fn take<T>(&self, copy: impl FnOnce(&Cqe) -> T) -> Result<(T, u64), c_int> {
         let nth = self.consumed.load(Relaxed);
-        let (entry, _) = self.entry(nth).ok_or(libc::ENOENT)?;
+        let entry = self.entry(nth).ok_or(libc::ENOENT)?;
         arch::after_owner_read();
         self.consumed.store(nth + 1, Relaxed);
-        // SAFETY: the entry is whole. It is copied before its id is freed, which lets the device
-        // come round to it again. A listing is cleared under the lock before its ids go.
-        let (entry, ids) = unsafe {
-            let entry = entry.read();
-            let listing = self.listing(entry.common.qp_number(), entry.common.is_receive());
-            (entry, listing.ids.load(Acquire).as_ref())
+        // SAFETY: the device has finished with the entry. A listing is cleared under the lock before
+        // its ids go.
+        let (copied, common, ids) = unsafe {
+            let (common, copied) = ((*entry).common, copy(&*entry));
+            let listing = self.listing(common.qp_number(), common.is_receive());
+            (copied, common, listing.ids.load(Acquire).as_ref())
         };
-        let ids = ids.filter(|ids| ids.qp_number == entry.common.qp_number());
-        let wr_id =
-            ids.and_then(
-                |ids| match entry.common.is_receive() && entry.common.is_unsolicited() {
-                    true => Some(0),
-                    false => ids.give_back(entry.common.req_id()),
-                },
-            );
-        Ok((entry, wr_id.ok_or(libc::EINVAL)?))
+        let ids = ids.filter(|ids| ids.qp_number == common.qp_number());
+        let wr_id = ids.and_then(|ids| match common.is_receive() && common.is_unsolicited() {
+            true => Some(0),
+            false => ids.give_back(common.req_id()),
+        });
+        Ok((copied, wr_id.ok_or(libc::EINVAL)?))
     }
 
     /// `efa_update_cq_doorbell`.
@@ -153,7 +151,7 @@ unsafe fn drain(cq: &Cq, most: c_int, to: *mut ibv_wc) -> c_int {
     cq.lock.take();
     while found < most {
         // SAFETY: this thread has the lock.
-        match unsafe { cq.take() } {
+        match unsafe { cq.take(|entry| *entry) } {
             // SAFETY: the array has room.
             Ok((entry, wr_id)) => unsafe { report(&entry, wr_id, to.add(found as usize)) },
             Err(libc::ENOENT) => break,
@@ -218,6 +216,12 @@ pub(super) unsafe fn install(cq: *mut ibv_cq_ex, extra: *mut CqCalls) {
         cq: start_poll next_poll end_poll read_opcode read_vendor_err read_wc_flags read_byte_len
         read_imm_data read_qp_num read_src_qp read_slid
     }
+    // SAFETY: the CQ is attached, and ours alone.
+    unsafe {
+        if state(cq).is_single_threaded {
+            (*cq).start_poll = Some(start_unlocked_poll);
+        }
+    }
     CALLS_AT.store(extra.addr() - cq.addr(), Relaxed);
     replace!(extra: wc_read_sgid wc_is_unsolicited);
 }
@@ -230,43 +234,75 @@ unsafe fn state<'c>(cq: *mut ibv_cq_ex) -> &'c Cq {
     unsafe { Cq::of(cq.cast()).unwrap_unchecked() }
 }
 
+/// Moves an extended poll to its next entry.
+///
+/// # Safety
+/// This thread has the CQ, whose state that is.
+#[inline(always)]
+unsafe fn advance(cq: *mut ibv_cq_ex, state: &Cq) -> c_int {
+    let keep = |entry: &Cqe| {
+        state.current.set(*entry);
+        entry.common
+    };
+    // SAFETY: this thread has the CQ, which is live.
+    unsafe {
+        state.take(keep).map_or_else(
+            |errno| errno,
+            |(common, wr_id)| {
+                ((*cq).wr_id, (*cq).status) = (wr_id, status(common));
+                0
+            },
+        )
+    }
+}
+
 /// # Safety
 /// As for `ibv_start_poll`, on an attached CQ.
 unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attributes: *mut ibv_poll_cq_attr) -> c_int {
-    // SAFETY: the CQ is attached, and this thread has it once it has any lock that is needed.
-    unsafe {
-        let state = state(cq);
-        if (*attributes).comp_mask != 0 {
-            return libc::EINVAL;
-        } else if state.is_empty() {
-            return libc::ENOENT;
-        } else if !state.is_single_threaded {
-            state.lock.take();
-        }
-        let errno = next_poll(cq);
+    /// # Safety
+    /// The CQ is live, and that is its state.
+    #[inline(never)]
+    unsafe extern "C" fn locked(cq: *mut ibv_cq_ex, state: &Cq) -> c_int {
+        state.lock.take();
+        // SAFETY: this thread has the lock.
+        let errno = unsafe { advance(cq, state) };
         if errno != 0 {
             state.end_extended_poll();
         }
         errno
     }
+    // SAFETY: the CQ is attached, and the attributes are readable.
+    unsafe {
+        match state(cq) {
+            _ if (*attributes).comp_mask != 0 => libc::EINVAL,
+            state if state.is_empty() => libc::ENOENT,
+            state => locked(cq, state),
+        }
+    }
+}
+
+/// The same for a CQ of one thread.
+///
+/// # Safety
+/// As for `ibv_start_poll`, on an attached CQ.
+unsafe extern "C" fn start_unlocked_poll(
+    cq: *mut ibv_cq_ex,
+    attributes: *mut ibv_poll_cq_attr,
+) -> c_int {
+    // SAFETY: the attributes are readable, and the program has promised the CQ to this thread.
+    unsafe {
+        match (*attributes).comp_mask {
+            0 => next_poll(cq),
+            _ => libc::EINVAL,
+        }
+    }
 }
 
 /// # Safety
 /// As for `ibv_next_poll`, on an attached CQ.
-#[inline(always)]
 unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
     // SAFETY: the CQ is attached, and this thread has it.
-    unsafe {
-        let state = state(cq);
-        match state.take() {
-            Ok((entry, wr_id)) => {
-                ((*cq).wr_id, (*cq).status) = (wr_id, status(entry.common));
-                state.current.set(entry);
-                0
-            }
-            Err(errno) => errno,
-        }
-    }
+    unsafe { advance(cq, state(cq)) }
 }
 
 /// # Safety
