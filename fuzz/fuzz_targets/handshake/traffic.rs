@@ -6,6 +6,8 @@ pub mod driver;
 pub mod endpoint;
 #[path = "../../../crates/cli/src/traffic/link.rs"]
 pub mod link;
+#[path = "../../../crates/cli/src/traffic/manager.rs"]
+pub mod manager;
 #[path = "../../../crates/cli/src/traffic/memory.rs"]
 pub mod memory;
 #[path = "../../../crates/cli/src/traffic/message.rs"]

@@ -15,8 +15,8 @@ use std::process::ExitCode;
 
 /// Check every transport and operation in loopback, and print a report to paste into a bug
 ///
-/// RC, UC and UD traffic runs between ringbell and the stock libmlx5 on one device, in both
-/// directions, and every byte is verified. The Ethernet checks send a few thousand frames of an
+/// RC, UC and UD traffic runs between ringbell and the stock provider on one device, in both
+/// directions (on iWARP, ringbell is at both ends), and every byte is verified. The Ethernet checks send a few thousand frames of an
 /// experimental type from the port. With no NIC, run it under `ringbell sim`.
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,7 +35,12 @@ impl Tally {
     fn note(&mut self, name: &str, result: Result<()>) -> Result<()> {
         let (count, verdict) = match result {
             Ok(()) => (&mut self.passed, "ok".into()),
-            Err(error) if matches!(error.downcast_ref(), Some(Error::Unsupported(_))) => {
+            Err(error)
+                if matches!(
+                    error.downcast_ref(),
+                    Some(Error::Unsupported(_) | Error::NeedsDirect { .. })
+                ) =>
+            {
                 (&mut self.absent, format!("not run: {error}"))
             }
             Err(error) => (&mut self.failed, format!("FAILED: {error:#}")),
@@ -45,11 +50,12 @@ impl Tally {
     }
 }
 
-fn cross(side: Side, drivers: [DriverKind; 2]) -> Result<()> {
-    if side.test.operation.is_atomic() {
-        features::require_atomics(side.device)?;
+fn cross(device: &Device, hardware: &Hardware, test: Test, drivers: [DriverKind; 2]) -> Result<()> {
+    if test.operation.is_atomic() {
+        features::require_atomics(device)?;
     }
-    side.loop_back(&[drivers], &mut |_| Ok(()))
+    let (gpu, test) = (hardware.gpu, test.fit(device, hardware, true)?);
+    Side { device, gpu, test }.loop_back(&[drivers], &mut |_| Ok(()))
 }
 
 /// Lone requests go by BlueFlame and batches do not. The sizes lie on each side of the limits for a
@@ -59,6 +65,7 @@ fn test_of(connection: Connection, operation: Operation) -> Test {
         command: Measure::Bw,
         operation,
         connection,
+        rdma_cm: false,
         size: match operation.is_atomic() {
             true => vec![8],
             false => vec![1, 32, 33, 65, 188, 256, 1024, 9000],
@@ -77,7 +84,7 @@ fn test_of(connection: Connection, operation: Operation) -> Test {
 }
 
 fn heading(device: &Device, gpu: Option<u32>) -> Result<String> {
-    let library = crate::stock::Library::from_file("libmlx5.so.1".as_ref())?;
+    let library = crate::stock::Library::from_file("libmlx5.so.1".as_ref());
     let (attributes, port) = (internal::attributes(device), device.port());
     let firmware = attributes.fw_ver.iter().take_while(|byte| **byte != 0);
     let firmware: String = firmware
@@ -94,16 +101,18 @@ fn heading(device: &Device, gpu: Option<u32>) -> Result<String> {
     };
     Ok(format!(
         "ringbell {} on {}, Linux {}, {}\n{}: {kind}; firmware {firmware}\n\
-         port {}: {:?}, MTU {}, GID index {}\nmemory: {memory}\n\n",
+         port {}: {:?}, MTU {}, GID index {}\ndatapath: {}, because {}\nmemory: {memory}\n\n",
         env!("CARGO_PKG_VERSION"),
         std::env::consts::ARCH,
         kernel.trim(),
-        library.version(),
+        library.map_or("no libmlx5".into(), |it| it.version()),
         device.name(),
         port.number,
         port.link_layer,
         port.mtu,
         port.gid_index,
+        device.datapath(),
+        device.datapath_reason(),
     ))
 }
 
@@ -112,20 +121,25 @@ pub fn run(Args { hardware }: Args) -> Result<ExitCode> {
     let device = &traffic::open(&hardware).context("there is no NIC to test")?;
     print(&heading(device, hardware.gpu)?)?;
 
+    let pairs: &[_] = match traffic::is_iwarp(device) {
+        // Only ringbell's side connects through rdma_cm.
+        true => &[[Ringbell; 2]],
+        // The last shows whether a failure is the machine's.
+        false => &[[Ringbell, Libmlx5], [Libmlx5, Ringbell], [Libmlx5; 2]],
+    };
     let mut tally = Tally::default();
     for &connection in Connection::value_variants() {
         let operations = Operation::value_variants().iter();
         for &operation in operations.filter(|operation| connection.has(**operation)) {
-            // The last shows whether a failure is the machine's.
-            for drivers in [[Ringbell, Libmlx5], [Libmlx5, Ringbell], [Libmlx5; 2]] {
-                let [from, to] = drivers.map(DriverKind::name);
+            for &drivers in pairs {
+                let [from, to] = drivers.map(|driver| driver.name(device));
                 let name = format!(
                     "{} {}, {from} to {to}",
                     name_of(connection),
                     name_of(operation)
                 );
-                let (gpu, test) = (hardware.gpu, test_of(connection, operation));
-                tally.note(&name, cross(Side { device, gpu, test }, drivers))?;
+                let test = test_of(connection, operation);
+                tally.note(&name, cross(device, &hardware, test, drivers))?;
             }
         }
     }

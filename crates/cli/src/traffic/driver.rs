@@ -1,5 +1,6 @@
-//! What a test needs of ringbell, or of libmlx5.
+//! What a test needs of ringbell, or of the stock provider.
 
+use super::manager;
 use super::memory::Memory;
 use super::options::{Operation, Test};
 use anyhow::Result;
@@ -12,13 +13,25 @@ pub struct Setting<'s> {
     pub device: &'s Device,
     pub memory: &'s Memory,
     pub test: &'s Test,
-    /// A WRITE carries an immediate, so that its target gets a completion.
-    pub immediate: bool,
+    pub notice: Notice,
+}
+
+/// How the target of a WRITE gets a completion.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Notice {
+    None,
+    Immediate,
+    /// One follows each WRITE, since iWARP has no immediates.
+    EmptySend,
 }
 
 impl Setting<'_> {
     pub fn uses_receives(&self) -> bool {
-        self.immediate || self.test.operation == Operation::Send
+        self.notice != Notice::None || self.test.operation == Operation::Send
+    }
+
+    pub fn send_depth(&self) -> u32 {
+        self.test.tx_depth << u32::from(self.notice == Notice::EmptySend)
     }
 
     pub fn receive_depth(&self) -> u32 {
@@ -29,7 +42,7 @@ impl Setting<'_> {
     }
 
     pub fn cq_capacity(&self) -> u32 {
-        self.test.qp * (self.test.tx_depth + self.receive_depth())
+        self.test.qp * (self.send_depth() + self.receive_depth())
     }
 
     pub fn max_inline(&self) -> u32 {
@@ -104,6 +117,11 @@ pub const POLL_BATCH: usize = 16;
 pub trait Driver<'s>: Sized {
     fn open(setting: Setting<'s>) -> Result<Self>;
     fn addresses(&self) -> Vec<Address>;
+    /// The QPs, if rdma_cm can connect them.
+    fn managed(&mut self) -> Option<&mut [manager::Qp]> {
+        None
+    }
+    /// With no `peers`, the QPs have been connected already.
     fn connect(&mut self, peers: &[Address], target: RemoteRegion) -> Result<()>;
     fn post(&mut self, run: Run) -> Result<()>;
     /// Posts the receives with these numbers.

@@ -1,14 +1,15 @@
 //! One side's queues, and the loops that keep them busy.
 
-use super::driver::{Driver, Run, Setting};
+use super::driver::{Driver, Notice, Run, Setting};
 use super::link::{Link, OUT_OF_TURN};
+use super::manager;
 use super::memory::pattern;
 use super::message::Message;
 use super::meter::{Costs, Meter};
 use super::options::{Measure, Operation};
 use anyhow::{Context, Result, bail, ensure};
 use ringbell::RemoteRegion;
-use ringbell::verbs::Address;
+use ringbell::verbs::{Address, cm};
 use std::time::{Duration, Instant};
 
 /// Longer than a reliable connection takes to give up.
@@ -30,6 +31,7 @@ pub struct Endpoint<'s, D> {
     setting: Setting<'s>,
     link: &'s Link,
     driver: D,
+    _connections: Vec<cm::Connection>,
     qps: Vec<Counts>,
     size: u32,
     /// Empty polls in a row, and when they were first noticed.
@@ -40,7 +42,7 @@ pub struct Endpoint<'s, D> {
 
 impl<'s, D: Driver<'s>> Endpoint<'s, D> {
     /// Makes the queues and connects them to those of the peer, which does the same.
-    pub fn connect(setting: Setting<'s>, link: &'s Link) -> Result<Self> {
+    pub fn connect(setting: Setting<'s>, link: &'s Link, is_client: bool) -> Result<Self> {
         const MALFORMED: &str = "the peer's addresses are malformed";
         let (mut driver, memory) = (D::open(setting)?, setting.memory);
         let addresses = driver.addresses();
@@ -57,13 +59,26 @@ impl<'s, D: Driver<'s>> Endpoint<'s, D> {
         ensure!(peers.len() == addresses.len(), MALFORMED);
         let region = |at: usize| regions[at][..].try_into().map(RemoteRegion::from_bytes);
         let regions = [region(0).context(MALFORMED)?, region(1).context(MALFORMED)?];
-        driver.connect(&peers, setting.target(regions))?;
+        let (connections, peers) = match setting.test.rdma_cm {
+            false => (Vec::new(), &peers[..]),
+            true => {
+                let qps = driver.managed().context(OUT_OF_TURN)?;
+                let role = if is_client {
+                    manager::connect
+                } else {
+                    manager::accept
+                };
+                (role(setting.device, link, qps)?, &[][..])
+            }
+        };
+        driver.connect(peers, setting.target(regions))?;
 
         let mut endpoint = Self {
             setting,
             link,
             driver,
-            qps: vec![Counts::default(); peers.len()],
+            _connections: connections,
+            qps: vec![Counts::default(); addresses.len()],
             size: 0,
             idle: (0, None),
             costs: None,
@@ -114,7 +129,10 @@ impl<'s, D: Driver<'s>> Endpoint<'s, D> {
     #[inline(always)]
     fn poll(&mut self) -> Result<bool> {
         let (qps, mut wrong) = (&mut self.qps, None);
-        let expected = self.size + self.setting.memory.header as u32;
+        let expected = match self.setting.notice {
+            Notice::EmptySend => 0,
+            _ => self.size + self.setting.memory.header as u32,
+        };
         let start = self.costs.is_some().then(Instant::now);
         let count = self.driver.poll(|id, bytes| match &mut qps[id.qp()] {
             qp if id.is_receive() => {

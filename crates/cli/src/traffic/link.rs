@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 /// How long a new connection may stay silent.
 pub const GREETING: Duration = Duration::from_secs(5);
-const NAP: Duration = Duration::from_millis(20);
+pub const NAP: Duration = Duration::from_millis(20);
 
 static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 

@@ -1,9 +1,12 @@
 //! What the two sides of a test tell each other: one line of JSON each time.
 
 use super::options::Test;
+use super::stock::is_mlx5;
 use anyhow::{Context, Result, anyhow, ensure};
+use ringbell::verbs::Device;
 use serde::{Deserialize, Serialize};
 use std::io::{BufRead, Read};
+use std::net::SocketAddr;
 
 const MAGIC: &[u8] = b"ringbell/1 ";
 const LONGEST_LINE: u64 = 1 << 20;
@@ -12,14 +15,16 @@ const LONGEST_LINE: u64 = 1 << 20;
 #[serde(rename_all = "lowercase")]
 pub enum DriverKind {
     Ringbell,
+    /// On another device than a ConnectX, this is that device's provider.
     Libmlx5,
 }
 
 impl DriverKind {
-    pub fn name(self) -> &'static str {
+    pub fn name(self, device: &Device) -> &'static str {
         match self {
             Self::Ringbell => "ringbell",
-            Self::Libmlx5 => "libmlx5",
+            Self::Libmlx5 if is_mlx5(device) => "libmlx5",
+            Self::Libmlx5 => "libibverbs",
         }
     }
 }
@@ -37,6 +42,11 @@ pub enum Message {
     Queues {
         qps: Vec<Vec<u8>>,
         regions: [Vec<u8>; 2],
+    },
+    /// The server takes rdma_cm requests whose private data is the ticket.
+    Listening {
+        address: SocketAddr,
+        ticket: u64,
     },
     /// Messages of this size follow. With `--verify`, there are `count` on each QP.
     Round {

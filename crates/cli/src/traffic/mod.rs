@@ -5,7 +5,9 @@
 
 mod driver;
 mod endpoint;
+mod fit;
 mod link;
+mod manager;
 mod memory;
 mod message;
 mod meter;
@@ -16,6 +18,7 @@ mod report;
 mod session;
 mod stock;
 
+pub use manager::is_iwarp;
 pub use message::DriverKind;
 pub use options::{Args, Connection, Hardware, Measure, Operation, Test, name_of};
 pub use session::Side;
@@ -38,6 +41,7 @@ pub fn open(hardware: &Hardware) -> Result<Device> {
 
 pub fn run(measure: Measure, args: Args) -> Result<ExitCode> {
     let (test, device) = (Test::new(measure, &args)?, open(&args.hardware)?);
+    let test = test.fit(&device, &args.hardware, args.inline_size.is_none())?;
     link::catch_interrupts()?;
     match measure_and_report(&args, &test, &device) {
         Err(error) if link::is_interrupted() => {

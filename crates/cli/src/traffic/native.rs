@@ -1,6 +1,6 @@
 //! Traffic through ringbell.
 
-use super::driver::{Driver, Id, POLL_BATCH, Run, Setting};
+use super::driver::{Driver, Id, Notice, POLL_BATCH, Run, Setting};
 use super::memory::Buffer;
 use super::options::{Connection, Operation};
 use anyhow::{Context, Result};
@@ -35,7 +35,7 @@ fn create<T: Transport>(
     let domain = setting.device.thread_domain()?;
     let one = |_| {
         let (mut qp, queue) = (setting.device.queue_pair::<T>().thread_domain(&domain))
-            .send_depth(setting.test.tx_depth)
+            .send_depth(setting.send_depth())
             .receive_depth(setting.receive_depth())
             .max_inline(setting.max_inline())
             .scatter_to_cqe(!setting.memory.is_gpu())
@@ -68,9 +68,13 @@ fn deliver<T: Connected, P: Source>(
     }
     run.each(|nth, signal| {
         let request = batch.write(data(slot(nth))?, target.at(slot(nth) as u64)?);
-        match setting.immediate {
-            true => push!(request.immediate(nth as u32), run, nth, signal),
-            false => push!(request, run, nth, signal),
+        match setting.notice {
+            Notice::None => push!(request, run, nth, signal),
+            Notice::Immediate => push!(request.immediate(nth as u32), run, nth, signal),
+            Notice::EmptySend => {
+                push!(request, run, nth, false)?;
+                push!(batch.send(Inline(&[])), run, nth, signal)
+            }
         }
     })
 }
@@ -144,6 +148,13 @@ impl<'s> Driver<'s> for Native<'s> {
             Qps::Rc(qps) => qps.iter().map(QueuePair::address).collect(),
             Qps::Uc(qps) => qps.iter().map(QueuePair::address).collect(),
             Qps::Ud(qps, _) => qps.iter().map(QueuePair::address).collect(),
+        }
+    }
+
+    fn managed(&mut self) -> Option<&mut [Qp<RC>]> {
+        match &mut self.qps {
+            Qps::Rc(qps) => Some(qps),
+            _ => None,
         }
     }
 

@@ -61,7 +61,7 @@ pub enum Measure {
 
 #[derive(Clone, Default, clap::Args)]
 pub struct Hardware {
-    /// The device [default: the first mlx5 device whose port is active]
+    /// The device [default: the first whose port is active, with any ConnectX before the others]
     #[arg(short = 'd', long = "ib-dev", value_name = "NAME")]
     pub device: Option<String>,
 
@@ -105,6 +105,10 @@ pub struct Args {
     #[arg(short, long, default_value = "RC", ignore_case = true)]
     connection: Connection,
 
+    /// Connect the QPs through rdma_cm, as they always are on iWARP
+    #[arg(short = 'R', long = "rdma_cm")]
+    rdma_cm: bool,
+
     /// Message sizes, such as 4096, 4k or 4KiB [default: 2 for lat, 64KiB for bw]
     #[arg(short, long, value_name = "BYTES", value_delimiter = ',', value_parser = bytes)]
     size: Vec<u32>,
@@ -137,15 +141,15 @@ pub struct Args {
     #[arg(short = 'Q', long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     cq_mod: Option<u32>,
 
-    /// Send messages up to this size inline [default: 0, or for lat 220, and 188 on UD]
+    /// Send messages up to this size inline [default: 0, or for lat 220, 188 on UD, or less if the device has less]
     #[arg(short = 'I', long = "inline_size", value_name = "BYTES", value_parser = clap::value_parser!(u32).range(..=940))]
-    inline_size: Option<u32>,
+    pub inline_size: Option<u32>,
 
     /// Check every byte of every message. The clock stops meanwhile, and the queues run dry
     #[arg(long)]
     verify: bool,
 
-    /// Run the same test through libmlx5 too
+    /// Run the same test through libmlx5 too, or through another device's provider
     #[arg(long)]
     compare: bool,
 
@@ -200,6 +204,7 @@ pub struct Test {
     pub command: Measure,
     pub operation: Operation,
     pub connection: Connection,
+    pub rdma_cm: bool,
     /// Ascending.
     pub size: Vec<u32>,
     pub all: bool,
@@ -266,6 +271,7 @@ impl Test {
             command,
             operation,
             connection,
+            rdma_cm: args.rdma_cm,
             size,
             all: args.all,
             iters: args.iters.unwrap_or(if latency { 1000 } else { 5000 }),

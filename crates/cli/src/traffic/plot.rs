@@ -11,7 +11,7 @@ type Line = (String, Vec<(f64, f64)>);
 fn lines(report: &Report) -> Vec<Line> {
     let mut lines: Vec<Line> = Vec::new();
     for row in &report.rows {
-        let of_size = format!("{}, {} bytes", row.driver.name(), row.size);
+        let of_size = format!("{}, {} bytes", row.driver, row.size);
         let rate = |x: u32| vec![(f64::from(x).log2(), messages_a_second(row) / 1e6)];
         let (name, points) = match report.test.command {
             Measure::Lat => {
@@ -31,7 +31,7 @@ fn lines(report: &Report) -> Vec<Line> {
                 )
             }
             Measure::Bw if by_batch(report) => (of_size, rate(row.batch)),
-            Measure::Bw => (row.driver.name().into(), rate(row.size)),
+            Measure::Bw => (row.driver.into(), rate(row.size)),
         };
         match lines.iter_mut().find(|line| line.0 == name) {
             Some(line) => line.1.extend(points),

@@ -79,7 +79,7 @@ impl Report<'_> {
         cells.extend([
             number("post_ns", "post[ns]", row.costs.post.nanoseconds()),
             number("poll_ns", "poll[ns]", row.costs.poll.nanoseconds()),
-            cell("driver", "driver", row.driver.name().into()),
+            cell("driver", "driver", row.driver.into()),
         ]);
         cells
     }
@@ -87,7 +87,7 @@ impl Report<'_> {
     pub fn title(&self) -> String {
         let test = self.test;
         format!(
-            "{} {} on {}{}{}",
+            "{} {} on {}{}, {} datapath{}",
             name_of(test.connection),
             name_of(test.operation),
             self.device.name(),
@@ -96,6 +96,7 @@ impl Report<'_> {
             } else {
                 ""
             },
+            self.device.datapath(),
             if test.verify {
                 ", every byte verified"
             } else {
@@ -167,6 +168,9 @@ impl Report<'_> {
                 "TX_depth": self.test.tx_depth,
                 "BW_unit": if self.output.gbits { "Gb/sec" } else { "MiB/sec" },
                 "simulated": crate::doctor::is_simulated(self.device.name()),
+                "datapath": self.device.datapath().to_string(),
+                "datapath_reason": self.device.datapath_reason(),
+                "rdma_cm": self.test.rdma_cm,
                 "verified": self.test.verify,
             },
             // perftest keeps only its last size, under this key.

@@ -1,8 +1,9 @@
 //! A whole test, from the greeting on. The client leads.
 
-use super::driver::{Driver, Setting};
+use super::driver::{Driver, Notice, Setting};
 use super::endpoint::Endpoint;
 use super::link::{GREETING, Link, OUT_OF_TURN};
+use super::manager::is_iwarp;
 use super::memory::Memory;
 use super::message::{DriverKind, Message};
 use super::meter::{Costs, Meter};
@@ -15,7 +16,7 @@ use std::time::Duration;
 
 /// The figures of one size and batch.
 pub struct Row {
-    pub driver: DriverKind,
+    pub driver: &'static str,
     pub size: u32,
     pub batch: u32,
     pub meter: Meter,
@@ -38,7 +39,7 @@ impl Side<'_> {
         }
     }
 
-    /// Fits the test to the peer, and says whether WRITEs carry an immediate.
+    /// Fits the test to the peer, and says whether the target of a WRITE needs a notice of it.
     fn agree(&mut self, greeting: Message) -> Result<bool> {
         let Message::Hello { test, gpu, mtu } = greeting else {
             bail!(OUT_OF_TURN)
@@ -60,27 +61,31 @@ impl Side<'_> {
     fn with_buffers(
         &self,
         driver: DriverKind,
-        immediate: bool,
+        announced: bool,
         work: impl FnOnce(Setting) -> Result<()>,
     ) -> Result<()> {
         work(Setting {
             device: self.device,
             memory: &Memory::new(self.device, self.gpu, &self.test, driver)?,
             test: &self.test,
-            immediate,
+            notice: match (announced, is_iwarp(self.device)) {
+                (false, _) => Notice::None,
+                (true, false) => Notice::Immediate,
+                (true, true) => Notice::EmptySend,
+            },
         })
     }
 
     pub fn serve(mut self, link: &Link, greeting: Message) -> Result<()> {
         link.send(&self.hello())?;
-        let immediate = self.agree(greeting)?;
+        let announced = self.agree(greeting)?;
         loop {
             let driver = match link.receive()? {
                 Message::Open(driver) => driver,
                 Message::Done => return Ok(()),
                 _ => bail!(OUT_OF_TURN),
             };
-            self.with_buffers(driver, immediate, |setting| match driver {
+            self.with_buffers(driver, announced, |setting| match driver {
                 DriverKind::Ringbell => follow::<Native>(setting, link),
                 DriverKind::Libmlx5 => follow::<Stock>(setting, link),
             })?;
@@ -96,10 +101,10 @@ impl Side<'_> {
     ) -> Result<()> {
         link.send(&self.hello())?;
         let greeting = link.within(GREETING)?;
-        let immediate = self.agree(greeting.context("the server does not answer: check -p")?)?;
+        let announced = self.agree(greeting.context("the server does not answer: check -p")?)?;
         for &[driver, peer] in drivers {
             link.send(&Message::Open(peer))?;
-            self.with_buffers(driver, immediate, |setting| match driver {
+            self.with_buffers(driver, announced, |setting| match driver {
                 DriverKind::Ringbell => sweep::<Native>(setting, link, driver, report),
                 DriverKind::Libmlx5 => sweep::<Stock>(setting, link, driver, report),
             })?;
@@ -123,7 +128,7 @@ impl Side<'_> {
 }
 
 fn follow<'s, D: Driver<'s>>(setting: Setting<'s>, link: &'s Link) -> Result<()> {
-    let mut endpoint = Endpoint::<D>::connect(setting, link)?;
+    let mut endpoint = Endpoint::<D>::connect(setting, link, false)?;
     loop {
         let (size, count) = match link.receive()? {
             Message::Round { size, count } => (size, count),
@@ -144,12 +149,13 @@ fn sweep<'s, D: Driver<'s>>(
     driver: DriverKind,
     report: &mut dyn FnMut(Row) -> Result<()>,
 ) -> Result<()> {
-    let (test, mut endpoint) = (setting.test, Endpoint::<D>::connect(setting, link)?);
+    let (test, mut endpoint) = (setting.test, Endpoint::<D>::connect(setting, link, true)?);
+    let driver = driver.name(setting.device);
     let rows =
         (test.size.iter()).flat_map(|size| test.post_list.iter().map(|batch| (*size, *batch)));
     for (size, batch) in rows {
         let run = |endpoint: &mut Endpoint<'s, D>, mut left: u64, limit| {
-            let mut meter = Meter::new(format!("{}, {size} bytes", driver.name()), limit)?;
+            let mut meter = Meter::new(format!("{driver}, {size} bytes"), limit)?;
             while left != 0 && meter.has_time() {
                 let count = match test.verify {
                     true => left.min(setting.memory.window),

@@ -1,12 +1,13 @@
 //! The same traffic through libmlx5: with no locks, and the `ibv_wr_*` calls that perftest uses.
+//! Another device's provider gets `ibv_post_send`, which is all that some have.
 
-use super::driver::{Driver, Id, POLL_BATCH, Run, Setting};
+use super::driver::{Driver, Id, Notice, POLL_BATCH, Run, Setting};
 use super::options::{Connection, Operation};
 use crate::stock::{Library, LocklessDomain, call, connect, done, initialise, made};
 use anyhow::{Context, Result, ensure};
 use ringbell::RemoteRegion;
 use ringbell::verbs::sys::*;
-use ringbell::verbs::{Address, internal};
+use ringbell::verbs::{Address, Device, internal};
 use std::ffi::CStr;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
@@ -23,6 +24,12 @@ fn library() -> Result<&'static Library> {
     Ok(LOADED.get_or_init(|| library))
 }
 
+pub fn is_mlx5(device: &Device) -> bool {
+    let mlx5 = internal::libraries().ok().and_then(|(_, mlx5)| mlx5);
+    // SAFETY: the domain, its context and its device are live.
+    mlx5.is_some_and(|it| unsafe { it.mlx5dv_is_supported((*(*device.as_raw()).context).device) })
+}
+
 struct Qp {
     qp: *mut ibv_qp,
     /// On UD, the peer's address handle and number.
@@ -33,12 +40,15 @@ struct Qp {
 pub struct Stock<'s> {
     setting: Setting<'s>,
     api: &'static Api,
+    /// Only on a ConnectX.
+    mlx5: Option<&'static Mlx5>,
     /// Some machines have none.
     domain: Option<LocklessDomain>,
     cq: *mut ibv_cq,
     qps: Vec<Qp>,
     builders: Vec<*mut ibv_qp_ex>,
     target: (u64, u32),
+    sends: Vec<(ibv_send_wr, ibv_sge)>,
     receives: Vec<(ibv_recv_wr, ibv_sge)>,
     completions: [ibv_wc; POLL_BATCH],
 }
@@ -51,7 +61,9 @@ impl Stock<'_> {
     fn add_qp(&mut self) -> Result<()> {
         let (setting, api) = (self.setting, self.api);
         let operation = match setting.test.operation {
-            Operation::Write if setting.immediate => IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM,
+            Operation::Write if setting.notice == Notice::Immediate => {
+                IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
+            }
             Operation::Write => IBV_QP_EX_WITH_RDMA_WRITE,
             Operation::Send => IBV_QP_EX_WITH_SEND,
             Operation::Read => IBV_QP_EX_WITH_RDMA_READ,
@@ -93,31 +105,107 @@ impl Stock<'_> {
                 | (IBV_ACCESS_REMOTE_ATOMIC * u32::from(setting.test.operation.is_atomic())),
             ..Default::default()
         };
-        // SAFETY: the request names live objects, and the QP is kept.
+        // SAFETY: the request names live objects, and starts with a classic one. The QP is kept.
         unsafe {
-            let qp = library()?
-                .mlx5
-                .mlx5dv_create_qp((*self.cq).context, &mut request, &mut mlx5);
-            let (qp, peer) = (made("mlx5dv_create_qp", qp)?, (null_mut(), 0));
+            let qp = match self.mlx5 {
+                Some(library) => {
+                    library.mlx5dv_create_qp((*self.cq).context, &mut request, &mut mlx5)
+                }
+                None => api.ibv_create_qp(request.pd, (&raw mut request).cast()),
+            };
+            let (qp, peer) = (made("creating a QP", qp)?, (null_mut(), 0));
             self.qps.push(Qp { qp, peer });
-            (self.builders).push(made("ibv_qp_to_qp_ex", api.ibv_qp_to_qp_ex(qp))?);
+            if self.mlx5.is_some() {
+                (self.builders).push(made("ibv_qp_to_qp_ex", api.ibv_qp_to_qp_ex(qp))?);
+            }
             initialise(api, qp, attributes)
         }
+    }
+
+    /// Posts a run as one list.
+    #[inline(never)]
+    fn post_list(&mut self, run: Run, local: &ringbell::Registration) -> Result<()> {
+        let (setting, (base, rkey)) = (self.setting, self.target);
+        let Qp { qp, peer } = self.qps[run.qp];
+        let counter = base.wrapping_add(setting.memory.slot(run.qp, 0) as u64);
+        let inline = IBV_SEND_INLINE * u32::from(run.size <= setting.max_inline());
+        self.sends.clear();
+        let Ok(()) = run.each(|nth, signal| {
+            let slot = setting.memory.slot(run.qp, nth) as u64;
+            let mut request = ibv_send_wr {
+                wr_id: Id::of_send(run.qp, nth),
+                num_sge: 1,
+                opcode: match setting.test.operation {
+                    Operation::Write if setting.notice == Notice::Immediate => {
+                        IBV_WR_RDMA_WRITE_WITH_IMM
+                    }
+                    Operation::Write => IBV_WR_RDMA_WRITE,
+                    Operation::Send => IBV_WR_SEND,
+                    Operation::Read => IBV_WR_RDMA_READ,
+                    Operation::FetchAdd => IBV_WR_ATOMIC_FETCH_AND_ADD,
+                    Operation::CompareSwap => IBV_WR_ATOMIC_CMP_AND_SWP,
+                },
+                send_flags: inline | (IBV_SEND_SIGNALED * u32::from(signal)),
+                ..Default::default()
+            };
+            let wr = &mut request.wr;
+            match setting.test.operation {
+                Operation::Send => {
+                    (wr.ud.ah, wr.ud.remote_qpn, wr.ud.remote_qkey) = (peer.0, peer.1, QUEUE_KEY)
+                }
+                Operation::Write | Operation::Read => {
+                    (wr.rdma.remote_addr, wr.rdma.rkey) = (base.wrapping_add(slot), rkey)
+                }
+                atomic => {
+                    (wr.atomic.remote_addr, wr.atomic.rkey, wr.atomic.swap) =
+                        (counter, rkey, nth + 1);
+                    wr.atomic.compare_add = if atomic == Operation::FetchAdd {
+                        1
+                    } else {
+                        nth
+                    };
+                }
+            }
+            let buffer = ibv_sge {
+                addr: local.address + slot,
+                length: run.size,
+                lkey: local.local_key.0,
+            };
+            self.sends.push((request, buffer));
+            Ok::<_, std::convert::Infallible>(())
+        });
+        let mut list = null_mut();
+        for (request, buffer) in self.sends.iter_mut().rev() {
+            (request.next, request.sg_list) = (list, buffer);
+            list = request;
+        }
+        // SAFETY: the QP is live, the list is whole, and inline data is in host memory.
+        done("ibv_post_send", unsafe {
+            call!((*(*qp).context).ops.post_send, qp, list, &mut null_mut())
+        })
     }
 }
 
 impl<'s> Driver<'s> for Stock<'s> {
     fn open(setting: Setting<'s>) -> Result<Self> {
-        let Library { api, mlx5 } = library()?;
+        let (api, mlx5) = match is_mlx5(setting.device) {
+            true => library().map(|it| (&it.api, Some(&it.mlx5)))?,
+            false => (internal::libraries()?.0, None),
+        };
         let mut stock = Self {
             setting,
             api,
-            // SAFETY: the device outlives the setting.
-            domain: unsafe { LocklessDomain::new(setting.device.as_raw()) }?,
+            mlx5,
+            domain: match mlx5 {
+                // SAFETY: the device outlives the setting.
+                Some(_) => unsafe { LocklessDomain::new(setting.device.as_raw()) }?,
+                None => None,
+            },
             cq: null_mut(),
             qps: Vec::new(),
             builders: Vec::new(),
             target: (0, 0),
+            sends: Vec::new(),
             receives: vec![Default::default(); setting.receive_depth() as usize],
             completions: Default::default(),
         };
@@ -128,8 +216,16 @@ impl<'s> Driver<'s> for Stock<'s> {
             ..Default::default()
         };
         // SAFETY: the domain is live, and an extended CQ starts with a classic one.
-        let cq = unsafe { mlx5.mlx5dv_create_cq((*stock.pd()).context, &mut request, null_mut()) };
-        stock.cq = made("mlx5dv_create_cq", cq)?.cast();
+        let cq = unsafe {
+            let context = (*stock.pd()).context;
+            match mlx5 {
+                Some(mlx5) => mlx5
+                    .mlx5dv_create_cq(context, &mut request, null_mut())
+                    .cast(),
+                None => api.ibv_create_cq(context, request.cqe as _, null_mut(), null_mut(), 0),
+            }
+        };
+        stock.cq = made("creating a CQ", cq)?;
         (0..setting.test.qp).try_for_each(|_| stock.add_qp())?;
         Ok(stock)
     }
@@ -169,7 +265,10 @@ impl<'s> Driver<'s> for Stock<'s> {
             true => memory.inbox.registration(),
             false => memory.outbox.registration(),
         };
-        let (qp, (handle, peer)) = (self.builders[run.qp], self.qps[run.qp].peer);
+        let Some(&qp) = self.builders.get(run.qp) else {
+            return self.post_list(run, local);
+        };
+        let (handle, peer) = self.qps[run.qp].peer;
         let counter = base.wrapping_add(memory.slot(run.qp, 0) as u64);
         // SAFETY: the QP is live and has this operation, and inline data is in host memory.
         unsafe {
@@ -180,7 +279,7 @@ impl<'s> Driver<'s> for Stock<'s> {
                 (*qp).wr_id = Id::of_send(run.qp, nth);
                 (*qp).wr_flags = IBV_SEND_SIGNALED * u32::from(signal);
                 match operation {
-                    Operation::Write if setting.immediate => {
+                    Operation::Write if setting.notice == Notice::Immediate => {
                         call!((*qp).wr_rdma_write_imm, qp, key, there, nth as u32);
                     }
                     Operation::Write => call!((*qp).wr_rdma_write, qp, key, there),
@@ -240,7 +339,7 @@ impl<'s> Driver<'s> for Stock<'s> {
         for completion in &self.completions[..count] {
             ensure!(
                 completion.status == IBV_WC_SUCCESS,
-                "a request through libmlx5 failed: {}",
+                "a request through the stock provider failed: {}",
                 // SAFETY: every status has a static name.
                 unsafe { CStr::from_ptr(self.api.ibv_wc_status_str(completion.status)) }
                     .to_string_lossy()

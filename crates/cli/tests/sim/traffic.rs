@@ -122,6 +122,20 @@ fn each_operation_is_measured_through_both_drivers() {
 }
 
 #[test]
+fn rdma_cm_connects_the_qps_of_two_processes() {
+    let (network, line) = (Network::new(), "bw send -R -q 3 -n 20 --verify --json");
+    let server = network.serve(ringbell("", line));
+    let report = json(
+        network
+            .start(ringbell("", &format!("{line} 127.0.0.1")))
+            .finish(),
+    );
+    server.finish().clean();
+    assert_eq!(report["test_info"]["rdma_cm"], true);
+    assert_eq!(report["results"]["n_iterations"], 60);
+}
+
+#[test]
 fn latencies_are_in_order_and_the_histogram_holds_them_all() {
     let stall = "--fault stall:150:300ms";
     let row = &json(alone(stall, "lat read --loopback -n 100 --json"))["results"];
@@ -203,6 +217,9 @@ fn bad_options_name_their_cure() {
         ("lat send -q 2", "are for bw"),
         ("bw write -l 200", "raise -t"),
         ("bw atomic -s 16", "8 bytes"),
+        ("bw send -R -c UD", "leave out -c or -R"),
+        ("bw send -R --compare", "leave out --compare"),
+        ("bw send -R -x 0", "leave out -x"),
         ("bw read -I 16", "leave out -I"),
         ("bw send -c UD -s 8k --loopback", "at most the MTU"),
         ("lat send 127.0.0.1", "start the server first"),
