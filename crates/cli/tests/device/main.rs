@@ -4,5 +4,9 @@
 //! device that has that IP address instead, as in `make test-soft-roce`.
 
 mod cm;
+mod events;
 mod rig;
 mod rping;
+mod set_up;
+mod teardown;
+mod traffic;

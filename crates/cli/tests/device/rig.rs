@@ -161,3 +161,30 @@ pub fn connect(near: &mut QueuePair, far: &mut QueuePair) -> [Connection; 2] {
     assert!(server.wait_established(far, PATIENCE).unwrap());
     [client, server]
 }
+
+/// Two ends that are connected. Fields drop in order.
+pub struct Link {
+    pub near: End,
+    pub far: End,
+    _connections: [Connection; 2],
+}
+
+impl Link {
+    pub fn new(device: &Device) -> Self {
+        let (mut near, mut far) = (End::new(device), End::new(device));
+        let _connections = connect(&mut near.qp, &mut far.qp);
+        Self {
+            near,
+            far,
+            _connections,
+        }
+    }
+}
+
+/// Says in the output what a device has refused, which must be by name.
+#[track_caller]
+pub fn lacks(error: impl std::fmt::Display, words: &str) {
+    let message = error.to_string();
+    assert!(message.contains(words), "{message:?} lacks {words:?}");
+    println!("refused: {message}");
+}
