@@ -22,8 +22,5 @@ $(OUT)/both_ways_ringbell: both_ways.c
 	$(CC) -Wall -Wextra $(CFLAGS) $(LDFLAGS) -o $@ $< -DUSE_RINGBELL \
 		$$($(PKG_CONFIG) --cflags --libs ringbell libibverbs)
 
-$(OUT)/rdma_cm: rdma_cm.c example.h
-	$(CC) -Wall -Wextra $(CFLAGS) $(LDFLAGS) -o $@ $< $$($(PKG_CONFIG) --cflags --libs ringbell librdmacm)
-
 clean:
 	rm -f $(addprefix $(OUT)/,$(PROGRAMS))

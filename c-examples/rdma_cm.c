@@ -1,88 +1,93 @@
-// Connects with rdma_cm, and then posts and polls through ringbell. The server's private data says
-// where the client may write. It talks to the Rust example of the same name too.
+// Connects by IP address through rdma_cm, on any device, iWARP included. The server's private data
+// says where the client may write. It talks to the Rust example of the same name too.
 //
-//     cc rdma_cm.c $(pkg-config --cflags --libs ringbell librdmacm) -o rdma_cm
+//     cc rdma_cm.c $(pkg-config --cflags --libs ringbell) -o rdma_cm
 //     ringbell sim -- ./rdma_cm &
 //     ringbell sim -- ./rdma_cm 127.0.0.1
 
 #include "example.h"
-#include <rdma/rdma_cma.h>
 
-#define CM(call) ((call) ? perror(#call), exit(1) : (void)0)
+enum { PORT = 7471, PATIENCE_MS = 30000, FOR_EVER = -1, INBOX_BYTES = 64 };
 
-// It can be destroyed only once the request that it gave has been answered.
-static struct rdma_cm_id *listener;
-
-// An id that has a QP and is not connected yet.
-static struct rdma_cm_id *endpoint(const char *server)
+static ringbell_connection *wait_for_a_client(void)
 {
-    struct rdma_addrinfo hints = {.ai_flags = server ? 0 : RAI_PASSIVE, .ai_port_space = RDMA_PS_TCP}, *found;
-    struct ibv_qp_init_attr shape = {
-        .cap = {.max_send_wr = 16, .max_recv_wr = 16, .max_recv_sge = 1, .max_inline_data = 64}};
-    struct rdma_cm_id *id, *caller;
-    CM(rdma_getaddrinfo(server, "7471", &hints, &found));
-    CM(rdma_create_ep(&id, found, NULL, &shape));
-    rdma_freeaddrinfo(found);
-    if (server)
-        return id;
-    CM(rdma_listen(id, 1));
-    CM(rdma_get_request(id, &caller));
-    listener = id;
-    return caller;
+    ringbell_listener *listener;
+    ringbell_connection *client;
+    SET_UP(ringbell_listener_bind(NULL, PORT, NULL, &listener));
+    printf("listening on port %d\n", PORT);
+    fflush(stdout);
+    SET_UP(ringbell_listener_wait_request(listener, FOR_EVER, &client));
+    ringbell_listener_destroy(listener);
+    return client;
+}
+
+static void serve(ringbell_connection *client, ringbell_device *device, ringbell_qp *qp, ringbell_cq *cq)
+{
+    ringbell_region *inbox;
+    ringbell_remote_region remote;
+    uint8_t place[RINGBELL_REMOTE_REGION_BYTES];
+    bool closed;
+    SET_UP(ringbell_region_allocate(device, INBOX_BYTES, RINGBELL_ACCESS_REMOTE_WRITE, &inbox));
+    TRY(ringbell_region_remote(inbox, &remote));
+    TRY(ringbell_remote_encode(&remote, place));
+    TRY(ringbell_receive(ringbell_qp_rq(qp), NULL, 0, 1));
+    SET_UP(ringbell_connection_accept(client, qp, place, sizeof place, PATIENCE_MS));
+
+    // Once the client has gone, the receive has either completed or been flushed.
+    SET_UP(ringbell_connection_wait_closed(client, FOR_EVER, &closed));
+    next_completion(cq);
+    const char *greeting = ringbell_region_data(inbox);
+    printf("arrived: ");
+    for (int i = 0; i < INBOX_BYTES && greeting[i]; i++)
+        putchar(greeting[i] >= ' ' && greeting[i] <= '~' ? greeting[i] : '?');
+    putchar('\n');
+    ringbell_region_release(inbox);
+}
+
+static void greet(ringbell_connection *server, ringbell_qp *qp, ringbell_cq *cq)
+{
+    static const char greeting[] = "connected by rdma_cm";
+    ringbell_connection_info said = {.size = sizeof said};
+    ringbell_remote_region inbox;
+    ringbell_remote_address to;
+    SET_UP(ringbell_connection_connect(server, qp, NULL, 0, PATIENCE_MS));
+    SET_UP(ringbell_connection_query(server, &said));
+    if (said.private_data_length < RINGBELL_REMOTE_REGION_BYTES)
+        fail(said.peer, "the server named no region");
+    TRY(ringbell_remote_decode(said.private_data, &inbox));
+    TRY(ringbell_remote_at(&inbox, 0, &to));
+    TRY(ringbell_write_inline(ringbell_qp_sq(qp), greeting, sizeof greeting - 1, &to, 0, RINGBELL_MORE));
+    TRY(ringbell_send_inline(ringbell_qp_sq(qp), "", 0, 1, RINGBELL_SIGNAL));
+    next_completion(cq);
 }
 
 int main(int argc, char **argv)
 {
-    static const char greeting[] = "connected by rdma_cm";
-    const char *server = argc > 1 ? argv[1] : NULL;
-    struct rdma_cm_id *id = endpoint(server);
+    ringbell_connection *peer;
+    if (argc > 1)
+        SET_UP(ringbell_connection_resolve(argv[1], PORT, PATIENCE_MS, &peer));
+    else
+        peer = wait_for_a_client();
 
+    // The route says which device to use.
+    ringbell_connection_info route = {.size = sizeof route};
+    SET_UP(ringbell_connection_query(peer, &route));
+    ringbell_device_options options = {.size = sizeof options, .name = route.device, .port = route.device_port};
     ringbell_device *device;
-    ringbell_cq *sent, *arrived;
+    ringbell_cq *cq;
     ringbell_qp *qp;
-    SET_UP(ringbell_device_adopt(id->pd, NULL, &device));
-    SET_UP(ringbell_cq_adopt(device, id->send_cq, 0, &sent));
-    SET_UP(ringbell_cq_adopt(device, id->recv_cq, 0, &arrived));
-    // With no other QP, nobody else rings the register.
-    ringbell_adoption adoption = {.size = sizeof adoption, .receive_cq = arrived, .flags = RINGBELL_QP_OWN_REGISTER};
-    SET_UP(ringbell_qp_adopt(device, id->qp, sent, &adoption, &qp));
+    SET_UP(ringbell_device_open(&options, &device));
+    SET_UP(ringbell_cq_create(device, 256, 0, &cq));
+    SET_UP(ringbell_qp_create(device, cq, NULL, &qp));
 
-    struct rdma_conn_param parameters = {.retry_count = 7, .rnr_retry_count = 7};
-    ringbell_remote_region remote;
-    if (server) {
-        bool ready;
-        ringbell_remote_address to;
-        CM(rdma_connect(id, &parameters));
-        // rdma_cm has moved the QP to RTS behind ringbell's back.
-        SET_UP(ringbell_qp_refresh(qp, &ready));
-        TRY(ringbell_remote_decode(id->event->param.conn.private_data, &remote));
-        TRY(ringbell_remote_at(&remote, 0, &to));
-        TRY(ringbell_write_inline(ringbell_qp_sq(qp), greeting, sizeof greeting - 1, &to, 1,
-                                  RINGBELL_SIGNAL | RINGBELL_IMMEDIATE(0)));
-        next_completion(sent);
-        CM(rdma_disconnect(id));
-    } else {
-        ringbell_region *inbox;
-        uint8_t place[RINGBELL_REMOTE_REGION_BYTES];
-        struct rdma_cm_event *hang_up;
-        SET_UP(ringbell_region_allocate(device, 64, RINGBELL_ACCESS_REMOTE_WRITE, &inbox));
-        TRY(ringbell_region_remote(inbox, &remote));
-        TRY(ringbell_remote_encode(&remote, place));
-        TRY(ringbell_receive(ringbell_qp_rq(qp), NULL, 0, 1));
-        parameters.private_data = place, parameters.private_data_len = sizeof place;
-        CM(rdma_accept(id, &parameters));
-        rdma_destroy_ep(listener);
-        int length = (int)next_completion(arrived).bytes;
-        printf("arrived: %.*s\n", length, (char *)ringbell_region_data(inbox));
-        CM(rdma_get_cm_event(id->channel, &hang_up));
-        CM(rdma_ack_cm_event(hang_up));
-        ringbell_region_release(inbox);
-    }
+    if (argc > 1)
+        greet(peer, qp, cq);
+    else
+        serve(peer, device, qp, cq);
 
+    ringbell_connection_destroy(peer);
     ringbell_qp_destroy(qp);
-    SET_UP(ringbell_cq_destroy(sent));
-    SET_UP(ringbell_cq_destroy(arrived));
+    SET_UP(ringbell_cq_destroy(cq));
     ringbell_device_close(device);
-    rdma_destroy_ep(id);
     return 0;
 }

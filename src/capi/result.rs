@@ -99,7 +99,7 @@ pub enum ringbell_result {
     /// The shared receive queue already completes on another completion queue.
     RINGBELL_SHARED_QUEUE_TAKEN = 207,
 
-    /// libmlx5 or libibverbs could not be loaded.
+    /// A library of rdma-core could not be loaded, or the kernel has no rdma_cm.
     RINGBELL_LIBRARY_MISSING = 300,
     /// There is no RDMA device, or none of that name.
     RINGBELL_NO_DEVICE = 301,
@@ -133,6 +133,19 @@ pub enum ringbell_result {
     RINGBELL_NO_PKEY = 315,
     /// The device refused to deregister a region, so the NIC can still reach its memory.
     RINGBELL_STILL_REGISTERED = 316,
+
+    /// An rdma_cm port could not be bound.
+    RINGBELL_CM_CANNOT_LISTEN = 330,
+    /// No RDMA device has a route to the address.
+    RINGBELL_CM_NO_ROUTE = 331,
+    /// The host answered that nothing listens on the port.
+    RINGBELL_CM_NO_LISTENER = 332,
+    /// The server turned the request down. The connection's private data is what it said.
+    RINGBELL_CM_REJECTED = 333,
+    /// The peer did not answer in time.
+    RINGBELL_CM_TIMED_OUT = 334,
+    /// rdma_cm made no connection for another reason, such as that one side left.
+    RINGBELL_CM_FAILED = 335,
 
     /// libcuda is missing, too old, a stub, or unlike the kernel's module.
     RINGBELL_NO_GPU_DRIVER = 350,
@@ -352,6 +365,12 @@ texts! {
     RINGBELL_NO_DMA_BUF: c"a dma-buf cannot be registered: that needs Linux 5.12 and rdma-core 34",
     RINGBELL_UNSUPPORTED: c"the device does not offer this feature",
     RINGBELL_SCATTER_TO_CQE: c"device memory was refused, because a QP has scatter-to-CQE on",
+    RINGBELL_CM_CANNOT_LISTEN: c"the rdma_cm port is taken, or the address is no RDMA device's",
+    RINGBELL_CM_NO_ROUTE: c"no RDMA device has a route to the address",
+    RINGBELL_CM_NO_LISTENER: c"nothing listens on that rdma_cm port",
+    RINGBELL_CM_REJECTED: c"the server rejected the request",
+    RINGBELL_CM_TIMED_OUT: c"the peer did not answer in time",
+    RINGBELL_CM_FAILED: c"rdma_cm made no connection",
     RINGBELL_NO_GPU_DRIVER: c"no usable NVIDIA driver: install it, or pass the GPUs into the container",
     RINGBELL_NO_GPU: c"no such GPU: check nvidia-smi and CUDA_VISIBLE_DEVICES",
     RINGBELL_MANAGED_MEMORY: c"managed memory cannot be registered: allocate with cudaMalloc",
@@ -385,8 +404,9 @@ impl From<AttachError> for ringbell_result {
 impl From<&crate::verbs::Error> for ringbell_result {
     fn from(error: &crate::verbs::Error) -> Self {
         use crate::verbs::Error;
+        use crate::verbs::cm::ConnectError;
         match *error {
-            Error::LibraryMissing(_) => RINGBELL_LIBRARY_MISSING,
+            Error::LibraryMissing(_) | Error::NoConnectionManager(_) => RINGBELL_LIBRARY_MISSING,
             Error::NoDevice | Error::UnknownDevice { .. } => RINGBELL_NO_DEVICE,
             Error::UnknownPciAddress(_) => RINGBELL_BAD_ARGUMENT,
             Error::NotMlx5(_) => RINGBELL_NOT_MLX5,
@@ -404,6 +424,15 @@ impl From<&crate::verbs::Error> for ringbell_result {
             Error::Exchange(_) => RINGBELL_EXCHANGE_FAILED,
             Error::Unsupported(_) => RINGBELL_UNSUPPORTED,
             Error::NoDmaBuf => RINGBELL_NO_DMA_BUF,
+            Error::Listen { .. } => RINGBELL_CM_CANNOT_LISTEN,
+            Error::OffRoute { .. } => RINGBELL_MISMATCH,
+            Error::Connect { cause, .. } => match cause {
+                ConnectError::NoRoute(_) => RINGBELL_CM_NO_ROUTE,
+                ConnectError::NoListener => RINGBELL_CM_NO_LISTENER,
+                ConnectError::Rejected => RINGBELL_CM_REJECTED,
+                ConnectError::TimedOut => RINGBELL_CM_TIMED_OUT,
+                _ => RINGBELL_CM_FAILED,
+            },
             Error::Attach(error) => error.into(),
             _ => RINGBELL_CALL_FAILED,
         }

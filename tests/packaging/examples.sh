@@ -51,4 +51,12 @@ on_sim "$rust/key_value_server" 127.0.0.1:0 2 >"$work/listener" &
 } <"$work/listener"
 wait $!
 
-"$(dirname "$0")/rdma_cm.sh" "$work/rdma_cm" "$work/rdma_cm"
+# The rdma_cm example in one language serves that in the other.
+serves() {
+    on_sim "$1/rdma_cm" >"$work/listener" 2>&1 &
+    { read -r _ && on_sim "$2/rdma_cm" 127.0.0.1 && cat >"$work/output"; } <"$work/listener"
+    wait $!
+    echo 'arrived: connected by rdma_cm' | diff - "$work/output"
+}
+serves "$work" "$rust"
+serves "$rust" "$work"

@@ -1,5 +1,7 @@
 //! Connecting QPs, and addressing datagrams.
 
+pub(super) mod cm;
+
 use core::borrow::Borrow;
 use core::ffi::c_void;
 use core::mem::MaybeUninit;

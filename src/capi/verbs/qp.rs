@@ -4,6 +4,7 @@ use core::borrow::Borrow;
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
+use super::connect::cm::{ManagedQp, if_reliable};
 use super::connect::{Erase, Kind, read_path, ringbell_path};
 use super::device::ringbell_device;
 use super::{chosen, free, leak};
@@ -45,6 +46,8 @@ pub struct ringbell_qp {
     pub(super) sq: NonNull<ringbell_sq>,
     pub(super) rq: Option<(NonNull<ringbell_rq>, NonNull<ReceiveQueue>)>,
     pub(super) kind: Kind,
+    /// The same QP, if rdma_cm can connect it.
+    pub(super) managed: Option<NonNull<dyn ManagedQp>>,
 }
 
 impl ringbell_qp {
@@ -58,8 +61,14 @@ impl ringbell_qp {
         });
         // SAFETY: the QP stays on the heap until this drops, and only the handle posts to it.
         let sq = leak(unsafe { ringbell_sq::new(HasCore::core(qp), T::NUMBER) });
-        let kind = T::erase(qp);
-        leak(Self { sq, rq, kind }).as_ptr()
+        let (kind, managed) = (T::erase(qp), if_reliable(qp));
+        leak(Self {
+            sq,
+            rq,
+            kind,
+            managed,
+        })
+        .as_ptr()
     }
 }
 

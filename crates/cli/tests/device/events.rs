@@ -73,7 +73,7 @@ fn a_shared_queue_says_when_it_runs_low() {
 
 #[test]
 fn the_target_of_a_bad_key_is_told() {
-    on_device(|| {
+    on_device_with_a_fault(|| {
         let device = open();
         let mut link = Link::new(&device);
         let good = link.far.memory.remote();

@@ -20,6 +20,15 @@ pub const NOW: Duration = Duration::ZERO;
 
 /// Runs the body of the calling test on the device, or else on each kind of simulated one.
 pub fn on_device(body: impl FnOnce()) {
+    run(0, body)
+}
+
+/// As [`on_device`], for a test with one faulty request, which the sim reports.
+pub fn on_device_with_a_fault(body: impl FnOnce()) {
+    run(1, body)
+}
+
+fn run(complaints: usize, body: impl FnOnce()) {
     if std::env::var_os(ADDRESS).is_some() {
         return body();
     }
@@ -36,7 +45,7 @@ pub fn on_device(body: impl FnOnce()) {
         let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         let passed = output.status.success() && text.contains("ok. 1 passed");
         assert!(
-            passed && !text.contains("ringbell sim["),
+            passed && text.matches("ringbell sim[").count() == complaints,
             "on {profile}:\n{text}"
         );
     }

@@ -48,7 +48,7 @@ fn each_request_of_a_dropped_qp_has_one_outcome_and_its_buffers_are_left_alone()
 
 #[test]
 fn a_released_regions_key_reaches_no_later_region() {
-    on_device(|| {
+    on_device_with_a_fault(|| {
         let device = open();
         let mut link = Link::new(&device);
         let stale = device.allocate(64, Access::REMOTE_READ).unwrap().remote();

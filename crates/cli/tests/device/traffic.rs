@@ -157,7 +157,7 @@ fn an_immediate_arrives_or_its_request_fails() {
 
 #[test]
 fn the_first_failure_is_the_cause_and_the_rest_are_flushed() {
-    on_device(|| {
+    on_device_with_a_fault(|| {
         let mut link = Link::new(&open());
         let (near, far) = (&mut link.near, &mut link.far);
         let (good, into) = (far.memory.remote(), near.memory.slice(..8).unwrap());
@@ -198,7 +198,7 @@ fn the_first_failure_is_the_cause_and_the_rest_are_flushed() {
 
 #[test]
 fn a_message_that_is_too_long_writes_nothing_past_its_buffer() {
-    on_device(|| {
+    on_device_with_a_fault(|| {
         let mut link = Link::new(&open());
         let (near, far) = (&mut link.near, &mut link.far);
         near.memory.write(0, &noise(200)).unwrap();
