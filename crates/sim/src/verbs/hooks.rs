@@ -221,31 +221,47 @@ pub unsafe fn versioned_stat(
     result.unwrap_or_else(|| unsafe { stat_directly(path, status) })
 }
 
-/// librdmacm insists that an event channel is a character device.
+/// librdmacm insists that an event channel is a character device. Any other descriptor goes to
+/// `pass_on`, since it may be the channel of a preloaded sim behind this one.
 ///
 /// # Safety
 /// `status` has room for a `struct stat`.
-pub unsafe fn fstat(_: &Next, fd: c_int, status: *mut c_void) -> c_int {
+unsafe fn fstat_with(
+    fd: c_int,
+    status: *mut c_void,
+    pass_on: impl FnOnce() -> Option<c_int>,
+) -> c_int {
     // SAFETY: `status` has room for a `struct stat`.
     unsafe {
         match fd {
             ..0 => fail(libc::EBADF),
             _ if host::is_manager(fd) => stat_directly(c"/dev/null".as_ptr(), status),
-            _ => libc::fstatat(fd, c"".as_ptr(), status.cast(), libc::AT_EMPTY_PATH),
+            _ => pass_on().unwrap_or_else(|| {
+                libc::fstatat(fd, c"".as_ptr(), status.cast(), libc::AT_EMPTY_PATH)
+            }),
         }
     }
 }
 
 /// # Safety
-/// `status` has room for a `struct stat`.
+/// `next` names `fstat` or `fstat64`, and `status` has room for a `struct stat`.
+pub unsafe fn fstat(next: &Next, fd: c_int, status: *mut c_void) -> c_int {
+    let pass_on = || pass_on!(next as fn(c_int, *mut c_void), fd, status);
+    // SAFETY: `status` has room for a `struct stat`.
+    unsafe { fstat_with(fd, status, pass_on) }
+}
+
+/// # Safety
+/// `next` names `__fxstat` or `__fxstat64`, and `status` has room for a `struct stat`.
 pub unsafe fn versioned_fstat(
     next: &Next,
-    _version: c_int,
+    version: c_int,
     fd: c_int,
     status: *mut c_void,
 ) -> c_int {
+    let pass_on = || pass_on!(next as fn(c_int, c_int, *mut c_void), version, fd, status);
     // SAFETY: `status` has room for a `struct stat`.
-    unsafe { fstat(next, fd, status) }
+    unsafe { fstat_with(fd, status, pass_on) }
 }
 
 /// # Safety
