@@ -48,6 +48,7 @@ fn interface_addresses() -> Result<Vec<IpAddr>> {
 fn own_address(device: &Device) -> Result<IpAddr> {
     let mut candidates = interface_addresses()?;
     candidates.sort_by_key(|ip| (ip.is_loopback(), ip.is_ipv6()));
+    let mut first_failure = None;
     for ip in candidates {
         let route = Connection::start_resolve((ip, 0), Some(ip), &Path::default())
             .and_then(|mut route| route.wait_route(PATIENCE).and(route.device_options()));
@@ -57,14 +58,15 @@ fn own_address(device: &Device) -> Result<IpAddr> {
             {
                 return Ok(ip);
             }
-            Err(missing @ ringbell::verbs::Error::NoConnectionManager(_)) => bail!(missing),
-            _ => {}
+            other => first_failure = first_failure.or(other.err()),
         }
     }
-    bail!(
-        "rdma_cm finds no IP address on {}: give its network interface one",
-        device.name()
-    )
+    let name = device.name();
+    let text = format!("rdma_cm finds no IP address on {name}, whose network interface needs one");
+    first_failure
+        .map_or(Ok(None), Err)
+        .context(text.clone())?
+        .context(text)
 }
 
 /// Repeats a wait until it has something, and looks for Ctrl-C and the peer's failure meanwhile.
