@@ -548,7 +548,7 @@ typedef enum ringbell_result {
   RINGBELL_NOT_ATTACHED = 206,
   // The shared receive queue already completes on another completion queue.
   RINGBELL_SHARED_QUEUE_TAKEN = 207,
-  // libmlx5 or libibverbs could not be loaded.
+  // A library of rdma-core could not be loaded, or the kernel has no rdma_cm.
   RINGBELL_LIBRARY_MISSING = 300,
   // There is no RDMA device, or none of that name.
   RINGBELL_NO_DEVICE = 301,
@@ -582,6 +582,18 @@ typedef enum ringbell_result {
   RINGBELL_NO_PKEY = 315,
   // The device refused to deregister a region, so the NIC can still reach its memory.
   RINGBELL_STILL_REGISTERED = 316,
+  // An rdma_cm port could not be bound.
+  RINGBELL_CM_CANNOT_LISTEN = 330,
+  // No RDMA device has a route to the address.
+  RINGBELL_CM_NO_ROUTE = 331,
+  // The host answered that nothing listens on the port.
+  RINGBELL_CM_NO_LISTENER = 332,
+  // The server turned the request down. The connection's private data is what it said.
+  RINGBELL_CM_REJECTED = 333,
+  // The peer did not answer in time.
+  RINGBELL_CM_TIMED_OUT = 334,
+  // rdma_cm made no connection for another reason, such as that one side left.
+  RINGBELL_CM_FAILED = 335,
   // libcuda is missing, too old, a stub, or unlike the kernel's module.
   RINGBELL_NO_GPU_DRIVER = 350,
   // There is no GPU, or none of that number.
@@ -648,6 +660,12 @@ typedef enum ringbell_result {
   RINGBELL_BAD_ENTRY_SIGNATURE = 507,
 } ringbell_result;
 
+// One side of an rdma_cm connection, from its first step to its end. It does not own its QP, so one
+// thread may keep it while another posts and polls.
+//
+// Its calls take a timeout in milliseconds: 0 does not wait, and a negative one waits for ever.
+typedef struct ringbell_connection ringbell_connection;
+
 // Creates QPs for a completion queue while another thread polls it. The poller learns of each by
 // itself, and makes no system call for that. Any number of threads may use it at once.
 //
@@ -670,6 +688,9 @@ typedef struct ringbell_frame_queue ringbell_frame_queue;
 
 // `ringbell_qp_connect_over` in steps that never wait for the peer, which may use either form.
 typedef struct ringbell_handshake ringbell_handshake;
+
+// An rdma_cm port that takes connection requests. Any number of threads may wait on it at once.
+typedef struct ringbell_listener ringbell_listener;
 
 // A memory window, a DC target, an XRC domain or an XRC target, until `ringbell_object_destroy`.
 typedef struct ringbell_object ringbell_object;
@@ -1322,6 +1343,28 @@ typedef struct ringbell_address {
   // The same on every CPU, and the same as the Rust crate's.
   uint8_t bytes[40];
 } ringbell_address;
+
+// A connection's ends, and what its peer said.
+typedef struct ringbell_connection_info {
+  // `sizeof` this struct, set by the caller.
+  size_t size;
+  // What the peer sent with its request, acceptance or rejection. It lasts until the next call
+  // that waits, or destroys the connection.
+  const void *private_data;
+  // Its length. InfiniBand and RoCE pad those three with zeros to 56, 196 and 148 bytes.
+  size_t private_data_length;
+  // The device that the QP must be on, terminated. It is empty until there is a route.
+  char device[64];
+  // This side's IP address and port as text, terminated. It is empty until there is a route.
+  char local[64];
+  // The peer's.
+  char peer[64];
+  // The device's port that the QP must be on.
+  uint32_t device_port;
+  // A descriptor that is readable when a wait that said "not yet" is worth repeating. Never read
+  // or close it.
+  int fd;
+} ringbell_connection_info;
 
 // A QP's state, and the doorbell that it got.
 typedef struct ringbell_qp_info {
@@ -2621,6 +2664,162 @@ enum ringbell_result ringbell_qp_reply_destination(struct ringbell_qp *qp,
 // The verbs object, for calls that ringbell does not wrap, or null for a null QP. Do not post to
 // it or reset it.
 RINGBELL_API struct ibv_qp *ringbell_qp_verbs(struct ringbell_qp *qp);
+
+// Listens on a host's address, or on every device's IPv4 addresses if `host` is null. Port 0 takes
+// a free one. Accepted QPs get the timeout and retries of `path`, which may be null.
+//
+// # Safety
+// `host` is null or terminated. `path` is null, or as long as its `size` says.
+RINGBELL_API
+enum ringbell_result ringbell_listener_bind(const char *host,
+                                            uint16_t port,
+                                            const struct ringbell_path *path,
+                                            struct ringbell_listener **listener);
+
+// The port that it listens on.
+RINGBELL_API
+enum ringbell_result ringbell_listener_port(const struct ringbell_listener *listener,
+                                            uint16_t *port);
+
+// A descriptor that is readable when a request may be waiting. Never read or close it.
+RINGBELL_API
+enum ringbell_result ringbell_listener_fd(const struct ringbell_listener *listener,
+                                          int *fd);
+
+// Gives the next request, or null if none comes in time. Accept or reject it. Destroying it
+// rejects it too.
+RINGBELL_API
+enum ringbell_result ringbell_listener_wait_request(const struct ringbell_listener *listener,
+                                                    int timeout_ms,
+                                                    struct ringbell_connection **connection);
+
+// Rejects the requests that it has not given out, and leaves the others alone. Null is ignored.
+//
+// # Safety
+// `listener` is not used again.
+RINGBELL_API void ringbell_listener_destroy(struct ringbell_listener *listener);
+
+// Finds the device and the route to a server. The timeout does not cover looking up a host name.
+//
+// # Safety
+// `host` is terminated.
+RINGBELL_API
+enum ringbell_result ringbell_connection_resolve(const char *host,
+                                                 uint16_t port,
+                                                 int timeout_ms,
+                                                 struct ringbell_connection **connection);
+
+// Starts looking for a route, and blocks only to look up a host name. `source` is null, or the
+// local IP address to use in place of the routing table's. The QP gets the traffic class, timeout
+// and retries of `path`, which may be null.
+//
+// # Safety
+// `host` is terminated, and `source` null or terminated. `path` is null, or as long as its `size`
+// says.
+RINGBELL_API
+enum ringbell_result ringbell_connection_start_resolve(const char *host,
+                                                       uint16_t port,
+                                                       const char *source,
+                                                       const struct ringbell_path *path,
+                                                       struct ringbell_connection **connection);
+
+// Says whether the route is known. A failure ends the connection.
+RINGBELL_API
+enum ringbell_result ringbell_connection_wait_route(struct ringbell_connection *connection,
+                                                    int timeout_ms,
+                                                    bool *known);
+
+// Describes a connection, at any stage. Set `info->size` first.
+//
+// # Safety
+// `info` is as long as its `size` says.
+RINGBELL_API
+enum ringbell_result ringbell_connection_query(const struct ringbell_connection *connection,
+                                               struct ringbell_connection_info *info);
+
+// Connects a new RC QP of the route's device to the server, which gets up to 56 bytes of private
+// data, or 255 on iWARP. Post its receives first. On success both sides may send, but on iWARP the
+// client must be first.
+//
+// A `RINGBELL_CM_` result ends the connection. Except on iWARP, the QP can be used again after
+// `RINGBELL_CM_NO_LISTENER`, `_REJECTED` and `_TIMED_OUT`.
+//
+// # Safety
+// `private_data` has `length` bytes, and may be null if that is 0.
+RINGBELL_API
+enum ringbell_result ringbell_connection_connect(struct ringbell_connection *connection,
+                                                 struct ringbell_qp *qp,
+                                                 const void *private_data,
+                                                 size_t length,
+                                                 int timeout_ms);
+
+// Connects a new RC QP of the request's device to the client, which gets up to 196 bytes of private
+// data, or 255 on iWARP. A `RINGBELL_CM_` result ends the connection, and may fail the QP.
+//
+// # Safety
+// `private_data` has `length` bytes, and may be null if that is 0.
+RINGBELL_API
+enum ringbell_result ringbell_connection_accept(struct ringbell_connection *connection,
+                                                struct ringbell_qp *qp,
+                                                const void *private_data,
+                                                size_t length,
+                                                int timeout_ms);
+
+// The first half of `ringbell_connection_connect`. Only Soft-iWARP blocks here, for TCP's own
+// handshake.
+//
+// # Safety
+// `private_data` has `length` bytes, and may be null if that is 0.
+RINGBELL_API
+enum ringbell_result ringbell_connection_start_connect(struct ringbell_connection *connection,
+                                                       struct ringbell_qp *qp,
+                                                       const void *private_data,
+                                                       size_t length);
+
+// The first half of `ringbell_connection_accept`.
+//
+// # Safety
+// `private_data` has `length` bytes, and may be null if that is 0.
+RINGBELL_API
+enum ringbell_result ringbell_connection_start_accept(struct ringbell_connection *connection,
+                                                      struct ringbell_qp *qp,
+                                                      const void *private_data,
+                                                      size_t length);
+
+// The second half of both. Once it says so, the QP that it was started with takes requests.
+RINGBELL_API
+enum ringbell_result ringbell_connection_wait_established(struct ringbell_connection *connection,
+                                                          struct ringbell_qp *qp,
+                                                          int timeout_ms,
+                                                          bool *established);
+
+// Turns a request down. The client gets up to 148 bytes of private data, or 255 on iWARP.
+//
+// # Safety
+// `private_data` has `length` bytes, and may be null if that is 0.
+RINGBELL_API
+enum ringbell_result ringbell_connection_reject(struct ringbell_connection *connection,
+                                                const void *private_data,
+                                                size_t length);
+
+// Says whether the connection has ended: the peer has disconnected, exited or been killed, or the
+// device has gone. If so this fails the QP, which flushes its requests. A host that loses power or
+// its link says nothing.
+RINGBELL_API
+enum ringbell_result ringbell_connection_wait_closed(struct ringbell_connection *connection,
+                                                     int timeout_ms,
+                                                     bool *closed);
+
+// Tells the peer, and fails the QP, which flushes its requests: drain it first to let those finish.
+// Before the connection is established, this gives it up.
+RINGBELL_API
+enum ringbell_result ringbell_connection_disconnect(struct ringbell_connection *connection);
+
+// Disconnects, and ends the handle. The QP may be destroyed before or after. Null is ignored.
+//
+// # Safety
+// `connection` is not used again.
+RINGBELL_API void ringbell_connection_destroy(struct ringbell_connection *connection);
 
 // Makes a connector whose QPs complete on `cq`. Their receives complete on `receive_cq` and come
 // from `srq`, and each of those may be null. The queues lose up to 64 unreserved completions, though
