@@ -322,7 +322,7 @@ impl CompletionQueue {
         let Some(plain) = &self.roster.plain else {
             return Ok(self.core.arm(wake)?);
         };
-        plain.arm(wake)?;
+        plain.arm(self.parts.device.0.provider.at_least(wake))?;
         Ok(self.roster.refill(&self.core) == Some(false))
     }
 

@@ -44,8 +44,7 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
     pub fn reset(&mut self, mut receives: Option<&mut ReceiveQueue>) -> Result<bool, Error> {
         /// A provider that has flushed no receive by now never will.
         const PATIENCE: Duration = Duration::from_millis(100);
-        (self.parts.device)
-            .unless_iwarp("a second connection on one QP, being iWARP: create another")?;
+        self.parts.device.require_reset()?;
         ensure_match(
             match (&receives, &self.receives) {
                 (Some(given), _) => Arc::ptr_eq(&given.parts, &self.parts),

@@ -17,7 +17,7 @@ fn with_events(rig: &Rig) -> CompletionQueue {
 }
 
 /// Waits for the descriptor to be readable, for `milliseconds` at most.
-fn readable(cq: &CompletionQueue, milliseconds: i32) -> bool {
+pub fn readable(cq: &CompletionQueue, milliseconds: i32) -> bool {
     let mut wanted = libc::pollfd {
         fd: cq.event_fd().unwrap().as_raw_fd(),
         events: libc::POLLIN,

@@ -1,5 +1,7 @@
 //! The plain-verbs datapath, on the stock libmlx5 and on providers that misbehave as others do.
 
+mod vendors;
+
 use std::cell::Cell;
 use std::ffi::c_int;
 use std::os::fd::AsRawFd;
@@ -158,7 +160,10 @@ rationed!(post_srq_recv, 2, ibv_srq, ibv_recv_wr);
 
 /// A device whose provider obeys this thread's `QUOTA` and `SWALLOWS`, and a queue with events.
 fn unkind_rig() -> (Rig, CompletionQueue) {
-    let rig = rig_on(Datapath::Verbs);
+    made_unkind(rig_on(Datapath::Verbs))
+}
+
+fn made_unkind(rig: Rig) -> (Rig, CompletionQueue) {
     // SAFETY: the context is open, and only this thread uses it.
     let calls = unsafe { &mut (*(*rig.device.as_raw()).context).ops };
     STOCK.set(Some((
@@ -321,6 +326,19 @@ fn late_receives_are_flushed_and_wake_a_sleeper_though_the_provider_would_not() 
         assert!(is_readable());
         assert_eq!(outcomes(&rig, &mut cq), [(id, FLUSHED)]);
     }
+}
+
+#[test]
+fn late_receives_are_flushed_after_a_refused_send() {
+    let (rig, mut cq) = unkind_rig();
+    let (mut qp, mut receives) = rig.device.queue_pair::<RC>().create(&mut cq).unwrap();
+    qp.connect(&qp.address()).unwrap();
+    QUOTA.set((0, 1));
+    qp.batch().nop().id(1).push().unwrap();
+    assert_eq!(outcomes(&rig, &mut cq), [(1, REFUSED)]);
+    SWALLOWS.set(true);
+    receives.batch().push(&[], 2).unwrap();
+    assert_eq!(outcomes(&rig, &mut cq), [(2, FLUSHED)]);
 }
 
 #[test]

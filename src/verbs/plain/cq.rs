@@ -58,7 +58,8 @@ impl Source {
 
     #[inline(always)]
     fn translate(wc: &sys::ibv_wc, failures: &mut Failures, writer: &mut Writer) {
-        match wc.status == sys::IBV_WC_SUCCESS && !Tag(wc.wr_id).has(Tag::REFUSED) {
+        let is_special = Tag(wc.wr_id).has(Tag::REFUSED | Tag::UNORDERED);
+        match wc.status == sys::IBV_WC_SUCCESS && !is_special {
             true => writer.success(wc),
             false => failures.take(wc, writer),
         }

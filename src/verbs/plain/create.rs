@@ -57,6 +57,8 @@ pub(in crate::verbs) fn create_qp(
         };
         // SAFETY: all that the request names is live and of this device, and the QP is ours alone.
         let made = unsafe {
+            // libbnxt_re refuses a transport or a limit without setting it.
+            *libc::__errno_location() = libc::EINVAL;
             Handle::own(
                 api.ibv_create_qp(request.pd, &mut classic),
                 api.ibv_destroy_qp,

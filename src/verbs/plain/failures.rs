@@ -1,7 +1,7 @@
 //! What becomes of a work queue's requests once one has failed, or the provider has refused one.
 //!
-//! rxe and siw never flush a receive that comes after the failure, and siw and erdma refuse later
-//! posts. So the first failure is the provider's, and every flush after it is made here.
+//! Of what is posted after a failure, rxe never flushes a receive, siw flushes nothing, and erdma
+//! refuses all. So the first failure is the provider's, and every flush after it is made here.
 
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::SeqCst;
@@ -11,6 +11,7 @@ use std::vec::Vec;
 
 use super::entries::{Writer, status_of};
 use super::qp::RawQp;
+use super::siw::Order;
 use super::tag::Tag;
 use crate::mlx5::syndrome::Status;
 use crate::queue::cq::directory::Directory;
@@ -43,6 +44,7 @@ pub(super) struct WorkQueue {
     /// That of the QP's own receive queue, if this is a send queue whose failure fails it too.
     pub halts_too: Option<Arc<AtomicBool>>,
     pub fate: Fate,
+    pub order: Order,
     /// It is in the list of those that may need flushes.
     pub is_due: bool,
 }
@@ -56,6 +58,13 @@ impl WorkQueue {
             Side::Send => (self.ledger.slot(index).sent(index)).map(|sent| sent.end.index()),
             Side::Receive => Some(index.wrapping_add(1)),
         }
+    }
+
+    /// Fails the whole QP. That also makes rxe flush the receives that have come since a failure, and
+    /// tells libirdma and liberdma, which would otherwise take later requests and lose them.
+    fn fail_qp(&self) {
+        self.halts_too.iter().for_each(|it| it.store(true, SeqCst));
+        self.qp.fail();
     }
 
     /// Flushes each request from `index` on, but the one at `except`.
@@ -90,6 +99,9 @@ impl WorkQueue {
             Fate::HeldFrom(first) if first != oldest => return true,
             Fate::HeldFrom(first) => self.flush(key, first, None, writer),
             Fate::Doomed(culprit, status) => {
+                if self.halts_too.is_some() {
+                    self.fail_qp();
+                }
                 let culprit = culprit.or((oldest != end).then_some(oldest));
                 culprit.inspect(|&index| writer.failure(key, index as u16, (status, 0)));
                 self.flush(key, oldest, culprit, writer);
@@ -150,7 +162,7 @@ impl Failures {
         });
     }
 
-    /// Takes a completion that is not a request's success.
+    /// Takes a completion that is not a request's success, or may be out of order.
     #[cold]
     pub fn take(&mut self, wc: &ibv_wc, writer: &mut Writer) {
         let tag = Tag(wc.wr_id);
@@ -176,20 +188,26 @@ impl Failures {
             // It may be of a request that was posted just as the queue failed.
             return queue.flush(key, next, None, writer);
         }
-        let was_refused = wc.status == sys::IBV_WC_SUCCESS;
+        let is_success = wc.status == sys::IBV_WC_SUCCESS;
+        let (was_refused, mut counter) = (is_success && tag.has(Tag::REFUSED), tag.counter());
+        if tag.has(Tag::UNORDERED) {
+            let has_failed = was_refused || !is_success;
+            match queue.order.take(queue.ledger, (wc, has_failed), writer) {
+                Some(culprit) => counter = culprit,
+                None => return,
+            }
+        }
         if was_refused {
             why = (Status::LocalQpOperation, 0);
         }
-        if was_refused || queue.halts_too.is_some() {
-            // This also makes rxe flush the receives that have come since the failure.
-            queue.halts_too.iter().for_each(|it| it.store(true, SeqCst));
-            queue.qp.fail();
+        if was_refused || queue.qp.is_reliable {
+            queue.fail_qp();
         }
-        writer.failure(key, tag.counter(), why);
+        writer.failure(key, counter, why);
         // An unreliable QP may fail one receive and go on.
         if key.1 == Side::Send || queue.qp.is_reliable || why.0 == Status::Flushed {
             let window = (queue.ledger.retired(), queue.ledger.published());
-            let failed = in_window(tag.counter(), window.0, window.1);
+            let failed = in_window(counter, window.0, window.1);
             if let Some(next) = failed.and_then(|index| queue.after(key.1, index)) {
                 queue.flush(key, next, None, writer);
             }

@@ -16,6 +16,7 @@ mod provider;
 mod qp;
 mod receive;
 mod send;
+mod siw;
 mod tag;
 
 pub(super) use cq::PlainCq;

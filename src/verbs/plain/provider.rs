@@ -1,5 +1,6 @@
 //! What ringbell must know of a device's provider, beyond the limits that it reports.
 
+use crate::ext::arm::Wake;
 use crate::verbs::handle::mlx5;
 use crate::verbs::{Device, Error, sys};
 
@@ -14,6 +15,8 @@ pub(in crate::verbs) struct Provider {
 /// `RXE_VENDOR_ID`, `SIW_VENDOR_ID`, and the PCI or IEEE ids that the other drivers report.
 const RXE: u32 = 0xff_ffff;
 const SIW: u32 = 0x62_6d74;
+const ALIBABA: u32 = 0x1ded;
+const INTEL: u32 = 0x8086;
 const HUAWEI: u32 = 0x19e5;
 const MELLANOX: [u32; 2] = [0x02c9, 0x15b3];
 
@@ -37,7 +40,21 @@ impl Provider {
         [SIW, HUAWEI].contains(&self.vendor) || MELLANOX.contains(&self.vendor) && mlx5().is_err()
     }
 
-    /// Whether a failed QP says when it has let go of its shared receive queue.
+    pub fn is_siw(self) -> bool {
+        self.vendor == SIW
+    }
+
+    /// What to arm for, so that all that `wake` names makes an event. To siw no receive is
+    /// solicited (`siw_rqe_complete`).
+    pub fn at_least(self, wake: Wake) -> Wake {
+        match self.vendor {
+            SIW => Wake::Any,
+            _ => wake,
+        }
+    }
+
+    /// Whether a failed QP is sure to say when it has let go of its shared receive queue. siw never
+    /// does, and rxe only in newer kernels.
     pub fn reports_last_wqe(self) -> bool {
         ![RXE, SIW].contains(&self.vendor)
     }
@@ -49,9 +66,19 @@ impl Device {
         self.0.provider.is_iwarp
     }
 
-    /// Whether requests may carry immediates. On a device without, one that does fails its QP.
+    /// Whether requests may carry immediates. On a device without, one that does may fail its QP.
     pub fn has_immediates(&self) -> bool {
-        self.0.provider.vendor != SIW
+        // iWARP's own standard has no SEND with one.
+        !self.0.provider.is_siw() && (!self.is_iwarp() || self.0.provider.vendor == ALIBABA)
+    }
+
+    /// irdma takes RESET for ERR, which its QPs never leave (`irdma_modify_qp_roce`).
+    pub(in crate::verbs) fn require_reset(&self) -> Result<(), Error> {
+        self.unless_iwarp("a second connection on one QP, being iWARP: create another")?;
+        let missing = Error::Unsupported("a second connection on one QP: create another");
+        (self.0.provider.vendor != INTEL)
+            .then_some(())
+            .ok_or(missing)
     }
 
     /// Refuses a `feature` that iWARP lacks.

@@ -45,15 +45,22 @@ impl RawQp {
         };
     }
 
-    /// One that cannot be asked has failed.
     fn state(self) -> sys::ibv_qp_state {
-        let (mut now, mut initial) = (sys::ibv_qp_attr::default(), Default::default());
-        let (qp, mask) = (self.raw.as_ptr(), sys::IBV_QP_STATE as i32);
-        // SAFETY: the QP is live, and both outputs are writable.
-        match unsafe { self.api.ibv_query_qp(qp, &mut now, mask, &mut initial) } {
-            0 => now.qp_state,
-            _ => sys::IBV_QPS_ERR,
-        }
+        // SAFETY: the QP is live.
+        unsafe { state_of(self.api, self.raw.as_ptr()) }
+    }
+}
+
+/// One that cannot be asked has failed.
+///
+/// # Safety
+/// The QP is live.
+pub(super) unsafe fn state_of(api: &sys::Api, qp: *mut sys::ibv_qp) -> sys::ibv_qp_state {
+    let (mut now, mut initial) = (sys::ibv_qp_attr::default(), Default::default());
+    // SAFETY: the QP is live, and both outputs are writable.
+    match unsafe { api.ibv_query_qp(qp, &mut now, sys::IBV_QP_STATE as i32, &mut initial) } {
+        0 => now.qp_state,
+        _ => sys::IBV_QPS_ERR,
     }
 }
 
@@ -84,7 +91,7 @@ impl Link {
     }
 
     /// The poller is held off meanwhile, so that no flush comes ahead of the cause.
-    fn doom(&self, culprit: Option<u32>, status: Status) {
+    pub fn doom(&self, culprit: Option<u32>, status: Status) {
         self.is_halted.store(true, SeqCst);
         let mut source = self.cq.source();
         self.qp.fail();
@@ -112,6 +119,7 @@ impl Link {
             is_halted: self.is_halted.clone(),
             halts_too: halts_too.map(|link| link.is_halted.clone()),
             fate: Fate::Working,
+            order: Default::default(),
             is_due: false,
         };
         self.cq.source().failures.list(self.key, queue);
@@ -129,6 +137,7 @@ pub(in crate::verbs) struct PlainQp {
     sends: SendRelay,
     receives: Option<ReceiveRelay>,
     receive_cq: Arc<PlainCq>,
+    is_iwarp: bool,
     _rings: [SoftRing; 2],
 }
 
@@ -207,6 +216,7 @@ impl PlainQp {
             sends,
             receives,
             receive_cq,
+            is_iwarp: device.is_iwarp(),
             _rings: [send_ring, receive_ring],
         };
         Ok((plain, rings))
@@ -244,9 +254,9 @@ impl PlainQp {
         (self.receives.iter()).for_each(|relay| relay.link.doom(None, Status::Flushed));
     }
 
-    /// Runs `reset`, and loses no completion to it. libmlx5, bnxt_re and irdma remove a QP's
-    /// completions then, so it fails first, and they are set aside. Its flushes from here on are
-    /// dropped, as a ConnectX that is reset makes none.
+    /// Runs `reset`, and loses no completion to it. libmlx5 and bnxt_re remove a QP's completions
+    /// then, and irdma and erdma when it is destroyed. So it fails first, and they are set aside. Its
+    /// flushes from here on are dropped, as a ConnectX that is reset makes none.
     pub fn stop<R>(&self, reset: impl FnOnce() -> R) -> R {
         let (number, _) = self.sends.link.key;
         let set_aside = |silenced: &[Key]| {
@@ -256,8 +266,9 @@ impl PlainQp {
         };
         let own = [(number, Side::Send), (number, Side::Receive)];
         set_aside(&[]);
-        // One that was never connected has no completions.
-        if self.sends.link.qp.state() > sys::IBV_QPS_INIT {
+        // One that was never connected has no completions. On iWARP the kernel may yet connect it, and
+        // siw ignores a reset.
+        if self.is_iwarp || self.sends.link.qp.state() > sys::IBV_QPS_INIT {
             self.sends.link.qp.fail();
         }
         set_aside(&own);

@@ -14,6 +14,7 @@ use super::failures::Fate;
 use super::qp::Link;
 use super::tag::Tag;
 use crate::arch::{Segment, usually};
+use crate::mlx5::syndrome::Status;
 use crate::mlx5::wqe::{self, Data, SEGMENT_BYTES};
 use crate::queue::ledger::Ledger;
 use crate::queue::relay::Relay;
@@ -157,7 +158,7 @@ impl Relay for ReceiveRelay {
             link.abort(Some(refused));
         } else if link.is_halted.load(SeqCst) {
             // It failed meanwhile, and the provider may never flush these.
-            link.cq.alert(link.key, Fate::Working);
+            link.doom(None, Status::Flushed);
         }
     }
 }

@@ -34,6 +34,17 @@ static SEND_FLAGS: [u8; 256] = {
     table
 };
 
+/// libirdma and liberdma use a request's first slice even if it counts none.
+///
+/// # Safety
+/// `request` has room for a slice.
+#[inline(always)]
+unsafe fn empty(request: &mut ibv_send_wr) {
+    request.num_sge = 0;
+    // SAFETY: it has the room.
+    unsafe { request.sg_list.write(ibv_sge::default()) };
+}
+
 struct List {
     /// One for each request that can be outstanding, linked in order and each with its own slices.
     requests: Vec<ibv_send_wr>,
@@ -86,7 +97,10 @@ impl SendRelay {
                 base: link.base(),
             }),
             link,
-            post_send,
+            post_send: match device.0.provider.is_siw() {
+                true => super::siw::post_send,
+                false => post_send,
+            },
             slices: each,
             read_slices: match device.0.limits.max_sge_rd {
                 most @ 1.. => each.min(most as u32),
@@ -107,9 +121,13 @@ impl SendRelay {
 
     /// Verbs has no no-op. An empty WRITE touches nothing, and nor does a datagram to no QP of this
     /// port.
-    fn fill_nop(&self, request: &mut ibv_send_wr) {
+    ///
+    /// # Safety
+    /// `request` is of the list.
+    unsafe fn fill_nop(&self, request: &mut ibv_send_wr) {
         const NO_QP: u32 = 0xff_fffe;
-        request.num_sge = 0;
+        // SAFETY: the caller promises the same.
+        unsafe { empty(request) };
         match self.own_handle {
             None => {
                 request.opcode = sys::IBV_WR_RDMA_WRITE;
@@ -177,7 +195,8 @@ impl SendRelay {
                 (sys::IBV_WR_SEND_WITH_INV, 1)
             }
             (opcode::NOP, _) => {
-                self.fill_nop(request);
+                // SAFETY: the request is of the list.
+                unsafe { self.fill_nop(request) };
                 return Some(0);
             }
             _ => return None,
@@ -213,7 +232,8 @@ impl SendRelay {
             length
         };
         if !usually(segments.cast_signed() > 0) {
-            request.num_sge = 0;
+            // SAFETY: the request is of the list.
+            unsafe { empty(request) };
             return (segments == 0).then_some(0);
         }
         let first = copy(0);

@@ -7,6 +7,8 @@ use crate::queue::cq::slow_path::Side;
 pub(super) struct Tag(pub u64);
 
 impl Tag {
+    /// It may complete ahead of an earlier READ. No opcode has this bit.
+    pub const UNORDERED: u64 = 1 << 7;
     /// It is a receive.
     pub const RECEIVE: u64 = 1 << 8;
     /// It stands in for a request that the provider refused, and has that one's counter.

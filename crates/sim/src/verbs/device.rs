@@ -120,6 +120,16 @@ impl Device {
         &self.sim
     }
 
+    /// Has contexts that are opened from now on report this `vendor_id`, to test what a program does
+    /// for another vendor's device. It still behaves as it did.
+    pub fn set_vendor_id(&self, id: u32) {
+        host::with(false, |host| {
+            for (_, node) in host.nodes.range_mut(self.minors.clone()) {
+                node.vendor_id = Some(id);
+            }
+        });
+    }
+
     /// Makes registration fail with `ENOMEM` once more than `bytes` would be pinned, as
     /// `ulimit -l` does.
     pub fn set_memlock_limit(&self, bytes: u64) {

@@ -143,6 +143,7 @@ pub(crate) fn query(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
             windows,
             abi::IB_UVERBS_DEVICE_MEM_WINDOW | abi::IB_UVERBS_DEVICE_MEM_WINDOW_TYPE_2B,
         );
+    let own_vendor = if is_mlx5 { 0x02c9 } else { 0xff_ffff };
     let fetches = u32::from(command.limits().fetches);
     let base = abi::ib_uverbs_query_device_resp {
         fw_ver: 20 << 32 | 39 << 16 | 1002,
@@ -150,7 +151,7 @@ pub(crate) fn query(command: &mut Command<'_>, call: &mut Call) -> Result<()> {
         sys_image_guid: guid,
         max_mr_size: u64::MAX,
         page_size_cap: !0xfff,
-        vendor_id: if is_mlx5 { 0x02c9 } else { 0xff_ffff },
+        vendor_id: command.context.node.vendor_id.unwrap_or(own_vendor),
         vendor_part_id: if is_mlx5 { sysfs::PART_ID } else { 0 },
         max_qp: MAX_QP,
         max_qp_wr: MAX_WQES,

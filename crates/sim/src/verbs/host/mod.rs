@@ -62,6 +62,8 @@ pub(super) struct Node {
     pub sim: Sim,
     pub device: u8,
     pub driver: Driver,
+    /// What it reports in place of its driver's own.
+    pub vendor_id: Option<u32>,
     pub memlock: Arc<Memlock>,
     /// Its port's directory in sysfs.
     port_files: PathBuf,
@@ -92,6 +94,7 @@ impl Node {
             sim: sim.clone(),
             device,
             driver,
+            vendor_id: None,
             memlock: memlock.clone(),
             port_files,
         }
