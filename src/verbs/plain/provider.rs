@@ -44,11 +44,11 @@ impl Provider {
         self.vendor == SIW
     }
 
-    /// What to arm for, so that all that `wake` names makes an event. To siw no receive is
-    /// solicited (`siw_rqe_complete`).
+    /// What to arm for, so that all that `wake` names makes an event. To rxe no failed send and no
+    /// flush is solicited (`rxe_cq_post`), and to siw no receive (`siw_rqe_complete`).
     pub fn at_least(self, wake: Wake) -> Wake {
         match self.vendor {
-            SIW => Wake::Any,
+            RXE | SIW => Wake::Any,
             _ => wake,
         }
     }

@@ -12,6 +12,7 @@ use super::{FLUSHED, made_unkind, outcomes};
 use crate::events::readable;
 use crate::{Rig, assert_says, contents, named};
 
+const RXE: u32 = 0xff_ffff;
 const SIW: u32 = 0x62_6d74;
 const INTEL: u32 = 0x8086;
 
@@ -166,7 +167,7 @@ fn a_send_on_a_failed_qp_is_flushed_though_siw_would_not() {
 
 #[test]
 fn any_completion_wakes_where_a_solicited_one_might_not() {
-    for (vendor, wakes) in [(SIW, true), (INTEL, false)] {
+    for (vendor, wakes) in [(RXE, true), (SIW, true), (INTEL, false)] {
         let (rig, mut cq) = rig_of(vendor);
         let mut qp = looped(&rig, &mut cq);
         assert!(cq.arm(Wake::Solicited).unwrap());

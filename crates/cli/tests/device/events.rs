@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use ringbell::verbs::{
-    CompletionOptions, Device, Event, Inline, RC, RemoteKey, RemoteRegion, SharedOptions, Wake,
+    CompletionOptions, Datapath, Device, Event, Inline, RC, RemoteKey, RemoteRegion, SharedOptions,
+    Wake,
 };
 
 use crate::rig::*;
@@ -27,10 +28,11 @@ fn an_armed_queue_wakes_for_what_it_asked_for_and_loses_no_wake_up() {
         (1..=2).for_each(|id| receives.batch().push(&[], id).unwrap());
         near.qp.batch().send(Inline(&[])).push().unwrap();
         assert_eq!(next(&mut cq).unwrap().id(), 1);
-        assert!(!is_readable(
-            &cq.event_fd().unwrap(),
-            Duration::from_millis(20)
-        ));
+        // On rxe and siw any completion wakes, since they would miss some that must.
+        if device.datapath() == Datapath::Direct {
+            let fd = cq.event_fd().unwrap();
+            assert!(!is_readable(&fd, Duration::from_millis(20)));
+        }
         near.qp.batch().send(Inline(&[])).solicit().push().unwrap();
         assert!(is_readable(&cq.event_fd().unwrap(), PATIENCE));
         assert_eq!(next(&mut cq).unwrap().id(), 2);
