@@ -17,6 +17,7 @@ mod job;
 mod libmlx5;
 mod meter;
 mod native;
+mod owned;
 mod path;
 mod peers;
 mod plan;

@@ -4,12 +4,14 @@ use super::case::{Case, Form, Step};
 use super::endpoint::Endpoint;
 use super::libmlx5::{self, Driver, Interface, Locking};
 use super::peers::Peers;
-use super::{c, native, ucx};
+use super::{c, native, owned, ucx};
 use anyhow::{Context, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Path {
     Ringbell,
+    /// The Rust API with owned buffers.
+    Owned,
     C,
     /// The classic calls, on lockless objects.
     Verbs,
@@ -21,6 +23,7 @@ pub enum Path {
 impl Path {
     pub const ALL: &[Self] = &[
         Self::Ringbell,
+        Self::Owned,
         Self::Libmlx5(Interface::Classic, Locking::Locked),
         Self::Libmlx5(Interface::Extended, Locking::Locked),
         Self::Libmlx5(Interface::Classic, Locking::Lockless),
@@ -38,6 +41,7 @@ impl Path {
         use {Interface::*, Locking::*};
         match self {
             Self::Ringbell => "ringbell",
+            Self::Owned => "ringbell-owned",
             Self::Libmlx5(Classic, Locked) => "libmlx5-classic",
             Self::Libmlx5(Extended, Locked) => "libmlx5-ex",
             Self::Libmlx5(Classic, Lockless) => "libmlx5-classic-lockless",
@@ -67,12 +71,12 @@ impl Path {
             Self::Libmlx5(interface, locking) => Some((interface, locking, Driver::Stock)),
             Self::Verbs => Some((Interface::Classic, Locking::Lockless, Driver::Header)),
             Self::Run(interface, locking) => Some((interface, locking, Driver::Run)),
-            Self::Ringbell | Self::C | Self::Ucx => None,
+            Self::Ringbell | Self::Owned | Self::C | Self::Ucx => None,
         }
     }
 
     pub fn needs_libmlx5(self) -> bool {
-        self.verbs_calls().is_some()
+        self.verbs_calls().is_some() || self == Self::Owned
     }
 
     /// Whether the driver that it needs is loaded.
@@ -107,6 +111,7 @@ impl Path {
             }),
             None if self == Self::Ucx && !ucx::has_calls_for(&case) => None,
             None if self == Self::C && !c::has_calls_for(&case) => None,
+            None if self == Self::Owned && !owned::has_calls_for(&case) => None,
             _ => Some(case),
         }
     }
@@ -129,6 +134,7 @@ impl Path {
                 let library = peers.libmlx5.context("libmlx5 is not loaded")?;
                 libmlx5::open(library, case, interface, locking, driver)
             }
+            (Self::Owned, _) => owned::open(peers.libmlx5.context("libmlx5 is not loaded")?, case),
             (Self::C, _) => c::open(case),
             (Self::Ucx, _) => ucx::open(peers.ucx.context("UCX is not loaded")?, case),
             _ => native::open(case),

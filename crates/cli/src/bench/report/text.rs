@@ -85,7 +85,7 @@ impl<'c> Table<'c> {
 }
 
 fn is_another_way_in(path: Path) -> bool {
-    path != Path::Ringbell && !path.is_peer()
+    !matches!(path, Path::Ringbell | Path::Owned) && !path.is_peer()
 }
 
 /// The paths from C, each beside its ratio to libmlx5.

@@ -154,8 +154,8 @@ impl Rig {
                 "lone requests did not go by BlueFlame"
             );
         }
-        // UCX receives into buffers of its own.
-        if case.operation == Operation::Send && self.job.path != Path::Ucx {
+        // These two receive into buffers of their own.
+        if case.operation == Operation::Send && !matches!(self.job.path, Path::Ucx | Path::Owned) {
             let in_cqe = contents(&self.endpoint.remote) == remote_before;
             ensure!(
                 in_cqe == (case.bytes.1 <= CQE_PAYLOAD),
