@@ -1,5 +1,6 @@
 //! Buffers that move into requests, and come back with their outcomes.
 
+mod allocations;
 mod endings;
 mod traffic;
 
