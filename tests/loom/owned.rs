@@ -93,12 +93,10 @@ fn a_backlog_gives_each_buffer_back_once_while_its_records_are_reused() {
                 let mut place = first;
                 for id in 1..=4 {
                     touch(&bytes[id as usize]);
-                    let next = loop {
-                        match place.fill(id, id * 64) {
-                            Some(next) => break next,
-                            None => yield_now(),
-                        }
-                    };
+                    while !place.is_free() {
+                        yield_now();
+                    }
+                    let next = place.fill(id, id * 64);
                     places.borrow_mut().push(place);
                     published.store(id, Release);
                     place = next;
@@ -133,8 +131,8 @@ fn a_backlog_gives_each_buffer_back_once_while_its_records_are_reused() {
 fn a_backlog_is_empty_only_once_the_poller_is_done_with_it() {
     model(|| {
         let (backlog, first) = Backlog::new(2);
-        let second = first.fill(1, 64).unwrap();
-        second.fill(2, 128).unwrap();
+        let second = first.fill(1, 64);
+        second.fill(2, 128);
         let memory = Rc::new(UnsafeCell::new(0));
         let poller = spawn({
             let memory = memory.clone();

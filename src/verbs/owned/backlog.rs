@@ -136,24 +136,20 @@ impl Place {
         unsafe { self.0.as_ref() }
     }
 
-    /// Fills the record, unless the poller has yet to empty it, and returns the next place.
+    /// Whether the poller has emptied the record.
     #[inline(always)]
-    pub fn fill(self, id: u64, buffer: u64) -> Option<Self> {
+    pub fn is_free(self) -> bool {
+        self.record().state.load(Acquire) == FREE
+    }
+
+    /// Fills a free record, and returns the next place.
+    #[inline(always)]
+    pub fn fill(self, id: u64, buffer: u64) -> Self {
         let record = self.record();
-        if record.state.load(Acquire) != FREE {
-            return None;
-        }
         record.id.store(id, Relaxed);
         record.state.store(buffer | FILLED, Relaxed);
         // SAFETY: `new` linked every record.
-        Some(Self(unsafe {
-            NonNull::new_unchecked(record.next.load(Relaxed))
-        }))
-    }
-
-    /// Undoes [`fill`](Self::fill), for a request that was refused.
-    pub fn withdraw(self) -> Entry {
-        self.record().empty()
+        Self(unsafe { NonNull::new_unchecked(record.next.load(Relaxed)) })
     }
 
     /// Hides outcomes of a request that has not been published yet.

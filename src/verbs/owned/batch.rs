@@ -67,6 +67,11 @@ impl Data for Buffer {
     }
 }
 
+#[inline(always)]
+fn is_signalled<O, P>(work: &Work<O, P>) -> bool {
+    work.flags & flag::CQ_UPDATE != 0
+}
+
 /// The poster's side of a QP's backlog.
 pub(super) struct Lender {
     next: Place,
@@ -80,42 +85,63 @@ impl Lender {
         Self { next, is_waiting }
     }
 
-    /// The ticket of a request. It is `None` if that needs a record, and the poller has yet to empty it.
+    /// The ticket of a request that needs no record.
     #[inline(always)]
-    fn ticket(&mut self, id: u64, buffer: Option<u64>, is_signalled: bool) -> Option<u64> {
-        let alone = match buffer {
-            Some(ticket) => is_signalled.then_some(ticket),
-            None => ticket::of_id(id),
+    fn ticket_alone<O, P>(&self, work: &Work<O, P>, buffer: Option<u64>) -> Option<u64> {
+        let ticket = match buffer {
+            Some(ticket) => is_signalled(work).then_some(ticket),
+            None => ticket::of_id(work.id),
         };
-        if alone.is_some() && usually(!self.is_waiting) {
-            return alone;
-        }
-        let place = self.next;
-        self.next = place.fill(id, buffer.unwrap_or(0))?;
-        self.is_waiting = !is_signalled;
-        Some(ticket::of_place(place))
+        ticket.filter(|_| usually(!self.is_waiting))
     }
 
-    /// Pushes what the fast path would not.
+    /// Fills the next record, for a request that has been pushed under its ticket.
+    #[inline(always)]
+    fn record<O, P>(&mut self, work: &Work<O, P>, buffer: Option<u64>) {
+        self.next = self.next.fill(work.id, buffer.unwrap_or(0));
+        self.is_waiting = !is_signalled(work);
+    }
+
+    /// As [`Batch::push_if_usual`]. It also declines the signalled request that ends a wait.
+    #[inline(always)]
+    fn push_if_usual<T, O: Op, P: Payload>(
+        &mut self,
+        batch: &mut Batch<'_, T>,
+        work: Work<O, P>,
+        buffer: Option<u64>,
+    ) -> bool {
+        if let Some(id) = self.ticket_alone(&work, buffer) {
+            return batch.push_if_usual(Work { id, ..work });
+        }
+        let id = ticket::of_place(self.next);
+        let is_pushed = !is_signalled(&work)
+            && usually(self.next.is_free())
+            && batch.push_if_usual(Work { id, ..work });
+        if is_pushed {
+            self.record(&work, buffer);
+        }
+        is_pushed
+    }
+
     #[cold]
     #[inline(never)]
     fn push_slowly<O: Op, P: Payload>(
         &mut self,
         poster: &mut Poster,
-        work: &mut Work<O, P>,
+        &mut work: &mut Work<O, P>,
+        buffer: Option<u64>,
     ) -> Result<(), PostError> {
-        let start = poster.head;
-        let pushed = poster.push_slowly(work);
-        match (ticket::place_of(work.id), pushed) {
-            (None, _) => {}
-            (Some(place), Ok(())) => self.hear_of_own_signal(poster, start, place),
-            (Some(place), Err(_)) => {
-                place.withdraw();
-                // It may not have been before. That costs the next request a record at most.
-                (self.next, self.is_waiting) = (place, true);
-            }
+        if let Some(id) = self.ticket_alone(&work, buffer) {
+            return poster.push_slowly(&mut Work { id, ..work });
         }
-        pushed
+        let (start, place, id) = (poster.head, self.next, ticket::of_place(self.next));
+        if !place.is_free() {
+            return Err(PostError::Full);
+        }
+        poster.push_slowly(&mut Work { id, ..work })?;
+        self.record(&work, buffer);
+        self.hear_of_own_signal(poster, start, place);
+        Ok(())
     }
 
     /// If the queue signalled the request at `start` for its own sake, has the poll report that to us.
@@ -312,7 +338,7 @@ impl<T, O: Op, D: Data> OwnedRequest<'_, '_, T, O, D> {
     /// [`Refused`] with the buffer, or where there is none a [`PostError`].
     #[inline(always)]
     pub fn push(self) -> Result<(), D::Refusal> {
-        let Request { batch, mut work } = self.request;
+        let Request { batch, work } = self.request;
         let buffer = self.buffer.map(|mut buffer| {
             buffer.set_id(work.id);
             buffer.into_ticket()
@@ -320,14 +346,11 @@ impl<T, O: Op, D: Data> OwnedRequest<'_, '_, T, O, D> {
         // SAFETY: a refused request changes nothing, so no queue or record has the ticket.
         let refusal =
             |error| D::refusal(error, buffer.map(|it| unsafe { Buffer::from_ticket(it) }));
-        let is_signalled = work.flags & flag::CQ_UPDATE != 0;
-        work.id = (self.lender.ticket(work.id, buffer, is_signalled))
-            .ok_or_else(|| refusal(PostError::Full))?;
-        if !batch.push_if_usual(work) {
+        if !self.lender.push_if_usual(batch, work, buffer) {
             // A copy made here, as in `Batch::push`.
             let payload = work.payload.slimmed(O::DIRECTION);
             (self.lender)
-                .push_slowly(batch.poster, &mut Work { payload, ..work })
+                .push_slowly(batch.poster, &mut Work { payload, ..work }, buffer)
                 .map_err(refusal)?;
             batch.catch_up(batch.head.position);
         }

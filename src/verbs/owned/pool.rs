@@ -10,7 +10,7 @@ use std::io;
 use static_assertions::{assert_impl_all, assert_not_impl_any};
 
 use super::free_list::{FreeList, Link};
-use crate::arch::Segment;
+use crate::arch::{Segment, usually};
 use crate::error::PostError;
 use crate::mlx5::wqe::MAX_MESSAGE;
 use crate::region::local::Slice;
@@ -224,7 +224,10 @@ impl Buffer {
     #[inline(always)]
     pub(super) fn set_received(&mut self, bytes: u32) {
         let descriptor = self.descriptor_mut();
-        descriptor.len = bytes.min(descriptor.capacity);
+        descriptor.len = bytes;
+        if !usually(bytes <= descriptor.capacity) {
+            descriptor.len = descriptor.capacity;
+        }
     }
 
     /// The bytes that it holds. Only the request that takes the buffer may have this.
@@ -253,7 +256,10 @@ impl Buffer {
             access: Access::LOCAL_WRITE,
         };
         // SAFETY: a slice is refused only above 1 GiB, and no buffer is that long.
-        let mut slice = unsafe { NOWHERE.slice(0, len.into()).unwrap_unchecked() };
+        let mut slice = unsafe {
+            core::hint::assert_unchecked(len <= MAX_MESSAGE);
+            NOWHERE.slice(0, len.into()).unwrap_unchecked()
+        };
         slice.segment = slice.segment.or(self.descriptor().empty);
         slice
     }

@@ -8,10 +8,11 @@
 
 use core::ptr::NonNull;
 
-use super::backlog::{Backlog, Entry, Hidden, Place};
+use super::backlog::{Backlog, Hidden, Place};
 use super::pool::{Buffer, Refused};
 use crate::arch::usually;
 use crate::error::PostError;
+use crate::mlx5::cqe::opcode;
 use crate::mlx5::operation::Operation;
 use crate::mlx5::syndrome::Status;
 use crate::queue::cq::completion::Completion;
@@ -33,7 +34,7 @@ pub(super) fn of_place(place: Place) -> u64 {
 }
 
 #[inline(always)]
-pub(super) fn place_of(ticket: u64) -> Option<Place> {
+fn place_of(ticket: u64) -> Option<Place> {
     let record = || core::ptr::with_exposed_provenance_mut((ticket - RECORD) as usize);
     (ticket & (BARE | RECORD) == RECORD).then(|| NonNull::new(record()).map(Place))?
 }
@@ -82,8 +83,8 @@ pub(crate) unsafe fn redeem(outcome: Outcome) -> Option<(Outcome, Option<Buffer>
                 Some((Ok(done), Some(buffer)))
             }
             Ok(done) => {
-                let (id, buffer, hidden) = claim(done.id);
-                (hidden == Hidden::Nothing).then_some((Ok(Completion { id, ..done }), buffer))
+                let (id, buffer) = claim_success(done.id)?;
+                Some((Ok(Completion { id, ..done }), buffer))
             }
             Err(error) => redeem_error(error),
         }
@@ -93,40 +94,75 @@ pub(crate) unsafe fn redeem(outcome: Outcome) -> Option<(Outcome, Option<Buffer>
 /// A WRITE with immediate takes a receive, and puts its bytes elsewhere.
 #[inline(always)]
 fn bytes_in_buffer(received: &Completion) -> u32 {
-    match usually(received.operation() == Operation::Receive) {
+    // The SENDs have the higher opcodes, and this test needs no 64-bit constant.
+    match usually(received.tail.opcode() > opcode::RESP_WR_IMM) {
         true => received.byte_count(),
         false => 0,
     }
 }
 
-/// The caller's id, the buffer, and what is hidden.
+/// As [`claim`], in the hot loop.
 ///
 /// # Safety
 /// As for [`redeem`].
 #[inline(always)]
-unsafe fn claim(ticket: u64) -> (u64, Option<Buffer>, Hidden) {
+unsafe fn claim_success(ticket: u64) -> Option<(u64, Option<Buffer>)> {
     // SAFETY: the low bits say what the ticket names, and the caller promises the rest.
     unsafe {
         if usually(ticket & (BARE | RECORD) == 0) {
             let buffer = Buffer::from_ticket(ticket);
+            return Some((buffer.id(), Some(buffer)));
+        }
+        if usually(ticket & BARE != 0) {
+            return Some((ticket >> 1, None));
+        }
+        let Settled { id, buffer } = settle_success(ticket);
+        (buffer != HIDDEN).then(|| (id, buffer_of(buffer)))
+    }
+}
+
+#[repr(C)]
+struct Settled {
+    id: u64,
+    /// Its ticket, 0, or `HIDDEN`.
+    buffer: u64,
+}
+
+const HIDDEN: u64 = 1;
+
+/// With this ABI it cannot unwind, which spares the hot loop the stores that would prepare for that.
+///
+/// # Safety
+/// As for [`redeem`].
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn settle_success(ticket: u64) -> Settled {
+    // SAFETY: the caller promises the same.
+    let (id, buffer, hidden) = unsafe { claim(ticket) };
+    let buffer = match hidden {
+        Hidden::Nothing => buffer.map_or(0, Buffer::into_ticket),
+        _ => HIDDEN,
+    };
+    Settled { id, buffer }
+}
+
+/// The caller's id, the buffer, and what is hidden. The buffers of the unsignalled requests before it
+/// go back to their pools.
+///
+/// # Safety
+/// As for [`redeem`].
+unsafe fn claim(ticket: u64) -> (u64, Option<Buffer>, Hidden) {
+    // SAFETY: the low bits say what the ticket names, and the caller promises the rest.
+    unsafe {
+        if let Some(buffer) = buffer_of(ticket) {
             return (buffer.id(), Some(buffer), Hidden::Nothing);
         }
         let Some(place) = place_of(ticket) else {
             return (ticket >> 1, None, Hidden::Nothing);
         };
-        let entry = settle(place);
+        let entry = Backlog::settle(place, |earlier| drop(buffer_of(earlier)));
         (entry.id, buffer_of(entry.buffer), entry.hidden)
     }
-}
-
-/// Sends the buffers of the unsignalled requests before `place` back to their pools.
-///
-/// # Safety
-/// As for [`redeem`].
-#[inline(never)]
-unsafe fn settle(place: Place) -> Entry {
-    // SAFETY: a ticket's record is filled, and its outcome ends every earlier request of its queue.
-    unsafe { Backlog::settle(place, |ticket| drop(buffer_of(ticket))) }
 }
 
 /// # Safety
