@@ -50,6 +50,8 @@ on_sim "$rust/key_value_server" 127.0.0.1:0 2 >"$work/listener" &
     grep 'the store ends with 4 keys'
 } <"$work/listener"
 wait $!
+"$(dirname "$0")/key_value.sh" "$work" "$rust/key_value_server" "$work/key_value_client"
+"$(dirname "$0")/key_value.sh" "$work" "$rust/key_value_server" "$work/key_value_client" --profile two-devices
 
 # The rdma_cm example in one language serves that in the other.
 serves() {

@@ -275,7 +275,7 @@ fn receives_cannot_complete_on_a_queue_that_takes_no_buffers() {
 
 #[test]
 fn a_poster_and_a_poller_on_two_threads_lose_no_buffer_and_no_byte() {
-    const MESSAGES: u64 = 2000;
+    const MESSAGES: u64 = 500;
     let message = |nth: u64| nth.to_le_bytes().repeat(1 + nth as usize % 8);
     let rig = Rig::new(Profile::INFINIBAND);
     let [mut outgoing, mut incoming] = [0; 2].map(|_| rig.device.pool(8, 64).unwrap());

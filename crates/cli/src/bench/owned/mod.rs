@@ -13,8 +13,8 @@ use crate::stock::{Library, done};
 use anyhow::{Context, Result, ensure};
 use loops::{Posted, Qp, Request, Returned};
 use ringbell::verbs::{
-    Access, Buffer, Device, DeviceOptions, DoorbellKind, OwnedBatch, OwnedCompletionQueue, RC,
-    Refused, SharedOptions, Transport, UD, sys,
+    Access, Buffer, Datapath, Device, DeviceOptions, DoorbellKind, OwnedBatch,
+    OwnedCompletionQueue, RC, Refused, SharedOptions, Transport, UD, sys,
 };
 use ringbell_sim::Memory;
 use std::hint::black_box;
@@ -29,6 +29,7 @@ pub fn open(library: &Library, case: &Case) -> Result<Endpoint> {
     let sim = nic.sim().clone();
     let device = Device::open_with(&DeviceOptions {
         name: Some(nic.name().into()),
+        datapath: Some(Datapath::Direct),
         ..Default::default()
     })?;
     let (local, remote) = (endpoint::buffer(&sim)?, endpoint::buffer(&sim)?);
