@@ -8,6 +8,7 @@ mod loops;
 use super::cache::{self, HotRing};
 use super::case::{Case, Form, LAPS, Operands, Operation, ROUND, SLOT};
 use super::endpoint::{self, Delivery, Endpoint, Poll, Post};
+use super::environment::replace_settings;
 use super::meter::Meter;
 use crate::stock::{Library, done};
 use anyhow::{Context, Result, ensure};
@@ -25,6 +26,7 @@ pub fn has_calls_for(case: &Case) -> bool {
 }
 
 pub fn open(library: &Library, case: &Case) -> Result<Endpoint> {
+    replace_settings("MLX5_", &[]);
     let nic = ringbell_sim::verbs::Device::attach(endpoint::sim_config())?;
     let sim = nic.sim().clone();
     let device = Device::open_with(&DeviceOptions {
