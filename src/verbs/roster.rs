@@ -405,9 +405,9 @@ impl Roster {
         (self.next_overdue()).or_else(|| locked(&self.state).kept.pop_front().map(Into::into))
     }
 
-    /// Lets go of every member, as the completion queue drops. A shared receive queue may live on:
-    /// it gets its entries back, and may join another.
-    pub fn disband(&self, core: &mut Core) {
+    /// Gives shared receive queues their entries back as the completion queue drops, and keeps those
+    /// outcomes. Such a queue may live on, and join another.
+    pub fn detach_sharers(&self, core: &mut Core) {
         self.read_mail(core);
         let is_sharer = |member: &Member| matches!(member.queues.receives, Receives::Shared(_));
         let sharers: Vec<u32> = (locked(&self.state).members.iter_mut())
@@ -416,6 +416,11 @@ impl Roster {
             .map(|(&key, member)| (key, member.queues.sends.take()).0)
             .collect();
         self.detach(core, &sharers);
+    }
+
+    /// Lets go of every member, as the completion queue drops.
+    pub fn disband(&self, core: &mut Core) {
+        self.detach_sharers(core);
         self.destroy_departed();
         let _freed_after_unlocking = core::mem::take(&mut *locked(&self.state));
     }

@@ -1,6 +1,7 @@
 //! A completion queue whose outcomes bring their buffers.
 
 use core::fmt;
+use core::sync::atomic::Ordering::SeqCst;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
@@ -118,7 +119,9 @@ impl OwnedCompletionQueue {
                 report(outcome, buffer);
             }
         });
-        self.yard.sweep();
+        if self.queue.roster.connectors.load(SeqCst) == 0 {
+            self.yard.sweep();
+        }
     }
 
     /// See [`CompletionQueue::arm`].
@@ -151,10 +154,12 @@ impl Drop for OwnedCompletionQueue {
     fn drop(&mut self) {
         // Outcomes that have left their ledgers would otherwise be discarded with their buffers.
         self.reap(|_, _| {});
-        let at_most = self.queue.core.reader.ring.len;
-        (0..at_most)
-            .map_while(|_| self.next_slowly())
-            .for_each(drop);
+        let CompletionQueue { core, roster, .. } = &mut self.queue;
+        roster.detach_sharers(core);
+        while let Some(outcome) = roster.next_outcome() {
+            // SAFETY: as in `poll_some`.
+            drop(unsafe { redeem(outcome) });
+        }
     }
 }
 

@@ -70,6 +70,8 @@ impl<'q, T: Transport, D: Borrow<Doorbell>> OwnedBuilder<'q, T, D> {
         let (OwnedSite(mut site, yard), shared) = (cq.owned_site(), shared.handle());
         let receive_yard = self.receive_yard(yard)?;
         let qp = self.builder.create_on(&shared.handle, &mut site)?;
+        // Both completion queues keep the QP, and so the shared queue, until they let go of it.
+        shared.lease.completes_on(yard);
         shared.lease.completes_on(&receive_yard);
         Ok(OwnedQueuePair::new(qp, yard, Some(shared.lease)))
     }

@@ -35,7 +35,7 @@ impl OwnedCompletionQueue {
 }
 
 impl OwnedConnector {
-    /// See [`Connector::free_closed`].
+    /// See [`Connector::free_closed`]. Dropping any clone does it too.
     pub fn free_closed(&self) {
         self.connector.free_closed();
         self.yard.sweep();
@@ -44,6 +44,12 @@ impl OwnedConnector {
     /// Completions that QPs created from now on can reserve.
     pub fn unreserved(&self) -> u32 {
         self.connector.unreserved()
+    }
+}
+
+impl Drop for OwnedConnector {
+    fn drop(&mut self) {
+        self.free_closed();
     }
 }
 
@@ -86,6 +92,8 @@ impl OwnedCqHandle for OwnedCompletionQueue {
 
 impl OwnedCqHandle for OwnedConnector {
     fn owned_site(&mut self) -> OwnedSite<'_> {
+        // The create would free the closed QPs, but not what has waited for them.
+        self.free_closed();
         OwnedSite(self.connector.site(), &self.yard)
     }
 }

@@ -8,7 +8,8 @@
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed};
 use core::sync::atomic::fence;
-use std::sync::{Arc, Mutex};
+use std::boxed::Box;
+use std::sync::{Arc, Mutex, Weak};
 use std::vec::Vec;
 
 use super::backlog::Backlog;
@@ -100,45 +101,67 @@ impl<K> Drop for Tickets<K> {
     }
 }
 
-/// The remains that one completion queue may still name. It outlives that queue's poller.
+/// One queue's remains, which several yards may list. The first to find them settled frees them.
+struct Lot(Mutex<Option<Box<dyn Remains>>>);
+
+impl Lot {
+    /// Says whether the remains have gone.
+    fn clear_if_settled(&self) -> bool {
+        let mut remains = locked(&self.0);
+        remains.take_if(|remains| remains.is_settled());
+        remains.is_none()
+    }
+}
+
+/// The remains that one completion queue may still name. Only that queue and its connectors keep it,
+/// and it outlives the poller.
 #[derive(Default)]
 pub(super) struct Yard(Mutex<Waiting>);
 
 #[derive(Default)]
 struct Waiting {
-    remains: Vec<Arc<dyn Remains>>,
+    lots: Vec<Arc<Lot>>,
     /// How many the last sweep left.
     swept: usize,
 }
 
 impl Yard {
+    /// It may destroy a shared queue, which takes system calls.
     pub fn sweep(&self) {
         let waiting = &mut *locked(&self.0);
-        waiting.remains.retain(|remains| !remains.is_settled());
-        waiting.swept = waiting.remains.len();
+        waiting.lots.retain(|lot| !lot.clear_if_settled());
+        waiting.swept = waiting.lots.len();
     }
 
-    fn add(&self, remains: Arc<dyn Remains>) {
+    fn add(&self, lot: Arc<Lot>) {
         let mut waiting = locked(&self.0);
-        waiting.remains.push(remains);
+        waiting.lots.push(lot);
         // For a program that never reaps, and seldom enough that a drop costs the same.
-        if waiting.remains.len() > 2 * waiting.swept {
+        if waiting.lots.len() > 2 * waiting.swept {
             drop(waiting);
             self.sweep();
         }
     }
 }
 
+impl Drop for Yard {
+    fn drop(&mut self) {
+        // Another yard may list a shared queue that has waited only for this completion queue.
+        self.sweep();
+    }
+}
+
 /// Declare it after the handles that it stands for, so that it drops once they have.
 pub(super) struct Lease {
-    remains: Arc<dyn Remains>,
-    yards: Mutex<Vec<Arc<Yard>>>,
+    lot: Arc<Lot>,
+    /// Weak, or a queue that lives on would keep the remains of all the others.
+    yards: Mutex<Vec<Weak<Yard>>>,
 }
 
 impl Lease {
     pub fn new(remains: impl Remains + 'static) -> Self {
         Self {
-            remains: Arc::new(remains),
+            lot: Arc::new(Lot(Mutex::new(Some(Box::new(remains))))),
             yards: Mutex::default(),
         }
     }
@@ -150,17 +173,21 @@ impl Lease {
     }
 
     pub fn completes_on(&self, yard: &Arc<Yard>) {
-        let mut yards = locked(&self.yards);
+        let (mut yards, yard) = (locked(&self.yards), Arc::downgrade(yard));
         // A shared queue may outlive any number of completion queues.
-        yards.retain(|known| Arc::strong_count(known) > 1 && !Arc::ptr_eq(known, yard));
-        yards.push(yard.clone());
+        yards.retain(|known| known.strong_count() != 0 && !known.ptr_eq(&yard));
+        yards.push(yard);
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        for yard in locked(&self.yards).iter() {
-            yard.add(self.remains.clone());
+        for yard in locked(&self.yards).iter().filter_map(Weak::upgrade) {
+            yard.add(self.lot.clone());
         }
+        // To follow all that the pollers of the yards that have gone did.
+        fence(Acquire);
+        // The last sweep may have come before the lease ended.
+        self.lot.clear_if_settled();
     }
 }

@@ -20,7 +20,8 @@ pub struct OwnedReceiveQueue {
 /// A [`SharedReceiveQueue`] for [`OwnedQueuePair`](super::OwnedQueuePair)s.
 ///
 /// The buffers that it still has go back to their pools once it and its QPs have been dropped, and
-/// their completion queues reaped or dropped.
+/// their completion queues dropped, or reaped and then [freed](super::OwnedConnector::free_closed) by
+/// any connector that they have.
 pub struct OwnedSharedReceiveQueue {
     pub(super) queue: SharedReceiveQueue,
     pub(super) lease: Arc<Lease>,

@@ -2,6 +2,8 @@
 
 mod allocations;
 mod endings;
+mod leftovers;
+mod resets;
 mod traffic;
 
 use ringbell::verbs::{
