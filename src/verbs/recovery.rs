@@ -2,13 +2,16 @@
 
 use core::borrow::Borrow;
 use core::hash::BuildHasher;
+use core::sync::atomic::Ordering::Acquire;
+use core::sync::atomic::fence;
 use core::time::Duration;
 use std::hash::RandomState;
 use std::sync::Arc;
 use std::time::Instant;
 
 use super::error::ensure_match;
-use super::{Error, QpState, QueuePair, ReceiveQueue};
+use super::plain::PlainQp;
+use super::{Error, LinkLayer, QpState, QueuePair, ReceiveQueue};
 use crate::mlx5::MASK_24;
 use crate::queue::doorbell::Doorbell;
 use crate::queue::ledger::Position;
@@ -28,7 +31,9 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
     /// Post nothing meanwhile. Then post receives, and connect: the QP has a new
     /// [`address`](Self::address), and the peer must start afresh too.
     ///
-    /// `receives` is the QP's own receive queue, unless it has none or that has been dropped.
+    /// `receives` is the QP's own receive queue, unless it has none or that has been dropped. If that
+    /// has a completion queue of its own, poll both. A send ring that [`Manual`](crate::Signalling::Manual)
+    /// signalling has let fill without a signal never drains, so drop such a QP instead.
     ///
     /// ```no_run
     /// # use ringbell::verbs::{CompletionQueue, Error, QueuePair, ReceiveQueue};
@@ -52,6 +57,8 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
             },
             "a QP is reset together with its own receive queue: pass that, and no other",
         )?;
+        // To see the last post of a handle that another thread has dropped.
+        fence(Acquire);
         if self.resetting_since.is_none() {
             self.core.batch().ring();
             if self.parts.shared.is_some() {
@@ -83,6 +90,7 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
         }
 
         self.parts.stop()?;
+        self.parts.plain.iter().for_each(PlainQp::unlist);
         self.core.poster.restart();
         match &mut receives {
             Some(queue) => queue.core.restart(),
@@ -98,6 +106,11 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
             );
         }
         (self.resetting_since, self.address.first_psn) = (None, random_psn());
+        // A new subnet manager may have renumbered the port, and so have ended the old connection.
+        if self.address.link_layer == LinkLayer::InfiniBand {
+            let port = self.parts.device.0.current_port();
+            (self.address.lid, self.address.gid) = (port.lid, port.gid);
+        }
         self.start().map(|()| true)
     }
 }

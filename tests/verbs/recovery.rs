@@ -153,3 +153,14 @@ fn a_reset_needs_the_qps_own_receive_queue() {
         [(1, Some(Status::Flushed))]
     );
 }
+
+#[test]
+fn a_reset_qp_has_the_address_that_a_new_subnet_manager_gave_its_port() {
+    let rig = Rig::new(Profile::INFINIBAND);
+    let mut cq = rig.device.completion_queue(256).unwrap();
+    let mut qp = (rig.device.queue_pair::<RC>().create_sender(&mut cq)).unwrap();
+    qp.connect(&qp.address()).unwrap();
+    rig.nic.sim().move_gids(0).unwrap();
+    assert_eq!(reset(&rig, &mut cq, &mut qp, None), []);
+    assert_eq!(qp.address().gid.segments()[0], 0xfec0);
+}

@@ -277,6 +277,14 @@ impl PlainQp {
         result
     }
 
+    /// Closes the old connection's accounts, before its ledgers restart. Otherwise a poller on another
+    /// thread could take a late flush, walk a ledger from an index beyond its end, and halt the new one.
+    pub fn unlist(&self) {
+        for link in self.links() {
+            link.cq.source().failures.queues.remove(&link.key);
+        }
+    }
+
     /// Says that the QP has [stopped](Self::stop) for good, so that no entry follows its detachment.
     pub fn close(&self) {
         for link in self.links() {
