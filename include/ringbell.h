@@ -461,6 +461,12 @@ struct ibv_srq;
 // Any other event. `subject` is its `ibv_event_type`.
 #define RINGBELL_EVENT_OTHER 15
 
+// Who rings the doorbell of a kernel's QP: the thread that posts.
+#define RINGBELL_RINGER_GPU 1
+
+// Who rings the doorbell of a kernel's QP: one thread of the process, which needs no privilege.
+#define RINGBELL_RINGER_CPU 2
+
 // What a call did, or from 400 up what became of a request. Unless its own text says otherwise, a
 // call that fails has changed nothing.
 //
@@ -610,6 +616,16 @@ typedef enum ringbell_result {
   RINGBELL_NOT_RDMA_CAPABLE = 356,
   // Any other call to libcuda failed.
   RINGBELL_CUDA_FAILED = 357,
+  // In a kernel: a signal is not an aligned word of GPU memory without relaxed ordering.
+  RINGBELL_KERNEL_BAD_SIGNAL = 370,
+  // In a kernel: the request is not complete yet.
+  RINGBELL_KERNEL_PENDING = 371,
+  // In a kernel: a request has failed, and `ringbell_kernel_qp_status` says which and why.
+  RINGBELL_KERNEL_FAILED = 372,
+  // A wait on a kernel's QP has outlasted its timeout.
+  RINGBELL_KERNEL_TIMED_OUT = 373,
+  // The host has stopped a kernel's QP.
+  RINGBELL_KERNEL_STOPPED = 374,
   // A request failed with `IBV_WC_LOC_LEN_ERR`.
   RINGBELL_FAILED_LOCAL_LENGTH = 400,
   // A request failed with `IBV_WC_LOC_QP_OP_ERR`.
@@ -688,6 +704,10 @@ typedef struct ringbell_frame_queue ringbell_frame_queue;
 
 // `ringbell_qp_connect_over` in steps that never wait for the peer, which may use either form.
 typedef struct ringbell_handshake ringbell_handshake;
+
+// An RC QP that the kernels of one GPU post to, through `ringbell_device.cuh`. Its peer may be any
+// RC QP. Once it is connected, any number of threads may use it at once, until one closes it.
+typedef struct ringbell_kernel_qp ringbell_kernel_qp;
 
 // An rdma_cm port that takes connection requests. Any number of threads may wait on it at once.
 typedef struct ringbell_listener ringbell_listener;
@@ -1419,6 +1439,43 @@ typedef struct ringbell_frame_options {
   // 0.
   uint32_t reserved;
 } ringbell_frame_options;
+
+// The settings of a kernel's QP. Null, or 0 in a field, gives the default.
+typedef struct ringbell_kernel_options {
+  // `sizeof` this struct.
+  size_t size;
+  // How long one call in a kernel may wait, at most a year. The default is a minute.
+  uint64_t timeout_ms;
+  // The most WQEs in flight: a power of two from 128 to 32,768, and 1,024 by default.
+  uint32_t depth;
+  // A `RINGBELL_RINGER_` value forces that, as `RINGBELL_RINGER=gpu` or `cpu` in the environment
+  // does. By default the GPU rings if it can.
+  uint32_t ringer;
+} ringbell_kernel_options;
+
+// A QP as a kernel takes it, by value. It converts to a `ringbell::queue`.
+typedef struct ringbell_kernel_handle {
+  // For `ringbell_device.cuh`.
+  uint64_t opaque[12];
+} ringbell_kernel_handle;
+
+// A region as a kernel takes it, by value. It converts to a `ringbell::region`.
+typedef struct ringbell_kernel_region {
+  // For `ringbell_device.cuh`.
+  uint64_t opaque[4];
+} ringbell_kernel_region;
+
+// Who rings the doorbell of a kernel's QP.
+typedef struct ringbell_kernel_qp_info {
+  // `sizeof` this struct, set by the caller.
+  size_t size;
+  // Why it has that ringer. The text lasts as long as the QP.
+  const char *ringer_reason;
+  // A `RINGBELL_RINGER_` value.
+  uint32_t ringer;
+  // The QP's number.
+  uint32_t qp_number;
+} ringbell_kernel_qp_info;
 
 // What a queue's poster shares with its poller. A slot for each ring entry follows it.
 typedef struct ringbell_ledger {
@@ -3065,6 +3122,83 @@ enum ringbell_result ringbell_frame_queue_clock(struct ringbell_frame_queue *que
 // # Safety
 // `queue` is not used again.
 RINGBELL_API enum ringbell_result ringbell_frame_queue_destroy(struct ringbell_frame_queue *queue);
+
+// Creates a QP for the kernels of a GPU's primary context, with a completion queue of its own. It
+// needs the direct datapath.
+//
+// # Safety
+// `options` is null, or as long as its `size` says.
+RINGBELL_API
+enum ringbell_result ringbell_kernel_qp_create(const struct ringbell_device *device,
+                                               uint32_t gpu,
+                                               const struct ringbell_kernel_options *options,
+                                               struct ringbell_kernel_qp **qp);
+
+// What to tell the peer.
+RINGBELL_API
+enum ringbell_result ringbell_kernel_qp_address(const struct ringbell_kernel_qp *qp,
+                                                struct ringbell_address *address);
+
+// As `ringbell_qp_connect`.
+//
+// # Safety
+// `path` is null, or as long as its `size` says.
+RINGBELL_API
+enum ringbell_result ringbell_kernel_qp_connect(struct ringbell_kernel_qp *qp,
+                                                const struct ringbell_address *peer,
+                                                const struct ringbell_path *path);
+
+// As `ringbell_qp_connect_over`, which the peer may use too.
+//
+// # Safety
+// `socket` stays open during the call. `path` is null, or as long as its `size` says.
+RINGBELL_API
+enum ringbell_result ringbell_kernel_qp_connect_over(struct ringbell_kernel_qp *qp,
+                                                     int socket,
+                                                     const struct ringbell_path *path);
+
+// Gives what to pass to kernels, once the QP is connected. Any number of them may use copies at
+// once, but none may be launched after the QP has been closed or destroyed.
+RINGBELL_API
+enum ringbell_result ringbell_kernel_qp_handle(const struct ringbell_kernel_qp *qp,
+                                               struct ringbell_kernel_handle *handle);
+
+// Gives a region as kernels take it. They may name any region in requests, and get a pointer to one
+// from `ringbell_region_allocate_gpu` or `_register_gpu`.
+RINGBELL_API
+enum ringbell_result ringbell_region_for_kernel(const struct ringbell_region *region,
+                                                struct ringbell_kernel_region *view);
+
+// Tells who rings the doorbell, and why. Set `info->size` first.
+//
+// # Safety
+// `info` is as long as its `size` says.
+RINGBELL_API
+enum ringbell_result ringbell_kernel_qp_query(const struct ringbell_kernel_qp *qp,
+                                              struct ringbell_kernel_qp_info *info);
+
+// Returns what has ended the QP, if anything has: the `RINGBELL_FAILED_` result of the request that
+// failed first, or else `RINGBELL_KERNEL_TIMED_OUT` or `RINGBELL_KERNEL_STOPPED`.
+// `ringbell_last_error` then has the details. It may be called while kernels run.
+RINGBELL_API enum ringbell_result ringbell_kernel_qp_status(const struct ringbell_kernel_qp *qp);
+
+// Ends the QP: every post, and every wait that is not over, returns `ringbell::stopped`. It waits
+// for no kernel. The NIC goes on with what it has been rung for, until the QP is destroyed.
+RINGBELL_API enum ringbell_result ringbell_kernel_qp_stop(const struct ringbell_kernel_qp *qp);
+
+// Waits for every kernel of the context, and for the NIC to finish all that they posted. Then it
+// destroys the QP, whatever it returns. `RINGBELL_OK` means that every request succeeded.
+//
+// # Safety
+// The QP is not used again.
+RINGBELL_API enum ringbell_result ringbell_kernel_qp_close(struct ringbell_kernel_qp *qp);
+
+// Stops the QP, waits for every kernel of the context, and destroys it. The requests that are left
+// are abandoned. Null does nothing.
+//
+// # Safety
+// The QP is not used again.
+RINGBELL_API void ringbell_kernel_qp_destroy(struct ringbell_kernel_qp *qp);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -37,7 +37,7 @@ DESCRIPTIONS := pkgconfig/ringbell.pc $(addprefix cmake/ringbell/ringbell-config
 # Under sudo there is seldom a cargo, and then this installs what `make` has built.
 install: $(if $(shell command -v cargo),library $(if $(filter file,$(origin COMMAND)),command))
 	install -D -m 755 '$(COMMAND)' '$(DESTDIR)$(BINDIR)/ringbell'
-	install -D -m 644 -t '$(DESTDIR)$(INCLUDEDIR)' include/*.h
+	install -D -m 644 -t '$(DESTDIR)$(INCLUDEDIR)' include/*.h include/*.cuh
 	install -D -m 644 -t '$(DESTDIR)$(LIBDIR)' $(LIBRARY_DIR)/libringbell.a
 	install -m 755 $(LIBRARY_DIR)/libringbell.so.0 '$(DESTDIR)$(LIBDIR)/libringbell.so.$(VERSION)'
 	install -m 755 $(LIBRARY_DIR)/libringbell_run.so '$(DESTDIR)$(LIBDIR)'
@@ -48,7 +48,7 @@ install: $(if $(shell command -v cargo),library $(if $(filter file,$(origin COMM
 	done
 
 uninstall:
-	rm -f '$(DESTDIR)$(BINDIR)/ringbell' $(patsubst include/%,'$(DESTDIR)$(INCLUDEDIR)'/%,$(wildcard include/*.h)) \
+	rm -f '$(DESTDIR)$(BINDIR)/ringbell' $(patsubst include/%,'$(DESTDIR)$(INCLUDEDIR)'/%,$(wildcard include/*.h include/*.cuh)) \
 		$(addprefix '$(DESTDIR)$(LIBDIR)'/,$(DESCRIPTIONS) libringbell_run.so $(addprefix libringbell.,a so so.0 so.$(VERSION)))
 
 # Records additions. With BREAK=yes it accepts changes and removals too: see docs/abi.md.

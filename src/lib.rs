@@ -181,6 +181,7 @@ mod manual {}
 #[cfg(all(doctest, feature = "cuda", feature = "dc", feature = "xrc"))]
 #[doc = include_str!("../docs/transports.md")]
 #[doc = include_str!("../docs/gpu.md")]
+#[doc = include_str!("../docs/kernels.md")]
 mod manual_of_features {}
 
 #[cfg(all(doctest, feature = "verbs", feature = "efa"))]

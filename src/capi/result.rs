@@ -164,6 +164,17 @@ pub enum ringbell_result {
     /// Any other call to libcuda failed.
     RINGBELL_CUDA_FAILED = 357,
 
+    /// In a kernel: a signal is not an aligned word of GPU memory without relaxed ordering.
+    RINGBELL_KERNEL_BAD_SIGNAL = 370,
+    /// In a kernel: the request is not complete yet.
+    RINGBELL_KERNEL_PENDING = 371,
+    /// In a kernel: a request has failed, and `ringbell_kernel_qp_status` says which and why.
+    RINGBELL_KERNEL_FAILED = 372,
+    /// A wait on a kernel's QP has outlasted its timeout.
+    RINGBELL_KERNEL_TIMED_OUT = 373,
+    /// The host has stopped a kernel's QP.
+    RINGBELL_KERNEL_STOPPED = 374,
+
     /// A request failed with `IBV_WC_LOC_LEN_ERR`.
     RINGBELL_FAILED_LOCAL_LENGTH = 400,
     /// A request failed with `IBV_WC_LOC_QP_OP_ERR`.
@@ -381,6 +392,12 @@ texts! {
     RINGBELL_NOT_RDMA_CAPABLE: c"the allocation does not allow GPUDirect RDMA: use cudaMalloc in \
         place of a memory pool, or set gpuDirectRDMACapable for cuMemCreate",
     RINGBELL_CUDA_FAILED: c"a call to libcuda failed",
+    RINGBELL_KERNEL_BAD_SIGNAL: c"a signal must be an aligned word of GPU memory, in a region \
+        without relaxed ordering",
+    RINGBELL_KERNEL_PENDING: c"the request is not complete yet",
+    RINGBELL_KERNEL_FAILED: c"a kernel's request failed: ringbell_kernel_qp_status has the cause",
+    RINGBELL_KERNEL_TIMED_OUT: c"a wait on a kernel's QP outlasted its timeout",
+    RINGBELL_KERNEL_STOPPED: c"the host has stopped the kernel's QP",
     RINGBELL_CALL_FAILED: c"a call to rdma-core or the system failed",
 }
 

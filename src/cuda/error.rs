@@ -62,6 +62,12 @@ pub enum Error {
          (cudaMallocAsync, cudarc's `alloc`), or set gpuDirectRDMACapable for cuMemCreate"
     )]
     NotRdmaCapable,
+    /// [`Ringer::Gpu`](super::Ringer::Gpu) was forced, and cannot be had.
+    #[error("the GPU was asked to ring the doorbell, but {0}: let the CPU ring, or mend that")]
+    GpuCannotRing(String),
+    /// A kernel's QP has ended.
+    #[error(transparent)]
+    Kernel(#[from] super::KernelError),
     /// Any other call to the driver failed.
     #[error("{call} failed: {name} ({code})")]
     Call {

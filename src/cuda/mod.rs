@@ -18,6 +18,8 @@
 //! # }
 //! ```
 //!
+//! Kernels post for themselves through a [`KernelQueuePair`].
+//!
 //! No call changes the calling thread's current CUDA context, though cudarc may when it drops a
 //! slice.
 
@@ -26,6 +28,7 @@ mod cpu_route;
 mod driver;
 mod error;
 mod gpu;
+pub(crate) mod kernel;
 mod memory;
 mod region;
 mod register;
@@ -34,6 +37,10 @@ mod register;
 pub use cudarc;
 pub use error::Error;
 pub use gpu::{Flush, Gpu, driver_version};
+pub use kernel::{
+    Awaited, KernelError, KernelHandle, KernelOptions, KernelQueuePair, KernelRegion, KernelRemote,
+    Ringer,
+};
 pub use region::{Region, Route};
 
 #[doc(no_inline)]

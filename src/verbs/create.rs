@@ -101,6 +101,13 @@ impl<'q, T> QueuePairBuilder<'q, T> {
         }
     }
 
+    /// Gives the QP the register of a `domain` that will have no other.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn alone_in(mut self, domain: &'q ThreadDomain) -> Self {
+        self.domain = Some(domain);
+        self
+    }
+
     /// Whether the QP takes a register of its own and sends lone requests by BlueFlame, as it does
     /// by default wherever it can: [`doorbell_kind`](QueuePair::doorbell_kind) tells. Without, it
     /// rings a register that any number of QPs and threads share.

@@ -288,6 +288,17 @@ impl ThreadDomain {
         }
     }
 
+    /// Refuses a domain that has had to make do with a register of libmlx5's.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn require_exclusive(&self) -> Result<(), Error> {
+        let cause = match self.register.kind {
+            _ if self.register.is_exclusive => return Ok(()),
+            DoorbellKind::TurnedOff => "MLX5_SHUT_UP_BF is set",
+            _ => "without write combining, that takes rdma-core 60 or later",
+        };
+        Err(Error::NoRegister(std::io::Error::other(cause)))
+    }
+
     /// The doorbell for a new QP, which would have had `own` by itself.
     pub(super) fn share(&self, own: Doorbell) -> Rc<Doorbell> {
         if !self.register.is_exclusive {

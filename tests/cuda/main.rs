@@ -9,6 +9,7 @@ mod cpu_access;
 mod dma_buf;
 mod drivers;
 mod flush;
+mod kernel;
 mod memory_kinds;
 mod regions;
 mod replay;

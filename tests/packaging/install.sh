@@ -34,6 +34,8 @@ for compiler in 'gcc -xc -std=c99' 'g++ -xc++ -std=c++11'; do
     done
 done
 
+echo '#include <ringbell_device.cuh>' | g++ -xc++ -std=c++11 -fsyntax-only -I"$prefix/include" -
+
 echo "only ringbell_ symbols are exported, and the shared ones have versions"
 nm --dynamic --defined-only --with-symbol-versions "$lib/libringbell.so" | grep -v ' A RINGBELL_' >"$work/shared"
 nm --extern-only --defined-only "$lib/libringbell.a" | grep ' [A-Za-z] ' >"$work/static"

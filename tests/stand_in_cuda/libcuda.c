@@ -6,7 +6,7 @@
  *   ordering   the RDMA write ordering: 0, the default, makes the sim hold writes back
  *   newest     the highest device attribute that the driver knows
  *   cuName     makes that function fail with this code
- * mappings.c has more.
+ * mappings.c and kernels.c have more.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -107,6 +107,7 @@ static struct block *find(uint64_t pointer)
     return NULL;
 }
 
+#include "kernels.c"
 #include "mappings.c"
 
 /* Calls for tests. */
@@ -116,6 +117,7 @@ void stand_in_reset(const char *words, const struct sim *calls)
     snprintf(settings, sizeof settings, "%s", words);
     memset(contexts, 0, sizeof contexts);
     memset(blocks, 0, sizeof blocks);
+    memset(shown, 0, sizeof shown);
     configured = true;
     started = false;
     sim = calls;
@@ -347,6 +349,8 @@ static int allocate(uint64_t *pointer, size_t size, enum kind kind)
     /* Small allocations share a page, and are aligned only to 512 bytes. */
     *pointer = (backing | (GPU_PAGE - 1)) + 1 + (size < 1 << 20 ? 512 : 0);
     memset(sim->view(sim->self, *pointer, size), 0xa5, size < GPU_PAGE ? size : GPU_PAGE);
+    if (setting("on_host", 0))
+        *pointer = (uint64_t)sim->view(sim->self, *pointer, size);
     *block = (struct block){
         .kind = kind,
         .backing = backing,
@@ -415,7 +419,9 @@ static void *view(uint64_t pointer, size_t size)
 {
     struct block *block = find(pointer);
     bool inside = block && size <= block->start + block->size - pointer;
-    return inside ? sim->view(sim->self, pointer, size) : NULL;
+    if (!inside)
+        return NULL;
+    return setting("on_host", 0) ? (void *)pointer : sim->view(sim->self, pointer, size);
 }
 
 int cuMemsetD8_v2(uint64_t to, unsigned char value, size_t size)

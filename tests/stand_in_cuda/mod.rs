@@ -14,7 +14,8 @@ fn directory(name: &str) -> PathBuf {
 /// A driver that lacks the `missing` functions. It is built once, and never replaced: a process that
 /// has preloaded it would load a second one.
 pub fn driver_without(missing: &[&str]) -> PathBuf {
-    const SOURCES: [(&str, &str); 2] = [
+    const SOURCES: [(&str, &str); 3] = [
+        ("kernels.c", include_str!("kernels.c")),
         ("libcuda.c", include_str!("libcuda.c")),
         ("mappings.c", include_str!("mappings.c")),
     ];

@@ -238,6 +238,27 @@ fn with_no_rdma_core_the_gpu_is_still_examined() {
 }
 
 #[test]
+fn the_ringer_for_kernels_is_tried_on_request_and_has_a_reason() {
+    with_gpu("cuMemAlloc_v2=2", "").prints(&["kernels' ringer not tried"]);
+    for (gpu, ringer, words) in [
+        ("io_memory=1", json!("gpu"), "the driver lets"),
+        ("", json!("cpu"), "PeerMappingOverride=1"),
+        ("cuMemAlloc_v2=2", json!(null), "no room"),
+    ] {
+        let machine = with_gpu(gpu, "");
+        let report: Value = serde_json::from_str(&machine.run("--kernels --json")).unwrap();
+        let trial = &report["kernels"][0];
+        let reason = trial["reason"].as_str().unwrap();
+        assert!(
+            trial["ringer"] == ringer && reason.contains(words),
+            "{trial:#}"
+        );
+        let line = format!("{} on mlx5_0: {reason}", ringer.as_str().unwrap_or("none"));
+        assert!(machine.run("--kernels").contains(&line));
+    }
+}
+
+#[test]
 fn a_low_memlock_limit_is_a_warning() {
     let machine = Machine {
         memlock: Some(32 << 10),

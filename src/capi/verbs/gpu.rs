@@ -89,6 +89,8 @@ impl From<Error> for Refusal {
             Error::OutOfMemory(_) => RINGBELL_OUT_OF_GPU_MEMORY,
             Error::NoRoute { .. } => RINGBELL_NO_GPU_ROUTE,
             Error::NotRdmaCapable => RINGBELL_NOT_RDMA_CAPABLE,
+            Error::GpuCannotRing(_) => RINGBELL_UNSUPPORTED,
+            Error::Kernel(cause) => cause.into(),
             Error::Call { .. } => RINGBELL_CUDA_FAILED,
             Error::Verbs(cause) => cause.into(),
         };

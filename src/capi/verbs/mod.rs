@@ -28,6 +28,8 @@ mod events;
 
 mod extras;
 
+mod kernel;
+
 /// cbindgen:ignore
 mod ibv_compat;
 

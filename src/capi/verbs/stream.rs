@@ -19,7 +19,7 @@ use crate::verbs::{Handshake, Progress};
 ///
 /// # Safety
 /// `socket` is negative, or stays open while the result is used.
-unsafe fn borrow(socket: c_int) -> Result<ManuallyDrop<TcpStream>, Refusal> {
+pub(super) unsafe fn borrow(socket: c_int) -> Result<ManuallyDrop<TcpStream>, Refusal> {
     if socket < 0 {
         let text = "the socket's descriptor is negative";
         return Err(Refusal::new(RINGBELL_BAD_ARGUMENT, &text));

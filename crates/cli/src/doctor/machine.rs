@@ -1,6 +1,6 @@
 //! All that the doctor finds out. It is part of the JSON, so its field names are a promise.
 
-use super::{gpu, host, nic, pci};
+use super::{gpu, host, kernels, nic, pci};
 use serde::Serialize;
 
 #[derive(Default, Serialize)]
@@ -12,6 +12,8 @@ pub struct Machine {
     /// ConnectX and NVIDIA devices as the bus shows them, whether or not any software can use them.
     pub pci: Vec<pci::Function>,
     pub paths: Vec<pci::Path>,
+    /// Absent without `--kernels`.
+    pub kernels: Option<Vec<kernels::Trial>>,
 }
 
 pub fn examine() -> Machine {
@@ -31,5 +33,6 @@ pub fn examine() -> Machine {
         gpus,
         pci: pci::list(),
         paths,
+        kernels: None,
     }
 }

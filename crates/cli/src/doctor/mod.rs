@@ -4,6 +4,7 @@
 
 mod gpu;
 mod host;
+mod kernels;
 mod machine;
 mod nic;
 mod pci;
@@ -19,13 +20,16 @@ use std::process::ExitCode;
 
 /// Report this machine's NICs, GPUs and limits, and the cure for each problem
 ///
-/// It changes nothing, sends no packet and takes no GPU memory. Only root can read ACS settings.
-/// The exit status is 0 whatever it finds.
+/// It changes nothing, sends no packet and by default takes no GPU memory. Only root can read ACS
+/// settings. The exit status is 0 whatever it finds.
 #[derive(clap::Args)]
 pub struct Args {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    /// Also try who rings the doorbell when a kernel posts. That takes some memory of each GPU, briefly
+    #[arg(long)]
+    kernels: bool,
 }
 
 #[derive(Serialize)]
@@ -36,7 +40,10 @@ struct Report {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let machine = machine::examine();
+    let mut machine = machine::examine();
+    if args.kernels {
+        machine.kernels = Some(kernels::try_all(&machine.gpus, &machine.nics));
+    }
     let problems = problems::find(&machine);
     let report = Report { machine, problems };
     let mut out = String::new();

@@ -125,6 +125,19 @@ fn gpus(out: &mut impl Write, machine: &Machine) -> Result {
             let path = machine.paths.iter().find(joins).map(way);
             row(out, &format!("to {} ", nic.name), known(&path))?;
         }
+        let Some(trials) = &machine.kernels else {
+            row(
+                out,
+                "kernels' ringer",
+                "not tried, since that takes GPU memory: pass --kernels",
+            )?;
+            continue;
+        };
+        for trial in trials.iter().filter(|trial| trial.gpu == gpu.index) {
+            let ringer = trial.ringer.as_deref().unwrap_or("none");
+            let text = format!("{ringer} on {}: {}", trial.nic, trial.reason);
+            row(out, "kernels' ringer", &text)?;
+        }
     }
     Ok(())
 }
