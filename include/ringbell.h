@@ -467,6 +467,18 @@ struct ibv_srq;
 // Who rings the doorbell of a kernel's QP: one thread of the process, which needs no privilege.
 #define RINGBELL_RINGER_CPU 2
 
+// The length of an SRD QP's address, which may be sent to a peer as it is.
+#define RINGBELL_SRD_ADDRESS_BYTES 40
+
+// A flag of an SRD QP: a WRITE may have inline data, which doubles the size of every WQE.
+#define RINGBELL_SRD_INLINE_WRITES 1
+
+// A flag of an SRD QP: `receiver_retries` is set.
+#define RINGBELL_SRD_RECEIVER_RETRIES 2
+
+// The id in the completion of an unsolicited WRITE, which took no receive.
+#define RINGBELL_SRD_NO_RECEIVE 18446744073709551615ull
+
 // What a call did, or from 400 up what became of a request. Unless its own text says otherwise, a
 // call that fails has changed nothing.
 //
@@ -699,6 +711,10 @@ typedef struct ringbell_device ringbell_device;
 // A doorbell register. It and all the send queues that ring it belong to one thread at a time.
 typedef struct ringbell_doorbell ringbell_doorbell;
 
+// An open AWS EFA. Its transport, SRD, is reliable and keeps NO ORDER: requests run, land and
+// complete in any order, and a peer's refusal fails only one. Any number of threads may use it at once.
+typedef struct ringbell_efa ringbell_efa;
+
 // Receives Ethernet frames into a region, host or device, and keeps its buffers posted.
 typedef struct ringbell_frame_queue ringbell_frame_queue;
 
@@ -733,6 +749,19 @@ typedef struct ringbell_rq ringbell_rq;
 
 // The posting side of a QP's send ring. One thread may post while another polls.
 typedef struct ringbell_sq ringbell_sq;
+
+// A completion queue of SRD QPs.
+typedef struct ringbell_srd_cq ringbell_srd_cq;
+
+// A peer's SRD QP, for requests of any QP of the EFA that made it. Any number of threads may use it
+// at once.
+typedef struct ringbell_srd_destination ringbell_srd_destination;
+
+// The receiving half of an SRD QP.
+typedef struct ringbell_srd_rq ringbell_srd_rq;
+
+// The sending half of an SRD QP, which reaches any number of peers.
+typedef struct ringbell_srd_sq ringbell_srd_sq;
 
 // One BlueFlame register for many QPs. It and their send queues belong to one thread at a time.
 typedef struct ringbell_thread_domain ringbell_thread_domain;
@@ -1476,6 +1505,69 @@ typedef struct ringbell_kernel_qp_info {
   // The QP's number.
   uint32_t qp_number;
 } ringbell_kernel_qp_info;
+
+// What an EFA offers through the libefa that was loaded.
+typedef struct ringbell_efa_info {
+  // `sizeof` this struct, set by the caller.
+  size_t size;
+  // Why `direct` is what it is, in words. Never freed.
+  const char *datapath_reason;
+  // 1 if ringbell drives the rings, and 0 if the same calls go through libefa.
+  uint32_t direct;
+  // The longest SEND, which is one packet.
+  uint32_t max_send;
+  // The longest READ, or 0 if it has none.
+  uint32_t max_read;
+  // The longest WRITE, or 0 if it has none.
+  uint32_t max_write;
+  // The most inline bytes.
+  uint32_t max_inline;
+  // 1 if a WRITE can have inline data.
+  uint32_t inline_writes;
+  // 1 if a WRITE with immediate can do without a receive.
+  uint32_t unsolicited_writes;
+  // 0.
+  uint32_t reserved;
+} ringbell_efa_info;
+
+// The settings of an SRD QP. Null, or 0 in a field, gives the default.
+typedef struct ringbell_srd_options {
+  // `sizeof` this struct.
+  size_t size;
+  // Where receives complete, if not with the sends.
+  struct ringbell_srd_cq *receive_cq;
+  // The most send requests outstanding at once, 128 by default.
+  uint32_t send_depth;
+  // The most receives outstanding at once, 128 by default.
+  uint32_t receive_depth;
+  // The most slices in one SEND, 1 by default and at most 2. A READ or WRITE has one.
+  uint32_t send_slices;
+  // The most slices in one receive, 1 by default.
+  uint32_t receive_slices;
+  // The most inline bytes in one request, 32 by default. More double the size of every WQE.
+  uint32_t max_inline;
+  // Above 0, takes WRITEs with immediate without a receive, and reserves so many completions for
+  // them. Both ends must choose alike. If peers send more between two polls, completions are lost.
+  uint32_t unsolicited_writes;
+  // The key that requests to this QP must carry, below 2^31. The default is 0x11111111.
+  uint32_t queue_key;
+  // With `RINGBELL_SRD_RECEIVER_RETRIES`, how often a request is sent again to a peer that has no
+  // receive. 7, the default, is for ever.
+  uint32_t receiver_retries;
+  // `RINGBELL_SRD_INLINE_WRITES` and `RINGBELL_SRD_RECEIVER_RETRIES`.
+  uint64_t flags;
+} ringbell_srd_options;
+
+// A checked transfer of pages over SRD, and how far it has come. Its counts are for reading.
+typedef struct RINGBELL_ALIGNED(16) ringbell_srd_pages {
+  // The pages that have not been posted yet.
+  size_t unposted;
+  // Those that have not been counted yet. The transfer is done when this is 0, and no sooner.
+  size_t unfinished;
+  // Those that have failed. Each may have moved any part of its bytes, and stops no other.
+  size_t failed;
+  uint64_t opaque[25];
+} ringbell_srd_pages;
 
 // What a queue's poster shares with its poller. A slot for each ring entry follows it.
 typedef struct ringbell_ledger {
@@ -3199,6 +3291,281 @@ RINGBELL_API enum ringbell_result ringbell_kernel_qp_close(struct ringbell_kerne
 // # Safety
 // The QP is not used again.
 RINGBELL_API void ringbell_kernel_qp_destroy(struct ringbell_kernel_qp *qp);
+
+// Opens the EFA that `options` names, or the first, through libefa, which is loaded now.
+//
+// # Safety
+// `options` is as for `ringbell_device_open`.
+RINGBELL_API
+enum ringbell_result ringbell_efa_open(const struct ringbell_device_options *options,
+                                       struct ringbell_efa **efa);
+
+// The EFA that an open or adopted device is. They share their regions.
+RINGBELL_API
+enum ringbell_result ringbell_efa_of(const struct ringbell_device *device,
+                                     struct ringbell_efa **efa);
+
+// Ends the handle. What was made from it keeps the device open. Null is ignored.
+//
+// # Safety
+// `efa`, and what `ringbell_efa_device` gave, are not used again.
+RINGBELL_API void ringbell_efa_close(struct ringbell_efa *efa);
+
+// The same device, for the calls that register memory. Do not close it. Null gives null.
+RINGBELL_API const struct ringbell_device *ringbell_efa_device(const struct ringbell_efa *efa);
+
+// Fills in an EFA's datapath and limits. Set `info->size` first.
+//
+// # Safety
+// `info` is as long as its `size` says.
+RINGBELL_API
+enum ringbell_result ringbell_efa_query(const struct ringbell_efa *efa,
+                                        struct ringbell_efa_info *info);
+
+// Makes the destination of the QP that gave `address` by `ringbell_srd_address`. For READ and WRITE,
+// the peer must have made a destination on this EFA too.
+//
+// # Safety
+// `address` has `RINGBELL_SRD_ADDRESS_BYTES`.
+RINGBELL_API
+enum ringbell_result ringbell_srd_destination_create(const struct ringbell_efa *efa,
+                                                     const void *address,
+                                                     struct ringbell_srd_destination **destination);
+
+// Ends the handle. Requests that were posted to it still arrive. Null is ignored.
+//
+// # Safety
+// `destination` is not used again.
+RINGBELL_API void ringbell_srd_destination_destroy(struct ringbell_srd_destination *destination);
+
+// Whether the message of `completion` came from that QP. Null gives false.
+//
+// # Safety
+// `completion` is null, or is one that a poll has filled in.
+RINGBELL_API
+bool ringbell_srd_destination_sent(const struct ringbell_srd_destination *destination,
+                                   const struct ringbell_completion *completion);
+
+// Destroys the address handles of the devices that no destination names any more, and returns how
+// many. First poll every request to them: one that has not run could go to a later peer.
+RINGBELL_API size_t ringbell_efa_release_peers(const struct ringbell_efa *efa);
+
+// The name and usual cause of the `fault.vendor_syndrome` of a request that an EFA has failed. It
+// says more than the result does. Never null, never freed.
+RINGBELL_API const char *ringbell_efa_cause(uint8_t status);
+
+// Creates a completion queue that holds at least `capacity` completions. Each QP reserves its send
+// and receive depths in it. `flags` is `RINGBELL_CQ_EVENTS` or 0.
+RINGBELL_API
+enum ringbell_result ringbell_srd_cq_create(const struct ringbell_efa *efa,
+                                            uint32_t capacity,
+                                            uint32_t flags,
+                                            struct ringbell_srd_cq **cq);
+
+// Ends the handle. Its QPs keep the queue alive. Null is ignored.
+//
+// # Safety
+// `cq` is not used again.
+RINGBELL_API void ringbell_srd_cq_destroy(struct ringbell_srd_cq *cq);
+
+// As `ringbell_poll`, but each completion ends one request and says nothing of any other. A peer's
+// refusal leaves the QP working. `ringbell_efa_cause` explains a failure. There are no timestamps.
+//
+// # Safety
+// `completions` has room for `max`.
+RINGBELL_API
+int ringbell_srd_poll(struct ringbell_srd_cq *cq,
+                      struct ringbell_completion *completions,
+                      int max);
+
+// Asks for the descriptor of a queue with `RINGBELL_CQ_EVENTS` to become readable at the next
+// completion. If `*may_sleep` is false, completions are waiting. It reads all earlier events itself.
+RINGBELL_API
+enum ringbell_result ringbell_srd_cq_arm(struct ringbell_srd_cq *cq,
+                                         bool *may_sleep);
+
+// The descriptor to sleep on after `ringbell_srd_cq_arm`. Never read or close it.
+RINGBELL_API enum ringbell_result ringbell_srd_cq_event_fd(struct ringbell_srd_cq *cq, int *fd);
+
+// Frees the QPs that have been destroyed. `report` gets their completions that have not been polled,
+// and `RINGBELL_FAILED_ABANDONED` for each request that is left.
+//
+// # Safety
+// `report` does not use the queue.
+RINGBELL_API
+enum ringbell_result ringbell_srd_cq_reap(struct ringbell_srd_cq *cq,
+                                          ringbell_report_fn report,
+                                          void *context);
+
+// Creates an SRD QP, which can send and receive at once. It is destroyed when both halves are.
+//
+// # Safety
+// `options` is null, or as long as its `size` says.
+RINGBELL_API
+enum ringbell_result ringbell_srd_create(const struct ringbell_efa *efa,
+                                         struct ringbell_srd_cq *cq,
+                                         const struct ringbell_srd_options *options,
+                                         struct ringbell_srd_sq **sq,
+                                         struct ringbell_srd_rq **rq);
+
+// Ends the handles. Either may be null. Once both halves have gone, `ringbell_srd_cq_reap` ends the
+// requests that were left.
+//
+// # Safety
+// Neither is used again.
+RINGBELL_API void ringbell_srd_destroy(struct ringbell_srd_sq *sq, struct ringbell_srd_rq *rq);
+
+// Writes what a peer gives to `ringbell_srd_destination_create`.
+//
+// # Safety
+// `address` has room for `RINGBELL_SRD_ADDRESS_BYTES`.
+RINGBELL_API
+enum ringbell_result ringbell_srd_address(const struct ringbell_srd_sq *sq,
+                                          void *address);
+
+// Exchanges addresses over a blocking stream socket with a peer that does the same, and makes its
+// destination. On return the peer has one for this QP too, so it is safe to READ and WRITE.
+//
+// # Safety
+// `socket` stays open during the call.
+RINGBELL_API
+enum ringbell_result ringbell_srd_connect_over(const struct ringbell_srd_sq *sq,
+                                               int socket,
+                                               struct ringbell_srd_destination **destination);
+
+// A SEND of one packet, which fills one of the peer's receives from its first byte.
+//
+// The `flags` of an SRD request may have `RINGBELL_MORE`, and but for a READ
+// `RINGBELL_IMMEDIATE(value)`. Every request has a completion, with or without `RINGBELL_SIGNAL`.
+RINGBELL_API
+enum ringbell_result ringbell_srd_send(struct ringbell_srd_sq *sq,
+                                       const struct ringbell_slice *data,
+                                       const struct ringbell_srd_destination *to,
+                                       uint64_t id,
+                                       uint64_t flags);
+
+// A SEND of `count` slices, end to end.
+//
+// # Safety
+// `list` has `count` slices.
+RINGBELL_API
+enum ringbell_result ringbell_srd_send_list(struct ringbell_srd_sq *sq,
+                                            const struct ringbell_slice *list,
+                                            size_t count,
+                                            const struct ringbell_srd_destination *to,
+                                            uint64_t id,
+                                            uint64_t flags);
+
+// A SEND of bytes that are copied before the call returns, and need no region.
+//
+// # Safety
+// `data` has `length` bytes.
+RINGBELL_API
+enum ringbell_result ringbell_srd_send_inline(struct ringbell_srd_sq *sq,
+                                              const void *data,
+                                              size_t length,
+                                              const struct ringbell_srd_destination *to,
+                                              uint64_t id,
+                                              uint64_t flags);
+
+// A WRITE into the peer's memory. Its immediate says that these bytes have landed, and nothing of any
+// other request's. That takes a receive, unless both QPs have `unsolicited_writes`.
+RINGBELL_API
+enum ringbell_result ringbell_srd_write(struct ringbell_srd_sq *sq,
+                                        const struct ringbell_slice *data,
+                                        const struct ringbell_srd_destination *to,
+                                        const struct ringbell_remote_address *at,
+                                        uint64_t id,
+                                        uint64_t flags);
+
+// A WRITE of bytes that are copied before the call returns. It needs `RINGBELL_SRD_INLINE_WRITES`.
+//
+// # Safety
+// `data` has `length` bytes.
+RINGBELL_API
+enum ringbell_result ringbell_srd_write_inline(struct ringbell_srd_sq *sq,
+                                               const void *data,
+                                               size_t length,
+                                               const struct ringbell_srd_destination *to,
+                                               const struct ringbell_remote_address *at,
+                                               uint64_t id,
+                                               uint64_t flags);
+
+// A READ of the peer's memory that fills `buffer`.
+RINGBELL_API
+enum ringbell_result ringbell_srd_read(struct ringbell_srd_sq *sq,
+                                       const struct ringbell_slice *buffer,
+                                       const struct ringbell_srd_destination *from,
+                                       const struct ringbell_remote_address *at,
+                                       uint64_t id,
+                                       uint64_t flags);
+
+// Tells the device about the requests that were posted with `RINGBELL_MORE`.
+RINGBELL_API enum ringbell_result ringbell_srd_ring(struct ringbell_srd_sq *sq);
+
+// A receive, which any peer's next message may fill. It needs a buffer, even for the immediate of a
+// WRITE. `flags` is `RINGBELL_MORE` or 0.
+RINGBELL_API
+enum ringbell_result ringbell_srd_receive(struct ringbell_srd_rq *rq,
+                                          const struct ringbell_slice *buffer,
+                                          uint64_t id,
+                                          uint64_t flags);
+
+// A receive into `count` slices, end to end.
+//
+// # Safety
+// `list` has `count` slices.
+RINGBELL_API
+enum ringbell_result ringbell_srd_receive_list(struct ringbell_srd_rq *rq,
+                                               const struct ringbell_slice *list,
+                                               size_t count,
+                                               uint64_t id,
+                                               uint64_t flags);
+
+// Tells the device about the receives that were posted with `RINGBELL_MORE`.
+RINGBELL_API enum ringbell_result ringbell_srd_ring_receives(struct ringbell_srd_rq *rq);
+
+// As `ringbell_pages_init`. But page `i`, whose id is `first_id + i`, has a completion of its own,
+// and the last page's says nothing of the rest.
+//
+// # Safety
+// Both lists have `count` indices. They and the local region outlive the transfer.
+RINGBELL_API
+enum ringbell_result ringbell_srd_pages_init(const struct ringbell_region *local,
+                                             const struct ringbell_page_list *local_pages,
+                                             const struct ringbell_remote_region *remote,
+                                             const struct ringbell_page_list *remote_pages,
+                                             size_t count,
+                                             uint32_t page_length,
+                                             uint64_t first_id,
+                                             struct ringbell_srd_pages *pages);
+
+// Posts a WRITE for as many of the unposted pages as fit. It fails only if it took none. To resume,
+// poll and call it again.
+//
+// With `RINGBELL_IMMEDIATE(value)` EVERY page carries the value, and the peer knows that all have
+// landed by counting them.
+RINGBELL_API
+enum ringbell_result ringbell_srd_write_pages(struct ringbell_srd_sq *sq,
+                                              struct ringbell_srd_pages *pages,
+                                              const struct ringbell_srd_destination *to,
+                                              uint64_t flags);
+
+// As `ringbell_srd_write_pages`, with READs into the local pages.
+RINGBELL_API
+enum ringbell_result ringbell_srd_read_pages(struct ringbell_srd_sq *sq,
+                                             struct ringbell_srd_pages *pages,
+                                             const struct ringbell_srd_destination *from,
+                                             uint64_t flags);
+
+// Counts a completion if it is one of these pages', and says whether it was. No other READ or WRITE
+// whose completion comes here may have one of their ids. Null gives false.
+//
+// # Safety
+// `completion` is null, or is one that a poll has filled in.
+RINGBELL_API
+bool ringbell_srd_pages_count(struct ringbell_srd_pages *pages,
+                              const struct ringbell_completion *completion);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -424,7 +424,7 @@ impl From<&crate::verbs::Error> for ringbell_result {
         use crate::verbs::cm::ConnectError;
         match *error {
             Error::LibraryMissing(_) | Error::NoConnectionManager(_) => RINGBELL_LIBRARY_MISSING,
-            Error::NoDevice | Error::UnknownDevice { .. } => RINGBELL_NO_DEVICE,
+            Error::NoDevice | Error::NoEfa(_) | Error::UnknownDevice { .. } => RINGBELL_NO_DEVICE,
             Error::UnknownPciAddress(_) => RINGBELL_BAD_ARGUMENT,
             Error::NotMlx5(_) => RINGBELL_NOT_MLX5,
             Error::UnknownDatapath(_) => RINGBELL_BAD_ARGUMENT,

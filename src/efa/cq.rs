@@ -10,7 +10,7 @@ use static_assertions::assert_not_impl_any;
 
 use crate::arch;
 use crate::efa::cqe::{CQE_BYTES, Common, Cqe};
-use crate::efa::ledger::Ledger;
+use crate::efa::ledger::{Ids, Ledger};
 use crate::efa::mmio;
 use crate::efa::poll::{Entry, operation_of};
 use crate::efa::receive::{ReceiveQueue, ReceiveRing};
@@ -44,19 +44,30 @@ pub struct CompletionRing {
 /// A device has a few hundred QPs, numbered densely, so a bucket seldom has more than two queues.
 const BUCKETS: usize = 256;
 
+/// A bit that no entry's pattern has.
+const NO_QUEUE: u64 = 1;
+
 /// Reads the completions of SRD QPs, and gives the room of finished requests back to their queues.
 ///
 /// Every QP that completes on it must be attached to it.
 pub struct CompletionQueue<'a> {
+    /// The next entry, and where a run must end: with the lap, or to be acknowledged.
+    pub(crate) next: *const Cqe,
+    pub(crate) stop: *const Cqe,
+    /// That of a success of the last queue that was found, on this lap. Without one, it has the
+    /// lap's phase and `NO_QUEUE`.
+    pub(crate) pattern: u64,
+    /// That queue's.
+    pub(crate) ids: Option<Ids>,
     buffer: *const Cqe,
-    pub(crate) entries: u64,
-    /// The entries that have been read, and those that the device has been told of.
-    pub(crate) consumed: u64,
-    pub(crate) acknowledged: u64,
+    entries: u64,
+    /// The entries of earlier laps, and those that the device has been told of.
+    before_lap: u64,
+    acknowledged: u64,
     /// The most entries that may be read and not acknowledged.
-    pub(crate) burst: u64,
+    burst: u64,
     /// Before here may lie entries of detached queues, which have been reported already.
-    pub(crate) detached_until: u64,
+    detached_until: u64,
     /// At most so many of them take up room.
     lingering: u32,
     reserved: u32,
@@ -92,9 +103,13 @@ impl<'a> CompletionQueue<'a> {
             "a completion entry must be 32 bytes",
         )?;
         let queue = Self {
+            next: ring.buffer.cast(),
+            stop: ring.buffer.cast(),
+            pattern: Common::PHASE | NO_QUEUE,
+            ids: None,
             buffer: ring.buffer.cast(),
             entries: ring.entries.into(),
-            consumed: 0,
+            before_lap: 0,
             acknowledged: 0,
             burst: ring.entries.into(),
             detached_until: 0,
@@ -171,7 +186,7 @@ impl<'a> CompletionQueue<'a> {
     /// keep their room until polls have passed them.
     pub fn unreserved(&self) -> u32 {
         let lingering =
-            u64::from(self.lingering).min(self.detached_until.saturating_sub(self.consumed));
+            u64::from(self.lingering).min(self.detached_until.saturating_sub(self.consumed()));
         (self.entries - 1).saturating_sub(u64::from(self.reserved) + lingering) as u32
     }
 
@@ -186,7 +201,7 @@ impl<'a> CompletionQueue<'a> {
             "only a completion queue with a doorbell can be armed",
         )?;
         self.acknowledge(true);
-        Ok(self.ready(self.consumed).is_none())
+        Ok(self.ready(self.consumed()).is_none())
     }
 
     /// Counts events that `ibv_get_cq_event` has given. The device ignores an arming that is behind.
@@ -194,20 +209,57 @@ impl<'a> CompletionQueue<'a> {
         self.events = self.events.wrapping_add(events);
     }
 
-    /// `efa_update_cq_doorbell`.
+    /// The entries that have been read.
+    #[inline(always)]
+    pub(crate) fn consumed(&self) -> u64 {
+        self.before_lap + ((self.next.addr() - self.buffer.addr()) / CQE_BYTES) as u64
+    }
+
+    /// Moves `stop` on from `next`, which has reached it, and then is in the ring again.
+    #[cold]
+    #[inline(never)]
+    pub(crate) extern "C" fn turn(&mut self) {
+        let consumed = self.consumed();
+        if consumed - self.before_lap == self.entries {
+            (self.before_lap, self.next) = (consumed, self.buffer);
+            self.pattern ^= Common::PHASE;
+        }
+        let mut end = self.before_lap + self.entries;
+        if !self.doorbell.is_null() {
+            if consumed - self.acknowledged >= self.burst {
+                self.acknowledge(false);
+            }
+            end = end.min(self.acknowledged + self.burst);
+        }
+        self.stop = self.next.wrapping_add((end - consumed) as usize);
+    }
+
+    /// Steps over the next entry.
+    pub(crate) fn skip(&mut self) {
+        if self.next == self.stop {
+            self.turn();
+        }
+        self.next = self.next.wrapping_add(1);
+    }
+
+    /// Whether the device has yet to hear of entries that have been read.
+    #[inline(always)]
+    pub(crate) fn owes_doorbell(&self) -> bool {
+        !self.doorbell.is_null() && self.consumed() != self.acknowledged
+    }
+
+    /// `efa_update_cq_doorbell`, on a queue that has one.
     #[inline(always)]
     pub(crate) fn acknowledge(&mut self, arm: bool) {
-        self.acknowledged = self.consumed;
-        if !self.doorbell.is_null() {
-            let word = self.consumed as u32 & 0xffff | (self.events & 3) << 29;
-            arch::before_consumer_index();
-            // SAFETY: the register is mapped while the queue is used.
-            unsafe { mmio::write_doorbell(self.doorbell, word | u32::from(arm) << 31) };
-        }
+        self.acknowledged = self.consumed();
+        let word = self.acknowledged as u32 & 0xffff | (self.events & 3) << 29;
+        arch::before_consumer_index();
+        // SAFETY: the register is mapped while the queue is used.
+        unsafe { mmio::write_doorbell(self.doorbell, word | u32::from(arm) << 31) };
     }
 
     #[inline(always)]
-    pub(crate) fn at(&self, place: u64) -> *const Cqe {
+    fn at(&self, place: u64) -> *const Cqe {
         (self.buffer).wrapping_add((place & (self.entries - 1)) as usize)
     }
 
@@ -221,7 +273,7 @@ impl<'a> CompletionQueue<'a> {
 
     /// The place after the last entry that is ready.
     fn produced(&self) -> u64 {
-        let lap = self.consumed..self.consumed + self.entries;
+        let lap = self.consumed()..self.consumed() + self.entries;
         (lap.clone().find(|&place| self.ready(place).is_none())).unwrap_or(lap.end)
     }
 
@@ -262,9 +314,8 @@ impl<'a> CompletionQueue<'a> {
         self.reserved = reserved;
         // A queue gets its room back before the device hears that the entry was read, and may fill
         // it at once. So only entries that no queue has reserved may wait to be acknowledged.
-        if !self.doorbell.is_null() {
-            self.burst = u64::from(self.unreserved()) + 1;
-        }
+        self.burst = u64::from(self.unreserved()) + 1;
+        self.stop = self.next;
     }
 
     fn unlist(&mut self, ledger: Ledger) {
@@ -289,11 +340,12 @@ impl<'a> CompletionQueue<'a> {
             return Err(AttachError::NotAttached);
         }
         self.unlist(ledger);
-        if self.consumed >= self.detached_until {
+        (self.pattern, self.ids) = (self.pattern & Common::PHASE | NO_QUEUE, None);
+        if self.consumed() >= self.detached_until {
             self.lingering = 0;
         }
         self.detached_until = self.produced();
-        for place in header.first_entry.get().max(self.consumed)..self.detached_until {
+        for place in header.first_entry.get().max(self.consumed())..self.detached_until {
             // SAFETY: the entry was seen ready, and has not been acknowledged.
             let cqe = unsafe { copy_of(self.at(place)) };
             if cqe.common.queue() == header.queue {
@@ -310,10 +362,10 @@ impl<'a> CompletionQueue<'a> {
             report(Err(CompletionError::Failed(failure)));
         }
         // So that QPs can come and go on a queue that nobody polls.
-        while (self.ready(self.consumed)).is_some_and(|common| self.is_reported(common)) {
-            self.consumed += 1;
+        while (self.ready(self.consumed())).is_some_and(|common| self.is_reported(common)) {
+            self.skip();
         }
-        if self.consumed != self.acknowledged {
+        if self.owes_doorbell() {
             self.acknowledge(false);
         }
         self.set_reserved(self.reserved - header.reserved.get());
@@ -324,12 +376,12 @@ impl<'a> CompletionQueue<'a> {
     #[inline(always)]
     pub(crate) fn owner(&self, common: Common) -> Option<Ledger> {
         (self.find(common))
-            .filter(|it| arch::usually(self.consumed >= it.header().first_entry.get()))
+            .filter(|it| arch::usually(self.consumed() >= it.header().first_entry.get()))
     }
 
     /// Whether the next entry is a detached queue's.
     pub(crate) fn is_reported(&self, common: Common) -> bool {
-        self.consumed < self.detached_until && self.owner(common).is_none()
+        self.consumed() < self.detached_until && self.owner(common).is_none()
     }
 }
 

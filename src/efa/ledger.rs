@@ -42,7 +42,9 @@ pub(crate) struct Record {
 pub(crate) struct Header {
     /// The requests that have been retired, and the depth. Only the poller writes it.
     limit: AtomicU32,
-    mask: u32,
+    mask: u16,
+    /// The high bits of each `req_id`.
+    generation: u16,
     pub depth: u32,
     /// What follows is the completion queue's alone: the entries that the queue has reserved,
     pub reserved: Cell<u32>,
@@ -64,6 +66,36 @@ pub(crate) struct Ids {
     pub ledger: Ledger,
     pub mask: u32,
     free: *const AtomicU16,
+}
+
+/// What a poster needs until the end of a lap. Both pointers are offset, so that a request's number
+/// indexes one and its `req_id` the other.
+#[derive(Clone, Copy)]
+pub(crate) struct Supply {
+    free: *const u16,
+    slots: *const Slot,
+}
+
+impl Supply {
+    /// Records request number `nth`, and returns `control` with its `req_id` in the low bits.
+    ///
+    /// # Safety
+    /// `nth` is within the room that came with this supply.
+    #[inline(always)]
+    pub unsafe fn take(&self, nth: u64, id: u64, control: u64, read_length: Option<u32>) -> u64 {
+        // SAFETY: the poller leaves a place below the limit alone, and puts only this ledger's ids there.
+        let (req_id, slot) = unsafe {
+            let req_id = self.free.wrapping_add(nth as usize).read();
+            (req_id, &*self.slots.wrapping_add(req_id.into()))
+        };
+        let control = control | u64::from(req_id);
+        slot.id.store(id, Relaxed);
+        if let Some(length) = read_length {
+            slot.read_length.store(length, Relaxed);
+        }
+        slot.control.store(control as u32, Release);
+        control
+    }
 }
 
 impl Ledger {
@@ -99,7 +131,8 @@ impl Ledger {
         unsafe {
             header.write(Header {
                 limit: AtomicU32::new(depth),
-                mask,
+                mask: mask as u16,
+                generation,
                 depth,
                 reserved: Cell::new(0),
                 queue,
@@ -133,7 +166,7 @@ impl Ledger {
 
     #[inline(always)]
     pub fn ids(self) -> Ids {
-        let mask = self.header().mask;
+        let mask = u32::from(self.header().mask);
         Ids {
             ledger: self,
             mask,
@@ -141,16 +174,29 @@ impl Ledger {
         }
     }
 
-    /// How many requests the poster may have made in all.
+    /// How many more requests may follow `posted`.
     #[inline(always)]
-    pub fn limit(self) -> u32 {
-        self.header().limit.load(Acquire)
+    fn room(self, posted: u64) -> u32 {
+        (self.header().limit.load(Acquire)).wrapping_sub(posted as u32)
+    }
+
+    /// The ids of the requests after `posted`, and how many it has.
+    #[inline(always)]
+    pub fn supply(self, posted: u64) -> (Supply, u32) {
+        let Ids { mask, free, .. } = self.ids();
+        let supply = Supply {
+            free: (free.cast::<u16>()).wrapping_sub((posted & !u64::from(mask)) as usize),
+            slots: self
+                .first_slot()
+                .wrapping_sub(self.header().generation.into()),
+        };
+        (supply, self.room(posted).min((!posted as u32 & mask) + 1))
     }
 
     /// Of `posted` requests, those that have not been retired.
     #[inline(always)]
-    pub fn outstanding(self, posted: u32) -> u32 {
-        self.header().depth - self.limit().wrapping_sub(posted)
+    pub fn outstanding(self, posted: u64) -> u32 {
+        self.header().depth.wrapping_sub(self.room(posted))
     }
 
     /// The `Debug` form of its queue.
@@ -176,24 +222,23 @@ impl Ids {
         unsafe { &*self.free.add((place & self.mask) as usize) }
     }
 
-    /// Records request number `nth`, which is below the limit, and returns its `req_id`.
-    #[inline(always)]
-    pub fn take(&self, nth: u32, id: u64, control: u32, read_length: Option<u32>) -> u16 {
-        let req_id = self.free(nth).load(Relaxed);
-        let slot = self.slot(req_id.into());
-        slot.id.store(id, Relaxed);
-        if let Some(length) = read_length {
-            slot.read_length.store(length, Relaxed);
-        }
-        slot.control.store(control | u32::from(req_id), Release);
-        req_id
-    }
-
     /// Frees the outstanding request that has `req_id`, if there is one. Only the poller calls it.
     ///
     /// The poster may post again at once, and the device then write over the entry: copy that first.
     #[inline(always)]
     pub fn retire(&self, req_id: u16) -> Option<Record> {
+        self.retire_at(&mut self.limit(), req_id)
+    }
+
+    /// The poller's own view of the limit.
+    #[inline(always)]
+    pub fn limit(&self) -> u32 {
+        self.ledger.header().limit.load(Relaxed)
+    }
+
+    /// As [`retire`](Self::retire), for a run that keeps the [`limit`](Self::limit) in a register.
+    #[inline(always)]
+    pub fn retire_at(&self, limit: &mut u32, req_id: u16) -> Option<Record> {
         let slot = self.slot(req_id.into());
         let control = slot.control.load(Acquire);
         if !arch::usually(control as u16 == req_id) {
@@ -206,10 +251,9 @@ impl Ids {
             read_length: unsafe { slot.read_length.as_ptr().read() },
         };
         slot.control.store(!control, Relaxed);
-        let limit = &self.ledger.header().limit;
-        let place = limit.load(Relaxed);
-        self.free(place).store(req_id, Relaxed);
-        limit.store(place.wrapping_add(1), Release);
+        self.free(*limit).store(req_id, Relaxed);
+        *limit = limit.wrapping_add(1);
+        self.ledger.header().limit.store(*limit, Release);
         Some(record)
     }
 

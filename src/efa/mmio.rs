@@ -54,8 +54,8 @@ pub(crate) unsafe fn write_doorbell(register: *mut u32, value: u32) {
 
 /// What stands in for the device where a ring is ordinary memory.
 pub(crate) trait Relay {
-    /// Takes the ring's entries up to the count that a doorbell has just given.
-    fn rung(&self, count: u16);
+    /// Takes the ring's entries up to the count that a doorbell has just given. It cannot unwind.
+    extern "C" fn rung(&self, count: u16);
 }
 
 /// The doorbell of a work queue.
@@ -70,10 +70,15 @@ impl Bell {
     /// Tells the relay, if there is one, what has just been stored to the register.
     #[inline(always)]
     pub fn relay(&self, count: u16) {
-        if let Some(relay) = self.relay {
-            arch::rarely();
-            // SAFETY: it is alive while the queue is rung.
-            unsafe { relay.as_ref() }.rung(count);
+        if self.relay.is_some() {
+            self.call_relay(count);
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    extern "C" fn call_relay(&self, count: u16) {
+        // SAFETY: it is alive while the queue is rung.
+        (self.relay.iter()).for_each(|relay| unsafe { relay.as_ref() }.rung(count));
     }
 }

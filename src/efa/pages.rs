@@ -110,6 +110,10 @@ impl<'p> Pages<'p> {
         self.finished == self.lists[0].indices.len()
     }
 
+    pub(crate) fn unfinished(&self) -> usize {
+        self.lists[0].indices.len() - self.finished
+    }
+
     /// The pages that have failed. Each may have moved any part of its bytes, and stops no other.
     #[inline(always)]
     pub fn failed(&self) -> usize {
@@ -151,7 +155,7 @@ impl Batch<'_> {
         immediate: Option<u32>,
     ) -> Result<usize, PostError> {
         let (start, length) = (pages.pushed, pages.page_len);
-        let mut work = Work {
+        let work = Work {
             op_type,
             to,
             remote: Some(pages.remote.at(0)?),
@@ -161,7 +165,6 @@ impl Batch<'_> {
         // The pages are alike and within their regions, so one check serves for all.
         let sample = pages.local.slice(0, length.into())?;
         work.check(sample.data(), &self.poster.limits)?;
-        work.remote = None;
 
         let [ours, theirs] = pages.lists;
         let sides = [
@@ -177,18 +180,16 @@ impl Batch<'_> {
             }
         });
         let pairs = ours.indices.iter().zip(theirs.indices).skip(start);
-        let mut id = pages.first_id.wrapping_add(start as u64);
+        let (mut id, bare) = (pages.first_id.wrapping_add(start as u64), work.bare());
         for (&ours, &theirs) in pairs {
-            let mut wqe = work.start(length);
-            wqe.set_remote(remote(theirs));
-            wqe.set_buffer(op_type, local(ours));
-            if self
-                .poster
-                .post(&mut self.cursor, op_type, &wqe, id)
-                .is_err()
-            {
+            if self.poster.reserve(&mut self.cursor).is_err() {
                 break;
             }
+            let mut wqe = bare;
+            wqe.set_remote(remote(theirs));
+            wqe.set_buffer(op_type, local(ours));
+            // SAFETY: there is room.
+            unsafe { self.poster.store(&mut self.cursor, op_type, &wqe, id) };
             id = id.wrapping_add(1);
         }
         pages.pushed = id.wrapping_sub(pages.first_id) as usize;

@@ -2,7 +2,7 @@
 
 use crate::arch;
 use crate::efa::cq::{CompletionQueue, common_of, copy_of};
-use crate::efa::cqe::{Common, Cqe};
+use crate::efa::cqe::{CQE_BYTES, Common, Cqe};
 use crate::efa::ledger::{Ids, Record};
 use crate::efa::status::{self, Cause};
 use crate::efa::wqe::OpType;
@@ -71,9 +71,9 @@ fn bad_entry(defect: Defect, common: Common) -> BadEntry {
 
 impl Entry {
     #[inline(always)]
-    fn retire(kind: Kind, status: u8, cqe: Cqe, ids: Ids) -> Option<Self> {
+    fn retire(kind: Kind, status: u8, cqe: Cqe, ids: Ids, limit: &mut u32) -> Option<Self> {
         let record = match kind {
-            Kind::Send | Kind::Receive => ids.retire(cqe.common.req_id())?,
+            Kind::Send | Kind::Receive => ids.retire_at(limit, cqe.common.req_id())?,
             Kind::Unsolicited => Record {
                 id: NO_RECEIVE,
                 control: 0,
@@ -90,8 +90,14 @@ impl Entry {
 
     /// Retires the request of any entry of the queue that has `ids`.
     pub fn of(cqe: Cqe, ids: Ids) -> Result<Self, BadEntry> {
-        Self::retire(Kind::of(cqe.common), cqe.common.status(), cqe, ids)
-            .ok_or(bad_entry(Defect::NotOutstanding, cqe.common))
+        Self::retire(
+            Kind::of(cqe.common),
+            cqe.common.status(),
+            cqe,
+            ids,
+            &mut ids.limit(),
+        )
+        .ok_or(bad_entry(Defect::NotOutstanding, cqe.common))
     }
 
     /// A completion keeps mlx5's raw fields. Once inlined, only those that are asked for are made.
@@ -148,96 +154,93 @@ impl CompletionQueue<'_> {
     #[doc(alias = "ibv_poll_cq")]
     #[inline(always)]
     pub fn poll(&mut self, max: usize, mut deliver: impl FnMut(Outcome)) -> usize {
-        self.poll_entries(
-            max,
-            #[inline(always)]
-            |entry| deliver(Entry::outcome(entry)),
-        )
-    }
-
-    /// As [`poll`](Self::poll), with all that the device wrote.
-    #[inline(always)]
-    pub(crate) fn poll_entries(
-        &mut self,
-        max: usize,
-        mut deliver: impl FnMut(Result<Entry, BadEntry>),
-    ) -> usize {
-        let mut wanted = max as u64;
-        while wanted != 0
-            && let Some(common) = self.ready(self.consumed)
-        {
-            if !arch::usually(self.consumed - self.acknowledged < self.burst) {
-                self.acknowledge(false);
+        let mut wanted = max;
+        while wanted != 0 {
+            // SAFETY: it only falls. Where `max` is 1, this makes it a constant.
+            unsafe { core::hint::assert_unchecked(wanted <= max) };
+            if !arch::usually(self.next != self.stop) {
+                self.turn();
             }
-            let mut taken = 0;
-            if let Some(ledger) = self.owner(common)
-                && arch::usually(common.status() == 0)
-            {
-                let (ids, deliver) = (ledger.ids(), &mut deliver);
+            // SAFETY: short of `stop`, it is in the ring.
+            let common = unsafe { common_of(self.next) };
+            if (common.0 ^ self.pattern) & Common::PHASE != 0 {
+                break;
+            }
+            let before = wanted;
+            if common.pattern() == self.pattern || self.switch_to(common) {
                 // Each arm has a constant kind, and so a loop of its own.
-                taken = match Kind::of(common) {
-                    Kind::Send => self.run(Kind::Send, common, ids, wanted, deliver),
-                    Kind::Receive => self.run(Kind::Receive, common, ids, wanted, deliver),
-                    Kind::Unsolicited => self.run(Kind::Unsolicited, common, ids, wanted, deliver),
+                wanted = match Kind::of(common) {
+                    Kind::Send => self.run(Kind::Send, common, wanted, &mut deliver),
+                    Kind::Receive => self.run(Kind::Receive, common, wanted, &mut deliver),
+                    Kind::Unsolicited => self.run(Kind::Unsolicited, common, wanted, &mut deliver),
                 };
             }
-            if !arch::usually(taken != 0)
-                && let Some(entry) = self.take_unusual()
+            if !arch::usually(wanted != before)
+                && let Some(outcome) = self.take_unusual()
             {
-                deliver(entry);
-                taken = 1;
+                deliver(outcome);
+                wanted -= 1;
             }
-            wanted -= taken;
         }
-        if self.consumed != self.acknowledged {
+        if self.owes_doorbell() {
             self.acknowledge(false);
         }
-        max - wanted as usize
+        max - wanted
     }
 
-    /// Delivers up to `wanted` successes like the next entry, which starts with `common` and is ready.
+    /// Expects more like the next entry, if that is a success of an attached queue.
+    #[inline(always)]
+    fn switch_to(&mut self, common: Common) -> bool {
+        let found = (self.owner(common)).filter(|_| arch::usually(common.status() == 0));
+        found.is_some_and(|ledger| {
+            (self.pattern, self.ids) = (common.pattern(), Some(ledger.ids()));
+            true
+        })
+    }
+
+    /// Delivers up to `wanted` entries of the expected pattern, from the next, which starts with
+    /// `common`. It returns how many are still wanted.
     #[inline(always)]
     fn run(
         &mut self,
         kind: Kind,
         mut common: Common,
-        ids: Ids,
-        wanted: u64,
-        deliver: &mut impl FnMut(Result<Entry, BadEntry>),
-    ) -> u64 {
-        let (start, pattern) = (self.consumed, common.pattern());
-        let in_lap = (!start & (self.entries - 1)) + 1;
-        let end = (start + wanted.min(in_lap)).min(self.acknowledged + self.burst);
-        let (mut place, mut at) = (start, self.at(start));
+        wanted: usize,
+        deliver: &mut impl FnMut(Outcome),
+    ) -> usize {
+        // SAFETY: a pattern that an entry can have comes with its queue's ids.
+        let (ids, start) = (unsafe { self.ids.unwrap_unchecked() }, self.next);
+        // At least 1, which lets a poll for one entry do without the loop.
+        let ahead = ((self.stop.addr() - start.addr()) / CQE_BYTES - 1).min(wanted - 1) + 1;
+        let (mut at, end, mut limit) = (start, start.wrapping_add(ahead), ids.limit());
         loop {
             // SAFETY: its phase has shown the entry ready.
             let rest = unsafe { copy_of(at) };
             let cqe = Cqe { common, ..rest };
-            let Some(entry) = Entry::retire(kind, 0, cqe, ids) else {
+            let Some(entry) = Entry::retire(kind, 0, cqe, ids, &mut limit) else {
                 break;
             };
-            place += 1;
-            self.consumed = place;
-            deliver(Ok(entry));
-            if place == end {
-                break;
-            }
             at = at.wrapping_add(1);
+            self.next = at;
+            deliver(Entry::outcome(Ok(entry)));
+            if at == end {
+                return wanted - ahead;
+            }
             // SAFETY: the run ends with the lap, so the entry is in the ring.
             common = unsafe { common_of(at) };
-            if common.pattern() != pattern {
+            if common.pattern() != self.pattern {
                 break;
             }
         }
-        place - start
+        wanted - (at.addr() - start.addr()) / CQE_BYTES
     }
 
     /// Takes the next entry, which is ready. It is `None` if that has been reported already.
     #[cold]
     #[inline(never)]
-    fn take_unusual(&mut self) -> Option<Result<Entry, BadEntry>> {
+    fn take_unusual(&mut self) -> Option<Outcome> {
         // SAFETY: the entry was seen ready, and nothing has been retired for it.
-        let cqe = unsafe { copy_of(self.at(self.consumed)) };
+        let cqe = unsafe { copy_of(self.next) };
         let entry = match self.owner(cqe.common) {
             Some(ledger) => Some(Entry::of(cqe, ledger.ids())),
             None if !cqe.common.has_known_q_type() => {
@@ -246,7 +249,7 @@ impl CompletionQueue<'_> {
             None if self.is_reported(cqe.common) => None,
             None => Some(Err(bad_entry(Defect::UnknownQp, cqe.common))),
         };
-        self.consumed += 1;
-        entry
+        self.skip();
+        entry.map(Entry::outcome)
     }
 }

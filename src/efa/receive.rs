@@ -7,7 +7,7 @@ use static_assertions::assert_not_impl_any;
 
 use crate::arch::{self, usually};
 use crate::efa::cqe::Common;
-use crate::efa::ledger::{Ids, Ledger};
+use crate::efa::ledger::{Ledger, Supply};
 use crate::efa::mmio::Bell;
 use crate::efa::payload::{Data, Sink, filled, require, require_writable};
 use crate::efa::wqe::{self, Buffer};
@@ -62,24 +62,44 @@ impl ReceiveRing {
     }
 }
 
-/// All that a post needs. A batch has a copy, which can stay in registers.
+/// What each post changes or indexes by. A batch has a copy, which can stay in registers.
 #[derive(Clone, Copy)]
 struct Cursor {
-    receives: u32,
-    /// The ledger's limit, as it was last seen.
-    limit: u32,
+    receives: u64,
     descriptors: u32,
-    mask: u32,
-    buffer: *mut [u64; 2],
-    ids: Ids,
+    supply: Supply,
 }
 
 pub(crate) struct Receiver {
+    /// As of the last doorbell or [`make_room`](Self::make_room).
     cursor: Cursor,
+    /// Where the supply ends.
+    stop: u64,
+    mask: u32,
+    buffer: *mut [u64; 2],
+    ledger: Ledger,
     /// The descriptors that the device has been told of.
     rung: u32,
     max_slices: u32,
     pub bell: Bell,
+}
+
+impl Receiver {
+    /// The supply changes only where the receiver's own does.
+    #[inline(always)]
+    fn keep(&mut self, receives: u64, descriptors: u32) {
+        (self.cursor.receives, self.cursor.descriptors) = (receives, descriptors);
+    }
+
+    /// Moves the cursor here, and `stop` on from there. It is false if there is no room.
+    #[cold]
+    #[inline(never)]
+    extern "C" fn make_room(&mut self, receives: u64, descriptors: u32) -> bool {
+        let (supply, room) = self.ledger.supply(receives);
+        self.keep(receives, descriptors);
+        (self.cursor.supply, self.stop) = (supply, receives + u64::from(room));
+        room != 0
+    }
 }
 
 /// The posting side of an SRD QP's receive ring, from
@@ -107,12 +127,13 @@ impl<'a> ReceiveQueue<'a> {
         let receiver = Receiver {
             cursor: Cursor {
                 receives: 0,
-                limit: 0,
                 descriptors: 0,
-                mask: ring.entries - 1,
-                buffer: ring.buffer.cast(),
-                ids: ledger.ids(),
+                supply: ledger.supply(0).0,
             },
+            stop: 0,
+            mask: ring.entries - 1,
+            buffer: ring.buffer.cast(),
+            ledger,
             rung: 0,
             max_slices: ring.max_slices,
             bell: Bell {
@@ -126,7 +147,7 @@ impl<'a> ReceiveQueue<'a> {
 
     #[inline(always)]
     pub(crate) fn ledger(&self) -> Ledger {
-        self.receiver.cursor.ids.ledger
+        self.receiver.ledger
     }
 
     /// Starts a run of receives that will share one doorbell.
@@ -167,7 +188,8 @@ impl fmt::Debug for ReceiveQueue<'_> {
     }
 }
 
-/// A run of receives that share one doorbell. A batch that is dropped rings too.
+/// A run of receives that share one doorbell. A batch that is dropped rings too, and one that is
+/// forgotten may lose receives.
 #[must_use = "a batch does nothing until receives are pushed and it is rung"]
 pub struct ReceiveBatch<'q> {
     receiver: &'q mut Receiver,
@@ -180,10 +202,16 @@ impl ReceiveBatch<'_> {
     /// It needs a buffer, even for the immediate of a WRITE, which leaves the buffer untouched.
     #[inline(always)]
     pub fn push(&mut self, buffers: impl Sink, id: u64) -> Result<(), PostError> {
-        if let Some(slice) = buffers.lone_slice()
-            && usually(slice.last_to_write != u64::MAX)
-        {
-            return self.post(1, core::iter::once(Buffer::of(slice)), id);
+        if let Some(slice) = buffers.lone_slice() {
+            let buffer = Buffer::of(slice);
+            require(
+                usually(slice.last_to_write != u64::MAX),
+                match slice.is_empty() {
+                    true => PostError::NoBuffer,
+                    false => PostError::NotWritable,
+                },
+            )?;
+            return self.post(1, core::iter::once(buffer), id);
         }
         let (Data::Slices(slices), mut count) = (buffers.data(), 0) else {
             return Err(PostError::NotWritable);
@@ -206,33 +234,36 @@ impl ReceiveBatch<'_> {
         buffers: impl Iterator<Item = Buffer>,
         id: u64,
     ) -> Result<(), PostError> {
-        let (cursor, kept) = (&mut self.cursor, &mut self.receiver.cursor);
-        if !usually(cursor.receives != cursor.limit) {
-            cursor.limit = cursor.ids.ledger.limit();
-            kept.limit = cursor.limit;
-            require(cursor.receives != cursor.limit, PostError::Full)?;
+        let (cursor, receiver) = (&mut self.cursor, &mut *self.receiver);
+        if !usually(cursor.receives != receiver.stop) {
+            let has_room = receiver.make_room(cursor.receives, cursor.descriptors);
+            *cursor = receiver.cursor;
+            require(has_room, PostError::Full)?;
         }
-        let mut req_id = Some(cursor.ids.take(cursor.receives, id, 0, None));
+        // SAFETY: it is before `stop`.
+        let mut req_id = Some(unsafe { cursor.supply.take(cursor.receives, id, 0, None) } as u16);
         for (nth, buffer) in (1..).zip(buffers) {
             let descriptor = buffer.descriptor(req_id.take(), nth == count);
+            let place = (cursor.descriptors & receiver.mask) as usize;
             // SAFETY: the mask keeps it within the ring. The device takes descriptors in order, and
             // the ring holds those of all outstanding receives.
-            unsafe {
-                (cursor
-                    .buffer
-                    .add((cursor.descriptors & cursor.mask) as usize))
-                .write(descriptor)
-            };
+            unsafe { receiver.buffer.add(place).write(descriptor) };
             cursor.descriptors = cursor.descriptors.wrapping_add(1);
         }
-        cursor.receives = cursor.receives.wrapping_add(1);
-        (kept.receives, kept.descriptors) = (cursor.receives, cursor.descriptors);
+        cursor.receives += 1;
         Ok(())
     }
 
     /// Tells the device about the batch.
     #[inline(always)]
     pub fn ring(self) {}
+
+    /// Leaves its receives for the next batch to ring.
+    #[inline(always)]
+    pub(crate) fn suspend(self) {
+        (self.receiver).keep(self.cursor.receives, self.cursor.descriptors);
+        core::mem::forget(self);
+    }
 }
 
 impl Drop for ReceiveBatch<'_> {
@@ -240,6 +271,7 @@ impl Drop for ReceiveBatch<'_> {
     fn drop(&mut self) {
         let (receiver, descriptors) = (&mut *self.receiver, self.cursor.descriptors);
         if descriptors != receiver.rung {
+            receiver.keep(self.cursor.receives, descriptors);
             receiver.rung = descriptors;
             // SAFETY: the register is mapped while the queue is used. It needs a record's barrier.
             unsafe { arch::publish(receiver.bell.register, descriptors & 0xffff) };

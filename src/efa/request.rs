@@ -3,7 +3,7 @@
 use core::fmt;
 use core::marker::PhantomData;
 
-use crate::arch::usually;
+use crate::arch::{Segment, opaque_number, usually};
 use crate::efa::payload::{Data, Payload, Sink, Source, filled, require, require_writable};
 use crate::efa::send::{Batch, Poster};
 use crate::efa::wqe::{self, Buffer, OpType, Wqe, control};
@@ -15,10 +15,13 @@ use crate::region::local::Slice;
 use crate::region::registration::Access;
 use crate::region::remote::RemoteAddress;
 
+const ONE_BUFFER: u64 = 1 << control::LENGTH_AT;
+
 /// A peer's QP, ready to be copied into requests. One QP reaches any number of them.
 #[doc(alias("ibv_ah", "ibv_wr_set_ud_addr"))]
 pub struct Destination {
-    pub(crate) addressing: [u64; 3],
+    /// With a count of one buffer, which spares the usual request an addition.
+    addressing: [u64; 3],
     pub(crate) unsolicited_writes: bool,
 }
 
@@ -29,8 +32,10 @@ impl Destination {
     /// until every request that names it has completed.
     #[inline(always)]
     pub const fn new(address_handle: u16, qp_number: u16, queue_key: u32) -> Self {
+        let mut addressing = wqe::addressing(address_handle, qp_number, queue_key);
+        addressing[0] += ONE_BUFFER;
         Self {
-            addressing: wqe::addressing(address_handle, qp_number, queue_key),
+            addressing,
             unsolicited_writes: false,
         }
     }
@@ -98,10 +103,18 @@ impl Work<'_> {
             || self.to.unsolicited_writes == limits.unsolicited_writes
     }
 
+    /// The WQE with no buffer yet, local or remote.
+    #[inline(always)]
+    pub fn bare(&self) -> Wqe {
+        let [first, second, third] = self.to.addressing;
+        let addressing = [first.wrapping_sub(ONE_BUFFER), second, third];
+        Wqe::new(self.op_type, &addressing, self.immediate)
+    }
+
     /// The WQE with no payload yet, for one of `length` bytes.
     #[inline(always)]
-    pub fn start(&self, length: u32) -> Wqe {
-        let mut wqe = Wqe::new(self.op_type, &self.to.addressing, self.immediate);
+    fn start(&self, length: u32) -> Wqe {
+        let mut wqe = self.bare();
         if let Some(remote) = self.remote {
             let (address, key) = decode_remote_address(remote.segment.words());
             wqe.set_remote(Buffer {
@@ -191,34 +204,62 @@ impl Work<'_> {
 }
 
 impl Poster {
-    /// For a lone slice that is empty or at fault.
+    /// For a lone slice that is empty or at fault. If it is false, it has set `refusal`.
     #[cold]
     #[inline(never)]
-    fn push_unusual(&mut self, (work, slice): &(Work<'_>, Slice<'_>)) -> Result<(), PostError> {
-        let wqe = work.encode(slice.data(), &self.limits)?;
+    extern "C" fn push_unusual(
+        &mut self,
+        (work, slice): &(Work<'_>, Slice<'_>),
+        refusal: &mut PostError,
+    ) -> bool {
         let mut cursor = self.cursor;
-        self.post(&mut cursor, work.op_type, &wqe, work.id)
+        let wqe = work.encode(slice.data(), &self.limits);
+        let posted = wqe.and_then(|wqe| self.post(&mut cursor, work.op_type, &wqe, work.id));
+        self.keep(cursor);
+        posted.map_err(|error| *refusal = error).is_ok()
     }
+}
+
+/// The segment with these words. Passed on whole, it would make the usual path load it into a vector
+/// register.
+#[inline(always)]
+fn by_words(words: [u64; 2]) -> Segment {
+    Segment::new(words.map(|word| opaque_number(word as usize) as u64))
 }
 
 impl<'q> Batch<'q> {
     #[inline(always)]
-    pub(crate) fn push(&mut self, work: Work<'_>, payload: impl Payload) -> Result<(), PostError> {
-        let wqe = match payload.lone_slice() {
-            Some(slice) if work.admits(slice, &self.poster.limits) => {
-                let buffer = Buffer::of(slice);
-                let mut wqe = work.start(buffer.length);
-                wqe.set_buffer(work.op_type, buffer);
-                wqe
-            }
-            Some(slice) => {
-                let result = self.poster.push_unusual(&(work, slice));
-                self.cursor = self.poster.cursor;
-                return result;
-            }
-            None => work.encode(payload.data(), &self.poster.limits)?,
+    pub(crate) fn push(
+        &mut self,
+        mut work: Work<'_>,
+        payload: impl Payload,
+    ) -> Result<(), PostError> {
+        let Some(mut slice) = payload.lone_slice() else {
+            let wqe = work.encode(payload.data(), &self.poster.limits)?;
+            return (self.poster).post(&mut self.cursor, work.op_type, &wqe, work.id);
         };
-        (self.poster).post(&mut self.cursor, work.op_type, &wqe, work.id)
+        let (local, remote) = (
+            slice.segment.words(),
+            work.remote.map(|it| it.segment.words()),
+        );
+        if !work.admits(slice, &self.poster.limits) {
+            slice.segment = by_words(local);
+            slice.last_to_read = opaque_number(slice.last_to_read as usize) as u64;
+            if let Some((it, words)) = work.remote.as_mut().zip(remote) {
+                it.segment = by_words(words);
+            }
+            let mut refusal = PostError::Full;
+            self.poster.keep(self.cursor);
+            let is_posted = self.poster.push_unusual(&(work, slice), &mut refusal);
+            self.cursor = self.poster.cursor;
+            return is_posted.then_some(()).ok_or(refusal);
+        }
+        self.poster.reserve(&mut self.cursor)?;
+        let mut wqe = work.bare();
+        wqe.set_segments(work.op_type, local, remote);
+        // SAFETY: there is room.
+        unsafe { (self.poster).store(&mut self.cursor, work.op_type, &wqe, work.id) };
+        Ok(())
     }
 
     #[inline(always)]

@@ -7,7 +7,7 @@ use static_assertions::{assert_impl_all, assert_not_impl_any};
 
 use crate::arch;
 use crate::efa::cqe::Common;
-use crate::efa::ledger::{Ids, Ledger};
+use crate::efa::ledger::{Ledger, Supply};
 use crate::efa::mmio::{self, Bell};
 use crate::efa::request::Limits;
 use crate::efa::wqe::{self, Buffer, OpType, Wqe, control};
@@ -93,25 +93,30 @@ impl SendRing {
     }
 }
 
-/// All that a post needs. A batch has a copy, which can stay in registers.
+/// What each post changes or indexes by. A batch has a copy, which can stay in registers.
 #[derive(Clone, Copy)]
 pub(crate) struct Cursor {
-    /// The requests that have been written.
-    head: u32,
-    /// Where the room, the device's batch or the lap may end, so that one comparison covers all three.
-    stop: u32,
-    /// The phase bit until `stop`.
-    phase: u64,
-    buffer: *mut u8,
-    entry_bytes: usize,
-    ids: Ids,
+    /// The requests that have been written, and where the next goes.
+    head: u64,
+    slot: *mut u8,
+    supply: Supply,
 }
 
 pub(crate) struct Poster {
+    /// As of the last doorbell or [`make_room`](Self::make_room).
     pub cursor: Cursor,
+    /// Where the room, the device's batch or the lap may end, so that one comparison covers all three.
+    stop: u64,
+    supply_end: u64,
+    /// The phase bit until then.
+    phase: u64,
     /// The requests that the device has been told of.
-    rung: u32,
-    max_batch: u32,
+    rung: u64,
+    is_wide: bool,
+    max_batch: u64,
+    entries: u64,
+    buffer: *mut u8,
+    ledger: Ledger,
     pub bell: Bell,
     pub limits: Limits,
 }
@@ -119,30 +124,67 @@ pub(crate) struct Poster {
 impl Poster {
     #[inline(always)]
     pub fn ledger(&self) -> Ledger {
-        self.cursor.ids.ledger
+        self.ledger
     }
 
-    /// Moves `stop` on, and rings if the device's batch is full. It is false if there is no room.
+    /// Moves the cursor to `head`, which is at the end of the supply or of the device's batch, and
+    /// `stop` on from there. It is false if there is no room.
+    // Calls that cannot unwind let a batch stay in registers.
     #[cold]
     #[inline(never)]
-    fn make_room(&mut self) -> bool {
-        let Cursor { head, ids, .. } = self.cursor;
-        let room = ids.ledger.limit().wrapping_sub(head);
-        if room == 0 {
-            return false;
-        }
-        if head.wrapping_sub(self.rung) == self.max_batch {
-            self.ring(head);
+    extern "C" fn make_room(&mut self, head: u64) -> bool {
+        let (supply, room) = self.ledger.supply(head);
+        let offset = (head & (self.entries - 1)) as usize * (64 << u8::from(self.is_wide));
+        let slot = self.buffer.wrapping_add(offset);
+        (self.cursor, self.supply_end) = (Cursor { head, slot, supply }, head + u64::from(room));
+        self.phase = u64::from(head & self.entries != 0) * control::PHASE;
+        if head == self.rung + self.max_batch && room != 0 {
+            self.ring(self.cursor);
             mmio::fence();
         }
-        let in_batch = self.max_batch - head.wrapping_sub(self.rung);
-        let in_lap = (!head & ids.mask) + 1;
-        self.cursor.stop = head.wrapping_add(room.min(in_batch).min(in_lap));
-        self.cursor.phase = u64::from(head & (ids.mask + 1) != 0) * control::PHASE;
-        true
+        self.move_stop() != head
     }
 
-    /// Stores a valid WQE. `cursor` is a copy of the poster's, and stays one.
+    #[inline(always)]
+    fn move_stop(&mut self) -> u64 {
+        self.stop = self.supply_end.min(self.rung + self.max_batch);
+        self.stop
+    }
+
+    /// Sees that one more request fits. `cursor` is the open batch's.
+    #[inline(always)]
+    pub fn reserve(&mut self, cursor: &mut Cursor) -> Result<(), PostError> {
+        if !arch::usually(cursor.head != self.stop) && self.move_stop() == cursor.head {
+            let has_room = self.make_room(cursor.head);
+            *cursor = self.cursor;
+            return has_room.then_some(()).ok_or(PostError::Full);
+        }
+        Ok(())
+    }
+
+    /// Stores a valid WQE.
+    ///
+    /// # Safety
+    /// [`reserve`](Self::reserve) has just passed `cursor`.
+    #[inline(always)]
+    pub unsafe fn store(&self, cursor: &mut Cursor, op_type: OpType, wqe: &Wqe, id: u64) {
+        let read_length = (op_type == OpType::Read).then_some(wqe.remote_length());
+        let mut lines: [[u64; 8]; 2] = [0, 8].map(|at| core::array::from_fn(|i| wqe.0[at + i]));
+        // SAFETY: the ledger has a slot for each entry, so `stop` keeps this within the lap. The
+        // device takes WQEs in order, and has taken the one a lap ago: there is room.
+        unsafe {
+            lines[0][0] = (cursor.supply).take(cursor.head, id, wqe.0[0] | self.phase, read_length);
+            mmio::write_line(cursor.slot, lines[0]);
+            cursor.slot = cursor.slot.add(64);
+            if !arch::usually(!self.is_wide) {
+                mmio::write_line(cursor.slot, lines[1]);
+                cursor.slot = cursor.slot.add(64);
+            }
+        }
+        cursor.head += 1;
+    }
+
+    /// Posts a valid WQE.
     #[inline(always)]
     pub fn post(
         &mut self,
@@ -151,42 +193,26 @@ impl Poster {
         wqe: &Wqe,
         id: u64,
     ) -> Result<(), PostError> {
-        let head = cursor.head;
-        if !arch::usually(head != cursor.stop) {
-            if !self.make_room() {
-                return Err(PostError::Full);
-            }
-            *cursor = Cursor {
-                head,
-                ..self.cursor
-            };
-        }
-        let read_length = (op_type == OpType::Read).then_some(wqe.remote_length());
-        let mut lines: [[u64; 8]; 2] = [0, 8].map(|at| core::array::from_fn(|i| wqe.0[at + i]));
-        let first = &mut lines[0][0];
-        *first |= cursor.phase;
-        *first |= u64::from(cursor.ids.take(head, id, *first as u32, read_length));
-        // SAFETY: the ledger has a slot for each entry, so the mask keeps this within the ring. The
-        // device takes WQEs in order, and has taken the one a lap ago: there is room.
-        unsafe {
-            let to = (cursor.buffer).add((head & cursor.ids.mask) as usize * cursor.entry_bytes);
-            mmio::write_line(to, lines[0]);
-            if cursor.entry_bytes == wqe::WIDE_BYTES as usize {
-                mmio::write_line(to.add(64), lines[1]);
-            }
-        }
-        cursor.head = head.wrapping_add(1);
-        self.cursor.head = cursor.head;
+        self.reserve(cursor)?;
+        // SAFETY: there is room.
+        unsafe { self.store(cursor, op_type, wqe, id) };
         Ok(())
     }
 
+    /// The supply changes only where the poster's own does.
     #[inline(always)]
-    fn ring(&mut self, head: u32) {
-        self.rung = head;
+    pub fn keep(&mut self, cursor: Cursor) {
+        (self.cursor.head, self.cursor.slot) = (cursor.head, cursor.slot);
+    }
+
+    #[inline(always)]
+    fn ring(&mut self, cursor: Cursor) {
+        self.keep(cursor);
+        self.rung = cursor.head;
         mmio::fence();
         // SAFETY: the register is mapped while the queue is used.
-        unsafe { mmio::write_doorbell(self.bell.register, head & 0xffff) };
-        self.bell.relay(head as u16);
+        unsafe { mmio::write_doorbell(self.bell.register, cursor.head as u32 & 0xffff) };
+        self.bell.relay(cursor.head as u16);
     }
 }
 
@@ -220,15 +246,19 @@ impl<'a> SendQueue<'a> {
         let poster = Poster {
             cursor: Cursor {
                 head: 0,
-                stop: 0,
-                phase: 0,
-                buffer: ring.buffer,
-                entry_bytes: ring.entry_bytes as usize,
-                ids: ledger.ids(),
+                slot: ring.buffer,
+                supply: ledger.supply(0).0,
             },
+            stop: 0,
+            supply_end: 0,
+            phase: 0,
             rung: 0,
+            is_wide: ring.entry_bytes == wqe::WIDE_BYTES,
+            entries: ring.entries.into(),
+            buffer: ring.buffer,
+            ledger,
             // The device takes no doorbell for a whole ring (`efa_sq_initialize`).
-            max_batch: ring.max_batch.wrapping_sub(1).min(ring.entries - 2) + 1,
+            max_batch: u64::from(ring.max_batch.wrapping_sub(1).min(ring.entries - 2)) + 1,
             bell: Bell {
                 register: ring.doorbell,
                 relay: None,
@@ -256,6 +286,18 @@ impl<'a> SendQueue<'a> {
     pub fn batch(&mut self) -> Batch<'_> {
         // Here and not after the doorbell, where Arm would wait for that store to arrive.
         mmio::fence();
+        Batch {
+            cursor: self.poster.cursor,
+            poster: &mut self.poster,
+        }
+    }
+
+    /// As [`batch`](Self::batch), but it goes on with one that was [suspended](Batch::suspend).
+    #[inline(always)]
+    pub(crate) fn resume(&mut self) -> Batch<'_> {
+        if self.poster.cursor.head == self.poster.rung {
+            mmio::fence();
+        }
         Batch {
             cursor: self.poster.cursor,
             poster: &mut self.poster,
@@ -300,7 +342,7 @@ impl fmt::Debug for SendQueue<'_> {
 ///
 /// Each method starts a [`Request`](super::Request), whose `push` stores it in the device and cannot
 /// be taken back. The device hears of them at [`ring`](Self::ring), or sooner if they pass its limit
-/// for one doorbell. A batch that is dropped rings too.
+/// for one doorbell. A batch that is dropped rings too, and one that is forgotten may lose requests.
 #[must_use = "a batch does nothing until requests are pushed and it is rung"]
 pub struct Batch<'q> {
     pub(crate) poster: &'q mut Poster,
@@ -312,13 +354,20 @@ impl Batch<'_> {
     #[doc(alias = "ibv_wr_complete")]
     #[inline(always)]
     pub fn ring(self) {}
+
+    /// Leaves its requests for the next batch to ring.
+    #[inline(always)]
+    pub(crate) fn suspend(self) {
+        self.poster.keep(self.cursor);
+        core::mem::forget(self);
+    }
 }
 
 impl Drop for Batch<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         if self.cursor.head != self.poster.rung {
-            self.poster.ring(self.cursor.head);
+            self.poster.ring(self.cursor);
         }
     }
 }

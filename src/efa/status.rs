@@ -5,6 +5,12 @@ use core::fmt;
 use crate::mlx5::syndrome::{Status, Syndromes};
 use crate::queue::cq::outcome::Failure;
 
+macro_rules! unknown {
+    () => {
+        "unknown status: check the kernel log for a device fault"
+    };
+}
+
 macro_rules! causes {
     ($($number:literal $name:ident, $status:ident: $message:literal,)*) => {
         /// Why an EFA failed a request. It says more than the [`Status`] that stands for it.
@@ -30,7 +36,15 @@ macro_rules! causes {
             pub const fn message(self) -> &'static str {
                 match self {
                     $(Self::$name => $message,)*
-                    Self::Unknown => "unknown status: check the kernel log for a device fault",
+                    Self::Unknown => unknown!(),
+                }
+            }
+
+            /// [`message`](Self::message), with a NUL for C.
+            pub(crate) const fn terminated(self) -> &'static str {
+                match self {
+                    $(Self::$name => concat!($message, "\0"),)*
+                    Self::Unknown => concat!(unknown!(), "\0"),
                 }
             }
 

@@ -141,7 +141,7 @@ impl Wqe {
     pub fn new(op_type: OpType, addressing: &[u64; 3], immediate: Option<u32>) -> Self {
         let has_imm = immediate.map_or(0, |_| control::HAS_IMM);
         let mut words = [0; 16];
-        words[0] = addressing[0] | (op_type as u64) << control::OP_TYPE_AT | has_imm;
+        words[0] = addressing[0].wrapping_add((op_type as u64) << control::OP_TYPE_AT | has_imm);
         words[1] = addressing[1] | u64::from(immediate.unwrap_or(0));
         words[2] = addressing[2];
         Self(words)
@@ -166,6 +166,21 @@ impl Wqe {
         let at = Self::payload_at(op_type);
         [self.0[at], self.0[at + 1]] = buffer.local();
         self.0[0] += 1 << control::LENGTH_AT;
+    }
+
+    /// [`set_buffer`](Self::set_buffer) and [`set_remote`](Self::set_remote), straight from the
+    /// big-endian words of mlx5's segments.
+    #[inline(always)]
+    pub fn set_segments(&mut self, op_type: OpType, local: [u64; 2], remote: Option<[u64; 2]>) {
+        // The key's top byte comes round to the bottom, and is shifted out.
+        let length_and_key = local[0].swap_bytes().rotate_right(24) >> 8;
+        let at = Self::payload_at(op_type);
+        [self.0[at], self.0[at + 1]] = [length_and_key, local[1].swap_bytes()];
+        self.0[0] = self.0[0].wrapping_add(1 << control::LENGTH_AT);
+        if let Some([address, key]) = remote {
+            let length_and_key = key.swap_bytes() | u64::from(length_and_key as u32);
+            [self.0[Self::DATA], self.0[Self::DATA + 1]] = [length_and_key, address.swap_bytes()];
+        }
     }
 
     /// Only a SEND has room for it.

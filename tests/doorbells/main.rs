@@ -5,6 +5,7 @@
 mod rig;
 
 mod arming;
+mod efa;
 mod one_thread;
 mod together;
 
@@ -37,6 +38,9 @@ thread_local! {
 }
 
 fn hook(event: Event<'_>) {
+    if efa::record(event) {
+        return;
+    }
     let (step, event) = match event {
         Event::StoreBarrier => (Barrier, TraceEvent::BarrierA),
         Event::Flush => (Flush, TraceEvent::BarrierBOrC),

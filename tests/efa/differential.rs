@@ -12,7 +12,7 @@ use ringbell::{Region, Registration, RemoteKey, RemoteRegion, Status};
 use ringbell_sim::{Efa, Srd};
 
 use crate::device::{CqRing, Cqe, WorkRing, drain, number};
-use crate::{attach_receive, attach_send, seeded, set_up};
+use crate::{attach_receive, attach_send, opened, seeded};
 
 const DEPTH: u32 = 32;
 
@@ -55,7 +55,7 @@ struct Twins {
     rings: Srd,
     qp: efa::QueuePair,
     cq: efa::CompletionQueue,
-    rig: set_up::Rig,
+    rig: opened::Rig,
     random: fastrand::Rng,
     /// The entries of the send ring, and of the receive ring, that have been compared.
     compared: [u32; 2],
@@ -86,7 +86,7 @@ fn any_buffer(random: &mut fastrand::Rng, most: u32) -> (Region<'static, DeviceM
 impl Twins {
     fn new(wide: bool) -> Self {
         // On this datapath libefa keeps the rings, and the test makes its calls.
-        let rig = set_up::Rig::new(Efa::DEFAULT, Some(Datapath::Verbs));
+        let rig = opened::Rig::new(Efa::DEFAULT, Some(Datapath::Verbs));
         let (mut cq, max_inline) = (
             rig.device.completion_queue(128).unwrap(),
             if wide { 80 } else { 32 },

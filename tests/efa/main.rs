@@ -5,7 +5,11 @@ mod device;
 #[cfg(feature = "verbs")]
 mod differential;
 mod model;
+#[cfg(feature = "verbs")]
+mod opened;
 mod others_bugs;
+#[cfg(feature = "verbs")]
+mod owned;
 mod requests;
 #[cfg(feature = "verbs")]
 mod set_up;

@@ -6,107 +6,13 @@
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 
-use ringbell::verbs::efa::{
-    Address, Cause, CompletionQueue, Destination, Device, NO_RECEIVE, Pages,
-};
-use ringbell::verbs::efa::{QueuePair, QueuePairBuilder, ReceiveQueue};
-use ringbell::verbs::{self, Access, CompletionOptions, Datapath, DeviceOptions, Error, Region};
-use ringbell::{CompletionError, Inline, Operation, Outcome, PageList, PostError, Status};
-use ringbell_sim::{Config, Efa, Profile, Rule};
+use ringbell::verbs::efa::{Address, Cause, Device, NO_RECEIVE, Pages, QueuePair};
+use ringbell::verbs::{self, Access, CompletionOptions, Datapath};
+use ringbell::{CompletionError, Inline, Operation, PageList, PostError, Status};
+use ringbell_sim::{Efa, Profile, Rule};
 
 use crate::device::id_of;
-
-/// A simulated EFA, opened. Fields drop in order.
-pub struct Rig {
-    pub device: Device,
-    pub nic: ringbell_sim::verbs::Device,
-}
-
-/// A QP, and how to reach it.
-struct End {
-    qp: QueuePair,
-    receives: ReceiveQueue,
-    itself: Destination,
-}
-
-fn named(name: &str, datapath: Option<Datapath>) -> DeviceOptions {
-    DeviceOptions {
-        name: Some(name.into()),
-        datapath,
-        ..Default::default()
-    }
-}
-
-impl Rig {
-    pub fn new(config: impl Into<Config>, datapath: Option<Datapath>) -> Self {
-        let nic = ringbell_sim::verbs::Device::attach(config).unwrap();
-        let device = Device::open_with(&named(nic.name(), datapath)).unwrap();
-        Self { device, nic }
-    }
-
-    fn end(&self, builder: QueuePairBuilder<'_>, cq: &mut CompletionQueue) -> End {
-        let (qp, receives) = builder.create(cq).unwrap();
-        let itself = self.device.destination(&qp.address()).unwrap();
-        End {
-            qp,
-            receives,
-            itself,
-        }
-    }
-
-    /// It holds a pattern, and has each right that the device knows.
-    fn region(&self, len: usize) -> Region {
-        let (offered, mut access) = (self.device.capabilities(), Access::LOCAL_WRITE);
-        access.set(Access::REMOTE_READ, offered.max_read != 0);
-        access.set(Access::REMOTE_WRITE, offered.max_write != 0);
-        let region = self.device.allocate(len, access).unwrap();
-        region
-            .write(0, &Vec::from_iter((0..len).map(|at| (at % 251) as u8)))
-            .unwrap();
-        region
-    }
-
-    /// Runs the device until it is idle, and takes all that `cq` then holds, by id.
-    fn settle(&self, cq: &mut CompletionQueue) -> Vec<Outcome> {
-        self.nic.sim().run();
-        let mut outcomes = Vec::new();
-        cq.poll(usize::MAX, |outcome| outcomes.push(outcome));
-        assert_eq!(self.nic.sim().violations(), []);
-        outcomes.sort_by_key(id_of);
-        outcomes
-    }
-}
-
-fn on_each_datapath(efa: Efa, test: impl Fn(&Rig)) {
-    for datapath in [None, Some(Datapath::Verbs)] {
-        let rig = Rig::new(efa, datapath);
-        println!(
-            "{}, because {}",
-            rig.device.datapath(),
-            rig.device.datapath_reason()
-        );
-        test(&rig);
-    }
-}
-
-fn contents(region: &Region, range: std::ops::Range<usize>) -> Vec<u8> {
-    let mut bytes = vec![0; range.len()];
-    region.read(range.start, &mut bytes).unwrap();
-    bytes
-}
-
-fn cause(outcome: &Outcome) -> Option<Cause> {
-    match outcome {
-        Err(CompletionError::Failed(failure)) => failure.efa_cause(),
-        _ => None,
-    }
-}
-
-#[track_caller]
-fn assert_says<T>(result: Result<T, Error>, words: &str) {
-    let message = result.err().expect("it was not refused").to_string();
-    assert!(message.contains(words), "{message:?} lacks {words:?}");
-}
+use crate::opened::*;
 
 #[test]
 fn sends_of_each_shape_and_reads_move_their_bytes_on_every_part() {

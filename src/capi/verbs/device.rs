@@ -115,49 +115,58 @@ fn narrow<T: TryFrom<u32>>(what: &'static str, asked: u32) -> Result<T, Error> {
 
 /// # Safety
 /// `options` is null or valid, and so is its name.
+pub(super) unsafe fn device_options(
+    options: *const ringbell_device_options,
+) -> Result<DeviceOptions, Refusal> {
+    // SAFETY: the caller gives null, or readable options that start with their size.
+    let asked = unsafe { read_options(options) }?;
+    let known = RINGBELL_DEVICE_GID_INDEX | RINGBELL_DEVICE_DIRECT | RINGBELL_DEVICE_PLAIN_VERBS;
+    let has = known_flags(asked.flags, known)?;
+    let datapath = match (
+        has(RINGBELL_DEVICE_DIRECT),
+        has(RINGBELL_DEVICE_PLAIN_VERBS),
+    ) {
+        (false, false) => None,
+        (true, false) => Some(Datapath::Direct),
+        (false, true) => Some(Datapath::Verbs),
+        (true, true) => {
+            return Err(Refusal::new(
+                RINGBELL_BAD_ARGUMENT,
+                &"a device has one datapath",
+            ));
+        }
+    };
+    if asked.gid_index != 0 && !has(RINGBELL_DEVICE_GID_INDEX) {
+        let text = "gid_index is set, but flags lacks RINGBELL_DEVICE_GID_INDEX";
+        return Err(Refusal::new(RINGBELL_BAD_ARGUMENT, &text));
+    }
+    // SAFETY: a name that is not null is a terminated string, which outlives this call.
+    let name = (!asked.name.is_null()).then(|| unsafe { CStr::from_ptr(asked.name) });
+    let usual = DeviceOptions::default();
+    Ok(DeviceOptions {
+        name: name.map(|name| name.to_string_lossy().into()),
+        port: chosen(asked.port).map_or(Ok(usual.port), |port| narrow("port", port))?,
+        gid_index: Some(narrow("gid_index", asked.gid_index)?)
+            .filter(|_| has(RINGBELL_DEVICE_GID_INDEX)),
+        max_regions: chosen(asked.max_regions).unwrap_or(usual.max_regions),
+        pkey: (chosen(asked.pkey).map(|pkey| narrow("pkey", pkey))).transpose()?,
+        max_registers: chosen(asked.max_registers).unwrap_or(usual.max_registers),
+        datapath,
+        ..Default::default()
+    })
+}
+
+/// # Safety
+/// `options` is null or valid, and so is its name.
 pub(super) unsafe fn make(
     options: *const ringbell_device_options,
     device: Option<&mut MaybeUninit<*mut ringbell_device>>,
     open: impl FnOnce(&DeviceOptions) -> Result<Device, Refusal>,
 ) -> ringbell_result {
     set_up(|| {
-        // SAFETY: the caller gives null, or readable options that start with their size.
-        let (device, asked) = (non_null(device)?, unsafe { read_options(options) }?);
-        let known =
-            RINGBELL_DEVICE_GID_INDEX | RINGBELL_DEVICE_DIRECT | RINGBELL_DEVICE_PLAIN_VERBS;
-        let has = known_flags(asked.flags, known)?;
-        let datapath = match (
-            has(RINGBELL_DEVICE_DIRECT),
-            has(RINGBELL_DEVICE_PLAIN_VERBS),
-        ) {
-            (false, false) => None,
-            (true, false) => Some(Datapath::Direct),
-            (false, true) => Some(Datapath::Verbs),
-            (true, true) => {
-                return Err(Refusal::new(
-                    RINGBELL_BAD_ARGUMENT,
-                    &"a device has one datapath",
-                ));
-            }
-        };
-        if asked.gid_index != 0 && !has(RINGBELL_DEVICE_GID_INDEX) {
-            let text = "gid_index is set, but flags lacks RINGBELL_DEVICE_GID_INDEX";
-            return Err(Refusal::new(RINGBELL_BAD_ARGUMENT, &text));
-        }
-        // SAFETY: a name that is not null is a terminated string, which outlives this call.
-        let name = (!asked.name.is_null()).then(|| unsafe { CStr::from_ptr(asked.name) });
-        let usual = DeviceOptions::default();
-        let opened = open(&DeviceOptions {
-            name: name.map(|name| name.to_string_lossy().into()),
-            port: chosen(asked.port).map_or(Ok(usual.port), |port| narrow("port", port))?,
-            gid_index: Some(narrow("gid_index", asked.gid_index)?)
-                .filter(|_| has(RINGBELL_DEVICE_GID_INDEX)),
-            max_regions: chosen(asked.max_regions).unwrap_or(usual.max_regions),
-            pkey: (chosen(asked.pkey).map(|pkey| narrow("pkey", pkey))).transpose()?,
-            max_registers: chosen(asked.max_registers).unwrap_or(usual.max_registers),
-            datapath,
-            ..Default::default()
-        })?;
+        // SAFETY: the caller promises the same.
+        let (device, options) = (non_null(device)?, unsafe { device_options(options) }?);
+        let opened = open(&options)?;
         device.write(leak(ringbell_device(opened)).as_ptr());
         Ok(())
     })

@@ -30,6 +30,8 @@ mod extras;
 
 mod kernel;
 
+mod efa;
+
 /// cbindgen:ignore
 mod ibv_compat;
 

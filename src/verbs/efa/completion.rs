@@ -165,7 +165,7 @@ impl CompletionQueue {
     #[inline(never)]
     fn fill_ring(&mut self) {
         if let Some(soft) = &mut self.soft {
-            soft.fill(&self.parts, self.core.consumed);
+            soft.fill(&self.parts, self.core.consumed());
         }
         self.has_more_than_a_ring = self.soft.is_some() || !self.kept.is_empty();
     }
@@ -190,7 +190,7 @@ impl CompletionQueue {
         };
         status("ibv_req_notify_cq", code)?;
         self.fill_ring();
-        Ok(self.core.ready(self.core.consumed).is_none() && self.kept.is_empty())
+        Ok(self.core.ready(self.core.consumed()).is_none() && self.kept.is_empty())
     }
 
     /// The descriptor to sleep on after [`arm`](Self::arm). Do not read from it.

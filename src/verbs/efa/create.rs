@@ -26,7 +26,7 @@ pub struct QueuePairBuilder<'q> {
     unsolicited_writes: u32,
     queue_key: u32,
     receiver_retries: u8,
-    receive_cq: Option<&'q mut CompletionQueue>,
+    pub(super) receive_cq: Option<&'q mut CompletionQueue>,
 }
 
 impl Device {
@@ -301,6 +301,7 @@ impl<'q> QueuePairBuilder<'q> {
             sends: Lines::new(SendRing::lines(send.num_entries)),
             receives: Lines::new(ReceiveRing::lines(asked.max_recv_wr)),
             closed: false.into(),
+            tickets: Default::default(),
         });
         // SAFETY: the QP is live, and this field never changes.
         let qp_number = unsafe { (*handle.raw()).qp_num } as u16;

@@ -24,6 +24,7 @@ mod completion;
 mod create;
 mod destination;
 mod device;
+mod owned;
 mod queue_pair;
 mod relay;
 #[doc(hidden)]
@@ -33,6 +34,10 @@ pub use completion::CompletionQueue;
 pub use create::QueuePairBuilder;
 pub use destination::{Address, Destination};
 pub use device::{Capabilities, Device};
+pub use owned::{
+    OwnedBatch, OwnedCompletionQueue, OwnedQueuePair, OwnedReceiveBatch, OwnedReceiveQueue,
+    OwnedRequest,
+};
 pub use queue_pair::{QueuePair, ReceiveQueue};
 
 #[doc(no_inline)]

@@ -5,10 +5,11 @@ use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Release;
 use std::boxed::Box;
 use std::io::{Read, Write};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::vec::Vec;
 
 use super::completion::CqParts;
+use super::owned::Tickets;
 use super::relay::SoftRings;
 use super::{Address, Batch, Destination, Device, ReceiveBatch};
 use crate::verbs::error::ensure_match;
@@ -22,6 +23,17 @@ pub(super) struct Books {
     pub receives: Lines,
     /// The QP has been destroyed, and nothing can post to it.
     pub closed: AtomicBool,
+    /// An owned QP has them.
+    pub tickets: OnceLock<Tickets>,
+}
+
+impl Drop for Books {
+    fn drop(&mut self) {
+        if let Some(tickets) = self.tickets.take().filter(|_| *self.closed.get_mut()) {
+            // SAFETY: the QP has been destroyed, and each poller held these books.
+            unsafe { tickets.release() };
+        }
+    }
 }
 
 /// Fields drop in order: each before what it depends on.

@@ -321,7 +321,7 @@ impl Sends {
 }
 
 impl Relay for Sends {
-    fn rung(&self, count: u16) {
+    extern "C" fn rung(&self, count: u16) {
         let (qp, peers) = (self.1, locked(&self.0.cq.device.0.peers));
         let requests = self.0.take(count).map(|entry| {
             let (wqe, id) = self.wqe_at(entry);
@@ -349,7 +349,7 @@ impl Relay for Sends {
 }
 
 impl Relay for Receives {
-    fn rung(&self, count: u16) {
+    extern "C" fn rung(&self, count: u16) {
         let (Lane { qp, qp_number, .. }, mut list, mut id) = (&self.0, self.1.take(), 0);
         for entry in self.0.take(count) {
             // SAFETY: the poster has written the descriptor, which is aligned.
