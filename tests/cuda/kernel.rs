@@ -1,8 +1,11 @@
 //! Setting up and closing QPs for kernels. `tests/device` posts to them.
 
+use std::mem::transmute;
 use std::time::Duration;
 
-use ringbell::cuda::{Error, Gpu, KernelError, KernelOptions, KernelQueuePair, Ringer};
+use ringbell::cuda::{
+    Error, Gpu, KernelError, KernelOptions, KernelQueuePair, KernelRegion, KernelRemote, Ringer,
+};
 use ringbell::verbs::{self, Datapath, Device, DeviceOptions, Inline};
 use ringbell::{Access, RC};
 use ringbell_sim::Profile;
@@ -94,6 +97,39 @@ fn one_thread_rings_for_all_queues_and_ends_with_the_last() {
         drop(qps);
         // A thread that has been joined stays listed for a moment.
         rig.until(|| threads() == before);
+    });
+}
+
+#[test]
+fn regions_have_the_layouts_that_kernels_take() {
+    on_stand_in(&[""], |rig| {
+        let (on_gpu, on_host) = (
+            rig.allocate(100).unwrap(),
+            rig.device.allocate(7, Access::empty()).unwrap(),
+        );
+        let (made, pair) = (on_gpu.registration(), |low: u32, high: u32| {
+            u64::from(high) << 32 | u64::from(low)
+        });
+        // SAFETY: each is integers with no padding.
+        let (local, host, remote) = unsafe {
+            (
+                transmute::<KernelRegion, [u64; 4]>((&on_gpu).into()),
+                transmute::<KernelRegion, [u64; 4]>((&on_host).into()),
+                transmute::<KernelRemote, [u64; 3]>(on_gpu.remote().into()),
+            )
+        };
+        let rights = made.access.bits();
+        assert_eq!(
+            local,
+            [
+                made.address,
+                100,
+                pair(made.local_key.0, rights),
+                on_gpu.pointer()
+            ]
+        );
+        assert_eq!(remote, [made.address, 100, pair(made.remote_key.0, rights)]);
+        assert_eq!((host[1], host[3]), (7, 0));
     });
 }
 

@@ -95,8 +95,8 @@ example)
     ;;
 races)
     build races '-O1 -fsanitize=thread' $here/protocol.cpp tests/c/check.c
-    echo called_from_lib:libringbell_sim.so >"$WORK/suppressions"
-    export TSAN_OPTIONS="halt_on_error=1 suppressions=$WORK/suppressions"
+    # It sees the sim's and the library's calls to libc, but not their locks.
+    export TSAN_OPTIONS='halt_on_error=1 ignore_interceptors_accesses=1'
     # ThreadSanitizer of gcc 12 cannot start where addresses are very random.
     on_sim "$EASY" -- setarch -R "$WORK/races" "${2-}"
     ;;

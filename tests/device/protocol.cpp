@@ -88,9 +88,10 @@ CASE(a_cqe_is_not_taken_for_one_65536_places_later)
     std::vector<char> before = ring_of(q);
     // As if so many threads had reserved, and were yet to run.
     state(q.raw, detail::reserved_at) += 65536;
-    q.raw.timeout = 20'000'000;
+    it.queue.raw.timeout = 20'000'000;
     memory peer(1);
-    run(1, [&] { EQUAL(q.write_value(u64(1), peer.there).posted, ringbell::timed_out); });
+    // This queue's stores are not held back, so the ring would show one.
+    run(1, [&] { EQUAL(it.queue.write_value(u64(1), peer.there).posted, ringbell::timed_out); });
     CHECK(ring_of(q) == before);
     GIVES(KERNEL_TIMED_OUT, ringbell_kernel_qp_status(it.qp));
     BECAUSE("room in the ring");
@@ -207,6 +208,26 @@ CASE(posts_that_never_wait_still_learn_of_an_error)
     EQUAL(strict::rung, 200 + 128);
     GIVES(FAILED_LOCAL_PROTECTION, it.close());
     BECAUSE("WRITE 200 on QP");
+}
+
+// The sim lands a signal's data with it, so only the ring shows this.
+CASE(a_gpu_that_needs_it_flushes_once_a_signal_has_come)
+{
+    loop it(128, 20000);
+    strict_queue q = strict::take(it);
+    memory signal(1);
+    signal[0] = 1;
+    run(1, [&] {
+        EQUAL(q.wait_signal(signal.here, 1), ok);
+        EQUAL(strict::rung, 0);
+        q.raw.flags |= detail::needs_flush;
+        EQUAL(q.wait_signal(signal.here, 1), ok);
+    });
+    EQUAL(state(q.raw, detail::done_at), 1);
+    const u64 *wqe = reinterpret_cast<u64 *>(q.raw.ring);
+    EQUAL(be32toh(wqe[0]), 0x23);
+    EQUAL(be64toh(wqe[3]), signal.here.address);
+    OK(it.close());
 }
 
 // Whether any of the sim's doorbell registers holds this word.
