@@ -1,4 +1,4 @@
-//! The core's queues inside ours, for C handles, which point straight at them.
+//! The core's queues inside ours, for C handles and the benchmark, which point straight at them.
 
 use core::borrow::Borrow;
 use core::ptr::NonNull;
@@ -9,8 +9,10 @@ use crate::queue::send::queue::SendQueue;
 use crate::queue::transport::Transport;
 
 /// Holds a queue of the core.
-pub(crate) trait HasCore {
+pub trait HasCore {
+    /// That queue.
     type Core;
+    /// Where it lies.
     const OFFSET: usize;
 
     /// Makes no reference, so that pointers to both stay usable in turn.
@@ -39,6 +41,7 @@ impl<T: Transport, D: Borrow<Doorbell>> HasCore for QueuePair<T, D> {
     const OFFSET: usize = core::mem::offset_of!(Self, core);
 }
 
+#[cfg(feature = "capi-all")]
 impl HasCore for super::FrameQueue {
     type Core = crate::ext::frames::FrameQueue<'static>;
     const OFFSET: usize = core::mem::offset_of!(Self, core);

@@ -4,6 +4,7 @@
 use super::{Address, Device, Error, Path, sys};
 
 pub use super::connect::Masks;
+pub use super::cores::HasCore;
 pub use super::domain::LocklessDomain;
 pub use super::pci::Place;
 

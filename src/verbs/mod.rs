@@ -36,7 +36,6 @@ pub(crate) mod completion;
 mod connect;
 mod connect_error;
 pub(crate) mod connector;
-#[cfg(feature = "capi-all")]
 pub(crate) mod cores;
 pub(crate) mod cpu_access;
 mod create;

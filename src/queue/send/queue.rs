@@ -19,9 +19,11 @@ use crate::storage::Storage;
 /// `D` is its [`Doorbell`], or a reference to one that several QPs share. A queue that owns its
 /// doorbell can move to another thread, and post there while its completion queue is polled.
 #[doc(alias = "sq")]
+// So that a post touches two of its cache lines.
+#[repr(C, align(64))]
 pub struct SendQueue<'a, T = RC, D = Doorbell> {
-    pub(crate) poster: Poster,
     pub(crate) doorbell: D,
+    pub(crate) poster: Poster,
     pub(crate) types: PhantomData<(&'a mut [Storage], T)>,
 }
 

@@ -12,6 +12,8 @@ pub enum Path {
     Ringbell,
     /// The Rust API with owned buffers.
     Owned,
+    /// The Rust API on the plain-verbs datapath.
+    Plain,
     C,
     /// The classic calls, on lockless objects.
     Verbs,
@@ -29,6 +31,7 @@ impl Path {
         Self::Libmlx5(Interface::Classic, Locking::Lockless),
         Self::Libmlx5(Interface::Extended, Locking::Lockless),
         Self::Ucx,
+        Self::Plain,
         Self::C,
         Self::Verbs,
         Self::Run(Interface::Classic, Locking::Locked),
@@ -42,6 +45,7 @@ impl Path {
         match self {
             Self::Ringbell => "ringbell",
             Self::Owned => "ringbell-owned",
+            Self::Plain => "ringbell-plain",
             Self::Libmlx5(Classic, Locked) => "libmlx5-classic",
             Self::Libmlx5(Extended, Locked) => "libmlx5-ex",
             Self::Libmlx5(Classic, Lockless) => "libmlx5-classic-lockless",
@@ -71,12 +75,12 @@ impl Path {
             Self::Libmlx5(interface, locking) => Some((interface, locking, Driver::Stock)),
             Self::Verbs => Some((Interface::Classic, Locking::Lockless, Driver::Header)),
             Self::Run(interface, locking) => Some((interface, locking, Driver::Run)),
-            Self::Ringbell | Self::Owned | Self::C | Self::Ucx => None,
+            Self::Ringbell | Self::Owned | Self::Plain | Self::C | Self::Ucx => None,
         }
     }
 
     pub fn needs_libmlx5(self) -> bool {
-        self.verbs_calls().is_some() || self == Self::Owned
+        self.verbs_calls().is_some() || matches!(self, Self::Owned | Self::Plain)
     }
 
     /// Whether the driver that it needs is loaded.
@@ -87,6 +91,9 @@ impl Path {
 
     /// The libmlx5 path that makes the same calls.
     pub fn stock_twin(self) -> Option<Self> {
+        if self == Self::Plain {
+            return Some(Self::Libmlx5(Interface::Classic, Locking::Locked));
+        }
         let (interface, locking, _) = self.verbs_calls()?;
         Some(Self::Libmlx5(interface, locking))
     }
@@ -111,6 +118,7 @@ impl Path {
             }),
             None if self == Self::Ucx && !ucx::has_calls_for(&case) => None,
             None if self == Self::C && !c::has_calls_for(&case) => None,
+            None if self == Self::Plain && !native::plain::has_calls_for(&case) => None,
             None if self == Self::Owned && !owned::has_calls_for(&case) => None,
             _ => Some(case),
         }
@@ -133,6 +141,9 @@ impl Path {
             (_, Some((interface, locking, driver))) => {
                 let library = peers.libmlx5.context("libmlx5 is not loaded")?;
                 libmlx5::open(library, case, interface, locking, driver)
+            }
+            (Self::Plain, _) => {
+                native::plain::open(peers.libmlx5.context("libmlx5 is not loaded")?, case)
             }
             (Self::Owned, _) => owned::open(peers.libmlx5.context("libmlx5 is not loaded")?, case),
             (Self::C, _) => c::open(case),

@@ -2,6 +2,7 @@
 
 mod in_turn;
 mod loops;
+pub mod plain;
 pub mod queues;
 
 pub use in_turn::bookkeeping;
@@ -12,10 +13,58 @@ use super::endpoint::{self, Delivery, Endpoint, Poll, Post};
 use super::meter::Meter;
 use anyhow::{Result, ensure};
 use loops::{InlineWrite, Receive, Regions, Request};
-use queues::{Cq, Queues};
-use ringbell::{Destination, PageList, PostError, RC, Region, Transfer};
+use queues::Queues;
+use ringbell::{
+    CompletionQueue, Destination, PageList, PostError, RC, ReceiveQueue, Region, SendQueue,
+    SharedReceiveQueue, Transfer, Transport,
+};
 use ringbell_sim::Sim;
 use std::hint::black_box;
+
+/// A queue that lasts as long as the endpoint, and the ring that its device reads.
+type Lent<Q> = (&'static mut Q, HotRing);
+
+/// What makes the queues that the loops drive. Each is asked for once.
+trait Source {
+    fn senders<T: Transport + 'static>(
+        &mut self,
+        case: &Case,
+    ) -> Result<Vec<Lent<SendQueue<'static, T>>>>;
+    fn receiver(&mut self) -> Result<Lent<ReceiveQueue<'static>>>;
+    fn shared(&mut self) -> Result<Lent<SharedReceiveQueue<'static>>>;
+    /// That of the first QP.
+    fn destination(&mut self) -> Result<Destination>;
+}
+
+fn lend<Q>((queue, ring): (Q, HotRing)) -> Lent<Q> {
+    (Box::leak(Box::new(queue)), ring)
+}
+
+impl Source for Queues {
+    fn senders<T: Transport + 'static>(
+        &mut self,
+        case: &Case,
+    ) -> Result<Vec<Lent<SendQueue<'static, T>>>> {
+        Ok(self.attach_senders(case)?.into_iter().map(lend).collect())
+    }
+
+    fn receiver(&mut self) -> Result<Lent<ReceiveQueue<'static>>> {
+        self.attach_receiver().map(lend)
+    }
+
+    fn shared(&mut self) -> Result<Lent<SharedReceiveQueue<'static>>> {
+        self.attach_shared().map(lend)
+    }
+
+    fn destination(&mut self) -> Result<Destination> {
+        let qpn = self.qps[0].qpn;
+        Ok(Destination::new(
+            self.sim.address_vector(qpn)?,
+            qpn,
+            QUEUE_KEY,
+        ))
+    }
+}
 
 pub fn open(case: &Case) -> Result<Endpoint> {
     let sim = Sim::new(endpoint::sim_config());
@@ -36,7 +85,10 @@ pub fn open(case: &Case) -> Result<Endpoint> {
         true => receiver(case, &mut queues, remote_region)?,
         false => Box::new(|_: &mut Meter| Ok(())),
     };
-    let poller = |cq, receives| Box::new(Poller { cq, receives });
+    let poller = |cq: queues::Cq, receives| {
+        let (cq, ring) = lend((cq.queue, cq.ring));
+        Box::new(Poller { cq, ring, receives })
+    };
     Ok(Endpoint {
         register: std::ptr::with_exposed_provenance(queues.qps[0].register.address),
         send_cq: poller(queues.send_cq, false),
@@ -51,7 +103,7 @@ pub fn open(case: &Case) -> Result<Endpoint> {
     })
 }
 
-fn choose_sender(case: &Case, queues: &mut Queues, regions: &'static Regions) -> Result<Post> {
+fn choose_sender(case: &Case, queues: &mut impl Source, regions: &'static Regions) -> Result<Post> {
     let slice = |of: Operands| regions.local.slice(of.local..of.local + of.len);
     let at = |of: Operands| regions.remote.at(of.remote as u64);
     match (case.operation, case.form) {
@@ -97,9 +149,7 @@ fn choose_sender(case: &Case, queues: &mut Queues, regions: &'static Regions) ->
             })
         }),
         (Operation::Datagram, _) => {
-            let qpn = queues.qps[0].qpn;
-            let vector = queues.sim.address_vector(qpn)?;
-            let to: &Destination = Box::leak(Box::new(Destination::new(vector, qpn, QUEUE_KEY)));
+            let to: &Destination = Box::leak(Box::new(queues.destination()?));
             sender(case, queues, regions, |of| {
                 Ok(loops::Datagram {
                     data: slice(of)?,
@@ -113,7 +163,7 @@ fn choose_sender(case: &Case, queues: &mut Queues, regions: &'static Regions) ->
 
 fn inline_sender<const LEN: usize>(
     case: &Case,
-    queues: &mut Queues,
+    queues: &mut impl Source,
     regions: &'static Regions,
 ) -> Result<Post> {
     sender(case, queues, regions, |of| {
@@ -127,7 +177,7 @@ fn inline_sender<const LEN: usize>(
 
 fn sender<R: Request>(
     case: &Case,
-    queues: &mut Queues,
+    queues: &mut impl Source,
     regions: &'static Regions,
     build: impl Fn(Operands) -> Result<R, PostError>,
 ) -> Result<Post> {
@@ -136,7 +186,7 @@ fn sender<R: Request>(
         .into_iter()
         .map(build)
         .collect::<Result<Vec<_>, _>>()?;
-    let mut senders = queues.attach_senders::<R::Transport>(case)?;
+    let mut senders = queues.senders::<R::Transport>(case)?;
     let (share, batch, inline) = (case.share(), case.post_batch(), case.form == Form::Inline);
     Ok(Box::new(move |meter| {
         for ((queue, ring), table) in senders.iter_mut().zip(table.chunks(share)) {
@@ -158,7 +208,7 @@ fn sender<R: Request>(
 
 fn bulk_sender(
     case: &Case,
-    queues: &mut Queues,
+    queues: &mut impl Source,
     regions: &'static Regions,
     simd: &mut Option<String>,
 ) -> Result<Post> {
@@ -173,7 +223,7 @@ fn bulk_sender(
     };
     let operands = case.table();
     let table: Vec<_> = operands.iter().map(transfer).collect();
-    let (mut queue, ring) = queues.attach_senders::<RC>(case)?.remove(0);
+    let (queue, ring) = queues.senders::<RC>(case)?.remove(0);
     *simd = Some(format!("{:?}", queue.simd()).to_lowercase());
     if case.form == Form::Pages {
         let (indices, len) = (case.page_indices(), case.bytes.1 as u32);
@@ -186,18 +236,18 @@ fn bulk_sender(
                 indices,
             });
             let (lists, regions, len, first_id) = black_box((&lists, regions, len, operands[0].id));
-            Ok(meter.measure(|| loops::post_pages(&mut queue, lists, regions, len, first_id))?)
+            Ok(meter.measure(|| loops::post_pages(queue, lists, regions, len, first_id))?)
         }));
     }
     Ok(Box::new(move |meter| {
         ring.warm_all();
         cache::warm(&table);
         let (table, regions, first_id) = black_box((&table[..], regions, operands[0].id));
-        Ok(meter.measure(|| loops::post_bulk(&mut queue, table, regions, first_id))?)
+        Ok(meter.measure(|| loops::post_bulk(queue, table, regions, first_id))?)
     }))
 }
 
-fn receiver(case: &Case, queues: &mut Queues, region: &'static Region) -> Result<Post> {
+fn receiver(case: &Case, queues: &mut impl Source, region: &'static Region) -> Result<Post> {
     let receive = |of: Operands| {
         Ok(Receive {
             buffer: region.slice(of.remote..of.remote + SLOT)?,
@@ -211,13 +261,13 @@ fn receiver(case: &Case, queues: &mut Queues, region: &'static Region) -> Result
         .collect::<Result<_>>()?;
     Ok(match case.shared_receives {
         true => post_with(
-            queues.attach_shared()?,
+            queues.shared()?,
             table,
             case.batch,
             loops::post_shared_receives,
         ),
         false if case.form == Form::Again => post_with(
-            queues.attach_receiver()?,
+            queues.receiver()?,
             table,
             case.batch,
             |queue, table, batch| match loops::repost(queue, table, batch) {
@@ -226,17 +276,12 @@ fn receiver(case: &Case, queues: &mut Queues, region: &'static Region) -> Result
                 posted => posted,
             },
         ),
-        false => post_with(
-            queues.attach_receiver()?,
-            table,
-            case.batch,
-            loops::post_receives,
-        ),
+        false => post_with(queues.receiver()?, table, case.batch, loops::post_receives),
     })
 }
 
 fn post_with<Q: 'static>(
-    (mut queue, mut ring): (Q, HotRing),
+    (queue, mut ring): Lent<Q>,
     table: Vec<Receive>,
     batch: usize,
     post: impl Fn(&mut Q, &[Receive], usize) -> Result<(), PostError> + 'static,
@@ -245,20 +290,21 @@ fn post_with<Q: 'static>(
         ring.warm_next(ROUND);
         cache::warm(&table);
         let (table, batch) = black_box((&table[..], batch));
-        Ok(meter.measure(|| post(&mut queue, table, batch))?)
+        Ok(meter.measure(|| post(queue, table, batch))?)
     })
 }
 
 struct Poller {
-    cq: Cq,
+    cq: &'static mut CompletionQueue<'static>,
+    ring: HotRing,
     receives: bool,
 }
 
 impl Poll for Poller {
     fn take(&mut self, count: usize, batch: usize, meter: &mut Meter) -> Result<Vec<Delivery>> {
         let (mut deliveries, mut failure) = (vec![Delivery::default(); count], None);
-        self.cq.ring.warm_next(count);
-        let (cq, out, batch) = black_box((&mut self.cq.queue, &mut deliveries[..], batch));
+        self.ring.warm_next(count);
+        let (cq, out, batch) = black_box((&mut *self.cq, &mut deliveries[..], batch));
         let whole = match (self.receives, batch) {
             (false, 1) => meter.measure(|| loops::poll::<false, true>(cq, out, 1, &mut failure)),
             (false, _) => {
@@ -274,7 +320,7 @@ impl Poll for Poller {
 
     fn find_nothing(&mut self, meter: &mut Meter) -> Result<()> {
         let mut found = None;
-        let empty = meter.measure(|| loops::poll_empty(&mut self.cq.queue, &mut found));
+        let empty = meter.measure(|| loops::poll_empty(self.cq, &mut found));
         ensure!(
             empty,
             "there is a completion too many, with the id {found:x?}"

@@ -220,7 +220,7 @@ impl Site<'_> {
 ///
 /// # Safety
 /// The QP is live, and it and its queues outlive the results.
-unsafe fn rings_of(library: &Library, qp: *mut sys::ibv_qp) -> Result<[HotRing; 4]> {
+pub unsafe fn rings_of(library: &Library, qp: *mut sys::ibv_qp) -> Result<[HotRing; 4]> {
     macro_rules! exposed {
         ($part:ident, $object:expr, $rings:ty, $kind:expr) => {{
             let (mut object, mut rings) = (sys::mlx5dv_obj::default(), <$rings>::default());
