@@ -8,7 +8,7 @@ baseline=benches/instructions-$(uname -m).txt
 counts=$(mktemp)
 trap 'rm "$counts"' EXIT
 
-"$2" bench --instructions --csv --path ringbell,ringbell-owned,ringbell-c,ringbell-verbs --seconds 0.01 |
+"$2" bench --instructions --csv --path ringbell,ringbell-owned,ringbell-plain,ringbell-c,ringbell-verbs --seconds 0.01 |
     awk -F, 'NR == 1 { for (i = 1; i <= NF; i++) if ($i == "instructions") at = i; next }
              $1 !~ /other-core/ { printf "%s/%s/%s %.1f\n", $1, $2, $3, $at }' >"$counts"
 if [ "$1" = record ]; then

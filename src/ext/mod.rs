@@ -11,6 +11,7 @@ mod detach;
 mod drain;
 #[cfg(feature = "ethernet")]
 pub(crate) mod ethernet;
+pub(crate) mod extract;
 #[cfg(feature = "ethernet")]
 pub(crate) mod frames;
 pub(crate) mod inline_gather;

@@ -1,7 +1,7 @@
 //! Starting a queue afresh after its QP has been reset.
 
 use crate::error::AttachError;
-use crate::queue::cq::detach::{abandon_receives, abandon_sends};
+use crate::ext::extract::{abandon_receives, abandon_sends};
 use crate::queue::cq::outcome::Outcome;
 use crate::queue::cq::queue::CompletionQueue;
 use crate::queue::cq::slow_path::Side;

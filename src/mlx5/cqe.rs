@@ -181,6 +181,12 @@ impl Tail {
         Self(Self::plain(opcode).0 | Pattern::of_qp(qp_number).0).expanded(wqe_counter)
     }
 
+    /// From its bytes as one big-endian number, whose owner bit is clear.
+    #[inline(always)]
+    pub const fn of_number(number: u64, owner: u64) -> Self {
+        Self(number.to_be() | owner)
+    }
+
     /// An entry that the NIC has not written, as seen on the lap whose owner bit is `owner`.
     pub const fn vacant(owner: u64) -> Self {
         Self::plain(opcode::INVALID).with_owner(owner ^ Self::OWNER)

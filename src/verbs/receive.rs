@@ -13,7 +13,7 @@ use super::exposed;
 use super::handle::{Handle, Lines};
 use super::plain::PlainSrq;
 use super::queue_pair::QpParts;
-use super::roster::{Closer, Keep};
+use super::roster::Keep;
 use super::{Datapath, Device, Error, sys};
 use crate::error::{AttachError, PostError};
 use crate::queue::ledger::Ledger;
@@ -162,7 +162,8 @@ impl Drop for SrqParts {
 /// A receive queue that several QPs share.
 pub struct SharedReceiveQueue {
     /// An XRC queue is itself a member of its completion queue. It closes before `parts` can go.
-    pub(super) xrc: Option<Closer>,
+    #[cfg(feature = "xrc")]
+    pub(super) xrc: Option<super::roster::Closer>,
     pub(super) core: crate::queue::srq::SharedReceiveQueue<'static>,
     pub(super) parts: Arc<SrqParts>,
 }
@@ -325,6 +326,7 @@ impl SharedReceiveQueue {
         Ok(Self {
             core,
             parts,
+            #[cfg(feature = "xrc")]
             xrc: None,
         })
     }

@@ -71,6 +71,8 @@ impl Device {
     }
 
     /// Registers a buffer in place, and keeps it. On failure the buffer comes back with the error.
+    ///
+    /// On siw and hns, whose regions cannot have addresses of their own, it moves the bytes to new pages.
     #[doc(alias = "ibv_reg_mr")]
     pub fn register(&self, bytes: Box<[u8]>, access: Access) -> Result<Region, (Error, Box<[u8]>)> {
         let bytes = Box::into_raw(bytes);

@@ -228,7 +228,7 @@ fn with_no_rdma_core_the_gpu_is_still_examined() {
     let directory = tempfile::tempdir().unwrap();
     let driver = stand_in_cuda::driver_without(&[]).join("libcuda.so");
     std::os::unix::fs::symlink(driver, directory.path().join("libcuda.so")).unwrap();
-    std::fs::write(directory.path().join("libmlx5.so.1"), "").unwrap();
+    std::fs::write(directory.path().join("libibverbs.so.1"), "").unwrap();
     let machine = Machine {
         libraries: directory.path().into(),
         ..with_gpu("", "nic_at pci0000:40; bind 0000:51:00.0 mlx5_core")
@@ -256,6 +256,15 @@ fn the_ringer_for_kernels_is_tried_on_request_and_has_a_reason() {
         let line = format!("{} on mlx5_0: {reason}", ringer.as_str().unwrap_or("none"));
         assert!(machine.run("--kernels").contains(&line));
     }
+}
+
+#[test]
+fn a_nic_says_which_datapath_it_has_and_why() {
+    without_gpu("ib", "").prints(&["datapath direct, because the device is a ConnectX"]);
+    let plain = without_gpu("ib", "export RINGBELL_DATAPATH=verbs");
+    assert_eq!(plain.has(&[])["nics"][0]["datapath"], "verbs");
+    plain.prints(&["datapath verbs, because RINGBELL_DATAPATH asks for it"]);
+    without_gpu("ib", "export RINGBELL_DATAPATH=fast").has(&[("nic-unusable", "RINGBELL_")]);
 }
 
 #[test]

@@ -2,7 +2,6 @@
 //! [`reader`] and has them [`retire`]d. It leaves every other entry to the [`slow_path`].
 
 pub(crate) mod completion;
-pub(crate) mod detach;
 pub(crate) mod directory;
 pub(crate) mod hook;
 pub(crate) mod outcome;

@@ -195,7 +195,7 @@ impl<'a> CompletionQueue<'a> {
         Ok(())
     }
 
-    pub(super) fn unreserve(&mut self, ledger: Ledger) {
+    pub(crate) fn unreserve(&mut self, ledger: Ledger) {
         if self.capacity == Capacity::Reserved {
             self.set_reserved(self.reserved - ledger.header().depth);
         }

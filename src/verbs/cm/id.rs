@@ -321,7 +321,8 @@ mod tests {
             let address: SocketAddr = text.parse().unwrap();
             // SAFETY: zeros are a `sockaddr_in6`, and the copy takes only what the family has.
             let raw = unsafe {
-                let (mut raw, mut from) = (core::mem::zeroed(), RawAddress::new(address));
+                let mut raw: libc::sockaddr_in6 = core::mem::zeroed();
+                let mut from = RawAddress::new(address);
                 let length = if address.is_ipv4() { 16 } else { 28 };
                 (core::ptr::from_mut(&mut raw).cast::<u8>())
                     .copy_from(from.as_raw().cast(), length);

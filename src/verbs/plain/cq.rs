@@ -29,7 +29,7 @@ pub(super) struct Source {
     /// Completions that a thread has taken from the provider so that a reset would not remove them.
     pub backlog: VecDeque<sys::ibv_wc>,
     pub failures: Failures,
-    writer: Writer,
+    pub writer: Writer,
     /// The last `ibv_poll_cq` failed, and that has been reported.
     is_broken: bool,
 }
@@ -57,11 +57,19 @@ impl Source {
     }
 
     #[inline(always)]
-    fn translate(wc: &sys::ibv_wc, failures: &mut Failures, writer: &mut Writer) {
-        let is_special = Tag(wc.wr_id).has(Tag::REFUSED | Tag::UNORDERED);
-        match wc.status == sys::IBV_WC_SUCCESS && !is_special {
-            true => writer.success(wc),
-            false => failures.take(wc, writer),
+    fn translate(polled: &[sys::ibv_wc], failures: &mut Failures, writer: &mut Writer) {
+        let count = writer.successes(polled);
+        if count != polled.len() {
+            Self::translate_each(&polled[count..], failures, writer);
+        }
+    }
+
+    #[cold]
+    fn translate_each(polled: &[sys::ibv_wc], failures: &mut Failures, writer: &mut Writer) {
+        for wc in polled {
+            if writer.successes(core::slice::from_ref(wc)) == 0 {
+                failures.take(wc, writer);
+            }
         }
     }
 
@@ -70,7 +78,7 @@ impl Source {
     fn take_arrears(&mut self, is_empty: bool, receivers: &Directory) {
         let is_settled = is_empty && self.backlog.is_empty();
         for wc in self.backlog.drain(..) {
-            Self::translate(&wc, &mut self.failures, &mut self.writer);
+            Self::translate_each(&[wc], &mut self.failures, &mut self.writer);
         }
         self.failures
             .attend(is_settled, receivers, &mut self.writer);
@@ -95,9 +103,8 @@ impl Source {
                 ..=-1 if !was_broken => self.writer.nonsense(),
                 _ => return false,
             }
-            for wc in self.polled.iter().take(count.max(0) as usize) {
-                Self::translate(wc, &mut self.failures, &mut self.writer);
-            }
+            let polled = self.polled.get(..count as usize).unwrap_or_default();
+            Self::translate(polled, &mut self.failures, &mut self.writer);
         }
         self.writer.seal();
         true

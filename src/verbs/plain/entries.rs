@@ -2,8 +2,10 @@
 
 use super::SoftRing;
 use super::tag::Tag;
+use crate::arch::usually;
 use crate::mlx5::cqe::{CQE_BYTES, Cqe, Origin, Tail, opcode};
 use crate::mlx5::syndrome::{Status, Syndromes};
+use crate::mlx5::wqe::opcode::RDMA_READ;
 use crate::queue::cq::ring::{Capacity, CompletionRing};
 use crate::queue::cq::slow_path::Side;
 use crate::verbs::sys::{self, ibv_wc};
@@ -14,6 +16,8 @@ pub(super) struct Writer {
     len: u32,
     /// The index of the next entry.
     pub index: u32,
+    /// A UD QP has completed here, so receives need their origins.
+    pub has_datagrams: bool,
 }
 
 impl Writer {
@@ -32,6 +36,7 @@ impl Writer {
             ring,
             len,
             index: 0,
+            has_datagrams: false,
         };
         for _ in 0..len {
             writer.push(Tail::plain(opcode::INVALID));
@@ -58,32 +63,43 @@ impl Writer {
         self.index = self.index.wrapping_sub(1);
     }
 
+    /// Writes the entries of the leading plain successes, as far as the ring's end, and says how many.
     #[inline(always)]
-    pub fn success(&mut self, wc: &ibv_wc) {
-        let tag = Tag(wc.wr_id);
-        let tail = |opcode| Tail::of(opcode, wc.qp_num, tag.counter());
-        if !tag.has(Tag::RECEIVE) {
-            // Not every provider gives the length of a READ.
-            let entry = self.push(tail(opcode::REQ).with_wqe_opcode(tag.opcode()));
-            entry.byte_cnt = tag.len().to_be_bytes();
-            return;
+    pub fn successes(&mut self, polled: &[ibv_wc]) -> usize {
+        const SPECIAL: u64 = Tag::REFUSED | Tag::UNORDERED;
+        let place = (self.index & (self.len - 1)) as usize;
+        let owner = u64::from(self.index & self.len != 0) * Tail::OWNER;
+        // SAFETY: these are the ring's entries from `place`, and their one reader is this thread.
+        let entries = unsafe {
+            let first = self.ring.buffer().cast::<Cqe>().add(place);
+            core::slice::from_raw_parts_mut(first, self.len as usize - place)
+        };
+        let (mut count, has_datagrams) = (0, u32::from(self.has_datagrams));
+        for (wc, entry) in polled.iter().zip(entries) {
+            let tag = Tag(wc.wr_id);
+            if !usually(wc.status == sys::IBV_WC_SUCCESS) {
+                break;
+            }
+            if usually(!tag.has(SPECIAL | Tag::RECEIVE | Tag::MEASURED)) {
+                entry.tail = Tail::of_number(tag.0, owner);
+            } else if !tag.has(SPECIAL | Tag::MEASURED) {
+                entry.tail = Tail::of_number(tag.0 | u64::from(wc.qp_num) << 32, owner);
+                entry.byte_cnt = wc.byte_len.to_be_bytes();
+                if !usually(wc.wc_flags | has_datagrams == 0) {
+                    add_details(entry, wc);
+                }
+            } else if !tag.has(SPECIAL) {
+                let tail = Tail::of(opcode::REQ, wc.qp_num, tag.counter());
+                entry.tail = tail.with_wqe_opcode(RDMA_READ).with_owner(owner);
+                // Not every provider gives the length of a READ.
+                entry.byte_cnt = tag.len().to_be_bytes();
+            } else {
+                break;
+            }
+            count += 1;
         }
-        let entry = self.push(tail(match wc.wc_flags & sys::IBV_WC_WITH_IMM {
-            0 => opcode::RESP_SEND,
-            _ if wc.opcode == sys::IBV_WC_RECV => opcode::RESP_SEND_IMM,
-            _ => opcode::RESP_WR_IMM,
-        }));
-        entry.byte_cnt = wc.byte_len.to_be_bytes();
-        // SAFETY: both members are integers.
-        entry.imm_inval_pkey = unsafe { wc.__bindgen_anon_1.imm_data }.to_ne_bytes();
-        (entry.flags_rqpn, entry.slid, entry.ml_path) = Origin {
-            qp_number: wc.src_qp,
-            lid: wc.slid,
-            service_level: wc.sl,
-            path_bits: wc.dlid_path_bits,
-            has_grh: wc.wc_flags & sys::IBV_WC_GRH != 0,
-        }
-        .encode();
+        self.index = self.index.wrapping_add(count as u32);
+        count
     }
 
     pub fn failure(&mut self, (qp_number, side): (u32, Side), counter: u16, why: (Status, u8)) {
@@ -104,6 +120,29 @@ impl Writer {
         const NO_SUCH_OPCODE: u8 = 11;
         self.push(Tail::plain(NO_SUCH_OPCODE));
     }
+}
+
+/// Adds a receive's immediate and origin.
+#[inline(always)]
+fn add_details(entry: &mut Cqe, wc: &ibv_wc) {
+    if wc.wc_flags & sys::IBV_WC_WITH_IMM != 0 {
+        let opcode = match wc.opcode {
+            sys::IBV_WC_RECV => opcode::RESP_SEND_IMM,
+            _ => opcode::RESP_WR_IMM,
+        };
+        let (old, counter) = (entry.tail, Tag(wc.wr_id).counter());
+        entry.tail = Tail::of(opcode, wc.qp_num, counter).with_owner(old.pattern().owner());
+        // SAFETY: both members are integers.
+        entry.imm_inval_pkey = unsafe { wc.__bindgen_anon_1.imm_data }.to_ne_bytes();
+    }
+    let origin = Origin {
+        qp_number: wc.src_qp,
+        lid: wc.slid,
+        service_level: wc.sl,
+        path_bits: wc.dlid_path_bits,
+        has_grh: wc.wc_flags & sys::IBV_WC_GRH != 0,
+    };
+    (entry.flags_rqpn, entry.slid, entry.ml_path) = origin.encode();
 }
 
 pub(super) fn status_of(wc: &ibv_wc) -> Status {

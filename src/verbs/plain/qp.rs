@@ -76,7 +76,7 @@ pub(super) struct Link {
 impl Link {
     #[inline(always)]
     pub fn base(&self) -> Tag {
-        Tag::base(self.key.1, self.epoch.load(Relaxed))
+        Tag::base(self.key, self.epoch.load(Relaxed))
     }
 
     /// Fails the QP for a request that the provider has refused, at `culprit` if that is known.
@@ -170,6 +170,8 @@ impl PlainQp {
             is_halted: Arc::default(),
             epoch: AtomicU8::new(0),
         };
+
+        receive_cq.source().writer.has_datagrams |= kind == sys::IBV_QPT_UD;
 
         // The control segment, and an address vector or a remote address.
         let header = if kind == sys::IBV_QPT_UD { 4 } else { 2 };

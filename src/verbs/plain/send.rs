@@ -2,6 +2,7 @@
 
 use core::cell::UnsafeCell;
 use core::ffi::{c_int, c_uint};
+use core::mem::offset_of;
 use core::ptr::{NonNull, null_mut};
 use core::sync::atomic::Ordering::Relaxed;
 use std::vec::Vec;
@@ -12,7 +13,7 @@ use super::qp::Link;
 use super::tag::Tag;
 use crate::arch::{Segment, usually};
 use crate::mlx5::wqe::{self, Control, Data, av, flag, opcode};
-use crate::queue::ledger::Ledger;
+use crate::queue::ledger::{Ledger, Wqes};
 use crate::queue::relay::Relay;
 use crate::verbs::Device;
 use crate::verbs::sys::{self, ibv_send_wr, ibv_sge};
@@ -303,45 +304,169 @@ impl SendRelay {
     }
 }
 
+/// Requests that are being filled in from the WQEs of a ring.
+struct Place {
+    request: *mut ibv_send_wr,
+    index: u32,
+}
+
+impl Place {
+    /// Takes WQEs of this opcode that have one slice, until `stop` or another kind, and says whether
+    /// there was one. It does what [`SendRelay::fill`] would, in a third of the instructions.
+    ///
+    /// # Safety
+    /// `wqe` is that at the index. It and the blocks until `stop` are written, and in one lap. The list
+    /// has a request for each, and the QP is not UD.
+    #[inline(always)]
+    unsafe fn take_run<const OPCODE: u8>(
+        &mut self,
+        mut wqe: *const Segment,
+        stop: u32,
+        base: Tag,
+    ) -> bool {
+        let (verb, header) = match OPCODE {
+            opcode::SEND => (sys::IBV_WR_SEND, 1),
+            opcode::SEND_IMM => (sys::IBV_WR_SEND_WITH_IMM, 1),
+            opcode::RDMA_WRITE => (sys::IBV_WR_RDMA_WRITE, 2),
+            opcode::RDMA_WRITE_IMM => (sys::IBV_WR_RDMA_WRITE_WITH_IMM, 2),
+            _ => (sys::IBV_WR_RDMA_READ, 2),
+        };
+        let word_of = |opcode, ds| {
+            Control {
+                opcode,
+                ds,
+                ..Default::default()
+            }
+            .encode()[0]
+        };
+        let (mask, wanted) = (
+            word_of(u8::MAX, u8::MAX.into()),
+            word_of(OPCODE, header + 1),
+        );
+        let (first, mut tag) = (self.request, base.of_request(OPCODE, self.index, 0));
+        // SAFETY: each WQE is a written block, and each request is of the list and so has a slice.
+        unsafe {
+            let (mut request, end) = (
+                first,
+                first.wrapping_add(stop.wrapping_sub(self.index) as usize),
+            );
+            while wqe.cast::<u64>().read() & mask == wanted {
+                // Both fields of the first word change their byte order at once.
+                let [sizes, addr] = wqe.add(header as usize).cast::<[u64; 2]>().read();
+                if sizes as u32 & wqe::inline_header(0) != 0 {
+                    break;
+                }
+                let sizes = sizes.swap_bytes().rotate_left(32);
+                const { assert!(offset_of!(ibv_sge, length) == 8 && offset_of!(ibv_sge, lkey) == 12) };
+                let (it, control) = (&mut *request, Control::read(&*wqe.cast()));
+                // Volatile, or the compiler goes by way of vectors, which takes longer.
+                it.sg_list.cast::<u64>().write_volatile(u64::from_be(addr));
+                it.sg_list.cast::<u64>().add(1).write(sizes);
+                it.wr_id = if OPCODE == opcode::RDMA_READ {
+                    tag | sizes << 32
+                } else {
+                    tag
+                };
+                (it.num_sge, it.opcode) = (1, verb);
+                it.send_flags = SEND_FLAGS[usize::from(control.fm_ce_se)].into();
+                if OPCODE & opcode::WITH_IMM != 0 {
+                    it.__bindgen_anon_1.imm_data = control.imm.to_be();
+                }
+                if header == 2 {
+                    (it.wr.rdma.remote_addr, it.wr.rdma.rkey) =
+                        wqe::decode_remote_address(wqe.add(1).cast::<[u64; 2]>().read());
+                }
+                (request, tag) = (request.add(1), tag + Tag::STEP);
+                wqe = wqe.add(wqe::SEGMENTS_PER_BLOCK as usize);
+                if request == end {
+                    break;
+                }
+            }
+            self.index = self
+                .index
+                .wrapping_add(request.offset_from_unsigned(first) as u32);
+            self.request = request;
+        }
+        self.request != first
+    }
+}
+
+impl SendRelay {
+    /// Takes one WQE of any kind, unless verbs cannot carry it.
+    ///
+    /// # Safety
+    /// The WQE at the index is written, the request is of the list, and the ring has spare blocks
+    /// after its end, for the part of a WQE that wraps.
+    #[inline(never)]
+    unsafe fn take_one(
+        &self,
+        Place { request, index }: Place,
+        wqes: &Wqes,
+        base: Tag,
+    ) -> Option<u32> {
+        // SAFETY: the caller vouches for each place.
+        unsafe {
+            let wqe = wqes.block(index);
+            let control = Control::read(&*wqe.cast());
+            let blocks = wqe::blocks(control.ds);
+            if let Some(wrapped @ 1..) = blocks.checked_sub((!index & wqes.mask) + 1) {
+                let per_block = wqe::SEGMENTS_PER_BLOCK as usize;
+                let spare = wqes.first.add((wqes.mask as usize + 1) * per_block);
+                spare.copy_from_nonoverlapping(wqes.first, wrapped as usize * per_block);
+            }
+            let len = self.fill(&mut *request, wqe, control)?;
+            (*request).wr_id = base.of_request(control.opcode, index, len);
+            Some(index.wrapping_add(blocks))
+        }
+    }
+}
+
 impl Relay for SendRelay {
     fn relay(&self, ledger: Ledger) {
         // SAFETY: only the poster reaches the list.
         let list = unsafe { &mut *self.list.get() };
-        let (wqes, end) = (ledger.header().wqes, ledger.published().index());
-        let (mut index, base) = (core::mem::replace(&mut list.next, end), list.base);
+        let (wqes, end) = (&ledger.header().wqes, ledger.published().index());
+        let (index, base) = (core::mem::replace(&mut list.next, end), list.base);
         if self.link.is_halted.load(Relaxed) {
             return self.link.cq.alert(self.link.key, Fate::Working);
         }
         let first = list.requests.as_mut_ptr();
-        let mut request = first;
+        let mut at = Place {
+            request: first,
+            index,
+        };
         // SAFETY: the poster has written each WQE up to `end`, and no more requests than the list has.
-        // The ring has spare blocks after its end, for the part of a WQE that wraps.
+        // A run ends at the first WQE of more than a block.
         unsafe {
-            while index != end {
-                let wqe = wqes.block(index);
-                let control = Control::read(&*wqe.cast());
-                let mut blocks = 1;
-                if !usually(control.ds <= wqe::SEGMENTS_PER_BLOCK) {
-                    blocks = wqe::blocks(control.ds);
-                    if let Some(wrapped @ 1..) = blocks.checked_sub((!index & wqes.mask) + 1) {
-                        let per_block = wqe::SEGMENTS_PER_BLOCK as usize;
-                        let spare = wqes.first.add((wqes.mask as usize + 1) * per_block);
-                        spare.copy_from_nonoverlapping(wqes.first, wrapped as usize * per_block);
-                    }
+            while at.index != end {
+                let (wqe, rest_of_lap) = (wqes.block(at.index), (!at.index & wqes.mask) + 1);
+                let stop = at
+                    .index
+                    .wrapping_add(end.wrapping_sub(at.index).min(rest_of_lap));
+                use opcode::*;
+                let has_run = self.own_handle.is_none()
+                    && match Control::read(&*wqe.cast()).opcode {
+                        RDMA_WRITE => at.take_run::<RDMA_WRITE>(wqe, stop, base),
+                        RDMA_WRITE_IMM => at.take_run::<RDMA_WRITE_IMM>(wqe, stop, base),
+                        SEND => at.take_run::<SEND>(wqe, stop, base),
+                        SEND_IMM => at.take_run::<SEND_IMM>(wqe, stop, base),
+                        RDMA_READ => at.take_run::<RDMA_READ>(wqe, stop, base),
+                        _ => false,
+                    };
+                if !has_run {
+                    let Some(next) = self.take_one(Place { ..at }, wqes, base) else {
+                        break;
+                    };
+                    (at.request, at.index) = (at.request.add(1), next);
                 }
-                let Some(len) = self.fill(&mut *request, wqe, control) else {
-                    break;
-                };
-                (*request).wr_id = base.of_request(control.opcode, index, len);
-                (request, index) = (request.add(1), index.wrapping_add(blocks));
             }
-            if request != first
-                && let Err(refused) = self.post(first, request.sub(1))
+            if at.request != first
+                && let Err(refused) = self.post(first, at.request.sub(1))
             {
                 let counter = refused.as_ref().map(|it| Tag(it.wr_id).counter());
                 self.refuse(ledger, counter, first);
-            } else if index != end {
-                self.refuse(ledger, Some(index as u16), first);
+            } else if at.index != end {
+                self.refuse(ledger, Some(at.index as u16), first);
             }
         }
     }

@@ -6,7 +6,7 @@ use super::entries::Writer;
 use super::qp::state_of;
 use super::tag::Tag;
 use crate::mlx5::wqe::{flag, opcode};
-use crate::queue::cq::slow_path::control_at;
+use crate::queue::cq::slow_path::{Side, control_at};
 use crate::queue::ledger::{Ledger, Position, in_window};
 use crate::verbs::handle::api;
 use crate::verbs::sys::{self, ibv_send_wr, ibv_wc};
@@ -88,8 +88,17 @@ impl Order {
             }
             if control.fm_ce_se & flag::CQ_UPDATE != 0 {
                 let len = if is_this { tag.len() } else { 0 };
-                let wr_id = Tag(0).of_request(control.opcode, self.next, len);
-                writer.success(&ibv_wc { wr_id, ..*wc });
+                let wr_id = Tag::base((wc.qp_num, Side::Send), 0).of_request(
+                    control.opcode,
+                    self.next,
+                    len,
+                );
+                let status = sys::IBV_WC_SUCCESS;
+                writer.successes(&[ibv_wc {
+                    wr_id,
+                    status,
+                    ..*wc
+                }]);
             }
             self.next = after(self.next)?;
         }

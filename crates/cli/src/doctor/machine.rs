@@ -16,18 +16,21 @@ pub struct Machine {
     pub kernels: Option<Vec<kernels::Trial>>,
 }
 
+/// The file of libmlx5, or else of libibverbs. Each ends in rdma-core's release.
+fn rdma_core() -> anyhow::Result<String> {
+    let (api, mlx5) = ringbell::verbs::internal::libraries()?;
+    let function = mlx5.map_or(api.ibv_wc_status_str as _, |it| it.mlx5dv_is_supported as _);
+    Ok(crate::stock::version_of(function))
+}
+
 pub fn examine() -> Machine {
-    let library = crate::stock::Library::from_file("libmlx5.so.1".as_ref());
     let nics = nic::list();
     let (cuda, gpus) = gpu::list();
     let paths = (gpus.iter())
         .flat_map(|gpu| nics.iter().filter_map(|nic| pci::Path::between(gpu, nic)))
         .collect();
     Machine {
-        host: host::Host::examine(
-            library.map(|library| library.version()),
-            nics.iter().any(|nic| !nic.simulated),
-        ),
+        host: host::Host::examine(rdma_core(), nics.iter().any(|nic| !nic.simulated)),
         nics,
         cuda,
         gpus,

@@ -5,7 +5,7 @@ use crate::stock::{done, made};
 use anyhow::Result;
 use ringbell::RC;
 use ringbell::verbs::internal::Place;
-use ringbell::verbs::{self, Device, DeviceOptions, DoorbellKind, sys};
+use ringbell::verbs::{self, Datapath, Device, DeviceOptions, DoorbellKind, sys};
 use serde::Serialize;
 use std::ffi::{CStr, c_char};
 use std::mem::offset_of;
@@ -15,13 +15,16 @@ use std::net::{IpAddr, Ipv6Addr};
 pub struct Nic {
     pub name: String,
     pub mlx5: bool,
+    pub iwarp: bool,
     /// It is the software NIC of `ringbell sim`.
     pub simulated: bool,
     pub pci_address: Option<String>,
     pub board: Option<String>,
     pub firmware: Option<String>,
     pub ports: Vec<Port>,
-    /// This and `dma_buf` are found by trying, which takes a usable port.
+    /// These, down to `doorbell`, are found by trying, which takes a usable port.
+    pub datapath: Option<String>,
+    pub datapath_reason: Option<&'static str>,
     pub blueflame: Option<bool>,
     pub dma_buf: Option<bool>,
     /// What a default QP got, and if that is not BlueFlame, why.
@@ -198,9 +201,13 @@ impl Nic {
             port.default_pkey = Some(device.port().pkey);
             port.default_pkey_index = Some(device.port().pkey_index);
             self.dma_buf = Some(device.supports_dma_buf());
+            self.iwarp = device.is_iwarp();
             let mut cq = device.completion_queue(256)?;
             let (qp, _) = device.queue_pair::<RC>().create(&mut cq)?;
-            self.blueflame = Some(qp.doorbell().has_blueflame());
+            self.datapath = Some(device.datapath().to_string());
+            self.datapath_reason = Some(device.datapath_reason());
+            let is_direct = device.datapath() == Datapath::Direct;
+            self.blueflame = is_direct.then(|| qp.doorbell().has_blueflame());
             self.doorbell = Some(qp.doorbell_kind().to_string());
             self.doorbell_kind = Some(qp.doorbell_kind());
         }
@@ -234,9 +241,7 @@ impl Nic {
         };
         if let Err(error) = opened.and_then(|raw| nic.query(&Context { api, raw }, direct)) {
             nic.error = Some(error.to_string());
-        } else if nic.mlx5
-            && let Err(error) = nic.try_out()
-        {
+        } else if let Err(error) = nic.try_out() {
             nic.hit_memlock = matches!(error, verbs::Error::MemoryLock { .. });
             nic.error = Some(error.to_string());
         }

@@ -58,14 +58,8 @@ impl Examination<'_> {
             self.add("no-rdma-core", Error, &problem, cure);
         }
         if nics.is_empty() && !pci.iter().any(|function| function.kind == Kind::Nic) {
-            let cure =
-                "fit a ConnectX-4 or later, or use the software NIC: `ringbell sim -- COMMAND`";
-            self.add(
-                "no-nic",
-                Error,
-                "this machine has no ConnectX adapter",
-                cure,
-            );
+            let cure = "fit a ConnectX-4 or another RDMA adapter, or use the software NIC: `ringbell sim -- COMMAND`";
+            self.add("no-nic", Error, "this machine has no RDMA device", cure);
         }
         if host.fork_safe == Some(false) {
             let problem = "on this kernel a fork can take registered pages from under the NIC";
@@ -106,7 +100,7 @@ impl Examination<'_> {
             Some("mlx5_core") => (
                 "nic-hidden",
                 "is an RDMA device that this process cannot see".into(),
-                "run `modprobe ib_uverbs`, and in a container pass /dev/infiniband in \
+                "install ibverbs-providers, run `modprobe ib_uverbs`, and in a container pass /dev/infiniband in \
                  (`--device /dev/infiniband` under Docker)",
             ),
             Some(other) => (
@@ -153,7 +147,7 @@ impl Examination<'_> {
                 &format!("{name} has no GID"),
                 &add_address,
             );
-        } else if ethernet && !routable {
+        } else if ethernet && !routable && !nic.iwarp {
             let problem = format!("{name} has no RoCE v2 address that can cross a router");
             self.add("no-routable-gid", Warning, &problem, &add_address);
         } else if let Some(pkey @ ..0x8000) = port.default_pkey {
@@ -167,11 +161,6 @@ impl Examination<'_> {
 
     fn nic(&mut self, nic: &Nic) {
         let name = &nic.name;
-        if !nic.mlx5 {
-            let cure = "use a ConnectX-4 or later with ringbell, and libibverbs with this device";
-            let problem = format!("{name} is not an mlx5 device");
-            return self.add("not-mlx5", self.unusable, &problem, cure);
-        }
         if let Some(error) = &nic.error {
             let cure = match (nic.hit_memlock, &nic.firmware) {
                 (true, _) => RAISE_MEMLOCK,
@@ -179,7 +168,7 @@ impl Examination<'_> {
                     "give this user the right to read and write /dev/infiniband/uverbs*, as \
                      rdma-core's udev rules do"
                 }
-                _ => "unset any MLX5_ variable, and look for mlx5 in `dmesg`",
+                _ => "unset any MLX5_ or RINGBELL_ variable, and look for its driver in `dmesg`",
             };
             let problem = format!("{name} cannot be used: {error}");
             self.add("nic-unusable", self.unusable, &problem, cure);
@@ -290,7 +279,7 @@ impl Examination<'_> {
 
 /// Errors come first.
 pub fn find(machine: &Machine) -> Vec<Problem> {
-    let any_works = machine.nics.iter().any(|nic| nic.blueflame.is_some());
+    let any_works = machine.nics.iter().any(|nic| nic.datapath.is_some());
     let mut examination = Examination {
         machine,
         unusable: if any_works { Warning } else { Error },
@@ -328,6 +317,9 @@ mod tests {
         Nic {
             name: "mlx5_3".into(),
             mlx5: true,
+            datapath: address
+                .filter(|_| state == "active")
+                .map(|_| "direct".into()),
             blueflame: address.filter(|_| state == "active").map(|_| true),
             ports: vec![Port {
                 state,
@@ -380,7 +372,6 @@ mod tests {
                 "opensm",
             ),
             (nic("active", "ethernet", None), "no-gid", "ip address add"),
-            (Nic::default(), "not-mlx5", "libibverbs"),
             (closed(false), "nic-unusable", "/dev/infiniband"),
             (closed(true), "nic-unusable", "memlock"),
         ] {

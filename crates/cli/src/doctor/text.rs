@@ -49,10 +49,15 @@ fn nic(out: &mut impl Write, nic: &Nic) -> Result {
     row(out, "PCI address", known(&nic.pci_address))?;
     row(out, "board", known(&nic.board))?;
     row(out, "firmware", known(&nic.firmware))?;
+    let datapath = nic.datapath.as_ref().zip(nic.datapath_reason);
+    let datapath = datapath.map(|(which, why)| format!("{which}, because {why}"));
+    row(out, "datapath", known(&datapath))?;
     if nic.mlx5 {
         row(out, "BlueFlame", answer(nic.blueflame))?;
-        row(out, "doorbell", known(&nic.doorbell))?;
-        row(out, "dma-buf", answer(nic.dma_buf))?;
+    }
+    row(out, "doorbell", known(&nic.doorbell))?;
+    row(out, "dma-buf", answer(nic.dma_buf))?;
+    if nic.mlx5 {
         let formats = nic.timestamps.join(", ");
         row(
             out,
@@ -120,7 +125,7 @@ fn gpus(out: &mut impl Write, machine: &Machine) -> Result {
             row(out, "not mapped", why)?;
         }
         row(out, "flush", gpu.flush)?;
-        for nic in machine.nics.iter().filter(|nic| nic.mlx5) {
+        for nic in machine.nics.iter().filter(|nic| nic.pci_address.is_some()) {
             let joins = |path: &&Path| path.gpu == gpu.index && path.nic == nic.name;
             let path = machine.paths.iter().find(joins).map(way);
             row(out, &format!("to {} ", nic.name), known(&path))?;

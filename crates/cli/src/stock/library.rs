@@ -35,10 +35,15 @@ impl Library {
 
     /// The name of the real file, which ends in rdma-core's release.
     pub fn version(&self) -> String {
-        let file = self.file();
-        let name = file.as_deref().and_then(std::path::Path::file_name);
-        name.map_or("unknown version".into(), |name| name.display().to_string())
+        version_of(self.mlx5.mlx5dv_is_supported as _)
     }
+}
+
+/// The name of the [`real_file`] of a function.
+pub fn version_of(function: *const c_void) -> String {
+    let file = real_file(function);
+    let name = file.as_deref().and_then(std::path::Path::file_name);
+    name.map_or("unknown version".into(), |name| name.display().to_string())
 }
 
 /// The file that holds a loaded function, with links followed.

@@ -4,6 +4,6 @@ mod library;
 mod setup;
 
 pub(crate) use library::call;
-pub use library::{Library, done, made, real_file};
+pub use library::{Library, done, made, real_file, version_of};
 pub use ringbell::verbs::internal::LocklessDomain;
 pub use setup::{connect, initialise};

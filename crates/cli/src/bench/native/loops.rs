@@ -262,11 +262,17 @@ pub fn poll<const RECEIVES: bool, const LONE: bool>(
 /// Says whether every poll found nothing.
 #[inline(never)]
 pub fn poll_empty(cq: &mut CompletionQueue<'_>, found: &mut Option<u64>) -> bool {
+    // Or the compiler would give the loop's registers to the paths that never run.
+    #[cold]
+    #[inline(never)]
+    fn note(found: &mut Option<u64>, id: Option<u64>) {
+        *found = id;
+    }
     each_empty_poll(
         #[inline(always)]
         || {
             forget_contents(cq);
-            cq.poll(1, |outcome| *found = outcome.ok().map(|done| done.id())) == 0
+            cq.poll(1, |outcome| note(found, outcome.ok().map(|done| done.id()))) == 0
         },
     )
 }

@@ -154,8 +154,9 @@ impl Rig {
                 "lone requests did not go by BlueFlame"
             );
         }
-        // These two receive into buffers of their own.
-        if case.operation == Operation::Send && !matches!(self.job.path, Path::Ucx | Path::Owned) {
+        // Two receive into buffers of their own, and plain verbs has no scatter-to-CQE.
+        let is_apart = matches!(self.job.path, Path::Ucx | Path::Owned | Path::Plain);
+        if case.operation == Operation::Send && !is_apart {
             let in_cqe = contents(&self.endpoint.remote) == remote_before;
             ensure!(
                 in_cqe == (case.bytes.1 <= CQE_PAYLOAD),
