@@ -1,9 +1,15 @@
 //! Anonymous pages.
 
+use core::sync::atomic::AtomicBool;
+use core::sync::atomic::Ordering::Relaxed;
+
 use super::Error;
 
 /// Zeroed, page-aligned memory, which is unmapped on drop.
-pub(super) struct Mapping(*mut [u8]);
+pub(super) struct Mapping {
+    bytes: *mut [u8],
+    keeps_addresses: AtomicBool,
+}
 
 // SAFETY: it is plain memory.
 unsafe impl Send for Mapping {}
@@ -20,7 +26,10 @@ impl Mapping {
                 "the process can map no more memory: raise `ulimit -v` or vm.max_map_count, or ask \
                  for less",
             )),
-            start => Ok(Self(core::ptr::slice_from_raw_parts_mut(start.cast(), len))),
+            start => Ok(Self {
+                bytes: core::ptr::slice_from_raw_parts_mut(start.cast(), len),
+                keeps_addresses: AtomicBool::new(false),
+            }),
         }
     }
 
@@ -34,9 +43,9 @@ impl Mapping {
         if len >= huge
             && let Ok(mapping) = Self::new(len.next_multiple_of(huge) + huge)
         {
-            let first = mapping.0.cast::<u8>();
+            let first = mapping.bytes.cast::<u8>();
             // SAFETY: the pages are ours. If the kernel refuses, they stay small.
-            unsafe { libc::madvise(first.cast(), mapping.0.len(), libc::MADV_HUGEPAGE) };
+            unsafe { libc::madvise(first.cast(), mapping.bytes.len(), libc::MADV_HUGEPAGE) };
             return Ok((mapping, first.map_addr(|it| it.next_multiple_of(huge))));
         }
         let mapping = Self::new(len)?;
@@ -45,14 +54,28 @@ impl Mapping {
     }
 
     pub fn bytes(&self) -> *mut [u8] {
-        self.0
+        self.bytes
+    }
+
+    /// Has the drop free the pages and keep their addresses, so that nothing else ever gets those.
+    pub fn keep_addresses(&self) {
+        self.keeps_addresses.store(true, Relaxed);
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        let (start, len) = (self.bytes.cast(), self.bytes.len());
+        // Writable, since libhns may yet copy a message there. Neighbours merge into one mapping.
+        let rights = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED | libc::MAP_NORESERVE;
         // SAFETY: `new` mapped exactly this, and its owner has done with it.
-        unsafe { libc::munmap(self.0.cast(), self.0.len()) };
+        unsafe {
+            match self.keeps_addresses.load(Relaxed) {
+                true => _ = libc::mmap(start, len, rights, flags, -1, 0),
+                false => _ = libc::munmap(start, len),
+            }
+        }
     }
 }
 

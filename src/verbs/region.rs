@@ -37,10 +37,15 @@ impl Drop for Heap {
     }
 }
 
+enum Backing {
+    Pages(Mapping),
+    Heap { _freed: Heap },
+}
+
 struct Pinned {
     registered: Registered,
     /// The memory, unless it is the caller's. Each region that shares it has a clone.
-    backing: Option<Arc<dyn Send + Sync>>,
+    backing: Option<Arc<Backing>>,
 }
 
 impl Drop for Pinned {
@@ -65,8 +70,30 @@ impl Device {
         self.check_len(len)?;
         let (mapping, start) = Mapping::for_region(len)?;
         // SAFETY: the pages are new, and the region keeps them.
+        unsafe { self.register_backed(start, len, access, Arc::new(Backing::Pages(mapping))) }
+    }
+
+    /// # Safety
+    /// As for [`register_raw`](Self::register_raw), while `backing` is kept.
+    unsafe fn register_backed(
+        &self,
+        start: *mut u8,
+        len: usize,
+        access: Access,
+        backing: Arc<Backing>,
+    ) -> Result<Region, Error> {
+        // There a region's NIC address is its pointer, which must then never be another's.
+        if self.0.provider.needs_virtual_addresses() {
+            let Backing::Pages(mapping) = &*backing else {
+                return Err(Error::Unsupported(
+                    "sharing a box: `allocate` the memory instead",
+                ));
+            };
+            mapping.keep_addresses();
+        }
+        // SAFETY: the region keeps the backing.
         let mut region = unsafe { self.register_raw(start, len, access) }?;
-        region.pinned.backing = Some(Arc::new(mapping));
+        region.pinned.backing = Some(backing);
         Ok(region)
     }
 
@@ -75,12 +102,23 @@ impl Device {
     /// On siw and hns, whose regions cannot have addresses of their own, it moves the bytes to new pages.
     #[doc(alias = "ibv_reg_mr")]
     pub fn register(&self, bytes: Box<[u8]>, access: Access) -> Result<Region, (Error, Box<[u8]>)> {
+        if self.0.provider.needs_virtual_addresses() {
+            let region = match self.allocate(bytes.len(), access) {
+                Ok(region) => region,
+                Err(error) => return Err((error, bytes)),
+            };
+            // SAFETY: the region is as long, and nothing else knows of it yet.
+            unsafe { (region.as_ptr()).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+            return Ok(region);
+        }
         let bytes = Box::into_raw(bytes);
         // SAFETY: the box is ours, and becomes either the region's backing or a box again.
         unsafe {
             let mut region = (self.register_raw(bytes.cast(), bytes.len(), access))
                 .map_err(|error| (error, Box::from_raw(bytes)))?;
-            region.pinned.backing = Some(Arc::new(Heap(bytes)));
+            region.pinned.backing = Some(Arc::new(Backing::Heap {
+                _freed: Heap(bytes),
+            }));
             Ok(region)
         }
     }
@@ -128,9 +166,7 @@ impl Region {
     pub fn share_with(&self, device: &Device, access: Access) -> Result<Self, Error> {
         let backing = (self.pinned.backing.clone()).ok_or(Error::Mismatch(CALLERS_MEMORY))?;
         // SAFETY: the new region keeps the memory, and a region gives out no reference safely.
-        let mut region = unsafe { device.register_raw(self.as_ptr(), self.len(), access) }?;
-        region.pinned.backing = Some(backing);
-        Ok(region)
+        unsafe { device.register_backed(self.as_ptr(), self.len(), access, backing) }
     }
 
     /// Whether another region [shares](Self::share_with) the memory. If one does, its holder and its

@@ -42,9 +42,12 @@ impl Tie {
             && *resets == self.resets_then
             && let Some(parts) = self.parts.upgrade()
         {
-            let (call, state) = ("ibv_modify_qp to ERR", sys::IBV_QPS_ERR);
+            // Whoever closes it next will find it failed, and so will not wait for this.
+            if parts.shared.is_some() {
+                parts.return_shared_receives();
+            }
             // This fails only if the QP or the device has failed already.
-            let _ = parts.modify(call, state, Default::default(), 0);
+            let _ = parts.fail();
         }
     }
 }

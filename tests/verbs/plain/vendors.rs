@@ -176,3 +176,21 @@ fn any_completion_wakes_where_a_solicited_one_might_not() {
         assert_eq!(readable(&cq, 0), wakes);
     }
 }
+
+#[test]
+fn where_the_nic_address_is_the_pointer_that_is_never_reused() {
+    let (rig, _) = rig_of(SIW);
+    let mut seen = std::collections::HashSet::new();
+    for round in 0..40_u8 {
+        let region = match round % 2 {
+            0 => rig.device.allocate(4096, Access::REMOTE_WRITE).unwrap(),
+            _ => rig
+                .device
+                .register([round; 8].into(), Access::REMOTE_WRITE)
+                .unwrap(),
+        };
+        assert_eq!(contents(&region, 0), [round * (round % 2); 8]);
+        assert_eq!(region.registration().address, region.as_ptr().addr() as u64);
+        assert!(seen.insert(region.registration().address));
+    }
+}
