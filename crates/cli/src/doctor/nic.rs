@@ -5,7 +5,7 @@ use crate::stock::{done, made};
 use anyhow::Result;
 use ringbell::RC;
 use ringbell::verbs::internal::Place;
-use ringbell::verbs::{self, Datapath, Device, DeviceOptions, DoorbellKind, sys};
+use ringbell::verbs::{self, Datapath, Device, DeviceOptions, DoorbellKind, efa, sys};
 use serde::Serialize;
 use std::ffi::{CStr, c_char};
 use std::mem::offset_of;
@@ -16,6 +16,9 @@ pub struct Nic {
     pub name: String,
     pub mlx5: bool,
     pub iwarp: bool,
+    /// Only an AWS EFA has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub efa: Option<Efa>,
     /// It is the software NIC of `ringbell sim`.
     pub simulated: bool,
     pub pci_address: Option<String>,
@@ -36,6 +39,14 @@ pub struct Nic {
     pub error: Option<String>,
     #[serde(skip)]
     pub hit_memlock: bool,
+}
+
+/// The operations are found by trying.
+#[derive(Default, Serialize)]
+pub struct Efa {
+    pub part: String,
+    /// Those that both the device and its libefa have.
+    pub operations: Vec<&'static str>,
 }
 
 #[derive(Default, Serialize)]
@@ -177,8 +188,18 @@ impl Nic {
             context.api.ibv_query_device(context.raw, &mut device)
         })?;
         self.firmware = Some(text_of(&device.fw_ver));
+        const AMAZON: u32 = 0x1d0f;
+        self.efa = (device.vendor_id == AMAZON).then(|| Efa {
+            part: format!("{:#x}", device.vendor_part_id),
+            ..Default::default()
+        });
         for number in 1..=device.phys_port_cnt {
             self.ports.push(context.port(&self.name, number)?);
+        }
+        if self.efa.is_some() {
+            (self.ports.iter_mut()).for_each(|port| port.link_layer = "efa");
+            (self.ports.iter_mut().flat_map(|port| &mut port.gids))
+                .for_each(|gid| gid.kind = "efa");
         }
         if let Some(direct) = direct {
             self.timestamps = context.timestamps(direct);
@@ -188,6 +209,27 @@ impl Nic {
 
     /// Does what a program would, as far as creating a QP.
     fn try_out(&mut self) -> Result<(), verbs::Error> {
+        if let Some(found) = &mut self.efa {
+            let device = efa::Device::open_with(&DeviceOptions {
+                name: Some(self.name.clone()),
+                ..Default::default()
+            })?;
+            device
+                .queue_pair()
+                .create(&mut device.completion_queue(256)?)?;
+            let offered = device.capabilities();
+            let operations = [
+                (true, "send"),
+                (offered.max_read != 0, "read"),
+                (offered.max_write != 0, "write"),
+                (offered.unsolicited_writes, "unsolicited-write"),
+            ];
+            found.operations = operations.iter().filter(|it| it.0).map(|it| it.1).collect();
+            self.datapath = Some(device.datapath().to_string());
+            self.datapath_reason = Some(device.datapath_reason());
+            self.dma_buf = Some(device.supports_dma_buf());
+            return Ok(());
+        }
         for port in &mut self.ports {
             let device = match Device::open_with(&DeviceOptions {
                 name: Some(self.name.clone()),

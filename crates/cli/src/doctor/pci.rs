@@ -88,7 +88,7 @@ fn redirects(config: &[u8]) -> Option<bool> {
 }
 
 impl Path {
-    /// Absent unless the NIC is an mlx5 device, and sysfs shows where both are.
+    /// Absent unless the NIC is a ConnectX or an EFA, and sysfs shows where both are.
     pub fn between(gpu: &Gpu, nic: &Nic) -> Option<Self> {
         let from = Place::at(&gpu.pci_address).ok()??;
         let to = Place::of_device(&nic.name)?;
@@ -107,6 +107,6 @@ impl Path {
                 None => path.acs_unreadable.push(sysfs::name_of(bridge)),
             }
         }
-        nic.mlx5.then_some(path)
+        nic.is_served().then_some(path)
     }
 }

@@ -1,7 +1,7 @@
 //! What is wrong with a machine, and how to cure it.
 
 use super::machine::Machine;
-use super::nic::{Nic, Port};
+use super::nic::{Efa, Nic, Port};
 use super::pci::{Distance, Function, Kind};
 use super::size::size;
 use ringbell::verbs::DoorbellKind;
@@ -159,6 +159,18 @@ impl Examination<'_> {
         }
     }
 
+    fn efa(&mut self, nic: &Nic, efa: &Efa) {
+        if let (Some("verbs"), Some(reason)) = (nic.datapath.as_deref(), nic.datapath_reason) {
+            let name = &nic.name;
+            let problem = format!("{name} is driven through libefa, which is slower: {reason}");
+            let cure = match efa.part.as_str() {
+                "0xefa0" => "use an instance type with a later EFA",
+                _ => "install rdma-core 60 or later, and leave RINGBELL_DATAPATH unset",
+            };
+            self.add("efa-not-direct", Warning, &problem, cure);
+        }
+    }
+
     fn nic(&mut self, nic: &Nic) {
         let name = &nic.name;
         if let Some(error) = &nic.error {
@@ -168,10 +180,14 @@ impl Examination<'_> {
                     "give this user the right to read and write /dev/infiniband/uverbs*, as \
                      rdma-core's udev rules do"
                 }
+                _ if nic.efa.is_some() => "install rdma-core's libefa, and look for efa in `dmesg`",
                 _ => "unset any MLX5_ or RINGBELL_ variable, and look for its driver in `dmesg`",
             };
             let problem = format!("{name} cannot be used: {error}");
             self.add("nic-unusable", self.unusable, &problem, cure);
+        }
+        if let Some(efa) = &nic.efa {
+            return self.efa(nic, efa);
         }
         nic.ports.iter().for_each(|port| self.port(nic, port));
         if nic.blueflame == Some(false) {

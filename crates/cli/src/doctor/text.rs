@@ -65,6 +65,13 @@ fn nic(out: &mut impl Write, nic: &Nic) -> Result {
             if formats.is_empty() { "none" } else { &formats },
         )?;
     }
+    if let Some(efa) = &nic.efa {
+        row(
+            out,
+            "EFA",
+            &format!("part {}: {}", efa.part, efa.operations.join(", ")),
+        )?;
+    }
     for port in &nic.ports {
         let mut text = format!("{}, {}, MTU {}", port.state, port.link_layer, port.mtu);
         if port.link_layer == "infiniband" {

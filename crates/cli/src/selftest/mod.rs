@@ -16,7 +16,8 @@ use std::process::ExitCode;
 /// Check every transport and operation in loopback, and print a report to paste into a bug
 ///
 /// RC, UC and UD traffic runs between ringbell and the stock provider on one device, in both
-/// directions (on iWARP, ringbell is at both ends), and every byte is verified. The Ethernet checks send a few thousand frames of an
+/// directions (on iWARP, ringbell is at both ends), and every byte is verified. On an EFA it is SRD traffic, with ringbell
+/// at both ends. The Ethernet checks send a few thousand frames of an
 /// experimental type from the port. With no NIC, run it under `ringbell sim`.
 #[derive(clap::Args)]
 pub struct Args {
@@ -76,8 +77,12 @@ fn test_of(connection: Connection, operation: Operation) -> Test {
         tx_depth: 32,
         qp: 2,
         post_list: vec![1, 7],
-        cq_mod: Some(5),
-        inline_size: if operation.fetches() { 0 } else { 188 },
+        cq_mod: (connection != Connection::Srd).then_some(5),
+        inline_size: match (connection, operation) {
+            (Connection::Srd, Operation::Send) => 32,
+            (Connection::Srd, _) => 0,
+            _ => 188 * u32::from(!operation.fetches()),
+        },
         verify: true,
         compare: false,
     }
@@ -92,11 +97,12 @@ fn heading(device: &Device, gpu: Option<u32>) -> Result<String> {
         .collect();
     let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
     let kind = match crate::doctor::is_simulated(device.name()) {
+        true if device.is_efa() => "the software EFA, not a real NIC".into(),
         true => "the software ConnectX, not a real NIC".into(),
         false => format!("part {}", attributes.vendor_part_id),
     };
     let memory = match gpu.map(ringbell::cuda::Gpu::open).transpose()? {
-        Some(gpu) => format!("{}, for RC, UC and UD", gpu.name()),
+        Some(gpu) => format!("{}, for RC, UC, UD and SRD", gpu.name()),
         None => "host".into(),
     };
     Ok(format!(
@@ -111,24 +117,25 @@ fn heading(device: &Device, gpu: Option<u32>) -> Result<String> {
         port.link_layer,
         port.mtu,
         port.gid_index,
-        device.datapath(),
-        device.datapath_reason(),
+        traffic::datapath_of(device).0,
+        traffic::datapath_of(device).1,
     ))
 }
 
 pub fn run(Args { hardware }: Args) -> Result<ExitCode> {
     use DriverKind::{Libmlx5, Ringbell};
-    let device = &traffic::open(&hardware).context("there is no NIC to test")?;
+    let device = &traffic::open(&hardware, None).context("there is no NIC to test")?;
     print(&heading(device, hardware.gpu)?)?;
 
-    let pairs: &[_] = match traffic::is_iwarp(device) {
-        // Only ringbell's side connects through rdma_cm.
+    let pairs: &[_] = match traffic::is_iwarp(device) || device.is_efa() {
+        // Only ringbell's side connects through rdma_cm, or has SRD.
         true => &[[Ringbell; 2]],
         // The last shows whether a failure is the machine's.
         false => &[[Ringbell, Libmlx5], [Libmlx5, Ringbell], [Libmlx5; 2]],
     };
     let mut tally = Tally::default();
-    for &connection in Connection::value_variants() {
+    let connections = Connection::value_variants().iter();
+    for &connection in connections.filter(|it| (**it == Connection::Srd) == device.is_efa()) {
         let operations = Operation::value_variants().iter();
         for &operation in operations.filter(|operation| connection.has(**operation)) {
             for &drivers in pairs {
@@ -143,12 +150,14 @@ pub fn run(Args { hardware }: Args) -> Result<ExitCode> {
             }
         }
     }
-    tally.note("DC, every operation", features::dc(device))?;
-    tally.note("XRC, every operation", features::xrc(device))?;
-    tally.note("memory windows", features::windows(device))?;
-    tally.note("timestamps", features::timestamps(device))?;
-    tally.note("raw Ethernet, plain queue", ethernet::check(device, 1))?;
-    tally.note("raw Ethernet, striding queue", ethernet::check(device, 512))?;
+    if !device.is_efa() {
+        tally.note("DC, every operation", features::dc(device))?;
+        tally.note("XRC, every operation", features::xrc(device))?;
+        tally.note("memory windows", features::windows(device))?;
+        tally.note("timestamps", features::timestamps(device))?;
+        tally.note("raw Ethernet, plain queue", ethernet::check(device, 1))?;
+        tally.note("raw Ethernet, striding queue", ethernet::check(device, 512))?;
+    }
 
     let Tally {
         passed,

@@ -5,7 +5,7 @@ use super::memory::Memory;
 use super::options::{Operation, Test};
 use anyhow::Result;
 use ringbell::RemoteRegion;
-use ringbell::verbs::{Address, Device};
+use ringbell::verbs::{self, Device, efa};
 
 /// What both drivers are set up from.
 #[derive(Clone, Copy)]
@@ -113,19 +113,46 @@ impl Id {
 
 pub const POLL_BATCH: usize = 16;
 
+/// A QP's address, as it crosses the link.
+pub trait Portable: Sized {
+    fn encode(&self) -> Vec<u8>;
+    fn decode(bytes: &[u8]) -> Result<Self>;
+}
+
+macro_rules! portable {
+    ($($address:ty),*) => {$(
+        impl Portable for $address {
+            fn encode(&self) -> Vec<u8> {
+                self.to_bytes().into()
+            }
+
+            fn decode(bytes: &[u8]) -> Result<Self> {
+                Ok(Self::from_bytes(bytes.try_into()?)?)
+            }
+        }
+    )*};
+}
+
+portable!(verbs::Address, efa::Address);
+
 /// The `nth` atomic of a QP finds `nth` in the QP's first slot, and leaves one more.
 pub trait Driver<'s>: Sized {
+    type Address: Portable;
     fn open(setting: Setting<'s>) -> Result<Self>;
-    fn addresses(&self) -> Vec<Address>;
+    fn addresses(&self) -> Vec<Self::Address>;
     /// The QPs, if rdma_cm can connect them.
     fn managed(&mut self) -> Option<&mut [manager::Qp]> {
         None
     }
     /// With no `peers`, the QPs have been connected already.
-    fn connect(&mut self, peers: &[Address], target: RemoteRegion) -> Result<()>;
+    fn connect(&mut self, peers: &[Self::Address], target: RemoteRegion) -> Result<()>;
     fn post(&mut self, run: Run) -> Result<()>;
     /// Posts the receives with these numbers.
     fn receive(&mut self, qp: usize, first: u64, count: u64) -> Result<()>;
     /// Gives each completion's id and byte count, and returns how many there were.
     fn poll(&mut self, each: impl FnMut(Id, u32)) -> Result<usize>;
+    /// The message that lies in the slot of the `nth`, which is another if SENDs keep no order.
+    fn message_in(&self, _qp: usize, nth: u64) -> u64 {
+        nth
+    }
 }

@@ -1,6 +1,6 @@
 //! One side's queues, and the loops that keep them busy.
 
-use super::driver::{Driver, Notice, Run, Setting};
+use super::driver::{Driver, Notice, Portable, Run, Setting};
 use super::link::{Link, OUT_OF_TURN};
 use super::manager;
 use super::memory::pattern;
@@ -9,7 +9,7 @@ use super::meter::{Costs, Meter};
 use super::options::{Measure, Operation};
 use anyhow::{Context, Result, bail, ensure};
 use ringbell::RemoteRegion;
-use ringbell::verbs::{Address, cm};
+use ringbell::verbs::cm;
 use std::time::{Duration, Instant};
 
 /// Longer than a reliable connection takes to give up.
@@ -47,13 +47,13 @@ impl<'s, D: Driver<'s>> Endpoint<'s, D> {
         let (mut driver, memory) = (D::open(setting)?, setting.memory);
         let addresses = driver.addresses();
         link.send(&Message::Queues {
-            qps: addresses.iter().map(|it| it.to_bytes().into()).collect(),
+            qps: addresses.iter().map(Portable::encode).collect(),
             regions: [&memory.outbox, &memory.inbox].map(|it| it.remote().to_bytes().into()),
         })?;
         let Message::Queues { qps, regions } = link.receive()? else {
             bail!(OUT_OF_TURN)
         };
-        let address = |bytes: &Vec<u8>| Ok(Address::from_bytes(bytes[..].try_into()?)?);
+        let address = |bytes: &Vec<u8>| D::Address::decode(bytes);
         let peers = qps.iter().map(address).collect::<Result<Vec<_>>>();
         let peers = peers.context(MALFORMED)?;
         ensure!(peers.len() == addresses.len(), MALFORMED);
@@ -319,10 +319,18 @@ impl<'s, D: Driver<'s>> Endpoint<'s, D> {
                 self.wait(|it| Ok(it.qps.iter().all(|qp| qp.arrived == qp.checked + count)))?;
                 self.replenish()?;
             }
-            for (qp, nth) in self.round(count) {
+            let round = self.round(count);
+            let message_in = |&(qp, nth): &(usize, u64)| (qp, self.driver.message_in(qp, nth));
+            let mut arrived: Vec<_> = round.iter().map(message_in).collect();
+            arrived.sort_unstable();
+            ensure!(
+                arrived == round,
+                "WRONG DATA: one message arrived twice, or in another round"
+            );
+            for (qp, nth) in round {
                 let expected = match test.operation {
                     Operation::FetchAdd | Operation::CompareSwap => nth.to_ne_bytes().into(),
-                    _ => pattern(qp, nth, self.size),
+                    _ => pattern(qp, self.driver.message_in(qp, nth), self.size),
                 };
                 memory.check(qp, nth, &expected)?;
             }

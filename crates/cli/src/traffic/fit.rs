@@ -3,7 +3,7 @@
 use super::manager::is_iwarp;
 use super::options::{Connection, Hardware, Measure, Operation, Test};
 use anyhow::{Result, ensure};
-use ringbell::verbs::{Datapath, Device, Error, RC};
+use ringbell::verbs::{Datapath, Device, Error, RC, efa};
 
 /// The most inline bytes up to `wanted` that a QP can have. Verbs tells that only by refusing.
 fn most_inline(device: &Device, wanted: u32) -> Result<u32> {
@@ -17,8 +17,44 @@ fn most_inline(device: &Device, wanted: u32) -> Result<u32> {
 }
 
 impl Test {
+    fn fit_to_efa(mut self, device: &Device) -> Result<Self> {
+        ensure!(
+            self.connection == Connection::Srd,
+            "{} is an EFA: add -c SRD",
+            device.name()
+        );
+        ensure!(
+            self.cq_mod.is_none(),
+            "SRD signals every request: leave out -Q"
+        );
+        ensure!(!self.rdma_cm, "an EFA has no rdma_cm: leave out -R");
+        ensure!(
+            !self.compare,
+            "leave out --compare, and run perftest with -c SRD for libefa's figures"
+        );
+        let offered = *efa::Device::of(device)?.capabilities();
+        let (most, feature) = match self.operation {
+            Operation::Send => (offered.max_send, "SEND"),
+            Operation::Read => (offered.max_read, "READ over SRD"),
+            _ => (
+                offered.max_write,
+                "WRITE over SRD, or libefa is older than 46",
+            ),
+        };
+        ensure!(most != 0, Error::Unsupported(feature));
+        ensure!(
+            self.all || self.size.iter().all(|size| *size <= most),
+            "on this EFA such a message has at most {most} bytes"
+        );
+        self.size.retain(|size| *size <= most);
+        Ok(self)
+    }
+
     /// Lowers what is only a default, and refuses what the device would not honour.
     pub fn fit(mut self, device: &Device, hardware: &Hardware, usual_inline: bool) -> Result<Self> {
+        if device.is_efa() {
+            return self.fit_to_efa(device);
+        }
         if usual_inline && self.inline_size != 0 && device.datapath() != Datapath::Direct {
             self.inline_size = most_inline(device, self.inline_size)?;
         }

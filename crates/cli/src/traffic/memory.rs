@@ -1,7 +1,7 @@
 //! A side's buffers: an outbox and an inbox, each with a window of slots for every QP.
 
 use super::message::DriverKind;
-use super::options::{Connection, Test};
+use super::options::{Connection, Operation, Test};
 use anyhow::{Result, ensure};
 use ringbell::verbs::{Device, Region};
 use ringbell::{Access, Registration, RemoteRegion, Slice, cuda};
@@ -79,7 +79,13 @@ impl Memory {
         // libmlx5 copies a payload out of its CQE to the receive's address, as a pointer.
         inbound.set(Access::VIRTUAL_ADDRESS, driver == DriverKind::Libmlx5);
         let len = stride * window * qps;
-        let outbound = Access::REMOTE_READ | inbound & Access::VIRTUAL_ADDRESS;
+        let mut outbound = Access::REMOTE_READ | inbound & Access::VIRTUAL_ADDRESS;
+        // An EFA refuses the right to an operation that it lacks.
+        if test.connection == Connection::Srd {
+            inbound = Access::LOCAL_WRITE;
+            inbound.set(Access::REMOTE_WRITE, test.operation == Operation::Write);
+            outbound.set(Access::REMOTE_READ, test.operation == Operation::Read);
+        }
         Ok(Self {
             outbox: Buffer::new(device, gpu, len, outbound)?,
             inbox: Buffer::new(device, gpu, len, inbound)?,

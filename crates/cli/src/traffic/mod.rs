@@ -16,6 +16,7 @@ mod options;
 mod plot;
 mod report;
 mod session;
+mod srd;
 mod stock;
 
 pub use manager::is_iwarp;
@@ -27,20 +28,37 @@ use crate::output::{print, save};
 use anyhow::Result;
 use link::Link;
 use report::Report;
-use ringbell::verbs::{Device, DeviceOptions};
+use ringbell::verbs::{Datapath, Device, DeviceOptions, efa};
 use std::process::ExitCode;
 
-pub fn open(hardware: &Hardware) -> Result<Device> {
-    Ok(Device::open_with(&DeviceOptions {
+/// The datapath of a device's queues, and the reason for it.
+pub fn datapath_of(device: &Device) -> (Datapath, &'static str) {
+    match device.is_efa().then(|| efa::Device::of(device)) {
+        Some(Ok(efa)) => (efa.datapath(), efa.datapath_reason()),
+        _ => (device.datapath(), device.datapath_reason()),
+    }
+}
+
+/// Opens an EFA for SRD, and otherwise any device.
+pub fn open(hardware: &Hardware, connection: Option<Connection>) -> Result<Device> {
+    let options = DeviceOptions {
         name: hardware.device.clone(),
         port: hardware.ib_port,
         gid_index: hardware.gid_index,
         ..Default::default()
-    })?)
+    };
+    let open_efa = || efa::Device::open_with(&options).map(|efa| Device::clone(&efa));
+    Ok(match connection {
+        Some(Connection::Srd) => open_efa(),
+        // `RINGBELL_DATAPATH=direct` refuses an EFA as a device for the other transports.
+        None => Device::open_with(&options).or_else(|error| open_efa().map_err(|_| error)),
+        Some(_) => Device::open_with(&options),
+    }?)
 }
 
 pub fn run(measure: Measure, args: Args) -> Result<ExitCode> {
-    let (test, device) = (Test::new(measure, &args)?, open(&args.hardware)?);
+    let test = Test::new(measure, &args)?;
+    let device = open(&args.hardware, Some(test.connection))?;
     let test = test.fit(&device, &args.hardware, args.inline_size.is_none())?;
     link::catch_interrupts()?;
     match measure_and_report(&args, &test, &device) {

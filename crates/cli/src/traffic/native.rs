@@ -126,6 +126,8 @@ impl Native<'_> {
 }
 
 impl<'s> Driver<'s> for Native<'s> {
+    type Address = Address;
+
     fn open(setting: Setting<'s>) -> Result<Self> {
         let mut cq = setting.device.completion_queue(setting.cq_capacity())?;
         let mut receives = Vec::new();
@@ -133,6 +135,7 @@ impl<'s> Driver<'s> for Native<'s> {
             Connection::Rc => Qps::Rc(create(setting, &mut cq, &mut receives)?),
             Connection::Uc => Qps::Uc(create(setting, &mut cq, &mut receives)?),
             Connection::Ud => Qps::Ud(create(setting, &mut cq, &mut receives)?, Vec::new()),
+            Connection::Srd => anyhow::bail!("SRD has a driver of its own"),
         };
         Ok(Self {
             setting,

@@ -35,6 +35,7 @@ pub enum Connection {
     Rc,
     Uc,
     Ud,
+    Srd,
 }
 
 impl Connection {
@@ -43,6 +44,7 @@ impl Connection {
             Self::Rc => true,
             Self::Uc => !operation.fetches(),
             Self::Ud => operation == Operation::Send,
+            Self::Srd => !operation.is_atomic(),
         }
     }
 }
@@ -101,7 +103,7 @@ pub struct Args {
     #[command(flatten)]
     pub hardware: Hardware,
 
-    /// The transport
+    /// The transport; an AWS EFA has only SRD
     #[arg(short, long, default_value = "RC", ignore_case = true)]
     connection: Connection,
 
@@ -113,7 +115,7 @@ pub struct Args {
     #[arg(short, long, value_name = "BYTES", value_delimiter = ',', value_parser = bytes)]
     size: Vec<u32>,
 
-    /// Every power of two from 2 bytes to 8 MiB, or on UD to the MTU
+    /// Every power of two from 2 bytes to 8 MiB, or to the longest SEND of UD or SRD
     #[arg(short, long, conflicts_with = "size")]
     all: bool,
 
@@ -141,7 +143,7 @@ pub struct Args {
     #[arg(short = 'Q', long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     cq_mod: Option<u32>,
 
-    /// Send messages up to this size inline [default: 0, or for lat 220, 188 on UD, or less if the device has less]
+    /// Send messages up to this size inline [default: 0, or for lat 220, 188 on UD, 32 for an SRD send, or less if the device has less]
     #[arg(short = 'I', long = "inline_size", value_name = "BYTES", value_parser = clap::value_parser!(u32).range(..=940))]
     pub inline_size: Option<u32>,
 
@@ -235,6 +237,7 @@ impl Test {
             [] if args.all => (1..=23).map(|power| 1 << power).collect(),
             [] if latency => vec![2],
             [] if connection == Connection::Ud => vec![1024],
+            [] if (connection, operation) == (Connection::Srd, Operation::Send) => vec![8192],
             [] => vec![65536],
             chosen => chosen.to_vec(),
         };
@@ -265,6 +268,8 @@ impl Test {
         let usual_inline = match connection {
             _ if !latency || !can_inline => 0,
             Connection::Ud => 188,
+            // Any more, or any for a WRITE, would double the size of every WQE.
+            Connection::Srd => 32 * u32::from(operation == Operation::Send),
             _ => 220,
         };
         Ok(Self {

@@ -91,12 +91,15 @@ impl Report<'_> {
             name_of(test.connection),
             name_of(test.operation),
             self.device.name(),
-            if crate::doctor::is_simulated(self.device.name()) {
-                " (the software ConnectX: these are no NIC's figures)"
-            } else {
-                ""
+            match (
+                crate::doctor::is_simulated(self.device.name()),
+                self.device.is_efa()
+            ) {
+                (true, false) => " (the software ConnectX: these are no NIC's figures)",
+                (true, true) => " (the software EFA: these are no NIC's figures)",
+                (false, _) => "",
             },
-            self.device.datapath(),
+            super::datapath_of(self.device).0,
             if test.verify {
                 ", every byte verified"
             } else {

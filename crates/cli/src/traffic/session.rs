@@ -9,6 +9,7 @@ use super::message::{DriverKind, Message};
 use super::meter::{Costs, Meter};
 use super::native::Native;
 use super::options::{Connection, Measure, Operation, Test};
+use super::srd::Srd;
 use super::stock::Stock;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ringbell::verbs::Device;
@@ -53,8 +54,9 @@ impl Side<'_> {
             );
             test.size.retain(|size| *size <= mtu);
         }
-        // The CPU cannot watch GPU memory for a WRITE's last byte.
-        let unseen = test.command == Measure::Lat && (gpu || self.gpu.is_some());
+        // The CPU cannot watch GPU memory for a WRITE's last byte, and on SRD that may land first.
+        let is_srd = test.connection == Connection::Srd;
+        let unseen = test.command == Measure::Lat && (gpu || self.gpu.is_some() || is_srd);
         Ok(test.operation == Operation::Write && (test.verify || unseen))
     }
 
@@ -86,6 +88,7 @@ impl Side<'_> {
                 _ => bail!(OUT_OF_TURN),
             };
             self.with_buffers(driver, announced, |setting| match driver {
+                DriverKind::Ringbell if self.device.is_efa() => follow::<Srd>(setting, link),
                 DriverKind::Ringbell => follow::<Native>(setting, link),
                 DriverKind::Libmlx5 => follow::<Stock>(setting, link),
             })?;
@@ -105,6 +108,9 @@ impl Side<'_> {
         for &[driver, peer] in drivers {
             link.send(&Message::Open(peer))?;
             self.with_buffers(driver, announced, |setting| match driver {
+                DriverKind::Ringbell if self.device.is_efa() => {
+                    sweep::<Srd>(setting, link, driver, report)
+                }
                 DriverKind::Ringbell => sweep::<Native>(setting, link, driver, report),
                 DriverKind::Libmlx5 => sweep::<Stock>(setting, link, driver, report),
             })?;

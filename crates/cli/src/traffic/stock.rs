@@ -84,6 +84,7 @@ impl Stock<'_> {
                 Connection::Rc => IBV_QPT_RC,
                 Connection::Uc => IBV_QPT_UC,
                 Connection::Ud => IBV_QPT_UD,
+                Connection::Srd => anyhow::bail!("only ringbell drives SRD here"),
             },
             pd: self.pd(),
             comp_mask: IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
@@ -187,6 +188,8 @@ impl Stock<'_> {
 }
 
 impl<'s> Driver<'s> for Stock<'s> {
+    type Address = Address;
+
     fn open(setting: Setting<'s>) -> Result<Self> {
         let (api, mlx5) = match is_mlx5(setting.device) {
             true => library().map(|it| (&it.api, Some(&it.mlx5)))?,

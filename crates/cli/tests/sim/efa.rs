@@ -1,5 +1,6 @@
 //! Stock programs on the sim as an EFA, through the stock libefa.
 
+mod commands;
 mod run;
 
 use crate::rig::{Network, Outcome, Running, sim};
