@@ -9,11 +9,12 @@ test-instructions: command
 instructions-baseline: command
 	scripts/instructions.sh record $(TARGET_DIR)/release/ringbell
 
-# `ringbell bench` beside a recent rdma-core and UCX, which it installs from conda-forge. BENCH has its options.
+# `ringbell bench` beside a recent rdma-core, UCX and libfabric, which it installs from conda-forge. BENCH has its options.
 BENCH ?= --instructions
 bench-conda: command
 	@$(MAKE) --no-print-directory --silent $(SIM_CONDA)/lib/libfabric.so.1
-	$(TARGET_DIR)/release/ringbell bench --libmlx5 $(SIM_CONDA)/lib/libmlx5.so.1 --ucx $(SIM_CONDA)/lib/libuct.so.0 $(BENCH)
+	$(TARGET_DIR)/release/ringbell bench --libmlx5 $(SIM_CONDA)/lib/libmlx5.so.1 --ucx $(SIM_CONDA)/lib/libuct.so.0 \
+		--libfabric $(SIM_CONDA)/lib/libfabric.so.1 $(BENCH)
 
 bench-setup:
 	cargo bench --package ringbell --features verbs --bench setup

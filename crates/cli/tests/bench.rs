@@ -402,3 +402,16 @@ fn bad_options_are_refused_with_the_reason() {
         assert!(error.contains(reason), "`{arguments}` gave: {error}");
     }
 }
+
+#[test]
+fn the_srd_rows_verify_on_ringbell_and_libefa() {
+    let posts = "srd-send,srd-inline8,srd-write,srd-write-pages,srd-read,srd-recv";
+    let cases = format!("--case {posts},srd-poll-send,srd-poll-recv,srd-poll-empty");
+    let report = json(&mut bench(&cases));
+    let rows = |path| keys(&report).iter().filter(|key| key.2 == path).count();
+    assert_eq!((rows("ringbell"), rows("libefa-classic")), (12, 8));
+    // Debian 12's libefa has no WRITE.
+    assert!(matches!(rows("libefa-ex"), 8 | 11));
+    assert!(number(cell(&report, "ringbell"), "speedup") > 0.0);
+    assert!(report["libmlx5"].is_null() && text(&report, "libefa").starts_with("libefa.so"));
+}

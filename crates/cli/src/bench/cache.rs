@@ -9,6 +9,11 @@ pub fn warm<T>(items: &[T]) {
     unsafe { touch(items.as_ptr().cast(), size_of_val(items)) }
 }
 
+pub fn warm_memory(memory: &ringbell_sim::Memory) {
+    // SAFETY: the benchmark's memory is the host's.
+    unsafe { touch(memory.as_ptr(), memory.size()) }
+}
+
 /// # Safety
 /// The range is readable.
 unsafe fn touch(start: *const u8, len: usize) {

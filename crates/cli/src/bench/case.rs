@@ -75,6 +75,8 @@ pub enum Setting {
     OtherCore,
     /// The QPs take one request each in turn, and their memory is left where the sim's work put it.
     InTurn,
+    /// As `Hot`, on an EFA, where every request is signalled.
+    Srd,
 }
 
 #[derive(Clone, Copy)]
@@ -138,6 +140,14 @@ pub fn all() -> Vec<Case> {
         qps,
         ..case(name, timed, Write)
     };
+    let srd = |case| Case {
+        setting: Setting::Srd,
+        ..case
+    };
+    let inline_send = Case {
+        form: Inline,
+        ..post("srd-inline8", Send)
+    };
     let rows: [(Case, &[usize]); _] = [
         (write("write", Prebuilt), &[1, 16, 64]),
         (write("write-sliced", Sliced), &[16]),
@@ -174,6 +184,15 @@ pub fn all() -> Vec<Case> {
         (in_turn("poll-send-qps64", PollSends, 64), &[16]),
         (in_turn("poll-send-qps1024", PollSends, 1024), &[16]),
         (in_turn("poll-send-qps4096", PollSends, 4096), &[16]),
+        (srd(post("srd-send", Send)), &[1, 16]),
+        (srd(sized(inline_send, 8, 8)), &[1]),
+        (srd(post("srd-write", Write)), &[1, 16]),
+        (srd(sized(write("srd-write-pages", Pages), 64, 64)), &[64]),
+        (srd(post("srd-read", Read)), &[1]),
+        (srd(case("srd-recv", PostReceives, Send)), &[16]),
+        (srd(case("srd-poll-send", PollSends, Send)), &[1, 16]),
+        (srd(case("srd-poll-recv", PollReceives, Send)), &[16]),
+        (srd(case("srd-poll-empty", PollEmpty, Send)), &[1]),
     ];
     rows.into_iter()
         .flat_map(|(case, batches)| batches.iter().map(move |&batch| Case { batch, ..case }))
@@ -236,6 +255,15 @@ impl Case {
     /// Whether its rounds have the usual shape: [`LAPS`] passes over the table, on hot rings.
     pub fn is_plain(&self) -> bool {
         self.setting == Setting::Hot
+    }
+
+    pub fn is_srd(&self) -> bool {
+        self.setting == Setting::Srd
+    }
+
+    /// Whether one call posts a batch of sends, and signals only its last.
+    pub fn signals_batches(&self) -> bool {
+        self.form.is_bulk() && !self.is_srd()
     }
 
     pub fn table(&self) -> Vec<Operands> {

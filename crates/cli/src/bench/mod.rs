@@ -9,6 +9,7 @@ mod callgrind;
 mod carried;
 mod case;
 mod cpus;
+mod efa;
 mod endpoint;
 mod environment;
 mod fences;
@@ -42,7 +43,8 @@ use std::time::Duration;
 /// Measure the CPU cost of posting and polling, beside the stock libmlx5 and UCX
 ///
 /// Every path moves real data through the software ConnectX, never a real device, and all data and
-/// ids are verified. The NIC's work and the checks are outside the timed part.
+/// ids are verified. The NIC's work and the checks are outside the timed part. The srd cases run on
+/// the software EFA, beside libefa and libfabric.
 #[derive(clap::Args)]
 pub struct Args {
     /// Run only these cases
@@ -121,9 +123,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut paths = Path::ALL.to_vec();
     paths.retain(|path| allows(&args.path, path.name()) && !(args.no_peers && path.is_peer()));
 
+    paths.retain(|path| cases.iter().any(|case| path.drives_device_of(case)));
     let wanted = Wanted {
         libmlx5: paths.iter().any(|path| path.needs_libmlx5()),
         ucx: paths.contains(&Path::Ucx),
+        libefa: paths.iter().any(|path| matches!(path, Path::Libefa(..))),
+        libfabric: paths.contains(&Path::Libfabric),
     };
     let peers = Peers::load(&args.files, wanted, !args.path.is_empty())?;
     let plan = Plan::new(&cases, &paths, peers);

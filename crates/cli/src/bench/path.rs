@@ -4,7 +4,7 @@ use super::case::{Case, Form, Step};
 use super::endpoint::Endpoint;
 use super::libmlx5::{self, Driver, Interface, Locking};
 use super::peers::Peers;
-use super::{c, native, owned, ucx};
+use super::{c, efa, native, owned, ucx};
 use anyhow::{Context, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,6 +20,8 @@ pub enum Path {
     Run(Interface, Locking),
     Libmlx5(Interface, Locking),
     Ucx,
+    Libefa(Interface, Locking),
+    Libfabric,
 }
 
 impl Path {
@@ -32,6 +34,11 @@ impl Path {
         Self::Libmlx5(Interface::Extended, Locking::Lockless),
         Self::Ucx,
         Self::Plain,
+        Self::Libefa(Interface::Classic, Locking::Locked),
+        Self::Libefa(Interface::Extended, Locking::Locked),
+        Self::Libefa(Interface::Classic, Locking::Lockless),
+        Self::Libefa(Interface::Extended, Locking::Lockless),
+        Self::Libfabric,
         Self::C,
         Self::Verbs,
         Self::Run(Interface::Classic, Locking::Locked),
@@ -51,6 +58,11 @@ impl Path {
             Self::Libmlx5(Classic, Lockless) => "libmlx5-classic-lockless",
             Self::Libmlx5(Extended, Lockless) => "libmlx5-ex-lockless",
             Self::Ucx => "ucx",
+            Self::Libefa(Classic, Locked) => "libefa-classic",
+            Self::Libefa(Extended, Locked) => "libefa-ex",
+            Self::Libefa(Classic, Lockless) => "libefa-classic-lockless",
+            Self::Libefa(Extended, Lockless) => "libefa-ex-lockless",
+            Self::Libfabric => "libfabric-direct",
             Self::C => "ringbell-c",
             Self::Verbs => "ringbell-verbs",
             Self::Run(Classic, Locked) => "ringbell-run",
@@ -66,7 +78,15 @@ impl Path {
     }
 
     pub fn is_peer(self) -> bool {
-        self.is_libmlx5() || self == Self::Ucx
+        self.is_libmlx5() || self == Self::Ucx || self.is_efa_peer()
+    }
+
+    pub fn is_efa_peer(self) -> bool {
+        matches!(self, Self::Libefa(..) | Self::Libfabric)
+    }
+
+    pub fn drives_device_of(self, case: &Case) -> bool {
+        self == Self::Ringbell || self.is_efa_peer() == case.is_srd()
     }
 
     /// Which verbs calls it makes, if it makes any, and who serves them.
@@ -76,6 +96,7 @@ impl Path {
             Self::Verbs => Some((Interface::Classic, Locking::Lockless, Driver::Header)),
             Self::Run(interface, locking) => Some((interface, locking, Driver::Run)),
             Self::Ringbell | Self::Owned | Self::Plain | Self::C | Self::Ucx => None,
+            Self::Libefa(..) | Self::Libfabric => None,
         }
     }
 
@@ -83,10 +104,17 @@ impl Path {
         self.verbs_calls().is_some() || matches!(self, Self::Owned | Self::Plain)
     }
 
-    /// Whether the driver that it needs is loaded.
-    pub fn can_run(self, peers: &Peers) -> bool {
-        (peers.libmlx5.is_some() || !self.needs_libmlx5())
-            && (peers.ucx.is_some() || self != Self::Ucx)
+    /// Whether the driver that it needs is loaded, and is recent enough for `case`.
+    pub fn can_run(self, case: &Case, peers: &Peers) -> bool {
+        self.drives_device_of(case)
+            && match self {
+                Self::Ucx => peers.ucx.is_some(),
+                Self::Libefa(_, locking) => {
+                    (peers.libefa).is_some_and(|it| it.has_calls_for(case, locking))
+                }
+                Self::Libfabric => peers.libfabric.is_some(),
+                _ => peers.libmlx5.is_some() || !self.needs_libmlx5(),
+            }
     }
 
     /// The libmlx5 path that makes the same calls.
@@ -109,6 +137,20 @@ impl Path {
             case.form,
             Form::Sliced | Form::Bulk | Form::Pages | Form::Again
         );
+        if self.is_efa_peer() {
+            let has_calls = match self {
+                // libefa's `ibv_post_send` takes only SENDs.
+                Self::Libefa(Interface::Classic, _) => case.takes_receives(),
+                Self::Libefa(Interface::Extended, _) => case.timed != Step::PostReceives,
+                _ => true,
+            };
+            let form = if has_own_form {
+                Form::Prebuilt
+            } else {
+                case.form
+            };
+            return has_calls.then_some(Case { form, ..case });
+        }
         match self.verbs_calls() {
             Some((Interface::Extended, ..)) if case.timed == Step::PostReceives => None,
             // Verbs does these as it does the plain case, so only the peer is measured again.
@@ -148,6 +190,14 @@ impl Path {
             (Self::Owned, _) => owned::open(peers.libmlx5.context("libmlx5 is not loaded")?, case),
             (Self::C, _) => c::open(case),
             (Self::Ucx, _) => ucx::open(peers.ucx.context("UCX is not loaded")?, case),
+            (Self::Libefa(interface, locking), _) => {
+                let library = peers.libefa.context("libefa is not loaded")?;
+                efa::libefa::open(library, case, interface, locking)
+            }
+            (Self::Libfabric, _) => {
+                efa::libfabric::open(peers.libfabric.context("libfabric is not loaded")?, case)
+            }
+            _ if case.is_srd() => efa::native::open(case),
             _ => native::open(case),
         }
     }

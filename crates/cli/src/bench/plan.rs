@@ -20,7 +20,7 @@ impl Plan {
         let mut jobs = Vec::new();
         for &case in cases {
             for &path in paths {
-                if path.can_run(&peers) && (case.is_plain() || path.runs_variants()) {
+                if path.can_run(&case, &peers) && (case.is_plain() || path.runs_variants()) {
                     jobs.extend(path.version_of(case).map(|case| Job { case, path }));
                 }
             }

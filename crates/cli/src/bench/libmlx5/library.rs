@@ -27,22 +27,23 @@ impl Library {
             Locking::Lockless => replace_settings("MLX5_", &[("MLX5_SINGLE_THREADED", "1")]),
             Locking::Locked => replace_settings("MLX5_", &[]),
         }
-        let mut count = 0;
-        // SAFETY: the list has `count` devices, each named by a C string, until it is freed.
-        unsafe {
-            let list = made(
-                "ibv_get_device_list",
-                self.api.ibv_get_device_list(&mut count),
-            )?;
-            let is_ours = |found: &&*mut ibv_device| {
-                CStr::from_ptr((***found).name.as_ptr()).to_bytes() == device.name().as_bytes()
-            };
-            let ours = std::slice::from_raw_parts(list, count as usize)
-                .iter()
-                .find(is_ours);
-            let context = ours.map(|&ours| made("ibv_open_device", self.api.ibv_open_device(ours)));
-            self.api.ibv_free_device_list(list);
-            context.context("libibverbs does not list the sim's device")?
-        }
+        open_device(&self.api, device)
+    }
+}
+
+pub fn open_device(api: &Api, device: &Device) -> Result<*mut ibv_context> {
+    let mut count = 0;
+    // SAFETY: the list has `count` devices, each named by a C string, until it is freed.
+    unsafe {
+        let list = made("ibv_get_device_list", api.ibv_get_device_list(&mut count))?;
+        let is_ours = |found: &&*mut ibv_device| {
+            CStr::from_ptr((***found).name.as_ptr()).to_bytes() == device.name().as_bytes()
+        };
+        let ours = std::slice::from_raw_parts(list, count as usize)
+            .iter()
+            .find(is_ours);
+        let context = ours.map(|&ours| made("ibv_open_device", api.ibv_open_device(ours)));
+        api.ibv_free_device_list(list);
+        context.context("libibverbs does not list the sim's device")?
     }
 }

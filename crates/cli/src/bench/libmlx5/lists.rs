@@ -72,11 +72,11 @@ pub fn send_lists(case: &Case, requests: &[Request]) -> Lists<ibv_send_wr> {
                 (operands.atomic.remote_addr, operands.atomic.rkey) = (remote_addr, rkey);
                 operands.atomic.compare_add = request.addend;
             }
-            Operation::Datagram => {
+            Operation::Send if !case.is_srd() => {}
+            Operation::Send | Operation::Datagram => {
                 operands.ud.ah = request.address_handle;
                 (operands.ud.remote_qpn, operands.ud.remote_qkey) = (request.remote_qp, QUEUE_KEY);
             }
-            Operation::Send => {}
         }
         work
     })

@@ -57,7 +57,11 @@ pub mod kind {
     pub const READ: u8 = 2;
     pub const FETCH_ADD: u8 = 3;
     pub const SEND: u8 = 4;
+    /// It and those after it name a destination.
     pub const DATAGRAM: u8 = 5;
+    pub const INLINE_DATAGRAM: u8 = 6;
+    pub const SRD_WRITE: u8 = 7;
+    pub const SRD_READ: u8 = 8;
 }
 
 /// # Safety
@@ -70,18 +74,22 @@ unsafe fn build<const KIND: u8>(qp: *mut ibv_qp_ex, request: &Request) {
         (*qp).wr_id = request.id;
         (*qp).wr_flags = IBV_SEND_SIGNALED;
         match KIND {
-            kind::WRITE | kind::INLINE_WRITE => call!((*qp).wr_rdma_write, qp, key, remote),
-            kind::READ => call!((*qp).wr_rdma_read, qp, key, remote),
+            kind::WRITE | kind::INLINE_WRITE | kind::SRD_WRITE => {
+                call!((*qp).wr_rdma_write, qp, key, remote)
+            }
+            kind::READ | kind::SRD_READ => call!((*qp).wr_rdma_read, qp, key, remote),
             kind::FETCH_ADD => call!((*qp).wr_atomic_fetch_add, qp, key, remote, request.addend),
             _ => call!((*qp).wr_send, qp),
         }
-        if KIND == kind::DATAGRAM {
+        if KIND >= kind::DATAGRAM {
             let (handle, number) = (request.address_handle, request.remote_qp);
             call!((*qp).wr_set_ud_addr, qp, handle, number, QUEUE_KEY);
         }
         let ibv_sge { addr, length, lkey } = request.data;
         match KIND {
-            kind::INLINE_WRITE => call!((*qp).wr_set_inline_data, qp, addr as _, length as usize),
+            kind::INLINE_WRITE | kind::INLINE_DATAGRAM => {
+                call!((*qp).wr_set_inline_data, qp, addr as _, length as usize)
+            }
             _ => call!((*qp).wr_set_sge, qp, lkey, addr, length),
         }
     }

@@ -10,6 +10,8 @@ mod variant;
 
 pub use crate::stock::Library;
 pub use in_turn::bookkeeping;
+pub use library::open_device;
+pub use queues::{Cq, Qp};
 pub use swap::Driver;
 pub use variant::{Interface, Locking};
 
@@ -21,7 +23,7 @@ use crate::stock::done;
 use anyhow::{Result, ensure};
 use lists::{Lists, send_lists};
 use loops::{Posted, Request, kind};
-use queues::{Context, Cq, Qp};
+use queues::Context;
 use ringbell::verbs::sys::*;
 use ringbell_sim::{Memory, verbs::Device};
 use std::hint::black_box;
@@ -58,48 +60,82 @@ pub fn open(
         unsafe { swap::attach(cqs, srq, qps.iter().map(|qp| qp.qp)) }?;
     }
 
-    let address_handle = context.address_handle()?;
-    let request = |of: Operands| Request {
-        id: of.id,
-        data: entry(&local_keys, of.local, of.len),
-        remote: remote_keys.addr as u64 + of.remote as u64,
-        remote_key: remote_keys.rkey,
-        remote_qp: qps[0].number,
-        addend: of.addend,
-        address_handle,
+    let queues = Queues {
+        qps,
+        cqs: [send_cq, receive_cq],
+        shared,
+        keys: [local_keys, remote_keys],
+        address_handle: context.address_handle()?,
     };
-    let requests = case.table().into_iter().map(request).collect();
-    let poller = |cq, receives| {
-        Box::new(Poller {
-            cq,
-            interface,
-            receives,
-        })
-    };
-    Ok(Endpoint {
-        register: qps[0].register,
-        post_receives: match shared {
-            Some((srq, ring)) => receiver(case, &remote_keys, srq, ring, loops::post_srq_recv),
-            None => receiver(
-                case,
-                &remote_keys,
-                qps[0].qp,
-                qps[0].receive_ring.clone(),
-                loops::post_recv,
-            ),
-        },
-        post_sends: match case.setting {
-            Setting::InTurn => in_turn::sender(case, interface, &qps, requests),
-            _ => sender(*case, interface, qps, requests, local.clone()),
-        },
-        send_cq: poller(send_cq, false),
-        receive_cq: poller(receive_cq, true),
-        sim,
-        local,
-        remote,
-        simd: None,
-        _owner: Box::new(device),
-    })
+    Ok(queues.into_endpoint(case, interface, device, [local, remote]))
+}
+
+/// A case's objects, of any provider. Each pair is for sends and receives, or local and remote.
+pub struct Queues {
+    pub qps: Vec<Qp>,
+    pub cqs: [Cq; 2],
+    pub shared: Option<(*mut ibv_srq, HotRing)>,
+    pub keys: [ibv_mr; 2],
+    pub address_handle: *mut ibv_ah,
+}
+
+impl Queues {
+    pub fn into_endpoint(
+        self,
+        case: &Case,
+        interface: Interface,
+        device: Device,
+        [local, remote]: [Memory; 2],
+    ) -> Endpoint {
+        let Self {
+            qps,
+            cqs: [send_cq, receive_cq],
+            shared,
+            keys: [local_keys, remote_keys],
+            address_handle,
+        } = self;
+        let request = |of: Operands| Request {
+            id: of.id,
+            data: entry(&local_keys, of.local, of.len),
+            remote: remote_keys.addr as u64 + of.remote as u64,
+            remote_key: remote_keys.rkey,
+            remote_qp: qps[0].number,
+            addend: of.addend,
+            address_handle,
+        };
+        let requests = case.table().into_iter().map(request).collect();
+        let poller = |cq, receives| {
+            Box::new(Poller {
+                cq,
+                interface,
+                receives,
+            })
+        };
+        Endpoint {
+            register: qps[0].register,
+            post_receives: match shared {
+                Some((srq, ring)) => receiver(case, &remote_keys, srq, ring, loops::post_srq_recv),
+                None => receiver(
+                    case,
+                    &remote_keys,
+                    qps[0].qp,
+                    qps[0].receive_ring.clone(),
+                    loops::post_recv,
+                ),
+            },
+            post_sends: match case.setting {
+                Setting::InTurn => in_turn::sender(case, interface, &qps, requests),
+                _ => sender(*case, interface, qps, requests, local.clone()),
+            },
+            send_cq: poller(send_cq, false),
+            receive_cq: poller(receive_cq, true),
+            sim: device.sim().clone(),
+            local,
+            remote,
+            simd: None,
+            _owner: Box::new(device),
+        }
+    }
 }
 
 fn entry(region: &ibv_mr, offset: usize, len: usize) -> ibv_sge {
@@ -119,6 +155,10 @@ fn sender(
 ) -> Post {
     let lists = send_lists(&case, &requests);
     let extended = match (case.operation, case.form) {
+        (Operation::Write, _) if case.is_srd() => post_extended::<{ kind::SRD_WRITE }>,
+        (Operation::Read, _) if case.is_srd() => post_extended::<{ kind::SRD_READ }>,
+        (_, Form::Inline) if case.is_srd() => post_extended::<{ kind::INLINE_DATAGRAM }>,
+        _ if case.is_srd() => post_extended::<{ kind::DATAGRAM }>,
         (Operation::Write, Form::Inline) => post_extended::<{ kind::INLINE_WRITE }>,
         (Operation::Write, _) => post_extended::<{ kind::WRITE }>,
         (Operation::Read, _) => post_extended::<{ kind::READ }>,

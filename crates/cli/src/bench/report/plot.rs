@@ -10,10 +10,12 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 
 /// The colours stay apart for colour-blind readers.
-const DRIVERS: [(Driver, &str, RGBColor); 3] = [
+const DRIVERS: [(Driver, &str, RGBColor); 5] = [
     (Driver::Ringbell, "ringbell", RGBColor(0, 114, 178)),
     (Driver::Libmlx5, "fastest libmlx5", RGBColor(230, 159, 0)),
     (Driver::Ucx, "UCX rc_mlx5", RGBColor(150, 150, 150)),
+    (Driver::Libefa, "fastest libefa", RGBColor(0, 158, 115)),
+    (Driver::Libfabric, "libfabric", RGBColor(204, 121, 167)),
 ];
 
 // In pixels.
@@ -101,7 +103,7 @@ impl Report {
             self.samples
         );
         area.draw_text(&method, &font(15), (16, 42))?;
-        let versions = [&None, &self.libmlx5, &self.ucx];
+        let versions = [&None, &self.libmlx5, &self.ucx, &None, &self.libfabric];
         let mut x = 16;
         for ((driver, name, colour), version) in DRIVERS.into_iter().zip(versions) {
             if fastest(driver, &self.cases).is_some() {
@@ -120,7 +122,7 @@ impl Report {
             rows.filter(|row| wanted(&row[0])).collect::<Vec<_>>()
         };
         fn polls(cell: &Cell) -> bool {
-            cell.case.starts_with("poll")
+            cell.case.contains("poll")
         }
         let left = [
             (
@@ -130,6 +132,10 @@ impl Report {
             (
                 "Posting to many QPs in turn",
                 rows(|it| it.setting == Setting::InTurn && !polls(it)),
+            ),
+            (
+                "Posting on EFA",
+                rows(|it| it.setting == Setting::Srd && !polls(it)),
             ),
         ];
         let right = [
@@ -144,6 +150,10 @@ impl Report {
             (
                 "Polling many QPs on one CQ",
                 rows(|it| it.setting == Setting::InTurn && polls(it)),
+            ),
+            (
+                "Polling on EFA",
+                rows(|it| it.setting == Setting::Srd && polls(it)),
             ),
         ];
         let mut sides = vec![&left[..], &right[..]];

@@ -29,7 +29,7 @@ pub struct Cell {
     /// Barrier instructions and atomic read-modify-writes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fences: Option<f64>,
-    /// The fastest libmlx5's time over this one's.
+    /// The fastest libmlx5's time over this one's, or on SRD that of the faster of libefa and libfabric.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub speedup: Option<f64>,
     /// UCX's time over this one's.
@@ -70,6 +70,8 @@ pub struct Report {
     pub optimised: bool,
     pub libmlx5: Option<String>,
     pub ucx: Option<String>,
+    pub libefa: Option<String>,
+    pub libfabric: Option<String>,
     pub samples: usize,
     pub requests_per_sample: usize,
     pub clock_ns: f64,
@@ -99,6 +101,8 @@ pub enum Driver {
     Ringbell,
     Libmlx5,
     Ucx,
+    Libefa,
+    Libfabric,
 }
 
 impl Driver {
@@ -108,6 +112,8 @@ impl Driver {
             Self::Ringbell => cell.path == Path::Ringbell,
             Self::Libmlx5 => cell.path.is_libmlx5(),
             Self::Ucx => cell.path == Path::Ucx,
+            Self::Libefa => matches!(cell.path, Path::Libefa(..)),
+            Self::Libfabric => cell.path == Path::Libfabric,
         });
         let figures = own.filter_map(|cell| Some((cell, figure(cell)?)));
         figures.min_by(|a, b| a.1.total_cmp(&b.1))
@@ -120,10 +126,15 @@ fn rounded(value: f64) -> f64 {
 
 fn add_speedups(cells: &mut [Cell]) {
     for row in cells.chunk_by_mut(same_case) {
-        let [libmlx5, ucx] = [Driver::Libmlx5, Driver::Ucx]
-            .map(|driver| driver.best(row, |cell| Some(cell.ns)).map(|best| best.1));
-        for cell in row.iter_mut().filter(|cell| !cell.path.is_libmlx5()) {
-            cell.speedup = libmlx5.map(|theirs| rounded(theirs / cell.ns));
+        let best = |driver: Driver| driver.best(row, |cell| Some(cell.ns)).map(|best| best.1);
+        let stock = [Driver::Libmlx5, Driver::Libefa, Driver::Libfabric].map(best);
+        let (stock, ucx) = (
+            stock.into_iter().flatten().reduce(f64::min),
+            best(Driver::Ucx),
+        );
+        let is_compared = |cell: &&mut Cell| !cell.path.is_libmlx5() && !cell.path.is_efa_peer();
+        for cell in row.iter_mut().filter(is_compared) {
+            cell.speedup = stock.map(|theirs| rounded(theirs / cell.ns));
             let ucx = ucx.filter(|_| !cell.path.is_peer());
             cell.speedup_ucx = ucx.map(|theirs| rounded(theirs / cell.ns));
         }
@@ -217,6 +228,8 @@ impl Report {
             optimised: !cfg!(debug_assertions),
             libmlx5: plan.peers.libmlx5.map(|library| library.version()),
             ucx: plan.peers.ucx.map(|library| library.version()),
+            libefa: plan.peers.libefa.map(|library| library.version()),
+            libfabric: plan.peers.libfabric.map(|library| library.version()),
             samples: timings.samples,
             requests_per_sample: timing::SAMPLE,
             clock_ns: timings.clock_ns,

@@ -110,9 +110,30 @@ fn other_ways_in(f: &mut Formatter<'_>, cells: &[Cell], View { figure, .. }: Vie
     columns(f, &table.columns)
 }
 
-/// A row for each case and a column for each path, then ringbell's ratio to each peer.
+/// Prints the rows of each device apart, since their paths differ.
+fn by_device(
+    f: &mut Formatter<'_>,
+    cells: &[Cell],
+    print: impl Fn(&mut Formatter<'_>, &[Cell]) -> fmt::Result,
+) -> fmt::Result {
+    let is_srd = |cell: &Cell| cell.setting == Setting::Srd;
+    for (nth, cells) in cells.chunk_by(|a, b| is_srd(a) == is_srd(b)).enumerate() {
+        f.write_str(if nth == 0 { "" } else { "\n" })?;
+        print(f, cells)?;
+    }
+    Ok(())
+}
+
 fn table(f: &mut Formatter<'_>, cells: &[Cell], view: View) -> fmt::Result {
-    let View { figure, text, simd } = view;
+    by_device(f, cells, |f, cells| device_table(f, cells, &view))
+}
+
+/// A row for each case and a column for each path, then ringbell's ratio to each peer.
+fn device_table(
+    f: &mut Formatter<'_>,
+    cells: &[Cell],
+    &View { figure, text, simd }: &View,
+) -> fmt::Result {
     let mut table = Table::new(cells, |path| !is_another_way_in(path));
     if table.rows.is_empty() {
         return Ok(());
@@ -128,7 +149,12 @@ fn table(f: &mut Formatter<'_>, cells: &[Cell], view: View) -> fmt::Result {
             text(row.iter().find(|cell| cell.path == path)?)
         });
     }
-    for (name, peer) in [("libmlx5", Driver::Libmlx5), ("ucx", Driver::Ucx)] {
+    for (name, peer) in [
+        ("libmlx5", Driver::Libmlx5),
+        ("ucx", Driver::Ucx),
+        ("libefa", Driver::Libefa),
+        ("libfabric", Driver::Libfabric),
+    ] {
         add(titled("ratio to", name), &|row| {
             let ratio = peer.best(row, figure)?.1 / Driver::Ringbell.best(row, figure)?.1;
             Some(format!("{ratio:.1}x"))
@@ -146,7 +172,6 @@ fn fence_table(f: &mut Formatter<'_>, cells: &[Cell]) -> fmt::Result {
             Some(format!("{:.2}", cell.fences?))
         });
     }
-    writeln!(f, "\nFences per request: {}\n", fences::MEANING)?;
     columns(f, &table.columns)
 }
 
@@ -170,6 +195,12 @@ impl Report {
         }
         if let Some(version) = &self.ucx {
             writeln!(f, "UCX:        {version}")?;
+        }
+        if let Some(version) = &self.libefa {
+            writeln!(f, "libefa:     {version}")?;
+        }
+        if let Some(version) = &self.libfabric {
+            writeln!(f, "libfabric:  {version}")?;
         }
         Ok(())
     }
@@ -196,7 +227,8 @@ impl Report {
                 writeln!(f, "\nInstructions of {PARTS}\n")?;
                 table(f, &self.parts, COUNTS)?;
             }
-            fence_table(f, &self.cases)?;
+            writeln!(f, "\nFences per request: {}\n", fences::MEANING)?;
+            by_device(f, &self.cases, fence_table)?;
         }
         if let Some(first) = self.bookkeeping.first() {
             writeln!(
@@ -228,6 +260,13 @@ impl Report {
             writeln!(
                 f,
                 "qpsN: N QPs on one CQ take a lone WRITE each in turn, and are not brought back into cache."
+            )?;
+        }
+        if any(|cell| cell.setting == Setting::Srd) {
+            writeln!(
+                f,
+                "srd: on the software EFA, completing in order. libefa's lockless paths and its WRITEs need \
+                 rdma-core 59.\nlibfabric: efa-direct, with FI_THREAD_DOMAIN and FI_MORE."
             )?;
         }
         if any(|cell| cell.path == Path::Ringbell) {

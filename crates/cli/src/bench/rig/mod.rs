@@ -117,7 +117,11 @@ impl Rig {
         if self.job.path == Path::Ucx && case.form == Form::Inline {
             return Vec::new();
         }
-        let period = if case.form.is_bulk() { case.batch } else { 1 };
+        let period = if case.signals_batches() {
+            case.batch
+        } else {
+            1
+        };
         let last_of_each = self.table[..round.entries]
             .iter()
             .skip(period - 1)
@@ -154,9 +158,9 @@ impl Rig {
                 "lone requests did not go by BlueFlame"
             );
         }
-        // Two receive into buffers of their own, and plain verbs has no scatter-to-CQE.
+        // Two receive into buffers of their own. Plain verbs and an EFA have no scatter-to-CQE.
         let is_apart = matches!(self.job.path, Path::Ucx | Path::Owned | Path::Plain);
-        if case.operation == Operation::Send && !is_apart {
+        if case.operation == Operation::Send && !is_apart && !case.is_srd() {
             let in_cqe = contents(&self.endpoint.remote) == remote_before;
             ensure!(
                 in_cqe == (case.bytes.1 <= CQE_PAYLOAD),
