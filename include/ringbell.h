@@ -2887,7 +2887,7 @@ enum ringbell_result ringbell_connection_query(const struct ringbell_connection 
                                                struct ringbell_connection_info *info);
 
 // Connects a new RC QP of the route's device to the server, which gets up to 56 bytes of private
-// data, or 255 on iWARP. Post its receives first. On success both sides may send, but on iWARP the
+// data, or 251 on iWARP. Post its receives first. On success both sides may send, but on iWARP the
 // client must be first.
 //
 // A `RINGBELL_CM_` result ends the connection. Except on iWARP, the QP can be used again after
@@ -2903,7 +2903,7 @@ enum ringbell_result ringbell_connection_connect(struct ringbell_connection *con
                                                  int timeout_ms);
 
 // Connects a new RC QP of the request's device to the client, which gets up to 196 bytes of private
-// data, or 255 on iWARP. A `RINGBELL_CM_` result ends the connection, and may fail the QP.
+// data, or 251 on iWARP. A `RINGBELL_CM_` result ends the connection, and may fail the QP.
 //
 // # Safety
 // `private_data` has `length` bytes, and may be null if that is 0.
@@ -2942,7 +2942,7 @@ enum ringbell_result ringbell_connection_wait_established(struct ringbell_connec
                                                           int timeout_ms,
                                                           bool *established);
 
-// Turns a request down. The client gets up to 148 bytes of private data, or 255 on iWARP.
+// Turns a request down. The client gets up to 148 bytes of private data, or 251 on iWARP.
 //
 // # Safety
 // `private_data` has `length` bytes, and may be null if that is 0.

@@ -19,6 +19,12 @@ pub enum ConnectError {
     /// The server turned the request down. The connection's private data is what it said.
     #[error("the server rejected the request")]
     Rejected,
+    /// The peer still had a connection with this QP's number, which its kernel now ends.
+    #[error(
+        "it has not yet ended an earlier connection with this QP's number: have it disconnect that, \
+         and try again"
+    )]
+    Stale,
     /// The peer's connection manager turned the request down, for a reason that
     /// `enum ib_cm_rej_reason` names.
     #[error("its connection manager refused, with reason {0} of `enum ib_cm_rej_reason`")]

@@ -23,14 +23,17 @@ mod room {
     pub const REQUEST: u8 = 56;
     pub const REPLY: u8 = 196;
     pub const REJECTION: u8 = 148;
+    /// For each on iWARP. `siw_send_mpareqrep` adds the 4 bytes of MPA v2 to a length of 8 bits.
+    pub const IWARP: u8 = 251;
 }
 
-/// `IB_CM_REJ_INVALID_SERVICE_ID` and `IB_CM_REJ_CONSUMER_DEFINED`.
+/// `IB_CM_REJ_INVALID_SERVICE_ID`, `_STALE_CONN` and `_CONSUMER_DEFINED`.
 const NOBODY_LISTENS: i32 = 8;
+const STALE: i32 = 10;
 const BY_THE_PROGRAM: i32 = 28;
 
 impl Connection {
-    /// Connects `qp` to the server, which gets `private_data`: up to 56 bytes, or 255 on iWARP. On
+    /// Connects `qp` to the server, which gets `private_data`: up to 56 bytes, or 251 on iWARP. On
     /// success both sides may send, but on iWARP the client must be first.
     ///
     /// The QP is new or reset, and is on the [route's device](Self::device_options). Post its
@@ -48,7 +51,7 @@ impl Connection {
         self.establish_within(qp, timeout)
     }
 
-    /// Connects `qp` to the client, which gets `private_data`: up to 196 bytes, or 255 on iWARP.
+    /// Connects `qp` to the client, which gets `private_data`: up to 196 bytes, or 251 on iWARP.
     /// The QP is as for [`connect`](Self::connect). After [`Error::Connect`] it may have failed.
     #[doc(alias = "rdma_accept")]
     pub fn accept<D: Borrow<Doorbell>>(
@@ -62,7 +65,7 @@ impl Connection {
         self.establish_within(qp, timeout)
     }
 
-    /// Turns a request down. The client gets `private_data`: up to 148 bytes, or 255 on iWARP.
+    /// Turns a request down. The client gets `private_data`: up to 148 bytes, or 251 on iWARP.
     #[doc(alias = "rdma_reject")]
     pub fn reject(&mut self, private_data: &[u8]) -> Result<(), Error> {
         if !matches!(self.stage, Stage::Requested { .. }) {
@@ -187,7 +190,10 @@ impl Connection {
 
     fn length_of(&self, private_data: &[u8], room: u8) -> Result<u8, Error> {
         let is_iwarp = self.attachment()?.is_iwarp;
-        let (length, room) = (private_data.len(), if is_iwarp { u8::MAX } else { room });
+        let (length, room) = (
+            private_data.len(),
+            if is_iwarp { room::IWARP } else { room },
+        );
         in_range("the private data's length", length as u64, 0, room.into())?;
         Ok(length as u8)
     }
@@ -239,6 +245,7 @@ impl Connection {
     /// An iWARP event's status is a negated `errno`, and does not tell one rejection from another.
     fn cause_of(&self, event: &Event) -> ConnectError {
         match (event.kind, event.status) {
+            (sys::RDMA_CM_EVENT_REJECTED, STALE) => ConnectError::Stale,
             (sys::RDMA_CM_EVENT_REJECTED, _) if self.stage == Stage::Accepting => {
                 ConnectError::Abandoned
             }

@@ -27,7 +27,7 @@ fn carries_a_message(near: &mut End, far: &mut End) {
 
 /// As many bytes as fit, none of them padding's 0.
 fn filling(room: u8, is_iwarp: bool) -> Vec<u8> {
-    (1..=if is_iwarp { u8::MAX } else { room }).collect()
+    (1..=if is_iwarp { 251 } else { room }).collect()
 }
 
 #[test]
@@ -95,7 +95,7 @@ fn private_data_fills_its_room_and_more_is_refused() {
     on_device(|| {
         let (device, listener) = (open(), listen());
         let (mut near, mut far) = (End::new(&device), End::new(&device));
-        let [asked, answered] = [56, 196].map(|room| filling(room, is_iwarp(&device)));
+        let [asked, answered] = [56, 196].map(|room| filling(room, device.is_iwarp()));
         let one_more = |data: &[u8]| [data, &[1]].concat();
 
         let mut client = route_to(listener.local_addr());
@@ -120,7 +120,7 @@ fn a_rejection_brings_its_reason_and_spares_the_qp() {
     on_device(|| {
         let (device, listener) = (open(), listen());
         let (mut near, mut far) = (End::new(&device), End::new(&device));
-        let reason = filling(148, is_iwarp(&device));
+        let reason = filling(148, device.is_iwarp());
         let [mut client, mut server] = request(&listener, &mut near.qp, &[]);
         assert_says(server.reject(&[&reason[..], &[1]].concat()), "private data");
         server.reject(&reason).unwrap();
@@ -128,7 +128,7 @@ fn a_rejection_brings_its_reason_and_spares_the_qp() {
         assert_eq!(cause(answer), ConnectError::Rejected);
         assert_eq!(client.private_data(), reason);
 
-        if is_iwarp(&device) {
+        if device.is_iwarp() {
             let again = route_to(listener.local_addr()).start_connect(&mut near.qp, &[]);
             return assert_says(again, "use a new or reset one");
         }
@@ -243,7 +243,7 @@ fn a_setting_takes_effect_or_is_refused_by_name() {
         let own = path(|it| (it.timeout, it.retries) = (19, 6));
         let mut client = Connection::start_resolve(listener.local_addr(), None, &own).unwrap();
         assert!(client.wait_route(PATIENCE).unwrap());
-        if is_iwarp(&device) {
+        if device.is_iwarp() {
             return assert_says(client.start_connect(&mut near.qp, &[]), "`timeout`");
         }
         let small = device.queue_pair::<RC>().mtu(256).create(&mut near.cq);

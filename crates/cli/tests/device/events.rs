@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use ringbell::verbs::{
-    CompletionOptions, Datapath, Device, Event, Inline, RC, RemoteKey, RemoteRegion, SharedOptions,
-    Wake,
+    CompletionOptions, Datapath, Device, Event, Inline, RC, SharedOptions, Status, Wake,
 };
 
 use crate::rig::*;
@@ -74,25 +73,28 @@ fn a_shared_queue_says_when_it_runs_low() {
 }
 
 #[test]
-fn the_target_of_a_bad_key_is_told() {
+fn the_target_of_a_write_out_of_bounds_fails_and_is_told() {
     on_device_with_a_fault(|| {
         let device = open();
         let mut link = Link::new(&device);
-        let good = link.far.memory.remote();
-        let bad = RemoteRegion {
-            key: RemoteKey(good.key.0 ^ 0x5500),
-            ..good
-        };
-        (link
-            .near
+        let (near, far) = (&mut link.near, &mut link.far);
+        let mut beyond = far.memory.remote();
+        beyond.address += beyond.len;
+        far.expect(1);
+        let write = near
             .qp
             .batch()
-            .write(Inline(b"x"), bad.at(0).unwrap())
-            .push())
-        .unwrap();
+            .write(Inline(b"x"), beyond.at(0).unwrap())
+            .push();
+        write.unwrap();
+        assert_eq!(far.fails(1), Status::Flushed);
+        if is_rxe(&device) {
+            println!("not run: the event of an access error, which rxe never raises");
+            return assert_eq!(device.next_event().unwrap(), None);
+        }
         assert_eq!(
             next_event(&device),
-            Event::QpAccessError(link.far.qp.qp_number())
+            Event::QpAccessError(far.qp.qp_number())
         );
     });
 }

@@ -73,10 +73,16 @@ pub fn open() -> Device {
     Device::open_with(&route.device_options().unwrap()).unwrap()
 }
 
-pub fn is_iwarp(device: &Device) -> bool {
-    // SAFETY: the domain, its context and its device are live.
-    let transport = unsafe { (*(*(*device.as_raw()).context).device).transport_type };
-    transport == ringbell::verbs::sys::IBV_TRANSPORT_IWARP
+pub fn is_rxe(device: &Device) -> bool {
+    ringbell::verbs::internal::attributes(device).vendor_id == 0xff_ffff
+}
+
+/// How a READ with a bad key fails. `siw_proc_terminate` completes no request with the peer's reason.
+pub fn bad_key_status(device: &Device) -> Status {
+    match device.is_iwarp() {
+        true => Status::Flushed,
+        false => Status::RemoteAccess,
+    }
 }
 
 pub fn is_readable(file: &impl AsFd, timeout: Duration) -> bool {

@@ -68,7 +68,7 @@ fn addresses_connect_rc_and_uc_except_on_iwarp() {
         let device = open();
         let (mut near, mut far) = (End::new(&device), End::new(&device));
         let unreliable = device.queue_pair::<UC>().create(&mut near.cq);
-        if is_iwarp(&device) {
+        if device.is_iwarp() {
             lacks(near.qp.connect(&far.qp.address()).unwrap_err(), "rdma_cm");
             return lacks(unreliable.unwrap_err(), "UC");
         }
@@ -94,7 +94,7 @@ fn a_datagram_can_be_answered_except_on_iwarp() {
         let device = open();
         let mut cq = device.completion_queue(512).unwrap();
         let mut create = || device.queue_pair::<UD>().create(&mut cq);
-        if is_iwarp(&device) {
+        if device.is_iwarp() {
             return lacks(create().unwrap_err(), "UD");
         }
         let [(mut asker, mut answers), (mut server, mut questions)] =

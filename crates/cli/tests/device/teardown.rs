@@ -1,9 +1,9 @@
 //! Closing things with work outstanding, and starting a QP afresh.
 
 use std::any::Any;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use ringbell::verbs::{Access, Inline, Outcome, QpState, RC, SharedOptions, Status};
+use ringbell::verbs::{Access, Inline, Outcome, QpState, RC, SharedOptions};
 
 use crate::rig::*;
 
@@ -38,7 +38,7 @@ fn each_request_of_a_dropped_qp_has_one_outcome_and_its_buffers_are_left_alone()
         );
 
         far.qp.batch().send(Inline(b"too late")).push().unwrap();
-        std::thread::sleep(std::time::Duration::from_millis(50));
+        std::thread::sleep(Duration::from_millis(50));
         assert_eq!(near.cq.poll(1, |outcome| panic!("{outcome:?}")), 0);
         let mut found = [0; 32768];
         near.memory.read(0, &mut found).unwrap();
@@ -57,7 +57,7 @@ fn a_released_regions_key_reaches_no_later_region() {
         let (near, there) = (&mut link.near, stale.at(0).unwrap());
         let into = near.memory.slice(..6).unwrap();
         near.qp.batch().read(into, there).id(1).push().unwrap();
-        assert_eq!(near.fails(1), Status::RemoteAccess);
+        assert_eq!(near.fails(1), bad_key_status(&device));
         assert_eq!(near.bytes(0, 6), [0; 6]);
     });
 }
@@ -97,21 +97,50 @@ fn closing_a_qp_loses_no_shared_receive() {
     });
 }
 
+fn reset(end: &mut End) {
+    let (start, mut ids) = (Instant::now(), Vec::new());
+    end.expect(9);
+    while !end.qp.reset(Some(&mut end.receives)).unwrap() {
+        end.cq.poll(1, |outcome| ids.push(id_of(&outcome)));
+        assert!(start.elapsed() < PATIENCE);
+    }
+    assert_eq!(ids, [9]);
+}
+
 #[test]
-fn a_reset_qp_connects_again_and_outlives_its_old_connection() {
+fn a_reset_qp_connects_again_once_the_old_connection_has_ended() {
     on_device(|| {
-        let device = open();
+        let (device, listener) = (open(), listen());
         let (mut near, mut far) = (End::new(&device), End::new(&device));
-        let old = connect(&mut near.qp, &mut far.qp);
-        for end in [&mut near, &mut far] {
-            let (start, mut ids) = (Instant::now(), Vec::new());
-            end.expect(9);
-            while !end.qp.reset(Some(&mut end.receives)).unwrap() {
-                end.cq.poll(1, |outcome| ids.push(id_of(&outcome)));
-                assert!(start.elapsed() < PATIENCE);
-            }
-            assert_eq!(ids, [9]);
+        let mut old = connect(&mut near.qp, &mut far.qp);
+        if device.is_iwarp() {
+            return lacks(
+                near.qp.reset(Some(&mut near.receives)).unwrap_err(),
+                "iWARP",
+            );
         }
+        reset(&mut near);
+        reset(&mut far);
+
+        let mut early = route_to(listener.local_addr());
+        early.start_connect(&mut near.qp, &[]).unwrap();
+        // The sim answers only when its listener is asked.
+        assert!(
+            listener
+                .wait_request(Duration::from_millis(50))
+                .unwrap()
+                .is_none()
+        );
+        assert_says(
+            early.wait_established(&mut near.qp, PATIENCE),
+            "earlier connection",
+        );
+        // Linux has ended the old one, which no longer has a hold on either QP.
+        assert!(
+            old.iter_mut()
+                .all(|side| side.wait_closed(PATIENCE).unwrap())
+        );
+
         let _new = connect(&mut near.qp, &mut far.qp);
         drop(old);
         assert_eq!(near.qp.state().unwrap(), QpState::ReadyToSend);

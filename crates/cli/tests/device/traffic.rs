@@ -101,7 +101,7 @@ fn atomics_work_or_are_refused() {
         let mut link = Link::new(&device);
         let near = &mut link.near;
         let counter = match device.allocate(8, Access::REMOTE_ATOMIC) {
-            Err(error) if is_iwarp(&device) => return lacks(error, "atomics"),
+            Err(error) if device.is_iwarp() => return lacks(error, "atomics"),
             counter => counter.unwrap(),
         };
         counter.write(0, &40_u64.to_ne_bytes()).unwrap();
@@ -109,7 +109,7 @@ fn atomics_work_or_are_refused() {
         let result = |start: usize| near.memory.slice(start..start + 8).unwrap();
         let mut batch = near.qp.batch();
         match batch.fetch_add(result(0), there, 2).push() {
-            Err(error @ PostError::AtomicsUnsupported) if is_iwarp(&device) => {
+            Err(error @ PostError::AtomicsUnsupported) if device.is_iwarp() => {
                 return lacks(error, "atomics");
             }
             posted => posted.unwrap(),
@@ -136,7 +136,7 @@ fn an_immediate_arrives_or_its_request_fails() {
             .immediate(0x0102_0304)
             .id(2)
             .push();
-        if is_iwarp(&device) {
+        if device.is_iwarp() {
             match posted {
                 Err(refusal) => lacks(refusal, "immediate"),
                 Ok(()) => lacks(
@@ -158,7 +158,8 @@ fn an_immediate_arrives_or_its_request_fails() {
 #[test]
 fn the_first_failure_is_the_cause_and_the_rest_are_flushed() {
     on_device_with_a_fault(|| {
-        let mut link = Link::new(&open());
+        let device = open();
+        let mut link = Link::new(&device);
         let (near, far) = (&mut link.near, &mut link.far);
         let (good, into) = (far.memory.remote(), near.memory.slice(..8).unwrap());
         let bad = RemoteRegion {
@@ -185,7 +186,7 @@ fn the_first_failure_is_the_cause_and_the_rest_are_flushed() {
         .unwrap();
         batch.ring();
         near.succeeds(1);
-        assert_eq!(near.fails(2), Status::RemoteAccess);
+        assert_eq!(near.fails(2), bad_key_status(&device));
         assert_eq!(near.fails(3), Status::Flushed);
 
         near.qp.batch().send(Inline(b"later")).id(4).push().unwrap();
@@ -199,14 +200,20 @@ fn the_first_failure_is_the_cause_and_the_rest_are_flushed() {
 #[test]
 fn a_message_that_is_too_long_writes_nothing_past_its_buffer() {
     on_device_with_a_fault(|| {
-        let mut link = Link::new(&open());
+        let device = open();
+        let mut link = Link::new(&device);
         let (near, far) = (&mut link.near, &mut link.far);
         near.memory.write(0, &noise(200)).unwrap();
         far.expect(1);
         far.expect(2);
         let long = near.memory.slice(..200).unwrap();
         near.qp.batch().send(long).push().unwrap();
-        assert_eq!(far.fails(1), Status::LocalLength);
+        let expected = match is_rxe(&device) {
+            // `copy_data` calls it a malformed WQE.
+            true => Status::LocalQpOperation,
+            false => Status::LocalLength,
+        };
+        assert_eq!(far.fails(1), expected);
         assert_eq!(far.fails(2), Status::Flushed);
         assert_eq!(far.bytes(64, 200), [0; 200]);
     });

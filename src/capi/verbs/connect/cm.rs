@@ -305,7 +305,7 @@ unsafe fn shake_hands(
 }
 
 /// Connects a new RC QP of the route's device to the server, which gets up to 56 bytes of private
-/// data, or 255 on iWARP. Post its receives first. On success both sides may send, but on iWARP the
+/// data, or 251 on iWARP. Post its receives first. On success both sides may send, but on iWARP the
 /// client must be first.
 ///
 /// A `RINGBELL_CM_` result ends the connection. Except on iWARP, the QP can be used again after
@@ -327,7 +327,7 @@ pub unsafe extern "C" fn ringbell_connection_connect(
 }
 
 /// Connects a new RC QP of the request's device to the client, which gets up to 196 bytes of private
-/// data, or 255 on iWARP. A `RINGBELL_CM_` result ends the connection, and may fail the QP.
+/// data, or 251 on iWARP. A `RINGBELL_CM_` result ends the connection, and may fail the QP.
 ///
 /// # Safety
 /// `private_data` has `length` bytes, and may be null if that is 0.
@@ -388,7 +388,7 @@ pub extern "C" fn ringbell_connection_wait_established(
     })
 }
 
-/// Turns a request down. The client gets up to 148 bytes of private data, or 255 on iWARP.
+/// Turns a request down. The client gets up to 148 bytes of private data, or 251 on iWARP.
 ///
 /// # Safety
 /// `private_data` has `length` bytes, and may be null if that is 0.

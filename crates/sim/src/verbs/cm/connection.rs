@@ -21,6 +21,7 @@ use std::time::{Duration, Instant};
 
 /// The reasons for a rejection, as the InfiniBand connection manager numbers them.
 const NOBODY_LISTENS: u32 = 8;
+const STALE_CONNECTION: u32 = 10;
 pub(super) const BY_THE_PROGRAM: u32 = 28;
 /// The same for a datagram service, which has numbers of its own.
 const NO_SUCH_SERVICE: u32 = 1;
@@ -316,15 +317,26 @@ impl Manager {
         }
         let request = Handshake::receive(&socket).filter(|it| it.kind == REQUEST)?;
         let (own, wanted) = (id.source?.ip(), address::decode(&request.to)?);
-        if !address::is_any(own) && own != wanted.ip() {
-            let (kind, reason) = (REJECTION, NOBODY_LISTENS);
-            Handshake {
-                kind,
+        let reject = |reason| {
+            let rejection = Handshake {
+                kind: REJECTION,
                 reason,
                 ..Default::default()
-            }
-            .send(Some(&socket));
-            return None;
+            };
+            rejection.send(Some(&socket));
+            None
+        };
+        // As in `cm_match_req`: one remote QP has one connection, until this side has ended that.
+        let stale = self.ids.iter().find(|(_, it)| {
+            it.stage == Stage::Established
+                && it.said[1].parameters.qp_num == request.parameters.qp_num
+        });
+        if let Some((&old, _)) = stale.filter(|_| !id.is_datagram()) {
+            self.disconnect(old).ok()?;
+            return reject(STALE_CONNECTION);
+        }
+        if !address::is_any(own) && own != wanted.ip() {
+            return reject(NOBODY_LISTENS);
         }
         let mut said = [Handshake::new(id.port_space), request];
         said[0].type_of_service = request.type_of_service;
