@@ -107,6 +107,6 @@ impl Path {
                 None => path.acs_unreadable.push(sysfs::name_of(bridge)),
             }
         }
-        nic.is_served().then_some(path)
+        Some(path)
     }
 }

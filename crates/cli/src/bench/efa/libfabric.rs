@@ -405,10 +405,8 @@ impl Poll for Poller {
 
     fn find_nothing(&mut self, meter: &mut Meter) -> Result<()> {
         // SAFETY: the queue is live.
-        ensure!(
-            meter.measure(|| unsafe { read_empty(self.cq) }),
-            "there is a completion too many"
-        );
+        let is_empty = meter.measure(|| unsafe { read_empty(self.cq) });
+        ensure!(is_empty, "there is a completion too many");
         Ok(())
     }
 }
