@@ -62,6 +62,7 @@ RINGBELL_API ringbell_result ringbell_ibv_attach_qp(struct ibv_qp *qp, unsigned 
 // Resets the QP and gives it back to libmlx5. One from ringbell_ibv_create_qp can only be destroyed.
 RINGBELL_API ringbell_result ringbell_ibv_detach_qp(struct ibv_qp *qp);
 
+// Whether ringbell posts for the QP.
 RINGBELL_API bool ringbell_ibv_is_attached(struct ibv_qp *qp);
 
 // Tells of a region that may be GPU memory, or whose `iova` is not its address. libmlx5 crashes when
@@ -80,6 +81,7 @@ RINGBELL_API struct ibv_mr *ringbell_ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64
 RINGBELL_API int ringbell_ibv_rereg_mr(struct ibv_mr *mr, int flags, struct ibv_pd *pd, void *addr,
                                        size_t length, int access);
 
+// As ringbell_ibv_reg_mr_iova, for a region that the NIC knows by its pointer.
 static inline struct ibv_mr *ringbell_ibv_reg_mr(struct ibv_pd *pd, void *addr, size_t length, unsigned access)
 {
     return ringbell_ibv_reg_mr_iova(pd, addr, length, (uintptr_t)addr, access);
@@ -114,29 +116,34 @@ RINGBELL_API int ringbell_ibv_destroy_cq(struct ibv_cq *cq);
 RINGBELL_API int ringbell_ibv_destroy_srq(struct ibv_srq *srq);
 RINGBELL_API int ringbell_ibv_dereg_mr(struct ibv_mr *mr);
 
+// The same as ibv_post_send, which reaches ringbell once the QP is attached.
 static inline int ringbell_ibv_post_send(struct ibv_qp *qp, struct ibv_send_wr *wr,
                                          struct ibv_send_wr **bad_wr)
 {
     return ibv_post_send(qp, wr, bad_wr);
 }
 
+// The same as ibv_post_recv, which reaches ringbell once the QP is attached.
 static inline int ringbell_ibv_post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr,
                                          struct ibv_recv_wr **bad_wr)
 {
     return ibv_post_recv(qp, wr, bad_wr);
 }
 
+// The same as ibv_post_srq_recv, which reaches ringbell once the SRQ is attached.
 static inline int ringbell_ibv_post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr,
                                              struct ibv_recv_wr **bad_wr)
 {
     return ibv_post_srq_recv(srq, wr, bad_wr);
 }
 
+// The same as ibv_poll_cq, which reaches ringbell once the CQ is attached.
 static inline int ringbell_ibv_poll_cq(struct ibv_cq *cq, int num_entries, struct ibv_wc *wc)
 {
     return ibv_poll_cq(cq, num_entries, wc);
 }
 
+// The same as ibv_req_notify_cq, which reaches ringbell once the CQ is attached.
 static inline int ringbell_ibv_req_notify_cq(struct ibv_cq *cq, int solicited_only)
 {
     return ibv_req_notify_cq(cq, solicited_only);

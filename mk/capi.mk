@@ -8,6 +8,7 @@ PREFIX ?= /usr/local
 BINDIR ?= $(PREFIX)/bin
 LIBDIR ?= $(PREFIX)/lib
 INCLUDEDIR ?= $(PREFIX)/include
+DATADIR ?= $(PREFIX)/share
 COMMAND ?= $(TARGET_DIR)/release/ringbell
 
 C_DIR := $(abspath $(TARGET_DIR))/c
@@ -43,6 +44,7 @@ install: $(if $(shell command -v cargo),library $(if $(filter file,$(origin COMM
 	install -m 755 $(LIBRARY_DIR)/libringbell_run.so '$(DESTDIR)$(LIBDIR)'
 	ln -sf libringbell.so.$(VERSION) '$(DESTDIR)$(LIBDIR)/libringbell.so.0'
 	ln -sf libringbell.so.0 '$(DESTDIR)$(LIBDIR)/libringbell.so'
+	umask 022 && '$(COMMAND)' manuals '$(DESTDIR)$(DATADIR)' include/ringbell.h include/ringbell_verbs.h
 	for file in $(DESCRIPTIONS); do \
 		$(FILL) packaging/$${file##*/}.in | install -D -m 644 /dev/stdin '$(DESTDIR)$(LIBDIR)'/$$file || exit; \
 	done
@@ -50,6 +52,8 @@ install: $(if $(shell command -v cargo),library $(if $(filter file,$(origin COMM
 uninstall:
 	rm -f '$(DESTDIR)$(BINDIR)/ringbell' $(patsubst include/%,'$(DESTDIR)$(INCLUDEDIR)'/%,$(wildcard include/*.h include/*.cuh)) \
 		$(addprefix '$(DESTDIR)$(LIBDIR)'/,$(DESCRIPTIONS) libringbell_run.so $(addprefix libringbell.,a so so.0 so.$(VERSION)))
+	rm -f $(addprefix '$(DESTDIR)$(DATADIR)'/,man/man1/ringbell.1 man/man1/ringbell-*.1 man/man3/ringbell[._]*3 \
+		bash-completion/completions/ringbell zsh/site-functions/_ringbell fish/vendor_completions.d/ringbell.fish)
 
 # Records additions. With BREAK=yes it accepts changes and removals too: see docs/abi.md.
 abi-baseline: header library

@@ -176,6 +176,7 @@ pub const DATAGRAM_HEADER: usize = 40;
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/datapath.md")]
 #[doc = include_str!("../docs/verbs.md")]
+#[doc = include_str!("../docs/rdma_cm.md")]
 mod manual {}
 
 #[cfg(all(doctest, feature = "cuda", feature = "dc", feature = "xrc"))]

@@ -23,11 +23,12 @@ pub fn attributes(device: &Device) -> &sys::ibv_device_attr {
     &device.0.limits
 }
 
-/// All that a QP at `own` may need for RTR and RTS, to reach `peer` on the default path.
+/// All that a QP at `own` may need for RTR and RTS, to reach `peer` on `path`.
 pub fn connection_attributes(
     device: &Device,
     own: &Address,
     peer: &Address,
+    path: &Path,
 ) -> Result<sys::ibv_qp_attr, Error> {
-    device.connection_attributes(own, peer, &Path::default())
+    device.connection_attributes(own, peer, path)
 }

@@ -25,12 +25,12 @@ CASE(another_thread_creates_a_qp_for_a_running_poller)
     ringbell_qp *qp;
     pthread_t thread;
     OK(ringbell_cq_create(device(), 256, 0, &cq));
-    REFUSES(NULL_POINTER, ringbell_connector_create(NULL, NULL, NULL, &connector));
-    REFUSES(NULL_POINTER, ringbell_connector_create(cq, NULL, NULL, NULL));
+    GIVES(NULL_POINTER, ringbell_connector_create(NULL, NULL, NULL, &connector));
+    GIVES(NULL_POINTER, ringbell_connector_create(cq, NULL, NULL, NULL));
     OK(ringbell_connector_create(cq, NULL, NULL, &connector));
-    REFUSES(NULL_POINTER, ringbell_connector_create_qp(device(), NULL, NULL, &qp));
+    GIVES(NULL_POINTER, ringbell_connector_create_qp(device(), NULL, NULL, &qp));
     ringbell_qp_options apart = SIZED(ringbell_qp_options, .receive_cq = cq);
-    REFUSES(BAD_ARGUMENT, ringbell_connector_create_qp(device(), connector, &apart, &qp));
+    GIVES(BAD_ARGUMENT, ringbell_connector_create_qp(device(), connector, &apart, &qp));
     uint32_t room = ringbell_cq_unreserved(cq);
 
     CHECK(!pthread_create(&thread, NULL, create_and_send, connector));
@@ -71,8 +71,8 @@ CASE(a_qp_is_reset_and_connected_again_in_steps)
 {
     struct end ends[2] = {open_end((ringbell_qp_options){0}, 0), open_end((ringbell_qp_options){0}, 0)};
     bool done;
-    REFUSES(NULL_POINTER, ringbell_qp_reset(NULL, &done));
-    REFUSES(NULL_POINTER, ringbell_qp_reset(ends[0].qp, NULL));
+    GIVES(NULL_POINTER, ringbell_qp_reset(NULL, &done));
+    GIVES(NULL_POINTER, ringbell_qp_reset(ends[0].qp, NULL));
     for (int round = 0; round < 3; round++) {
         shake_hands(ends);
         ringbell_slice inbox;
@@ -102,7 +102,7 @@ CASE(connecting_to_a_silent_peer_times_out)
     struct end end = open_end((ringbell_qp_options){0}, 0);
     int sockets[2];
     CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, sockets));
-    REFUSES(EXCHANGE_FAILED, ringbell_qp_connect_within(end.qp, sockets[0], NULL, 20));
+    GIVES(EXCHANGE_FAILED, ringbell_qp_connect_within(end.qp, sockets[0], NULL, 20));
     BECAUSE("timed out");
     close(sockets[0]);
     close(sockets[1]);

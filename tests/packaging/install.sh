@@ -44,6 +44,23 @@ nm --extern-only --defined-only "$lib/libringbell.a" | grep ' [A-Za-z] ' >"$work
 [ "$(wc -l <"$work/shared")" = "$(wc -l <"$work/static")" ] || fail "the two libraries export different symbols"
 ! readelf --dynamic "$lib/libringbell.so" | grep -E 'NEEDED.*(verbs|mlx5|cuda)' || fail "these must be loaded at run time"
 
+echo "each subcommand and each exported call has a man page that groff takes, and bash completes options"
+manuals=$prefix/share/man
+for name in bench bw doctor lat run selftest sim; do
+    [ -s "$manuals/man1/ringbell-$name.1" ] || fail "ringbell $name has no man page"
+done
+# The header's inlined calls use a few that end in _.
+for name in $(sed -n 's/.* T \(.*[^_]\)@@.*/\1/p' "$work/shared") ringbell_ibv_post_send; do
+    grep -qs "^$name \\\\- [^ ]" "$manuals/man3/$name.3" || echo "$name"
+done | { ! grep .; } || fail "these calls have no man page, or no comment to make one from"
+! groff -man -ww -z -Tutf8 -Kutf8 "$manuals"/man3/* 2>&1 | grep . || fail "groff warns of these"
+groff -man -Tascii -P-cbou "$manuals/man3/ringbell_device_open.3" >"$work/page"
+for part in 'ringbell_result ringbell_device_open(const' 'RETURN VALUE' 'uint32_t max_regions;' 'ringbell_device_adopt(3)'; do
+    grep -qF "$part" "$work/page" || fail "the page of ringbell_device_open lacks '$part'"
+done
+bash -c '. "$0"; COMP_WORDS=(ringbell bw --tcl) COMP_CWORD=2; _ringbell ringbell --tcl bw; echo "${COMPREPLY[@]}"' \
+    "$prefix/share/bash-completion/completions/ringbell" | grep -x -- --tclass
+
 echo "the installed preload library swaps ringbell into a stock program"
 cc -o "$work/stock" c-examples/both_ways.c -libverbs
 timeout 300 "$prefix/bin/ringbell" sim --fabric "install-$$" -- sh -c \

@@ -13,7 +13,8 @@ rustc --edition 2024 -L "dependency=$build/deps" --extern "ringbell=$build/libri
     -o "$work/readme" "$work/readme.rs"
 
 # shellcheck disable=SC2016
-profiles=$(sed -n '/^## Profiles/,/^## Faults/s/^| \(`[^|]*\)|.*/\1/p' docs/sim.md | tr -d '`,')
+profiles=$(sed -n '/^## Profiles/,/^## Faults/s/^| \(`[^|]*\)|.*/\1/p' docs/sim.md | tr -d '`,' |
+    grep -v always-compress) # No real device is like that one.
 [ -n "$profiles" ] || { echo "docs/sim.md lists no profile" >&2 && exit 1; }
 
 passes() {

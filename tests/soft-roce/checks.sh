@@ -70,7 +70,9 @@ tests() {
 }
 
 commands() {
-    prints 'datapath: verbs' "$ringbell" selftest
+    prints 'datapath: verbs' "$ringbell" selftest --report /tmp/report.md --seconds 1 --timeout 300
+    prints "kernel's own" cat /tmp/report.md
+    refuses '^0$' grep -c "$SOFT_RDMA_ADDRESS" /tmp/report.md
     local small=(--loopback -n 20) operation
     for operation in write send read; do
         prints 'verbs datapath' "$ringbell" lat $operation "${small[@]}"
@@ -82,6 +84,10 @@ commands() {
     unless_iwarp 'UC or UD' 'every byte verified' "$ringbell" lat send -c UD "${small[@]}" --verify
     unless_iwarp 'leave out --compare' 'libibverbs' "$ringbell" bw write "${small[@]}" --verify --compare
     unless_iwarp 'add --verify' 'verbs datapath' "$ringbell" bw send "${small[@]}"
+    unless_iwarp 'leave out -b' 'every byte verified' "$ringbell" bw send "${small[@]}" --verify -b -e --use-srq -q 2
+    echo 16 >/proc/sys/vm/nr_hugepages
+    prints 'every byte verified' "$ringbell" bw write "${small[@]}" --verify --use_hugepages -t 8
+    prints 'verbs datapath' "$ringbell" bw read "${small[@]}" -o 2 -m 1024
     local test=(bw write -R --verify -n 20 -q 2)
     prints 'every byte verified' pair "$ringbell" "${test[@]}" -- "$ringbell" "${test[@]}" "$SOFT_RDMA_ADDRESS"
     refuses 'not an mlx5 device' env RINGBELL_DATAPATH=direct "$ringbell" selftest

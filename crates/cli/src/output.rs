@@ -17,13 +17,16 @@ pub fn save(file: &Path, text: &str) -> Result<()> {
 }
 
 /// Checked before the run, which a slip would waste.
-pub fn svg_file(text: &str) -> Result<PathBuf> {
+pub fn new_file(text: &str) -> Result<PathBuf> {
     let file = PathBuf::from(text);
-    let is_svg = file
-        .extension()
-        .is_some_and(|it| it.eq_ignore_ascii_case("svg"));
-    ensure!(is_svg, "the plot is SVG, so its name must end in .svg");
+    ensure!(!file.is_dir(), "it is a directory");
     let directory = file.with_file_name(".");
     ensure!(directory.is_dir(), "its directory does not exist");
     Ok(file)
+}
+
+pub fn svg_file(text: &str) -> Result<PathBuf> {
+    let is_svg = (Path::new(text).extension()).is_some_and(|it| it.eq_ignore_ascii_case("svg"));
+    ensure!(is_svg, "the plot is SVG, so its name must end in .svg");
+    new_file(text)
 }

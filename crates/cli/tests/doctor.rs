@@ -150,7 +150,10 @@ fn a_roce_nic_is_described() {
     ];
     let nic = json!({
         "name": "mlx5_0", "mlx5": true, "simulated": true, "pci_address": "0000:51:00.0",
-        "board": "RINGBELL_SIM", "firmware": "20.39.1002", "blueflame": true, "dma_buf": true,
+        "board": "RINGBELL_SIM", "firmware": "20.39.1002", "blueflame": true,
+            "iwarp": false,
+            "datapath": "direct",
+            "datapath_reason": "the device is a ConnectX", "dma_buf": true,
         "doorbell": "BlueFlame", "timestamps": ["free-running", "real-time"], "error": null,
         "ports": [{
             "number": 1, "state": "active", "link_layer": "ethernet", "mtu": 4096, "lid": 0,

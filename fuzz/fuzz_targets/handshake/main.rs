@@ -18,10 +18,12 @@ use ringbell::verbs::Device;
 use ringbell::{Access, RC};
 use ringbell_fuzz::Input;
 use ringbell_sim::Profile;
+use traffic::figures::Rate;
 use traffic::link::Link;
-use traffic::message::{DriverKind, Message};
-use traffic::options::{Args, Measure, Test};
+use traffic::message::{DriverKind, Limits, Message, Round};
+use traffic::options::{Args, Connection, Measure};
 use traffic::session::Side;
+use traffic::test::{Test, Tuning};
 
 ringbell_sim::libc_hooks!();
 
@@ -34,7 +36,7 @@ struct Command {
 struct Fixture {
     sim: ringbell_sim::verbs::Device,
     device: Device,
-    tests: Vec<Test>,
+    tests: Vec<(Test, Tuning)>,
     /// The bytes of an address and of a region, neither of which exists any more.
     address: Vec<u8>,
     region: Vec<u8>,
@@ -45,13 +47,19 @@ static FIXTURE: LazyLock<Fixture> = LazyLock::new(|| {
     let device = Device::open_with(&Default::default()).unwrap();
     let test = |(measure, options): (Measure, &str)| {
         let words = "ringbell -t 4 -n 2".split(' ').chain(options.split(' '));
-        Test::new(measure, &Command::parse_from(words).args).unwrap()
+        let args = Command::parse_from(words).args;
+        let test = Test::new(measure, &args).unwrap();
+        let tuning = Tuning::new(&test, &args).unwrap();
+        (test, tuning)
     };
     let tests = [
         (Measure::Bw, "write -s 64"),
         (Measure::Bw, "send -s 8,64 -q 2 --verify"),
         (Measure::Bw, "read -s 64 --verify"),
         (Measure::Bw, "send -c UD -a"),
+        (Measure::Bw, "write -s 64 -b"),
+        (Measure::Bw, "send -s 64 -c XRC"),
+        (Measure::Bw, "read -s 64 -c DC"),
         (Measure::Lat, "write -c UC"),
         (Measure::Lat, "send -c UD"),
         (Measure::Lat, "fetch-add --verify"),
@@ -80,21 +88,41 @@ fn script(input: &mut Input, test: &Test, is_client: bool) -> Vec<Message> {
     let hello = Message::Hello {
         test: test.clone(),
         gpu: input.any(),
-        mtu: input.mostly(&[1024, 4096, 0]),
+        limits: Limits {
+            mtu: input.mostly(&[1024, 4096, 0]),
+            outs: input.mostly(&[16, 3, 0]),
+            window: input.mostly(&[4, 1, 0]),
+        },
     };
-    let qps = 0..input.mostly(&[test.qp as u8]);
-    let queues = Message::Queues {
-        qps: qps.map(|_| damaged(input, &FIXTURE.address)).collect(),
-        regions: [(); 2].map(|()| damaged(input, &FIXTURE.region)),
+    let addresses = |input: &mut Input| {
+        let qps = 0..input.mostly(&[test.qp as u8]);
+        qps.map(|_| damaged(input, &FIXTURE.address)).collect()
     };
-    if !is_client {
-        return vec![hello, queues, Message::Ready, Message::Ready];
+    let mut script = vec![hello];
+    if is_client {
+        let driver = input.pick(&[DriverKind::Ringbell, DriverKind::Libmlx5]);
+        script.push(Message::Open(driver));
     }
-    let driver = input.pick(&[DriverKind::Ringbell, DriverKind::Libmlx5]);
-    let mut script = vec![hello, Message::Open(driver), queues, Message::Ready];
+    script.push(Message::Queues {
+        qps: addresses(input),
+        regions: [(); 2].map(|()| damaged(input, &FIXTURE.region)),
+    });
+    if test.connection == Connection::Xrc {
+        script.push(Message::Targets(addresses(input)));
+    }
+    script.push(Message::Ready);
+    if !is_client {
+        script.extend([Message::Ready, Message::Sent(Rate::default())]);
+        return script;
+    }
     for _ in 0..input.below(3) {
-        let (size, count) = (input.mostly(&test.size), input.mostly(&[0, 1, 4, 5]));
-        script.extend([Message::Round { size, count }, Message::EndOfRound]);
+        let round = Round {
+            size: input.mostly(&test.size),
+            batch: input.mostly(&[1]),
+            count: input.mostly(&[0, 1, 4, 5]),
+            time: None,
+        };
+        script.extend([Message::Round(round), Message::EndOfRound, Message::Ready]);
     }
     script.extend([Message::Close, Message::Done]);
     script
@@ -116,11 +144,11 @@ fn garble(input: &mut Input, script: &[Message]) -> Vec<Message> {
         match input.below(6) {
             0 => lines.swap(nth, other),
             1 => lines.insert(nth, lines[other].clone()),
-            2 => lines[nth] = [b"ringbell/1 ", &input.bytes(len)[..], b"\n"].concat(),
+            2 => lines[nth] = [b"ringbell/2 ", &input.bytes(len)[..], b"\n"].concat(),
             3 => lines[nth] = Message::Failed(input.any()).encode().unwrap(),
             4 => {
                 let name = serde_json::to_string(&input.any::<String>()).unwrap();
-                lines[nth] = format!("ringbell/1 {name}\n").into();
+                lines[nth] = format!("ringbell/2 {name}\n").into();
             }
             _ => drop(lines[nth].splice(at..end, input.bytes(len))),
         }
@@ -131,7 +159,7 @@ fn garble(input: &mut Input, script: &[Message]) -> Vec<Message> {
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let (input, fixture) = (&mut Input::new(data), &*FIXTURE);
-    let (test, serves) = (
+    let ((test, tuning), serves) = (
         &fixture.tests[input.below(fixture.tests.len())],
         input.any(),
     );
@@ -145,18 +173,14 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let [near, far] = Link::pair().unwrap();
     said.iter().for_each(|message| far.send(message).unwrap());
 
-    let side = Side {
-        device: &fixture.device,
-        gpu: None,
-        test: test.clone(),
-    };
+    let side = Side::new(&fixture.device, test.clone(), tuning.clone());
     let result = match serves {
-        true => (near.receive()).and_then(|greeting| side.serve(&near, greeting)),
-        false => side.lead(&near, &[[DriverKind::Ringbell; 2]], &mut |_| Ok(())),
+        true => (near.receive()).and_then(|hello| side.serve(&near, hello, &mut |_, _| Ok(()))),
+        false => side.lead(&near, &[[DriverKind::Ringbell; 2]], &mut |_, _| Ok(())),
     };
     drop(near);
 
-    let agreed = matches!(&said[0], Message::Hello { test: theirs, .. } if theirs == test);
+    let agreed = matches!(&said[0], Message::Hello { test: theirs, .. } if test.require_same(theirs).is_ok());
     let mut heard = std::iter::from_fn(|| far.receive().ok());
     assert!(agreed || !heard.any(|message| matches!(message, Message::Queues { .. })));
     match result {

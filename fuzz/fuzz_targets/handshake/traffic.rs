@@ -1,9 +1,13 @@
 //! The modules of `ringbell lat` and `ringbell bw` that talk to the peer.
 
+#[path = "../../../crates/cli/src/traffic/affinity.rs"]
+pub mod affinity;
 #[path = "../../../crates/cli/src/traffic/driver.rs"]
 pub mod driver;
 #[path = "../../../crates/cli/src/traffic/endpoint.rs"]
 pub mod endpoint;
+#[path = "../../../crates/cli/src/traffic/figures.rs"]
+pub mod figures;
 #[path = "../../../crates/cli/src/traffic/link.rs"]
 pub mod link;
 #[path = "../../../crates/cli/src/traffic/manager.rs"]
@@ -16,9 +20,17 @@ pub mod message;
 pub mod meter;
 #[path = "../../../crates/cli/src/traffic/native.rs"]
 pub mod native;
+#[path = "../../../crates/cli/src/traffic/numbers.rs"]
+pub mod numbers;
 #[path = "../../../crates/cli/src/traffic/options.rs"]
 pub mod options;
+#[path = "../../../crates/cli/src/traffic/perftest.rs"]
+pub mod perftest;
 #[path = "../../../crates/cli/src/traffic/session.rs"]
 pub mod session;
+#[path = "../../../crates/cli/src/traffic/srd.rs"]
+pub mod srd;
 #[path = "../../../crates/cli/src/traffic/stock.rs"]
 pub mod stock;
+#[path = "../../../crates/cli/src/traffic/test.rs"]
+pub mod test;

@@ -2,10 +2,13 @@
 
 use super::manager;
 use super::memory::Memory;
-use super::options::{Operation, Test};
+use super::message::Limits;
+use super::options::Operation;
+use super::test::{Test, Tuning};
 use anyhow::Result;
 use ringbell::RemoteRegion;
 use ringbell::verbs::{self, Device, efa};
+use std::os::fd::BorrowedFd;
 
 /// What both drivers are set up from.
 #[derive(Clone, Copy)]
@@ -13,6 +16,8 @@ pub struct Setting<'s> {
     pub device: &'s Device,
     pub memory: &'s Memory,
     pub test: &'s Test,
+    pub tuning: &'s Tuning,
+    pub limits: &'s Limits,
     pub notice: Notice,
 }
 
@@ -31,29 +36,55 @@ impl Setting<'_> {
     }
 
     pub fn send_depth(&self) -> u32 {
-        self.test.tx_depth << u32::from(self.notice == Notice::EmptySend)
+        self.tuning.tx_depth << u32::from(self.notice == Notice::EmptySend)
     }
 
     pub fn receive_depth(&self) -> u32 {
         match self.uses_receives() {
-            true => self.test.tx_depth.max(512),
+            true => self.tuning.rx_depth,
             false => 1,
         }
     }
 
+    /// All QPs share one SRQ, unless a message must be found in a slot of its own QP.
+    pub fn receive_queues(&self) -> usize {
+        match self.tuning.srq && !self.test.verify {
+            true => 1,
+            false => self.test.qp as usize,
+        }
+    }
+
     pub fn cq_capacity(&self) -> u32 {
-        self.test.qp * (self.send_depth() + self.receive_depth())
+        self.test.qp * self.send_depth() + self.receive_queues() as u32 * self.receive_depth()
+    }
+
+    pub fn completion_options(&self) -> verbs::CompletionOptions {
+        verbs::CompletionOptions {
+            events: self.tuning.events,
+            ..Default::default()
+        }
     }
 
     pub fn max_inline(&self) -> u32 {
-        self.test.inline_size * u32::from(!self.memory.is_gpu())
+        self.tuning.inline_size
+    }
+
+    /// The MTU of the test, if that is below the port's.
+    pub fn lowered_mtu(&self) -> Option<u32> {
+        Some(self.limits.mtu).filter(|mtu| *mtu < self.device.port().mtu)
+    }
+
+    /// The limit on READs and atomics in flight, if that is below the device's.
+    pub fn lowered_outs(&self) -> Option<u32> {
+        let most = verbs::internal::attributes(self.device).max_qp_rd_atom;
+        Some(self.limits.outs).filter(|outs| i64::from(*outs) < most.into())
     }
 
     /// The peer's buffer that requests name, of its outbox and inbox.
     pub fn target(&self, [outbox, inbox]: [RemoteRegion; 2]) -> RemoteRegion {
-        match self.test.operation {
-            Operation::Read => outbox,
-            _ => inbox,
+        match self.test.operation.fetches() {
+            true => outbox,
+            false => inbox,
         }
     }
 }
@@ -135,7 +166,7 @@ macro_rules! portable {
 
 portable!(verbs::Address, efa::Address);
 
-/// The `nth` atomic of a QP finds `nth` in the QP's first slot, and leaves one more.
+/// With `--verify`, the `nth` atomic of a QP finds `nth` in its counter, and leaves one more.
 pub trait Driver<'s>: Sized {
     type Address: Portable;
     fn open(setting: Setting<'s>) -> Result<Self>;
@@ -144,13 +175,21 @@ pub trait Driver<'s>: Sized {
     fn managed(&mut self) -> Option<&mut [manager::Qp]> {
         None
     }
+    /// On XRC, makes a target for each of the peer's QPs. The peer connects to those.
+    fn accept(&mut self, _peers: &[Self::Address]) -> Result<Vec<Self::Address>> {
+        Ok(Vec::new())
+    }
     /// With no `peers`, the QPs have been connected already.
     fn connect(&mut self, peers: &[Self::Address], target: RemoteRegion) -> Result<()>;
     fn post(&mut self, run: Run) -> Result<()>;
     /// Posts the receives with these numbers.
-    fn receive(&mut self, qp: usize, first: u64, count: u64) -> Result<()>;
+    fn receive(&mut self, queue: usize, first: u64, count: u64) -> Result<()>;
     /// Gives each completion's id and byte count, and returns how many there were.
     fn poll(&mut self, each: impl FnMut(Id, u32)) -> Result<usize>;
+    /// With `-e`, the descriptor to sleep on, unless completions are waiting.
+    fn arm(&mut self) -> Result<Option<BorrowedFd<'_>>> {
+        Ok(None)
+    }
     /// The message that lies in the slot of the `nth`, which is another if SENDs keep no order.
     fn message_in(&self, _qp: usize, nth: u64) -> u64 {
         nth

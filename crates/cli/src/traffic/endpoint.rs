@@ -1,19 +1,23 @@
 //! One side's queues, and the loops that keep them busy.
 
 use super::driver::{Driver, Notice, Portable, Run, Setting};
-use super::link::{Link, OUT_OF_TURN};
+use super::link::{Link, NAP, OUT_OF_TURN};
 use super::manager;
 use super::memory::pattern;
-use super::message::Message;
+use super::message::{Message, Round};
 use super::meter::{Costs, Meter};
-use super::options::{Measure, Operation};
+use super::options::{Connection, Measure, Operation};
 use anyhow::{Context, Result, bail, ensure};
 use ringbell::RemoteRegion;
 use ringbell::verbs::cm;
+use rustix::event::{PollFd, PollFlags, Timespec};
 use std::time::{Duration, Instant};
 
 /// Longer than a reliable connection takes to give up.
 const PATIENCE: Duration = Duration::from_secs(20);
+
+/// More messages than any timed round has.
+pub const ENDLESS: u64 = 1 << 44;
 
 /// Messages of one QP, since it was connected.
 #[derive(Clone, Copy, Default)]
@@ -36,6 +40,8 @@ pub struct Endpoint<'s, D> {
     size: u32,
     /// Empty polls in a row, and when they were first noticed.
     idle: (u32, Option<Instant>),
+    /// The peer may yet say that it has sent its part of the round.
+    peer_is_sending: bool,
     /// While it is there, each post and poll is timed.
     pub costs: Option<Costs>,
 }
@@ -53,10 +59,22 @@ impl<'s, D: Driver<'s>> Endpoint<'s, D> {
         let Message::Queues { qps, regions } = link.receive()? else {
             bail!(OUT_OF_TURN)
         };
-        let address = |bytes: &Vec<u8>| D::Address::decode(bytes);
-        let peers = qps.iter().map(address).collect::<Result<Vec<_>>>();
-        let peers = peers.context(MALFORMED)?;
-        ensure!(peers.len() == addresses.len(), MALFORMED);
+        let decode = |all: Vec<Vec<u8>>| {
+            ensure!(all.len() == addresses.len(), MALFORMED);
+            let each = all.iter().map(|bytes| D::Address::decode(bytes));
+            each.collect::<Result<Vec<_>>>().context(MALFORMED)
+        };
+        let mut peers = decode(qps)?;
+        if setting.test.connection == Connection::Xrc {
+            let targets = driver.accept(&peers)?;
+            link.send(&Message::Targets(
+                targets.iter().map(Portable::encode).collect(),
+            ))?;
+            let Message::Targets(targets) = link.receive()? else {
+                bail!(OUT_OF_TURN)
+            };
+            peers = decode(targets)?;
+        }
         let region = |at: usize| regions[at][..].try_into().map(RemoteRegion::from_bytes);
         let regions = [region(0).context(MALFORMED)?, region(1).context(MALFORMED)?];
         let (connections, peers) = match setting.test.rdma_cm {
@@ -68,7 +86,7 @@ impl<'s, D: Driver<'s>> Endpoint<'s, D> {
                 } else {
                     manager::accept
                 };
-                (role(setting.device, link, qps)?, &[][..])
+                (role(setting, link, qps)?, &[][..])
             }
         };
         driver.connect(peers, setting.target(regions))?;
@@ -81,6 +99,7 @@ impl<'s, D: Driver<'s>> Endpoint<'s, D> {
             qps: vec![Counts::default(); addresses.len()],
             size: 0,
             idle: (0, None),
+            peer_is_sending: false,
             costs: None,
         };
         endpoint.replenish()?;
@@ -91,9 +110,13 @@ impl<'s, D: Driver<'s>> Endpoint<'s, D> {
 
     fn replenish(&mut self) -> Result<()> {
         let depth = u64::from(self.setting.receive_depth());
-        for (index, qp) in self.qps.iter_mut().enumerate() {
+        if !self.setting.uses_receives() {
+            return Ok(());
+        }
+        let queues = &mut self.qps[..self.setting.receive_queues()];
+        for (index, qp) in queues.iter_mut().enumerate() {
             let missing = qp.arrived + depth - qp.receives;
-            if missing != 0 && self.setting.uses_receives() {
+            if missing != 0 {
                 self.driver.receive(index, qp.receives, missing)?;
                 qp.receives += missing;
             }
@@ -155,27 +178,52 @@ impl<'s, D: Driver<'s>> Endpoint<'s, D> {
         Ok(true)
     }
 
-    /// Notes a wasted turn. Now and then it looks for Ctrl-C and for word from the peer.
+    /// Looks for Ctrl-C and for word from the peer.
+    fn listen(&mut self) -> Result<()> {
+        if let Some(message) = self.link.within(Duration::ZERO)? {
+            let is_end = self.peer_is_sending && message == Message::EndOfRound;
+            ensure!(is_end, OUT_OF_TURN);
+            self.peer_is_sending = false;
+        }
+        Ok(())
+    }
+
+    /// Notes a wasted turn. Now and then it listens, and with `-e` it sleeps.
     #[inline(always)]
-    fn idle(&mut self) -> Result<Option<Message>> {
+    fn idle(&mut self) -> Result<()> {
         self.idle.0 = self.idle.0.wrapping_add(1);
-        if !self.idle.0.is_multiple_of(1 << 14) {
-            return Ok(None);
+        let sleeps = self.setting.tuning.events;
+        if !sleeps && !self.idle.0.is_multiple_of(1 << 14) {
+            return Ok(());
+        }
+        if !sleeps {
+            // A software NIC may be waiting for this core.
+            std::thread::yield_now();
+        } else if self.sleep()? {
+            return Ok(());
         }
         ensure!(
             self.idle.1.get_or_insert_with(Instant::now).elapsed() < PATIENCE,
             "nothing has arrived for {PATIENCE:?}: a message was lost, or the peer is stuck"
         );
-        // A software NIC may be waiting for this core.
-        std::thread::yield_now();
-        self.link.within(Duration::ZERO)
+        self.listen()
+    }
+
+    /// Says whether a completion ended the sleep.
+    fn sleep(&mut self) -> Result<bool> {
+        let Some(descriptor) = self.driver.arm()? else {
+            return Ok(true);
+        };
+        let mut watched = [PollFd::new(&descriptor, PollFlags::IN)];
+        let woken = rustix::event::poll(&mut watched, Some(&Timespec::try_from(NAP)?));
+        Ok(woken.is_ok_and(|ready| ready != 0))
     }
 
     #[inline(always)]
     fn wait(&mut self, mut until: impl FnMut(&mut Self) -> Result<bool>) -> Result<()> {
         while !until(self)? {
             if !self.poll()? {
-                ensure!(self.idle()?.is_none(), OUT_OF_TURN);
+                self.idle()?;
             }
         }
         Ok(())
@@ -201,7 +249,7 @@ impl<'s, D: Driver<'s>> Endpoint<'s, D> {
     }
 
     fn post_lone(&mut self) -> Result<()> {
-        let depth = u64::from(self.setting.test.tx_depth);
+        let depth = u64::from(self.setting.tuning.tx_depth);
         self.wait(|it| Ok(it.qps[0].posted - it.qps[0].completed < depth))?;
         let nth = self.qps[0].posted;
         if let Some((at, marker)) = self.marker(nth).filter(|_| self.bounces()) {
@@ -221,20 +269,18 @@ impl<'s, D: Driver<'s>> Endpoint<'s, D> {
             }
             meter.record(start.elapsed() / (1 + u32::from(self.bounces())));
             self.replenish()?;
-            if !meter.advance(1, self.link)? {
+            if !meter.advance(1, || self.listen())? && !self.setting.test.verify {
                 break;
             }
         }
         self.wait(|it| Ok(it.qps[0].completed == it.qps[0].posted))
     }
 
-    /// The client's side of `bw`, for `count` messages on each QP or until the meter's time is up.
-    pub fn stream(&mut self, count: u64, batch: u64, meter: &mut Meter) -> Result<()> {
-        let test = self.setting.test;
-        let depth = u64::from(test.tx_depth);
-        let usual = if self.size > 8192 { 1 } else { 100 };
-        // A queue with no room for a batch must have a signalled request outstanding.
-        let every = u64::from(test.cq_mod.unwrap_or(usual)).min(depth - batch + 1);
+    /// A sending side of `bw`, for `count` messages on each QP or until the meter's time is up.
+    pub fn stream(&mut self, count: u64, batch: u32, meter: &mut Meter) -> Result<()> {
+        let (test, tuning) = (self.setting.test, self.setting.tuning);
+        let every = u64::from(tuning.signal_every(test, self.size, batch));
+        let (depth, batch) = (u64::from(tuning.tx_depth), u64::from(batch));
         (self.qps.iter_mut()).for_each(|qp| qp.next_signal = qp.posted + every - 1);
         let mut ends: Vec<_> = self.qps.iter().map(|qp| qp.posted + count).collect();
         let total = |qps: &[Counts]| qps.iter().map(|qp| qp.completed).sum::<u64>();
@@ -251,8 +297,12 @@ impl<'s, D: Driver<'s>> Endpoint<'s, D> {
                 }
             }
             self.wait_for_completion()?;
+            if test.bidirectional {
+                self.replenish()?;
+            }
             let before = std::mem::replace(&mut completed, total(&self.qps));
-            if !meter.advance(completed - before, self.link)? {
+            // A verified round is never cut short, since its peer counts on all of it.
+            if !meter.advance(completed - before, || self.listen())? && !test.verify {
                 // One more on each QP, which is signalled.
                 (ends.iter_mut().zip(&self.qps))
                     .for_each(|(end, qp)| *end = (*end).min(qp.posted + 1));
@@ -265,28 +315,29 @@ impl<'s, D: Driver<'s>> Endpoint<'s, D> {
     #[inline(always)]
     fn wait_for_completion(&mut self) -> Result<()> {
         while !self.poll()? {
-            ensure!(self.idle()?.is_none(), OUT_OF_TURN);
+            self.idle()?;
         }
         Ok(())
     }
 
-    /// The server's side of a round.
+    /// Takes the peer's messages until it has sent them all.
     pub fn answer(&mut self) -> Result<()> {
-        if !self.bounces() && !self.setting.uses_receives() {
+        if self.peer_is_sending && !self.bounces() && !self.setting.uses_receives() {
+            self.peer_is_sending = false;
             return self.link.expect(&Message::EndOfRound);
         }
-        loop {
+        while self.peer_is_sending {
             let busy = self.poll()?;
             if self.bounces() && self.has_arrived(self.qps[0].posted)? {
                 self.post_lone()?;
                 self.replenish()?;
             } else if busy {
                 self.replenish()?;
-            } else if let Some(message) = self.idle()? {
-                ensure!(message == Message::EndOfRound, OUT_OF_TURN);
-                return Ok(());
+            } else {
+                self.idle()?;
             }
         }
+        Ok(())
     }
 
     /// The numbers of the `count` messages of a verified round, with their QPs.
@@ -297,12 +348,15 @@ impl<'s, D: Driver<'s>> Endpoint<'s, D> {
         self.qps.iter().enumerate().flat_map(each).collect()
     }
 
-    pub fn begin_round(&mut self, size: u32, count: u64) -> Result<()> {
-        (self.size, self.idle) = (size, (0, None));
+    pub fn begin_round(&mut self, round: Round, is_client: bool) -> Result<()> {
         let (test, memory) = (self.setting.test, self.setting.memory);
-        ensure!(test.size.contains(&size), OUT_OF_TURN);
-        if test.verify {
-            ensure!(count <= memory.window, OUT_OF_TURN);
+        let Round { size, count, .. } = round;
+        let most = if test.verify { memory.window } else { ENDLESS };
+        ensure!(test.size.contains(&size) && count <= most, OUT_OF_TURN);
+        (self.size, self.idle) = (size, (0, None));
+        self.peer_is_sending = !is_client || test.bidirectional;
+        memory.lay_out(size);
+        if test.verify && !test.operation.is_atomic() {
             (self.round(count).into_iter()).try_for_each(|(qp, nth)| memory.fill(qp, nth, size))?;
         }
         Ok(())
@@ -314,7 +368,7 @@ impl<'s, D: Driver<'s>> Endpoint<'s, D> {
         if !test.verify {
             return Ok(());
         }
-        if self.bounces() || is_client == test.operation.fetches() {
+        if self.bounces() || test.bidirectional || is_client == test.operation.fetches() {
             if self.setting.uses_receives() {
                 self.wait(|it| Ok(it.qps.iter().all(|qp| qp.arrived == qp.checked + count)))?;
                 self.replenish()?;

@@ -1,9 +1,10 @@
-//! Fitting a test to its device.
+//! Fitting a side to its device.
 
 use super::manager::is_iwarp;
-use super::options::{Connection, Hardware, Measure, Operation, Test};
+use super::options::{Connection, Hardware, Measure, Operation};
+use super::session::Side;
 use anyhow::{Result, ensure};
-use ringbell::verbs::{Datapath, Device, Error, RC, efa};
+use ringbell::verbs::{Datapath, Device, Error, Path, RC, efa};
 
 /// The most inline bytes up to `wanted` that a QP can have. Verbs tells that only by refusing.
 fn most_inline(device: &Device, wanted: u32) -> Result<u32> {
@@ -16,24 +17,30 @@ fn most_inline(device: &Device, wanted: u32) -> Result<u32> {
     Ok((sizes.find(|&bytes| bytes <= wanted && is_offered(bytes))).unwrap_or(0))
 }
 
-impl Test {
-    fn fit_to_efa(mut self, device: &Device) -> Result<Self> {
+impl Side<'_> {
+    fn fit_to_efa(&mut self) -> Result<()> {
+        let (test, tuning) = (&mut self.test, &self.tuning);
         ensure!(
-            self.connection == Connection::Srd,
+            test.connection == Connection::Srd,
             "{} is an EFA: add -c SRD",
-            device.name()
+            self.device.name()
         );
         ensure!(
-            self.cq_mod.is_none(),
+            tuning.cq_mod.unwrap_or(1) == 1,
             "SRD signals every request: leave out -Q"
         );
-        ensure!(!self.rdma_cm, "an EFA has no rdma_cm: leave out -R");
+        ensure!(!test.rdma_cm, "an EFA has no rdma_cm: leave out -R");
+        ensure!(!tuning.srq, "an EFA has no SRQ: leave out --use-srq");
         ensure!(
-            !self.compare,
+            tuning.path.service_level == 0,
+            "ringbell gives an SRD QP no service level: leave out -S"
+        );
+        ensure!(
+            !test.compare,
             "leave out --compare, and run perftest with -c SRD for libefa's figures"
         );
-        let offered = *efa::Device::of(device)?.capabilities();
-        let (most, feature) = match self.operation {
+        let offered = *efa::Device::of(self.device)?.capabilities();
+        let (most, feature) = match test.operation {
             Operation::Send => (offered.max_send, "SEND"),
             Operation::Read => (offered.max_read, "READ over SRD"),
             _ => (
@@ -43,39 +50,61 @@ impl Test {
         };
         ensure!(most != 0, Error::Unsupported(feature));
         ensure!(
-            self.all || self.size.iter().all(|size| *size <= most),
+            test.shorten_to(most),
             "on this EFA such a message has at most {most} bytes"
         );
-        self.size.retain(|size| *size <= most);
-        Ok(self)
+        Ok(())
+    }
+
+    fn fit_to_iwarp(&mut self) -> Result<()> {
+        let (test, usual) = (&mut self.test, Path::default());
+        ensure!(
+            test.connection == Connection::Rc,
+            Error::Unsupported("UC or UD, XRC or DC, which iWARP lacks")
+        );
+        ensure!(
+            !test.immediate,
+            Error::Unsupported("immediates, which iWARP lacks")
+        );
+        ensure!(
+            !test.bidirectional,
+            "on iWARP the client must send first: leave out -b"
+        );
+        ensure!(
+            test.verify || (test.command, test.operation) != (Measure::Bw, Operation::Send),
+            "iWARP ends a connection whose receiver falls behind: add --verify, which waits for it"
+        );
+        test.rdma_cm = true;
+        // TCP does the retrying.
+        (self.tuning.path.timeout, self.tuning.path.retries) = (usual.timeout, usual.retries);
+        Ok(())
     }
 
     /// Lowers what is only a default, and refuses what the device would not honour.
-    pub fn fit(mut self, device: &Device, hardware: &Hardware, usual_inline: bool) -> Result<Self> {
+    pub fn fit(mut self, hardware: &Hardware) -> Result<Self> {
+        let device = self.device;
         if device.is_efa() {
-            return self.fit_to_efa(device);
-        }
-        if usual_inline && self.inline_size != 0 && device.datapath() != Datapath::Direct {
-            self.inline_size = most_inline(device, self.inline_size)?;
+            return self.fit_to_efa().map(|()| self);
         }
         if is_iwarp(device) {
-            ensure!(
-                self.connection == Connection::Rc,
-                Error::Unsupported("UC or UD, which iWARP lacks")
-            );
-            ensure!(
-                self.verify || (self.command, self.operation) != (Measure::Bw, Operation::Send),
-                "iWARP ends a connection whose receiver falls behind: add --verify, which waits for it"
-            );
-            self.rdma_cm = true;
+            self.fit_to_iwarp()?;
         }
-        if self.rdma_cm {
+        let (test, tuning) = (&self.test, &mut self.tuning);
+        let may_be_too_much = !tuning.inline_is_chosen && device.datapath() != Datapath::Direct;
+        if may_be_too_much && tuning.inline_size != 0 {
+            tuning.inline_size = most_inline(device, tuning.inline_size)?;
+        }
+        if !device.port().global && !test.rdma_cm {
+            // The library would add a routing header to carry them, and perftest does not.
+            (tuning.path.traffic_class, tuning.path.hop_limit) = (0, Path::default().hop_limit);
+        }
+        if test.rdma_cm {
             ensure!(
-                self.connection == Connection::Rc,
+                test.connection == Connection::Rc,
                 "rdma_cm connects only RC QPs here: leave out -c or -R"
             );
             ensure!(
-                !self.compare,
+                !test.compare,
                 "only ringbell's QPs are connected through rdma_cm: leave out --compare"
             );
             ensure!(

@@ -1,5 +1,6 @@
 //! Connecting a test's QPs through rdma_cm: with `-R`, and always on iWARP.
 
+use super::driver::Setting;
 use super::link::{Link, NAP, OUT_OF_TURN};
 use super::message::Message;
 use anyhow::{Context, Result, bail, ensure};
@@ -91,8 +92,13 @@ fn establish(link: &Link, connection: &mut Connection, qp: &mut Qp) -> Result<()
 }
 
 /// The server's side. It rejects any caller that lacks the ticket, which only the link carries.
-pub fn accept(device: &Device, link: &Link, qps: &mut [Qp]) -> Result<Vec<Connection>> {
-    let listener = Listener::bind((own_address(device)?, 0))?;
+pub fn accept(setting: Setting, link: &Link, qps: &mut [Qp]) -> Result<Vec<Connection>> {
+    // The client's route gives both directions their traffic class.
+    let path = Path {
+        traffic_class: 0,
+        ..setting.tuning.path
+    };
+    let listener = Listener::bind_with((own_address(setting.device)?, 0), &path)?;
     let (address, ticket) = (listener.local_addr(), RandomState::new().hash_one(0));
     link.send(&Message::Listening { address, ticket })?;
     let is_ours = |caller: &Connection| caller.private_data().starts_with(&ticket.to_be_bytes());
@@ -106,13 +112,13 @@ pub fn accept(device: &Device, link: &Link, qps: &mut [Qp]) -> Result<Vec<Connec
 }
 
 /// The client's side, which connects the QPs in order.
-pub fn connect(device: &Device, link: &Link, qps: &mut [Qp]) -> Result<Vec<Connection>> {
-    let source = Some(own_address(device)?);
+pub fn connect(setting: Setting, link: &Link, qps: &mut [Qp]) -> Result<Vec<Connection>> {
+    let source = Some(own_address(setting.device)?);
     let Message::Listening { address, ticket } = link.receive()? else {
         bail!(OUT_OF_TURN)
     };
     let one = |qp: &mut Qp| {
-        let mut server = Connection::start_resolve(address, source, &Path::default())?;
+        let mut server = Connection::start_resolve(address, source, &setting.tuning.path)?;
         until(link, || Ok(server.wait_route(NAP)?.then_some(())))?;
         server.connect(qp, &ticket.to_be_bytes(), PATIENCE)?;
         Ok(server)

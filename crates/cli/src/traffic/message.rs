@@ -1,14 +1,16 @@
 //! What the two sides of a test tell each other: one line of JSON each time.
 
-use super::options::Test;
+use super::figures::{Figures, Rate};
 use super::stock::is_mlx5;
+use super::test::Test;
 use anyhow::{Context, Result, anyhow, ensure};
 use ringbell::verbs::Device;
 use serde::{Deserialize, Serialize};
 use std::io::{BufRead, Read};
 use std::net::SocketAddr;
+use std::time::Duration;
 
-const MAGIC: &[u8] = b"ringbell/1 ";
+const MAGIC: &[u8] = b"ringbell/2 ";
 const LONGEST_LINE: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,12 +31,31 @@ impl DriverKind {
     }
 }
 
+/// What one side can do. A test takes the lower of the two sides' values.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Limits {
+    pub mtu: u32,
+    /// READs and atomics in flight.
+    pub outs: u32,
+    /// Messages of a verified round.
+    pub window: u32,
+}
+
+/// Messages of one size, `count` on each QP or as many as fit in the time.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Round {
+    pub size: u32,
+    pub batch: u32,
+    pub count: u64,
+    pub time: Option<Duration>,
+}
+
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Message {
     Hello {
         test: Test,
         gpu: bool,
-        mtu: u32,
+        limits: Limits,
     },
     /// The server is to make queues with this driver.
     Open(DriverKind),
@@ -43,17 +64,19 @@ pub enum Message {
         qps: Vec<Vec<u8>>,
         regions: [Vec<u8>; 2],
     },
+    /// The bytes of the address of the XRC target that was made for each of the peer's QPs.
+    Targets(Vec<Vec<u8>>),
     /// The server takes rdma_cm requests whose private data is the ticket.
     Listening {
         address: SocketAddr,
         ticket: u64,
     },
-    /// Messages of this size follow. With `--verify`, there are `count` on each QP.
-    Round {
-        size: u32,
-        count: u64,
-    },
+    Round(Round),
+    /// The side that says it has sent all that it had to.
     EndOfRound,
+    /// What the server sent in a round, which it has now checked.
+    Sent(Rate),
+    Row(Box<Figures>),
     Close,
     Done,
     Ready,
@@ -86,7 +109,7 @@ impl Message {
 mod tests {
     #[test]
     fn an_error_escapes_the_control_codes_that_it_quotes() {
-        let error = super::Message::read(&mut &br#"ringbell/1 "\u001b[2J""#[..]).unwrap_err();
+        let error = super::Message::read(&mut &br#"ringbell/2 "\u001b[2J""#[..]).unwrap_err();
         let text = format!("{error:#}");
         assert!(text.contains(r"`\u{1b}[2J`"), "{text:?}");
     }

@@ -1,7 +1,7 @@
 //! The clock and the counts of one row of results.
 
-use super::link::{Link, OUT_OF_TURN};
-use anyhow::{Result, ensure};
+use super::figures::Rate;
+use anyhow::Result;
 use hdrhistogram::Histogram;
 use std::time::{Duration, Instant};
 
@@ -10,8 +10,8 @@ const STRETCH: Duration = Duration::from_millis(1);
 const PROGRESS: Duration = Duration::from_secs(2);
 
 pub struct Meter {
-    /// Names the row in progress lines.
-    label: String,
+    /// Names the row in progress lines. With none, there are no such lines.
+    label: Option<String>,
     limit: Option<Duration>,
     pub messages: u64,
     /// The time in finished rounds.
@@ -28,7 +28,7 @@ pub struct Meter {
 }
 
 impl Meter {
-    pub fn new(label: String, limit: Option<Duration>) -> Result<Self> {
+    pub fn new(label: Option<String>, limit: Option<Duration>) -> Result<Self> {
         let now = Instant::now();
         Ok(Self {
             label,
@@ -57,13 +57,26 @@ impl Meter {
         self.limit.is_none_or(|limit| self.elapsed < limit)
     }
 
+    pub fn time_left(&self) -> Option<Duration> {
+        self.limit.map(|limit| limit.saturating_sub(self.elapsed))
+    }
+
+    pub fn rate(&self) -> Rate {
+        Rate {
+            messages: self.messages,
+            elapsed: self.elapsed,
+            peak: self.peak,
+        }
+    }
+
     pub fn record(&mut self, latency: Duration) {
         self.latencies.saturating_record(latency.as_nanos() as u64);
         self.extremes = [self.extremes[0].min(latency), self.extremes[1].max(latency)];
     }
 
-    /// Counts finished messages, and says whether there is time for more.
-    pub fn advance(&mut self, messages: u64, link: &Link) -> Result<bool> {
+    /// Counts finished messages, and says whether there is time for more. Now and then it
+    /// has `listen` look for Ctrl-C and for word from the peer.
+    pub fn advance(&mut self, messages: u64, listen: impl FnOnce() -> Result<()>) -> Result<bool> {
         self.messages += messages;
         let now = Instant::now();
         let so_far = self.elapsed + (now - self.resumed);
@@ -71,11 +84,13 @@ impl Meter {
         if now - since >= STRETCH {
             let rate = (self.messages - before) as f64 / (now - since).as_secs_f64();
             (self.peak, self.stretch) = (self.peak.max(rate), (now, self.messages));
-            ensure!(link.within(Duration::ZERO)?.is_none(), OUT_OF_TURN);
+            listen()?;
         }
-        if now - self.reported >= PROGRESS {
+        if let Some(label) = &self.label
+            && now - self.reported >= PROGRESS
+        {
             self.reported = now;
-            eprintln!("{}: {} messages in {so_far:.0?}", self.label, self.messages);
+            eprintln!("{label}: {} messages in {so_far:.0?}", self.messages);
         }
         Ok(self.limit.is_none_or(|limit| so_far < limit))
     }

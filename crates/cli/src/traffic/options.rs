@@ -1,6 +1,8 @@
-//! The options of `lat` and `bw`, and the test that they describe.
+//! The options of `lat` and `bw`, in perftest's spellings.
 
-use anyhow::{Context, Result, bail, ensure};
+use super::affinity::Placement;
+use super::numbers::{bytes, mtu, number};
+use super::perftest::Others;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use std::net::IpAddr;
@@ -35,17 +37,24 @@ pub enum Connection {
     Rc,
     Uc,
     Ud,
+    Xrc,
+    Dc,
     Srd,
 }
 
 impl Connection {
     pub fn has(self, operation: Operation) -> bool {
         match self {
-            Self::Rc => true,
+            Self::Rc | Self::Xrc | Self::Dc => true,
             Self::Uc => !operation.fetches(),
             Self::Ud => operation == Operation::Send,
             Self::Srd => !operation.is_atomic(),
         }
+    }
+
+    /// Whether a target apart from the sending QP takes the messages, from a shared queue.
+    pub fn has_targets(self) -> bool {
+        matches!(self, Self::Xrc | Self::Dc)
     }
 }
 
@@ -61,7 +70,23 @@ pub enum Measure {
     Bw,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "SCREAMING_SNAKE_CASE")]
+pub enum AtomicType {
+    CmpAndSwap,
+    FetchAndAdd,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub enum LoneFigure {
+    Bandwidth,
+    MessageRate,
+    Latency,
+}
+
 #[derive(Clone, Default, clap::Args)]
+#[command(next_help_heading = "Hardware")]
 pub struct Hardware {
     /// The device [default: the first whose port is active, with any ConnectX before the others]
     #[arg(short = 'd', long = "ib-dev", value_name = "NAME")]
@@ -72,8 +97,12 @@ pub struct Hardware {
     pub ib_port: u8,
 
     /// The GID to send from [default: on RoCE, the most routable]
-    #[arg(short = 'x', long, value_name = "N")]
+    #[arg(short = 'x', long, value_name = "N", value_parser = number::<u8>(0..=255))]
     pub gid_index: Option<u8>,
+
+    /// The partition, by its place in the P_Key table [default: that of the first entry]
+    #[arg(long = "pkey_index", value_name = "N", value_parser = number::<u16>(0..=65535))]
+    pub pkey_index: Option<u16>,
 
     /// Keep this side's buffers on that GPU
     #[arg(long = "use_cuda", value_name = "GPU")]
@@ -81,6 +110,7 @@ pub struct Hardware {
 }
 
 #[derive(clap::Args)]
+#[command(infer_long_args = true, version)]
 pub struct Args {
     /// What to measure
     pub operation: Operation,
@@ -101,73 +131,206 @@ pub struct Args {
     pub port: u16,
 
     #[command(flatten)]
+    pub shared: Shared,
+    #[command(flatten)]
     pub hardware: Hardware,
-
-    /// The transport; an AWS EFA has only SRD
-    #[arg(short, long, default_value = "RC", ignore_case = true)]
-    connection: Connection,
-
-    /// Connect the QPs through rdma_cm, as they always are on iWARP
-    #[arg(short = 'R', long = "rdma_cm")]
-    rdma_cm: bool,
-
-    /// Message sizes, such as 4096, 4k or 4KiB [default: 2 for lat, 64KiB for bw]
-    #[arg(short, long, value_name = "BYTES", value_delimiter = ',', value_parser = bytes)]
-    size: Vec<u32>,
-
-    /// Every power of two from 2 bytes to 8 MiB, or to the longest SEND of UD or SRD
-    #[arg(short, long, conflicts_with = "size")]
-    all: bool,
-
-    /// Messages for each size and QP [default: 1000 for lat, 5000 for bw]
-    #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    iters: Option<u32>,
-
-    /// Run each size for this long instead
-    #[arg(short = 'D', long, value_name = "SECONDS", conflicts_with = "iters")]
-    duration: Option<f64>,
-
-    /// The most requests outstanding on a QP
-    #[arg(short, long, value_name = "N", default_value_t = 128, value_parser = clap::value_parser!(u32).range(1..=16384))]
-    tx_depth: u32,
-
-    /// QPs, for bw
-    #[arg(short, long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=4096))]
-    qp: u32,
-
-    /// Requests for each doorbell, for bw. With several, each is measured
-    #[arg(short = 'l', long = "post_list", value_name = "N", value_delimiter = ',', default_value = "1", value_parser = clap::value_parser!(u32).range(1..))]
-    post_list: Vec<u32>,
-
-    /// Signal one request in this many, for bw [default: 100, and 1 above 8 KiB]
-    #[arg(short = 'Q', long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    cq_mod: Option<u32>,
-
-    /// Send messages up to this size inline [default: 0, or for lat 220, 188 on UD, 32 for an SRD send, or less if the device has less]
-    #[arg(short = 'I', long = "inline_size", value_name = "BYTES", value_parser = clap::value_parser!(u32).range(..=940))]
-    pub inline_size: Option<u32>,
-
-    /// Check every byte of every message. The clock stops meanwhile, and the queues run dry
-    #[arg(long)]
-    verify: bool,
-
-    /// Run the same test through libmlx5 too, or through another device's provider
-    #[arg(long)]
-    compare: bool,
-
+    #[command(flatten)]
+    pub buffers: Buffers,
+    #[command(flatten)]
+    pub placement: Placement,
+    #[command(flatten)]
+    pub queues: Queues,
+    #[command(flatten)]
+    pub route: Route,
     #[command(flatten)]
     pub output: Output,
+    #[command(flatten)]
+    pub others: Others,
 }
 
 #[derive(clap::Args)]
+#[command(next_help_heading = "The test, which must be the same on both sides")]
+pub struct Shared {
+    /// The transport; an AWS EFA has only SRD
+    #[arg(short, long, default_value = "RC", ignore_case = true)]
+    pub connection: Connection,
+
+    /// Connect the QPs through rdma_cm, as they always are on iWARP
+    #[arg(short = 'R', long = "rdma_cm")]
+    pub rdma_cm: bool,
+
+    /// Which atomic
+    #[arg(
+        short = 'A',
+        long = "atomic_type",
+        value_name = "TYPE",
+        ignore_case = true
+    )]
+    pub atomic_type: Option<AtomicType>,
+
+    /// Give each WRITE an immediate, which takes a receive
+    #[arg(long = "write_with_imm")]
+    pub write_with_imm: bool,
+
+    /// Give each SEND an immediate
+    #[arg(long = "send_with_imm")]
+    pub send_with_imm: bool,
+
+    /// Both sides send at once, for bw. The figures are their sums
+    #[arg(short, long)]
+    pub bidirectional: bool,
+
+    /// Message sizes, such as 4096, 4k or 4KiB [default: 2 for lat; for bw 64KiB, or the longest SEND of UD or SRD]
+    #[arg(short, long, value_name = "BYTES", value_delimiter = ',', value_parser = bytes)]
+    pub size: Vec<u32>,
+
+    /// Every power of two from 2 bytes to 8 MiB, or to the longest SEND of UD or SRD, in place of -s
+    #[arg(short, long)]
+    pub all: bool,
+
+    /// Messages for each size and QP [default: 1000, or 5000 for bw write]
+    #[arg(short = 'n', long, value_name = "N", value_parser = number::<u64>(1..=1 << 32))]
+    pub iters: Option<u64>,
+
+    /// Run each size for this long, in place of -n
+    #[arg(short = 'D', long, value_name = "SECONDS")]
+    pub duration: Option<f64>,
+
+    /// With -D, count nothing for this long at each end [default: the whole seconds in a quarter of -D]
+    #[arg(short = 'f', long, value_name = "SECONDS")]
+    pub margin: Option<f64>,
+
+    /// Give a row every -D seconds (5 by default) until Ctrl-C, for bw
+    #[arg(long = "run_infinitely")]
+    pub run_infinitely: bool,
+
+    /// QPs, for bw
+    #[arg(short, long, value_name = "N", default_value_t = 1, value_parser = number::<u32>(1..=4096))]
+    pub qp: u32,
+
+    /// Check every byte of every message. The clock stops meanwhile, and the queues run dry
+    #[arg(long)]
+    pub verify: bool,
+
+    /// Run the same test through libmlx5 too, or through another device's provider
+    #[arg(long)]
+    pub compare: bool,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Hardware")]
+pub struct Buffers {
+    /// As --use_cuda, by the GPU's PCI address
+    #[arg(
+        long = "use_cuda_bus_id",
+        value_name = "ADDRESS",
+        conflicts_with = "gpu"
+    )]
+    pub gpu_address: Option<String>,
+
+    /// Register the GPU's memory by dma-buf, and never through nvidia-peermem
+    #[arg(long = "use_cuda_dmabuf")]
+    pub dma_buf: bool,
+
+    /// Take the buffers from the huge pages that vm.nr_hugepages reserves
+    #[arg(long = "use_hugepages", conflicts_with_all = ["gpu", "gpu_address"])]
+    pub hugepages: bool,
+
+    /// Register the buffers without relaxed ordering, as lat write always does
+    #[arg(long = "disable_pcie_relaxed")]
+    pub strict_ordering: bool,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "This side's queues")]
+pub struct Queues {
+    /// The most requests outstanding on a QP
+    #[arg(short, long, value_name = "N", default_value_t = 128, value_parser = number::<u32>(1..=16384))]
+    pub tx_depth: u32,
+
+    /// The receives that are kept posted [default: 512, or -t or with an SRQ -q if that is more]
+    #[arg(short, long, value_name = "N", value_parser = number::<u32>(1..=16384))]
+    pub rx_depth: Option<u32>,
+
+    /// Requests for each doorbell, for bw. With several, each is measured
+    #[arg(short = 'l', long = "post_list", value_name = "N", value_delimiter = ',', default_value = "1", value_parser = number::<u32>(1..=16384))]
+    pub post_list: Vec<u32>,
+
+    /// Signal one request in this many, for bw [default: -l if that is given; else 100, or 1 above 8 KiB without -a or -e]
+    #[arg(short = 'Q', long, value_name = "N", value_parser = number::<u32>(1..=16384))]
+    pub cq_mod: Option<u32>,
+
+    /// Send messages up to this size inline [default: 0; for lat 220 for a write, 236 for a send, 188 on UD, 150 on DC, 32 for an SRD send, or less if the device has less]
+    #[arg(short = 'I', long = "inline_size", value_name = "BYTES", value_parser = number::<u32>(0..=940))]
+    pub inline_size: Option<u32>,
+
+    /// The most READs or atomics in flight on a QP, rounded down to a power of two [default: the device's most]
+    #[arg(short, long, value_name = "N", value_parser = number::<u32>(1..=u32::MAX as u64))]
+    pub outs: Option<u32>,
+
+    /// Take receives from a shared receive queue, as XRC and DC always do
+    #[arg(long)]
+    pub use_srq: bool,
+
+    /// Sleep until each completion, in place of polling
+    #[arg(short, long)]
+    pub events: bool,
+
+    /// With --compare, post through ibv_post_send and not ibv_wr_*
+    #[arg(long = "use_old_post_send")]
+    pub old_post_send: bool,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "This side's path")]
+pub struct Route {
+    /// The most payload bytes in a packet, from 256 to 4096 [default: the port's, which is also the most]
+    #[arg(short, long, value_name = "BYTES", value_parser = mtu)]
+    pub mtu: Option<u32>,
+
+    /// Await an acknowledgement for 4.096 us times 2 to this power [default: 14]
+    #[arg(short = 'u', long, value_name = "N", value_parser = number::<u8>(0..=31))]
+    pub qp_timeout: Option<u8>,
+
+    /// Retries after a timeout [default: 7]
+    #[arg(long = "retry_count", value_name = "N", value_parser = number::<u8>(0..=7))]
+    pub retry_count: Option<u8>,
+
+    /// The service level
+    #[arg(short = 'S', long, value_name = "N", default_value_t = 0, value_parser = number::<u8>(0..=15))]
+    pub sl: u8,
+
+    /// The traffic class, where packets have a routing header: on RoCE, and on InfiniBand with -x
+    #[arg(long, value_name = "N", value_parser = number::<u8>(0..=255))]
+    pub tclass: Option<u8>,
+
+    /// The type of service, with -R
+    #[arg(short = 'T', long, value_name = "N", requires = "rdma_cm", value_parser = number::<u8>(0..=255))]
+    pub tos: Option<u8>,
+
+    /// The routing header's hop limit
+    #[arg(short = 'L', long = "hop_limit", value_name = "N", default_value_t = 64, value_parser = number::<u8>(0..=255))]
+    pub hop_limit: u8,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Results")]
 pub struct Output {
     /// Give bandwidth in Gb/s instead of MiB/s
     #[arg(long = "report_gbits")]
     pub gbits: bool,
 
     /// Also print each latency distribution
-    #[arg(short = 'H', long = "report-histogram")]
+    #[arg(short = 'H', long = "report-histogram", alias = "report-histogrm")]
     pub histogram: bool,
+
+    /// Give 0 as the peak
+    #[arg(short = 'N', long = "noPeak")]
+    pub no_peak: bool,
+
+    /// Print only this average, a line for each row
+    #[arg(long = "output", value_name = "FIGURE", conflicts_with_all = ["json", "csv"])]
+    pub lone_figure: Option<LoneFigure>,
 
     /// Print JSON instead of a table
     #[arg(long)]
@@ -177,147 +340,27 @@ pub struct Output {
     #[arg(long, conflicts_with = "json")]
     pub csv: bool,
 
-    /// Also draw the results
+    /// Also keep the latest row in perftest_out.json
+    #[arg(long = "out_json")]
+    pub out_json: bool,
+
+    /// Keep it in this file instead
+    #[arg(long = "out_json_file", value_name = "FILE", value_parser = crate::output::new_file)]
+    pub out_json_file: Option<PathBuf>,
+
+    /// Also draw the results, on the client
     #[arg(long, value_name = "FILE.svg", value_parser = crate::output::svg_file)]
     pub plot: Option<PathBuf>,
-}
 
-fn bytes(text: &str) -> Result<u32> {
-    let digits = text.trim_end_matches(char::is_alphabetic);
-    let shift = match text[digits.len()..].to_ascii_lowercase().as_str() {
-        "" | "b" => 0,
-        "k" | "kb" | "kib" => 10,
-        "m" | "mb" | "mib" => 20,
-        "g" | "gb" | "gib" => 30,
-        other => bail!("`{other}` is no unit: use k, M or G"),
-    };
-    let number: u32 = digits.parse().context("write it as 4096, 4k or 4KiB")?;
-    let size = u64::from(number) << shift;
-    ensure!(
-        (1..=1 << 30).contains(&size),
-        "a message has from 1 byte to 1 GiB"
-    );
-    Ok(size as u32)
-}
+    /// Fail if the last row's bandwidth is below this
+    #[arg(short = 'w', long = "limit_bw", value_name = "BANDWIDTH")]
+    pub limit_bw: Option<f64>,
 
-/// All that the two sides must agree on. A field has the name of its option.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Test {
-    pub command: Measure,
-    pub operation: Operation,
-    pub connection: Connection,
-    pub rdma_cm: bool,
-    /// Ascending.
-    pub size: Vec<u32>,
-    pub all: bool,
-    pub iters: u32,
-    pub duration: Option<f64>,
-    pub tx_depth: u32,
-    pub qp: u32,
-    pub post_list: Vec<u32>,
-    pub cq_mod: Option<u32>,
-    pub inline_size: u32,
-    pub verify: bool,
-    pub compare: bool,
-}
+    /// Fail if the last row's message rate is below this
+    #[arg(short = 'y', long = "limit_msgrate", value_name = "MPPS")]
+    pub limit_msgrate: Option<f64>,
 
-impl Test {
-    pub fn new(command: Measure, args: &Args) -> Result<Self> {
-        let (operation, connection) = (args.operation, args.connection);
-        let latency = command == Measure::Lat;
-        ensure!(
-            connection.has(operation),
-            "{} has no {}: use -c RC",
-            name_of(connection),
-            name_of(operation)
-        );
-        let mut size = match args.size.as_slice() {
-            [] | [8] if operation.is_atomic() => vec![8],
-            _ if operation.is_atomic() => bail!("an atomic has 8 bytes: leave out -s"),
-            [] if args.all => (1..=23).map(|power| 1 << power).collect(),
-            [] if latency => vec![2],
-            [] if connection == Connection::Ud => vec![1024],
-            [] if (connection, operation) == (Connection::Srd, Operation::Send) => vec![8192],
-            [] => vec![65536],
-            chosen => chosen.to_vec(),
-        };
-        size.sort_unstable();
-        size.dedup();
-        ensure!(
-            args.duration.is_none_or(|it| it > 0.0 && it < 1e9),
-            "-D takes a number of seconds above 0"
-        );
-        ensure!(
-            !latency || args.qp == 1 && args.post_list == [1] && args.cq_mod.is_none(),
-            "lat has one message in flight: -q, -l and -Q are for bw"
-        );
-        ensure!(
-            latency || !args.output.histogram,
-            "only lat has a histogram"
-        );
-        ensure!(
-            args.post_list.iter().all(|batch| *batch <= args.tx_depth),
-            "-l is more than the {} requests that a QP holds: raise -t",
-            args.tx_depth
-        );
-        let can_inline = !operation.fetches();
-        ensure!(
-            args.inline_size.unwrap_or(0) == 0 || can_inline && args.hardware.gpu.is_none(),
-            "only a write or a send from host memory can be inline: leave out -I"
-        );
-        let usual_inline = match connection {
-            _ if !latency || !can_inline => 0,
-            Connection::Ud => 188,
-            // Any more, or any for a WRITE, would double the size of every WQE.
-            Connection::Srd => 32 * u32::from(operation == Operation::Send),
-            _ => 220,
-        };
-        Ok(Self {
-            command,
-            operation,
-            connection,
-            rdma_cm: args.rdma_cm,
-            size,
-            all: args.all,
-            iters: args.iters.unwrap_or(if latency { 1000 } else { 5000 }),
-            duration: args.duration,
-            tx_depth: args.tx_depth,
-            qp: args.qp,
-            post_list: args.post_list.clone(),
-            cq_mod: args.cq_mod,
-            inline_size: args.inline_size.unwrap_or(usual_inline),
-            verify: args.verify,
-            compare: args.compare,
-        })
-    }
-
-    pub fn require_same(&self, peer: &Self) -> Result<()> {
-        let [ours, theirs] = [serde_json::to_value(self)?, serde_json::to_value(peer)?];
-        let differences: Vec<_> = (ours.as_object().into_iter().flatten())
-            .filter(|(name, value)| theirs[name] != **value)
-            .map(|(name, value)| format!("{name} is {value} here and {} there", theirs[name]))
-            .collect();
-        ensure!(
-            differences.is_empty(),
-            "the two sides were given different options: {}",
-            differences.join("; ")
-        );
-        Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::bytes;
-
-    #[test]
-    fn sizes_take_binary_units() {
-        for text in ["4096", "4k", "4K", "4KiB", "4096B"] {
-            assert_eq!(bytes(text).unwrap(), 4096);
-        }
-        assert_eq!(bytes("1GiB").unwrap(), 1 << 30);
-        for text in ["", "0", "k", "4x", "-1", "1.5k", "2G", "4194304k", "4é"] {
-            assert!(bytes(text).is_err(), "{text}");
-        }
-    }
+    /// Set when the command has the name of one of perftest's programs.
+    #[arg(long, hide = true)]
+    pub just_perftest_columns: bool,
 }

@@ -1,7 +1,7 @@
 //! Results as a picture: latency by percentile, or the rate by batch or by size.
 
 use super::options::Measure;
-use super::report::{Report, messages_a_second};
+use super::report::Report;
 use anyhow::Result;
 use plotters::prelude::*;
 
@@ -11,27 +11,13 @@ type Line = (String, Vec<(f64, f64)>);
 fn lines(report: &Report) -> Vec<Line> {
     let mut lines: Vec<Line> = Vec::new();
     for row in &report.rows {
-        let of_size = format!("{}, {} bytes", row.driver, row.size);
-        let rate = |x: u32| vec![(f64::from(x).log2(), messages_a_second(row) / 1e6)];
-        let (name, points) = match report.test.command {
-            Measure::Lat => {
-                let steps = ((row.meter.messages as f64).log10() * 20.0).ceil() as u32;
-                let point = |nines: f64| {
-                    let quantile = 1.0 - 0.1_f64.powf(nines);
-                    (
-                        nines,
-                        row.meter.latencies.value_at_quantile(quantile) as f64 / 1e3,
-                    )
-                };
-                (
-                    of_size,
-                    (0..=steps)
-                        .map(|step| point(f64::from(step) / 20.0))
-                        .collect(),
-                )
-            }
-            Measure::Bw if by_batch(report) => (of_size, rate(row.batch)),
-            Measure::Bw => (row.driver.into(), rate(row.size)),
+        let driver = row.driver.name(report.side.device);
+        let of_size = format!("{driver}, {} bytes", row.size);
+        let rate = |x: u32| vec![(f64::from(x).log2(), row.rate / 1e6)];
+        let (name, points) = match &row.latency {
+            Some(latency) => (of_size, latency.tail.clone()),
+            None if by_batch(report) => (of_size, rate(row.batch)),
+            None => (driver.into(), rate(row.size)),
         };
         match lines.iter_mut().find(|line| line.0 == name) {
             Some(line) => line.1.extend(points),
@@ -42,7 +28,7 @@ fn lines(report: &Report) -> Vec<Line> {
 }
 
 fn by_batch(report: &Report) -> bool {
-    report.test.post_list.len() > 1 || report.test.size.len() == 1
+    report.side.tuning.post_list.len() > 1 || report.side.test.size.len() == 1
 }
 
 pub fn svg(report: &Report) -> Result<String> {
@@ -54,7 +40,7 @@ pub fn svg(report: &Report) -> Result<String> {
         })
     };
     let ((left, right), (bottom, top)) = (range(|it| it.0), range(|it| it.1));
-    let latency = report.test.command == Measure::Lat;
+    let latency = report.side.test.command == Measure::Lat;
     let (across, up) = match (latency, by_batch(report)) {
         (true, _) => ("percentile", "latency (usec)"),
         (_, true) => ("requests for each doorbell", "million messages a second"),

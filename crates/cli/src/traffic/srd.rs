@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use ringbell::efa::Source;
 use ringbell::verbs::efa;
 use ringbell::{Inline, PostError, RemoteRegion};
+use std::os::fd::BorrowedFd;
 
 struct Qp {
     sends: efa::QueuePair,
@@ -38,7 +39,7 @@ impl Srd<'_> {
             let (slot, id) = (memory.slot(run.qp, nth), Id::of_send(run.qp, nth));
             let there = || target.at(slot as u64);
             match setting.test.operation {
-                Operation::Send if setting.test.verify => batch
+                Operation::Send if setting.test.verify || setting.test.immediate => batch
                     .send(data(slot)?, peer)
                     .immediate(nth as u32)
                     .id(id)
@@ -66,7 +67,8 @@ impl<'s> Driver<'s> for Srd<'s> {
 
     fn open(setting: Setting<'s>) -> Result<Self> {
         let device = efa::Device::of(setting.device)?;
-        let mut cq = device.completion_queue(setting.cq_capacity())?;
+        let mut cq =
+            device.completion_queue_with(setting.cq_capacity(), &setting.completion_options())?;
         let is_write = setting.test.operation == Operation::Write;
         let one = |_| {
             let (sends, receives) = (device.queue_pair())
@@ -109,7 +111,7 @@ impl<'s> Driver<'s> for Srd<'s> {
         let (setting, size) = (self.setting, run.size as usize);
         let job = (self.target.context("not connected")?, run);
         Ok(match &setting.memory.outbox {
-            Buffer::Host(outbox) if run.size <= setting.test.inline_size => {
+            Buffer::Host { region: outbox, .. } if run.size <= setting.max_inline() => {
                 // SAFETY: only this thread writes the outbox, and not while it posts.
                 self.deliver(job, |at| unsafe { outbox.bytes(at..at + size) }.map(Inline))
             }
@@ -121,7 +123,7 @@ impl<'s> Driver<'s> for Srd<'s> {
     fn receive(&mut self, qp: usize, first: u64, count: u64) -> Result<()> {
         let (memory, mut batch) = (self.setting.memory, self.qps[qp].receives.batch());
         for nth in first..first + count {
-            let slot = memory.slot(qp, nth);
+            let slot = memory.receive_slot(qp, nth);
             let buffer = memory.inbox.slice(slot..slot + memory.stride)?;
             batch.push(buffer, Id::of_receive(qp) | nth & (memory.window - 1))?;
         }
@@ -146,6 +148,10 @@ impl<'s> Driver<'s> for Srd<'s> {
             Err(error) => _ = failure.get_or_insert_with(|| anyhow::Error::new(error)),
         });
         failure.map_or(Ok(count), Err)
+    }
+
+    fn arm(&mut self) -> Result<Option<BorrowedFd<'_>>> {
+        Ok(self.cq.arm()?.then(|| self.cq.event_fd()).transpose()?)
     }
 
     fn message_in(&self, qp: usize, nth: u64) -> u64 {

@@ -65,6 +65,7 @@ impl Stock<'_> {
                 IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
             }
             Operation::Write => IBV_QP_EX_WITH_RDMA_WRITE,
+            Operation::Send if setting.test.immediate => IBV_QP_EX_WITH_SEND_WITH_IMM,
             Operation::Send => IBV_QP_EX_WITH_SEND,
             Operation::Read => IBV_QP_EX_WITH_RDMA_READ,
             Operation::FetchAdd => IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD,
@@ -74,7 +75,7 @@ impl Stock<'_> {
             send_cq: self.cq,
             recv_cq: self.cq,
             cap: ibv_qp_cap {
-                max_send_wr: setting.test.tx_depth,
+                max_send_wr: setting.tuning.tx_depth,
                 max_recv_wr: setting.receive_depth(),
                 max_send_sge: 1,
                 max_recv_sge: 1,
@@ -84,7 +85,7 @@ impl Stock<'_> {
                 Connection::Rc => IBV_QPT_RC,
                 Connection::Uc => IBV_QPT_UC,
                 Connection::Ud => IBV_QPT_UD,
-                Connection::Srd => anyhow::bail!("only ringbell drives SRD here"),
+                _ => anyhow::bail!("only ringbell drives this transport here"),
             },
             pd: self.pd(),
             comp_mask: IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
@@ -116,7 +117,7 @@ impl Stock<'_> {
             };
             let (qp, peer) = (made("creating a QP", qp)?, (null_mut(), 0));
             self.qps.push(Qp { qp, peer });
-            if self.mlx5.is_some() {
+            if self.mlx5.is_some() && !setting.tuning.old_post_send {
                 (self.builders).push(made("ibv_qp_to_qp_ex", api.ibv_qp_to_qp_ex(qp))?);
             }
             initialise(api, qp, attributes)
@@ -128,7 +129,7 @@ impl Stock<'_> {
     fn post_list(&mut self, run: Run, local: &ringbell::Registration) -> Result<()> {
         let (setting, (base, rkey)) = (self.setting, self.target);
         let Qp { qp, peer } = self.qps[run.qp];
-        let counter = base.wrapping_add(setting.memory.slot(run.qp, 0) as u64);
+        let counter = |nth| base.wrapping_add(setting.memory.counter(run.qp, nth) as u64);
         let inline = IBV_SEND_INLINE * u32::from(run.size <= setting.max_inline());
         self.sends.clear();
         let Ok(()) = run.each(|nth, signal| {
@@ -141,6 +142,7 @@ impl Stock<'_> {
                         IBV_WR_RDMA_WRITE_WITH_IMM
                     }
                     Operation::Write => IBV_WR_RDMA_WRITE,
+                    Operation::Send if setting.test.immediate => IBV_WR_SEND_WITH_IMM,
                     Operation::Send => IBV_WR_SEND,
                     Operation::Read => IBV_WR_RDMA_READ,
                     Operation::FetchAdd => IBV_WR_ATOMIC_FETCH_AND_ADD,
@@ -159,7 +161,7 @@ impl Stock<'_> {
                 }
                 atomic => {
                     (wr.atomic.remote_addr, wr.atomic.rkey, wr.atomic.swap) =
-                        (counter, rkey, nth + 1);
+                        (counter(nth), rkey, nth + 1);
                     wr.atomic.compare_add = if atomic == Operation::FetchAdd {
                         1
                     } else {
@@ -236,9 +238,14 @@ impl<'s> Driver<'s> for Stock<'s> {
     fn addresses(&self) -> Vec<Address> {
         // SAFETY: the QPs are live.
         let qps = self.qps.iter().map(|it| unsafe { it.qp.read() });
-        let address = |qp: ibv_qp| Address {
-            queue_key: QUEUE_KEY,
-            ..self.setting.device.address_of(qp.qp_num, qp.qp_type)
+        let address = |qp: ibv_qp| {
+            let usual = self.setting.device.address_of(qp.qp_num, qp.qp_type);
+            Address {
+                queue_key: QUEUE_KEY,
+                mtu: self.setting.limits.mtu as u16,
+                max_reads: (self.setting.lowered_outs()).map_or(usual.max_reads, |it| it as u8),
+                ..usual
+            }
         };
         qps.map(address).collect()
     }
@@ -247,7 +254,12 @@ impl<'s> Driver<'s> for Stock<'s> {
         self.target = (target.address, target.key.0);
         let (own, pd) = (self.addresses(), self.pd());
         for ((qp, own), peer) in self.qps.iter_mut().zip(own).zip(peers) {
-            let mut attributes = internal::connection_attributes(self.setting.device, &own, peer)?;
+            let mut attributes = internal::connection_attributes(
+                self.setting.device,
+                &own,
+                peer,
+                &self.setting.tuning.path,
+            )?;
             // SAFETY: the QP and the domain are live.
             unsafe {
                 connect(self.api, qp.qp, attributes)?;
@@ -272,7 +284,7 @@ impl<'s> Driver<'s> for Stock<'s> {
             return self.post_list(run, local);
         };
         let (handle, peer) = self.qps[run.qp].peer;
-        let counter = base.wrapping_add(memory.slot(run.qp, 0) as u64);
+        let counter = |nth| base.wrapping_add(memory.counter(run.qp, nth) as u64);
         // SAFETY: the QP is live and has this operation, and inline data is in host memory.
         unsafe {
             call!((*qp).wr_start, qp);
@@ -286,11 +298,16 @@ impl<'s> Driver<'s> for Stock<'s> {
                         call!((*qp).wr_rdma_write_imm, qp, key, there, nth as u32);
                     }
                     Operation::Write => call!((*qp).wr_rdma_write, qp, key, there),
+                    Operation::Send if setting.test.immediate => {
+                        call!((*qp).wr_send_imm, qp, nth as u32);
+                    }
                     Operation::Send => call!((*qp).wr_send, qp),
                     Operation::Read => call!((*qp).wr_rdma_read, qp, key, there),
-                    Operation::FetchAdd => call!((*qp).wr_atomic_fetch_add, qp, key, counter, 1),
+                    Operation::FetchAdd => {
+                        call!((*qp).wr_atomic_fetch_add, qp, key, counter(nth), 1)
+                    }
                     Operation::CompareSwap => {
-                        call!((*qp).wr_atomic_cmp_swp, qp, key, counter, nth, nth + 1);
+                        call!((*qp).wr_atomic_cmp_swp, qp, key, counter(nth), nth, nth + 1);
                     }
                 }
                 if !handle.is_null() {
@@ -314,7 +331,7 @@ impl<'s> Driver<'s> for Stock<'s> {
             self.receives[..count as usize].iter_mut().enumerate().rev()
         {
             *buffer = ibv_sge {
-                addr: inbox.address + memory.slot(qp, first + index as u64) as u64,
+                addr: inbox.address + memory.receive_slot(qp, first + index as u64) as u64,
                 length: memory.stride as u32,
                 lkey: inbox.local_key.0,
             };

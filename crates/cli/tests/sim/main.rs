@@ -9,6 +9,8 @@ mod faults;
 mod launch;
 mod loading;
 mod manager;
+mod perftest;
+mod report;
 mod rig;
 mod stock;
 mod traffic;

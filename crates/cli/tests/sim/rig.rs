@@ -140,6 +140,14 @@ impl Running {
         command.stdin(Stdio::piped());
         // On one pipe a warning could land in the middle of a row of results.
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        // SAFETY: the closure makes only a system call.
+        unsafe {
+            // Under nohup, tests of that signal would hang.
+            command.pre_exec(|| {
+                libc::signal(libc::SIGHUP, libc::SIG_DFL);
+                Ok(())
+            })
+        };
         let mut child = command.spawn().unwrap();
         let (results, warnings) = (child.stdout.take().unwrap(), child.stderr.take().unwrap());
         let warnings = thread::spawn(|| read(warnings));

@@ -65,9 +65,10 @@ fn default_settings_work_on_every_kind_of_machine() {
         "--profile unequal-limits",
         "--profile roce --fault move-gid:30",
     ] {
-        alone(machine, "selftest").clean().says(" 0 failed");
         alone(machine, WRITES).clean();
     }
+    // `make test-profiles` runs `selftest` on each profile's first device.
+    alone("--profile roce --fault move-gid:30", "selftest").clean();
     alone("--profile unequal-limits", "selftest -d mlx5_1").clean();
     for variable in [("MLX5_SHUT_UP_BF", "1"), ("MLX5_POST_SEND_PREFER_BF", "0")] {
         let with_it = |line| {
@@ -131,7 +132,7 @@ fn rdma_cm_connects_the_qps_of_two_processes() {
             .finish(),
     );
     server.finish().clean();
-    assert_eq!(report["test_info"]["rdma_cm"], true);
+    assert_eq!(report["test_info"]["rdma_cm_QPs"], "ON");
     assert_eq!(report["results"]["n_iterations"], 60);
 }
 
@@ -184,8 +185,8 @@ fn the_server_outlasts_strangers_and_tells_them_nothing() {
     let server = network.serve(ringbell("", "lat send -n 5"));
     for words in [
         "GET / HTTP/1.0",
-        "ringbell/1 {]",
-        r#"ringbell/1 "Ready""#,
+        "ringbell/2 {]",
+        r#"ringbell/2 "Ready""#,
         "",
     ] {
         let mut stranger = Command::new("bash");
