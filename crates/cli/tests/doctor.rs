@@ -167,7 +167,7 @@ fn a_roce_nic_is_described() {
     machine.prints(&[
         "rdma-core libmlx5.so.1.",
         "NIC mlx5_0 (the software NIC)",
-        "firmware 20.39.1002 BlueFlame yes doorbell BlueFlame",
+        "firmware 20.39.1002 datapath direct, because the device is a ConnectX BlueFlame yes doorbell BlueFlame",
         "dma-buf yes timestamps free-running, real-time",
         "port 1 active, ethernet, MTU 4096",
         "GID 3 192.0.2.1, roce-v2, on lo (default)",

@@ -18,12 +18,11 @@ fn is_address(word: &str) -> bool {
 fn each_word(text: &str, inside: fn(char) -> bool, mut change: impl FnMut(&str) -> bool) -> String {
     let mut out = String::new();
     for piece in text.split_inclusive(|it| !inside(it)) {
-        let word = piece.trim_end_matches(|it| !inside(it));
-        // A sentence's own punctuation, unless the word is whole with it.
-        let word = match word.parse::<IpAddr>() {
-            Ok(_) => word,
-            Err(_) => word.trim_end_matches(['.', ':']),
-        };
+        let mut word = piece.trim_end_matches(|it| !inside(it) || it == '.');
+        // A colon at the end is the sentence's, unless it completes an address.
+        while word.ends_with(':') && word.parse::<IpAddr>().is_err() {
+            word = &word[..word.len() - 1];
+        }
         out += if !word.is_empty() && change(word) {
             REMOVED
         } else {

@@ -3,7 +3,7 @@
 use super::message::DriverKind;
 use super::options::{Connection, Measure, Operation};
 use super::test::{Pages, Test, Tuning};
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use memmap2::{MmapOptions, MmapRaw};
 use ringbell::verbs::{Device, Region};
 use ringbell::{Access, Registration, RemoteRegion, Slice, cuda};
@@ -197,16 +197,17 @@ impl Memory {
     pub fn check(&self, qp: usize, nth: u64, expected: &[u8]) -> Result<()> {
         let mut found = vec![0; expected.len()];
         (self.inbox).read(self.slot(qp, nth) + self.header, &mut found)?;
+        if found == expected {
+            return Ok(());
+        }
         let at = found.iter().zip(expected).take_while(|(a, b)| a == b);
         let at = at.count();
-        ensure!(
-            at == expected.len(),
+        bail!(
             "WRONG DATA: byte {at} of {} in message {nth} of QP {qp} is {:#04x}, not {:#04x}",
             expected.len(),
             found[at],
             expected[at]
-        );
-        Ok(())
+        )
     }
 }
 
@@ -217,5 +218,8 @@ pub fn pattern(qp: usize, nth: u64, size: u32) -> Vec<u8> {
         let mixed = mixed.wrapping_mul(0x9e37_79b9_7f4a_7c15);
         (mixed ^ mixed >> 29 ^ mixed >> 56).to_le_bytes()
     };
-    (0..).flat_map(word).take(size as usize).collect()
+    let words: Vec<_> = (0..u64::from(size.div_ceil(8))).map(word).collect();
+    let mut bytes = words.into_flattened();
+    bytes.truncate(size as usize);
+    bytes
 }

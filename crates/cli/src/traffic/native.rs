@@ -102,15 +102,14 @@ fn create<T: Transport>(
         {
             builder = builder.max_reads(outs);
         }
-        let scatters = !setting.memory.is_gpu();
         let mut qp = if connection.has_targets() {
             builder.create_sender(cq)?
         } else if setting.tuning.srq {
             let shared = &receivers.shared[index % receivers.shared.len()];
-            builder.scatter_to_cqe(scatters).create_on(shared, cq)?
+            builder.create_on(shared, cq)?
         } else {
             let builder = builder.receive_depth(setting.receive_depth());
-            let (qp, queue) = builder.scatter_to_cqe(scatters).create(cq)?;
+            let (qp, queue) = builder.create(cq)?;
             receivers.own.push(queue);
             qp
         };

@@ -113,6 +113,10 @@ const REFUSED: &[(&str, &str)] = &[
         "log_dci_streams= log_active_dci_streams=",
         "a DC initiator has one stream",
     ),
+    (
+        "inline_recv=",
+        "a ConnectX always puts a small message for host memory in its CQE",
+    ),
     ("congest_type=", "congestion control is left to the device"),
     (
         "aes_xts encrypt_on_tx sig_before aes_block_size= data_enc_keys_number= kek_path= \

@@ -16,7 +16,7 @@ use super::stock::Stock;
 use super::test::{Test, Tuning};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ringbell::verbs::{Device, internal};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// Takes each row, with the side as the two have agreed on it.
 pub type EachRow<'r, 'd> = &'r mut dyn FnMut(&Side<'d>, Figures) -> Result<()>;
@@ -258,8 +258,10 @@ impl<'s> Row<'s> {
         // Progress lines are for a person, and would only disturb a script.
         let label = std::io::IsTerminal::is_terminal(&std::io::stderr()).then_some(label);
         let mut meter = Meter::new(label, seconds.map(Duration::from_secs_f64))?;
-        let mut back = Rate::default();
-        while left != 0 && meter.has_time() {
+        let (mut back, start) = (Rate::default(), Instant::now());
+        // The meter's clock stops for verifying, which may take far longer than sending.
+        let is_late = || seconds.is_some_and(|it| start.elapsed().as_secs_f64() > it);
+        while left != 0 && meter.has_time() && (meter.messages == 0 || !is_late()) {
             let count = match test.verify {
                 true => left.min(self.setting.memory.window),
                 false => left,

@@ -144,7 +144,7 @@ fn every_byte_arrives_under_each_option() {
         "bw compare-swap -c XRC -o 1",
         "bw send -c DC -b -q 3 -s 16,5k -S 2 -u 16",
         "bw read -c DC -o 2 -m 2048 -s 5k",
-        "bw write -R -T 96 -u 17 -m 1024 -o 2 -s 5k",
+        "bw write -R -T 96 -u 17 -o 2 -s 5k",
         "bw write -D 0.2 -f 0.05 -b -s 64",
         "bw send --compare --send_with_imm --use_old_post_send -m 512 -S 1 -s 2k",
         "lat send -c DC -e",
