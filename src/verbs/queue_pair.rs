@@ -103,7 +103,8 @@ impl QpParts {
     }
 
     /// Fails the QP, and waits until it has completed each receive that it took from its SRQ.
-    pub fn return_shared_receives(&self) {
+    /// `resets` is held, so that its owner and its connection never both wait for the one event.
+    pub fn return_shared_receives(&self, _resets: &std::sync::MutexGuard<'_, u64>) {
         // It has taken none yet, or raised its event when it failed.
         if let Ok(QpState::Reset | QpState::Init | QpState::Error) = self.state() {
             return;
@@ -243,7 +244,7 @@ impl<T: Transport, D: Borrow<Doorbell>> Drop for QueuePair<T, D> {
         self.core.batch().ring();
         let parts = &self.parts;
         if parts.shared.is_some() {
-            parts.return_shared_receives();
+            parts.return_shared_receives(&locked(&parts.resets));
         }
         // This fails only if the device has, and then it has stopped too.
         let _ = parts.stop();

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::error::ensure_match;
+use super::handle::locked;
 use super::plain::PlainQp;
 use super::{Error, LinkLayer, QpState, QueuePair, ReceiveQueue};
 use crate::mlx5::MASK_24;
@@ -62,7 +63,7 @@ impl<T: Transport, D: Borrow<Doorbell>> QueuePair<T, D> {
         if self.resetting_since.is_none() {
             self.core.batch().ring();
             if self.parts.shared.is_some() {
-                self.parts.return_shared_receives();
+                (self.parts).return_shared_receives(&locked(&self.parts.resets));
             }
             let state = self.state()?;
             // The others have nothing to flush.

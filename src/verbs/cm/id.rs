@@ -99,6 +99,16 @@ impl Deadline {
         Self(Instant::now().checked_add(timeout))
     }
 
+    /// This, or `most` from now if that is sooner.
+    pub fn within(self, most: Duration) -> Self {
+        let soon = Instant::now() + most;
+        Self(Some(self.0.map_or(soon, |end| end.min(soon))))
+    }
+
+    pub fn has_passed(self) -> bool {
+        self.milliseconds() == 0
+    }
+
     /// What is left, as `poll` takes it.
     fn milliseconds(self) -> c_int {
         self.0.map_or(-1, |end| {

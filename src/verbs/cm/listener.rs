@@ -69,8 +69,13 @@ impl Listener {
     pub fn wait_request(&self, timeout: Duration) -> Result<Option<Connection>, Error> {
         let deadline = Deadline::after(timeout);
         while !self.device_is_gone.load(Relaxed) {
-            let Some(mut event) = self.channel.next(deadline)? else {
-                return Ok(None);
+            // Another thread may take the one event that says that the device has gone.
+            let soon = deadline.within(Duration::from_secs(1));
+            let Some(mut event) = self.channel.next(soon)? else {
+                if deadline.has_passed() {
+                    return Ok(None);
+                }
+                continue;
             };
             if let Some(id) = event.caller.take() {
                 return Connection::requested(id, event, self.path).map(Some);

@@ -44,7 +44,7 @@ impl Tie {
         {
             // Whoever closes it next will find it failed, and so will not wait for this.
             if parts.shared.is_some() {
-                parts.return_shared_receives();
+                parts.return_shared_receives(&resets);
             }
             // This fails only if the QP or the device has failed already.
             let _ = parts.fail();

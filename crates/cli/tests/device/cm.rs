@@ -257,3 +257,25 @@ fn a_setting_takes_effect_or_is_refused_by_name() {
         assert_eq!(got.map(|it| (it.timeout, it.retry_cnt)), [(19, 6), (17, 5)]);
     });
 }
+
+#[test]
+fn a_connection_and_its_qp_on_an_srq_can_close_on_two_threads() {
+    on_device(|| {
+        let device = open();
+        let shared = device.shared_receive_queue(&Default::default()).unwrap();
+        for _ in 0..20 {
+            let (mut near, mut cq) = (End::new(&device), device.completion_queue(512).unwrap());
+            let builder = device.queue_pair::<RC>();
+            let mut qp = builder.create_on(&shared, &mut cq).unwrap();
+            let [_client, server] = connect(&mut near.qp, &mut qp);
+            let start = &std::sync::Barrier::new(2);
+            std::thread::scope(|scope| {
+                scope.spawn(move || (start.wait(), drop(server)));
+                start.wait();
+                drop(qp);
+            });
+            cq.reap(|outcome| panic!("nothing was posted, and there came {outcome:?}"));
+            assert!(cq.unreserved() >= 512);
+        }
+    });
+}
