@@ -83,6 +83,9 @@ pub(super) struct Context {
     pub qps: Arc<()>,
     pub scatter: ScatterPolicy,
     pub loopback: Mutex<Weak<Mutex<Option<Loopback>>>>,
+    /// Held while an SRD QP is created or destroyed, so that a number's old QP is seen to be gone.
+    #[cfg(feature = "efa")]
+    pub srd_numbers: Mutex<()>,
     pub regions: RegionTable<'static>,
     _region_storage: Lines,
     pub pd: Handle<sys::ibv_pd>,
@@ -256,6 +259,8 @@ impl Device {
             qps: Arc::default(),
             scatter: ScatterPolicy::default(),
             loopback: Mutex::default(),
+            #[cfg(feature = "efa")]
+            srd_numbers: Mutex::default(),
             // SAFETY: the storage is new, and is dropped together with the table.
             regions: RegionTable::new(unsafe { storage.lend() }),
             _region_storage: storage,

@@ -13,6 +13,8 @@ mod owned;
 mod requests;
 #[cfg(feature = "verbs")]
 mod set_up;
+#[cfg(feature = "verbs")]
+mod teardown;
 
 use device::{CqRing, WorkRing, storage};
 use model::Model;

@@ -3,7 +3,7 @@
 //! Debian 12's libefa hides its rings and has no WRITE, so there both runs of a test take the verbs
 //! datapath. `make test-efa-conda` runs them on libefa 65, with those that are ignored here.
 
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 
 use ringbell::verbs::efa::{Address, Cause, Device, NO_RECEIVE, Pages, QueuePair};
@@ -397,6 +397,16 @@ fn device_memory_is_read_into_and_flushed() {
             flushed.unwrap();
         });
         assert_eq!(memory.read(0, 64), contents(&host, 0..64));
+
+        let (sim, access) = (rig.nic.sim(), Access::LOCAL_WRITE);
+        let file = sim.export_dma_buf(memory.address(), 4096).unwrap();
+        let exported = (rig.device).register_dma_buf(file.as_fd(), 0, 4096, 0, access);
+        let exported = exported.unwrap();
+        let slice = exported.slice(128..192).unwrap();
+        end.qp.batch().read(slice, &end.itself, at).push().unwrap();
+        assert!(rig.settle(&mut cq)[0].is_ok());
+        sim.flush_device_writes();
+        assert_eq!(memory.read(128, 64), contents(&host, 0..64));
     });
 }
 

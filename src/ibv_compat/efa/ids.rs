@@ -39,7 +39,8 @@ impl Ids {
 
     /// Frees all. No post or poll runs meanwhile.
     pub fn restart(&self, generation: u16) {
-        let first = u32::from(generation) * (self.mask + 1);
+        // From the top bit down, so that successive generations differ whatever their depths.
+        let first = u32::from(generation.reverse_bits()) & !self.mask;
         for (id, slot) in (first..).zip(&self.slots) {
             slot.holder.store(0, Relaxed);
             slot.free.store(id as u16, Relaxed);
@@ -81,5 +82,23 @@ impl Ids {
         in_ring.free.store(id, Relaxed);
         self.freed.store(freed.wrapping_add(1), Release);
         Some(wr_id)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Ids;
+
+    #[test]
+    fn a_dead_qps_id_is_none_of_its_successors_at_any_depth() {
+        for (old_depth, new_depth) in [(128, 32), (32, 128), (4096, 1), (64, 64)] {
+            for generation in 0..8 {
+                let (old, new) = (Ids::new(1, old_depth), Ids::new(1, new_depth));
+                old.restart(generation);
+                new.restart(generation + 1);
+                (0..new_depth).for_each(|nth| _ = new.take(nth, 7));
+                (0..old_depth).for_each(|nth| assert_eq!(new.give_back(old.take(nth, 0)), None));
+            }
+        }
     }
 }

@@ -17,11 +17,14 @@ use crate::queue::cq::outcome::Outcome;
 use crate::verbs::channel::Channel;
 use crate::verbs::error::{in_range, status};
 use crate::verbs::handle::Handle;
+use crate::verbs::wakeup::Wakeup;
 use crate::verbs::{CompletionOptions, Error, sys};
 
 /// Fields drop in order: each before what it depends on.
 pub(super) struct CqParts {
     pub handle: Handle<sys::ibv_cq>,
+    /// On the verbs datapath, it wakes a sleeper for a request that libefa has refused.
+    pub wakeup: Option<Wakeup>,
     channel: Option<Channel>,
     /// Empty on the direct datapath.
     pub backlog: Backlog,
@@ -74,6 +77,8 @@ impl Device {
         let (api, most) = (context.api, context.limits.max_cqe as u64 - 1);
         in_range("a completion queue's capacity", capacity, 1, most)?;
         let channel = options.events.then(|| Channel::open(self)).transpose()?;
+        let relayed = channel.as_ref().filter(|_| self.0.rings.is_none());
+        let wakeup = relayed.map(|it| Wakeup::beside(it.fd())).transpose()?;
         let raw_channel = (channel.as_ref()).map_or(core::ptr::null_mut(), |it| it.handle.raw());
         let entries = (capacity + 1).next_power_of_two();
         // SAFETY: the context is open, and the queue is ours alone.
@@ -127,6 +132,7 @@ impl Device {
             generations: HashMap::new(),
             parts: Arc::new(CqParts {
                 handle,
+                wakeup,
                 channel,
                 backlog: Backlog::default(),
                 device: self.clone(),
@@ -177,6 +183,7 @@ impl CompletionQueue {
     /// on it by level or by edge. A wake-up can find the queue empty.
     #[doc(alias = "ibv_req_notify_cq")]
     pub fn arm(&mut self) -> Result<bool, Error> {
+        self.parts.wakeup.iter().for_each(|it| it.set(false));
         while self.channel()?.take_event()? {
             self.core.count_events(1);
         }
@@ -195,7 +202,8 @@ impl CompletionQueue {
 
     /// The descriptor to sleep on after [`arm`](Self::arm). Do not read from it.
     pub fn event_fd(&self) -> Result<BorrowedFd<'_>, Error> {
-        self.channel().map(Channel::fd)
+        let kernel = self.channel()?.fd();
+        Ok(self.parts.wakeup.as_ref().map_or(kernel, Wakeup::fd))
     }
 
     fn channel(&self) -> Result<&Channel, Error> {

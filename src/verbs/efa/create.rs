@@ -273,7 +273,7 @@ impl<'q> QueuePairBuilder<'q> {
         ensure_match(is_own, OTHER_DEVICE)?;
         let placeholder = Some(device.placeholder()?);
 
-        let numbers = locked(&device.0.numbers);
+        let numbers = locked(&device.0.verbs.0.srd_numbers);
         let receives = asked.max_recv_wr.saturating_add(self.unsolicited_writes);
         match &mut apart {
             Some(apart) => cq

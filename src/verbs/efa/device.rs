@@ -51,8 +51,6 @@ pub(super) struct Shared {
     reason: &'static CStr,
     pub attributes: efadv_device_attr,
     capabilities: Capabilities,
-    /// Held while a QP is created or destroyed, so that a number's old QP is seen to be gone.
-    pub numbers: Mutex<()>,
     pub peers: Mutex<Peers>,
     placeholder: Mutex<Option<Region>>,
     pub verbs: verbs::Device,
@@ -195,7 +193,6 @@ impl Device {
             reason,
             attributes,
             capabilities,
-            numbers: Mutex::default(),
             peers: Mutex::default(),
             placeholder: Mutex::default(),
             verbs,

@@ -50,6 +50,17 @@ impl QpParts {
         &self.cqs[0].device
     }
 
+    /// With no QP to spare, the flushes must come while libefa still knows this one.
+    fn flush(&self) {
+        let mut change = sys::ibv_qp_attr {
+            qp_state: sys::IBV_QPS_ERR,
+            ..Default::default()
+        };
+        let (api, mask) = (self.device().0.verbs.0.api, sys::IBV_QP_STATE as i32);
+        // SAFETY: the QP is live. This fails only if the QP or the device has failed already.
+        unsafe { api.ibv_modify_qp(self.handle.raw(), &mut change, mask) };
+    }
+
     /// Idle QPs on the same completion queues, the last of which is on the same sub-CQ. An old libefa
     /// reads no sub-CQ that has no QP, so the flushes of a destroyed QP would wait for its successor.
     fn stand_ins(&self) -> Vec<Handle<sys::ibv_qp>> {
@@ -57,12 +68,12 @@ impl QpParts {
         let builder = device.queue_pair().send_depth(1).receive_depth(1);
         // SAFETY: the QP is live, and this field never changes.
         let sub_cq = |qp: &Handle<sys::ibv_qp>| unsafe { (*qp.raw()).qp_num } % device.sub_cqs();
-        while made
-            .last()
-            .is_none_or(|last| sub_cq(last) != sub_cq(&self.handle))
-            && let Ok((qp, _)) =
-                builder.create_verbs_qp(self.cqs.each_ref().map(|it| it.handle.raw()))
-        {
+        while (made.last()).is_none_or(|last| sub_cq(last) != sub_cq(&self.handle)) {
+            let cqs = self.cqs.each_ref().map(|it| it.handle.raw());
+            let Ok((qp, _)) = builder.create_verbs_qp(cqs) else {
+                self.flush();
+                break;
+            };
             made.push(qp);
         }
         made
@@ -72,7 +83,7 @@ impl QpParts {
 impl Drop for QpParts {
     fn drop(&mut self) {
         let device = self.device().clone();
-        let _numbers = locked(&device.0.numbers);
+        let _numbers = locked(&device.0.verbs.0.srd_numbers);
         // libefa throws away a dead QP's entries, or before rdma-core 63 takes them for its successor's.
         let empty_libefa = || {
             let relayed = self.cqs.iter().filter(|_| device.0.rings.is_none());

@@ -112,6 +112,13 @@ impl CqParts {
         // SAFETY: the queue is live, and this field never changes.
         let enough = backlog.len() + 2 * unsafe { (*self.handle.raw()).cqe } as usize;
         self.fetch(&mut backlog, enough);
+        // libefa does not tell the device of the entries that it throws away. Arming does.
+        // SAFETY: the queue and its context are live, and one with a channel has a doorbell.
+        unsafe {
+            let cq = self.handle.raw();
+            let arm = (*(*cq).context).ops.req_notify_cq;
+            (arm.filter(|_| !(*cq).channel.is_null())).map(|arm| arm(cq, 0));
+        }
     }
 }
 
@@ -177,6 +184,7 @@ impl Lane {
 
     fn fail(&self, wr_id: u64, status: u8) {
         locked(&self.cq.backlog).push_back(bare_cqe(wr_id, status));
+        self.cq.wakeup.iter().for_each(|it| it.set(true));
     }
 
     fn describe(&self) -> efadv_wq_attr {
