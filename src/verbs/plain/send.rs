@@ -419,10 +419,9 @@ impl SendRelay {
             Some(index.wrapping_add(blocks))
         }
     }
-}
 
-impl Relay for SendRelay {
-    fn relay(&self, ledger: Ledger) {
+    #[inline(never)]
+    fn relay_batch(&self, ledger: Ledger) {
         // SAFETY: only the poster reaches the list.
         let list = unsafe { &mut *self.list.get() };
         let (wqes, end) = (&ledger.header().wqes, ledger.published().index());
@@ -467,6 +466,33 @@ impl Relay for SendRelay {
                 self.refuse(ledger, counter, first);
             } else if at.index != end {
                 self.refuse(ledger, Some(at.index as u16), first);
+            }
+        }
+    }
+}
+
+impl Relay for SendRelay {
+    /// A lone request of one block is spared the setting up of a batch.
+    fn relay(&self, ledger: Ledger) {
+        // SAFETY: only the poster reaches the list.
+        let list = unsafe { &mut *self.list.get() };
+        let (index, request) = (list.next, list.requests.as_mut_ptr());
+        let end = ledger.published().index();
+        if end != index.wrapping_add(1) || self.link.is_halted.load(Relaxed) {
+            return self.relay_batch(ledger);
+        }
+        // SAFETY: the poster has written the block, and the list has a request.
+        unsafe {
+            let wqe = ledger.header().wqes.block(index);
+            let control = Control::read(&*wqe.cast());
+            let Some(len) = self.fill(&mut *request, wqe, control) else {
+                return self.relay_batch(ledger);
+            };
+            (*request).wr_id = list.base.of_request(control.opcode, index, len);
+            list.next = end;
+            if let Err(refused) = self.post(request, request) {
+                let counter = refused.as_ref().map(|it| Tag(it.wr_id).counter());
+                self.refuse(ledger, counter, request);
             }
         }
     }
