@@ -15,8 +15,8 @@ pub const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libringbell
 
 /// Run an unmodified verbs program with ringbell's post and poll in place of libmlx5's
 ///
-/// It serves RC, UC and UD QPs of mlx5 devices, in the program and its children. Everything else
-/// stays as it was. To do without this command, put libringbell_run.so in LD_PRELOAD.
+/// It serves RC, UC and UD QPs of a ConnectX, and SRD and UD QPs of an EFA, in the program and its
+/// children. Everything else stays as it was. To do without this command, put libringbell_run.so in LD_PRELOAD.
 #[derive(clap::Args)]
 pub struct Args {
     /// At exit, print what went through ringbell, and what did not and why

@@ -59,7 +59,7 @@ fn cross(mut side: Side, hardware: &Hardware, drivers: [DriverKind; 2]) -> Resul
     if hardware.gpu.is_some() {
         (side.tuning.gpu, side.tuning.inline_size) = (hardware.gpu, 0);
     }
-    (side.fit(hardware)?).loop_back(&[drivers], &mut |_, _| Ok(()))
+    (side.fit()?).loop_back(&[drivers], &mut |_, _| Ok(()))
 }
 
 pub fn all<'d>(device: &'d Device, hardware: &'d Hardware) -> Vec<Check<'d>> {

@@ -1,7 +1,7 @@
 //! One side's queues, and the loops that keep them busy.
 
 use super::driver::{Driver, Notice, Portable, Run, Setting};
-use super::link::{Link, NAP, OUT_OF_TURN};
+use super::link::{Link, NAP, OUT_OF_TURN, uninterrupted};
 use super::manager;
 use super::memory::pattern;
 use super::message::{Message, Round};
@@ -42,6 +42,8 @@ pub struct Endpoint<'s, D> {
     idle: (u32, Option<Instant>),
     /// The peer may yet say that it has sent its part of the round.
     peer_is_sending: bool,
+    /// The client has said that it has checked its part, while the server still waited for its own.
+    pub peer_has_checked: bool,
     /// While it is there, each post and poll is timed.
     pub costs: Option<Costs>,
 }
@@ -100,6 +102,7 @@ impl<'s, D: Driver<'s>> Endpoint<'s, D> {
             size: 0,
             idle: (0, None),
             peer_is_sending: false,
+            peer_has_checked: false,
             costs: None,
         };
         endpoint.replenish()?;
@@ -180,10 +183,13 @@ impl<'s, D: Driver<'s>> Endpoint<'s, D> {
 
     /// Looks for Ctrl-C and for word from the peer.
     fn listen(&mut self) -> Result<()> {
-        if let Some(message) = self.link.within(Duration::ZERO)? {
-            let is_end = self.peer_is_sending && message == Message::EndOfRound;
-            ensure!(is_end, OUT_OF_TURN);
-            self.peer_is_sending = false;
+        match self.link.within(Duration::ZERO)? {
+            None => {}
+            Some(Message::EndOfRound) if self.peer_is_sending => self.peer_is_sending = false,
+            Some(Message::Ready) if !self.peer_is_sending && !self.peer_has_checked => {
+                self.peer_has_checked = true;
+            }
+            Some(_) => bail!(OUT_OF_TURN),
         }
         Ok(())
     }
@@ -327,6 +333,8 @@ impl<'s, D: Driver<'s>> Endpoint<'s, D> {
             return self.link.expect(&Message::EndOfRound);
         }
         while self.peer_is_sending {
+            // Under steady traffic it is never idle for long enough to listen.
+            uninterrupted()?;
             let busy = self.poll()?;
             if self.bounces() && self.has_arrived(self.qps[0].posted)? {
                 self.post_lone()?;
@@ -355,6 +363,7 @@ impl<'s, D: Driver<'s>> Endpoint<'s, D> {
         ensure!(test.size.contains(&size) && count <= most, OUT_OF_TURN);
         (self.size, self.idle) = (size, (0, None));
         self.peer_is_sending = !is_client || test.bidirectional;
+        self.peer_has_checked = false;
         memory.lay_out(size);
         if test.verify && !test.operation.is_atomic() {
             (self.round(count).into_iter()).try_for_each(|(qp, nth)| memory.fill(qp, nth, size))?;

@@ -1,7 +1,7 @@
 //! Fitting a side to its device.
 
 use super::manager::is_iwarp;
-use super::options::{Connection, Hardware, Measure, Operation};
+use super::options::{Connection, Measure, Operation};
 use super::session::Side;
 use anyhow::{Result, ensure};
 use ringbell::verbs::{Datapath, Device, Error, Path, RC, efa};
@@ -81,7 +81,7 @@ impl Side<'_> {
     }
 
     /// Lowers what is only a default, and refuses what the device would not honour.
-    pub fn fit(mut self, hardware: &Hardware) -> Result<Self> {
+    pub fn fit(mut self) -> Result<Self> {
         let device = self.device;
         if device.is_efa() {
             return self.fit_to_efa().map(|()| self);
@@ -106,10 +106,6 @@ impl Side<'_> {
             ensure!(
                 !test.compare,
                 "only ringbell's QPs are connected through rdma_cm: leave out --compare"
-            );
-            ensure!(
-                hardware.gid_index.is_none(),
-                "rdma_cm takes the GID from the route: leave out -x"
             );
         }
         Ok(self)

@@ -30,7 +30,7 @@ pub fn is_interrupted() -> bool {
     INTERRUPTED.load(Relaxed)
 }
 
-fn uninterrupted() -> Result<()> {
+pub fn uninterrupted() -> Result<()> {
     ensure!(!is_interrupted(), "interrupted");
     Ok(())
 }

@@ -23,6 +23,7 @@ pub struct Meter {
     /// Exact, where the histogram has three digits.
     pub extremes: [Duration; 2],
     resumed: Instant,
+    /// When the peak was last looked at, and the messages before this round.
     stretch: (Instant, u64),
     reported: Instant,
 }
@@ -82,8 +83,9 @@ impl Meter {
         let so_far = self.elapsed + (now - self.resumed);
         let (since, before) = self.stretch;
         if now - since >= STRETCH {
-            let rate = (self.messages - before) as f64 / (now - since).as_secs_f64();
-            (self.peak, self.stretch) = (self.peak.max(rate), (now, self.messages));
+            // From the round's start, since a completion may stand for messages sent long ago.
+            let rate = (self.messages - before) as f64 / (now - self.resumed).as_secs_f64();
+            (self.peak, self.stretch) = (self.peak.max(rate), (now, before));
             listen()?;
         }
         if let Some(label) = &self.label
@@ -126,4 +128,23 @@ impl Cost {
 pub struct Costs {
     pub post: Cost,
     pub poll: Cost,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn completions_that_come_together_make_no_peak() {
+        let mut meter = Meter::new(None, None).unwrap();
+        let bunched = |meter: &mut Meter| {
+            for (pause, messages) in [(50, 1), (2, 999)] {
+                std::thread::sleep(Duration::from_millis(pause));
+                meter.advance(messages, || Ok(()))?;
+            }
+            Ok(())
+        };
+        meter.time(bunched).unwrap();
+        assert!(meter.peak > 0.0 && meter.peak <= 1000.0 / 0.052);
+    }
 }

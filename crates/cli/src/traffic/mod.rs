@@ -92,9 +92,14 @@ pub fn open(hardware: &Hardware, connection: Option<Connection>) -> Result<Devic
 pub fn run(measure: Measure, args: &Args) -> Result<ExitCode> {
     let test = Test::new(measure, args)?;
     let tuning = Tuning::new(&test, args)?;
-    let device = open(&args.hardware, Some(test.connection))?;
+    let hardware = Hardware {
+        // With rdma_cm the route chooses the GID, as in perftest.
+        gid_index: args.hardware.gid_index.filter(|_| !test.rdma_cm),
+        ..args.hardware.clone()
+    };
+    let device = open(&hardware, Some(test.connection))?;
     args.placement.apply(device.name())?;
-    let side = Side::new(&device, test, tuning).fit(&args.hardware)?;
+    let side = Side::new(&device, test, tuning).fit()?;
     link::catch_interrupts()?;
     match measure_and_report(args, side) {
         Err(error) if link::is_interrupted() => {

@@ -1,6 +1,7 @@
 //! Results under perftest's headings and JSON keys, with more after them.
 
 use super::figures::Figures;
+use super::message::DriverKind;
 use super::options::{LoneFigure, Measure, Output, name_of};
 use super::session::Side;
 use super::test_info::test_info;
@@ -190,9 +191,15 @@ impl<'r> Report<'r> {
     /// Gives a row at once, and keeps it.
     pub fn add(&mut self, side: &Side<'r>, row: Figures) -> Result<()> {
         self.side = side.clone();
-        print(&self.text_of(&row)?)?;
+        let text = self.text_of(&row)?;
+        match side.test.run_infinitely {
+            // Nothing else would end a run whose reader has gone.
+            true => std::io::Write::write_all(&mut std::io::stdout(), text.as_bytes())?,
+            false => print(&text)?,
+        }
         let usual = (self.output.out_json).then_some(Path::new("perftest_out.json"));
-        if let Some(file) = self.output.out_json_file.as_deref().or(usual) {
+        let file = self.output.out_json_file.as_deref().or(usual);
+        if let Some(file) = file.filter(|_| row.driver == DriverKind::Ringbell) {
             // Scripts search it line by line, so it has each key once.
             let mut results = self.keyed(&row);
             results.extend((self.lone_figure(&row)).map(|(key, it)| (key.into(), it.into())));
@@ -239,7 +246,8 @@ impl<'r> Report<'r> {
 
     pub fn check_limits(&self) -> Result<()> {
         let is_bw = self.side.test.command == Measure::Bw;
-        let Some(row) = self.rows.last().filter(|_| is_bw) else {
+        let ours = (self.rows.iter()).rfind(|row| row.driver == DriverKind::Ringbell);
+        let Some(row) = ours.filter(|_| is_bw) else {
             return Ok(());
         };
         let (bandwidth, unit) = (self.bandwidth(row, row.rate), self.unit());

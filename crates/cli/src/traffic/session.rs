@@ -224,7 +224,9 @@ impl<'p, 'd> Part<'p, 'd> {
             }
             endpoint.answer()?;
             endpoint.end_round(round.count, false)?;
-            link.expect(&Message::Ready)?;
+            if !endpoint.peer_has_checked {
+                link.expect(&Message::Ready)?;
+            }
             link.send(&Message::Sent(sent))?;
         }
     }
@@ -273,8 +275,9 @@ impl<'s> Row<'s> {
                 count,
                 time: meter.time_left().filter(|_| !test.verify),
             };
-            link.send(&Message::Round(round))?;
+            // First, since a server that READs may do so as soon as it has the word.
             endpoint.begin_round(round, true)?;
+            link.send(&Message::Round(round))?;
             link.expect(&Message::Ready)?;
             meter.time(|meter| match test.command {
                 Measure::Lat => endpoint.ping(count, meter),

@@ -135,6 +135,7 @@ fn every_byte_arrives_under_each_option() {
     for test in [
         "bw write -b -q 2 -s 1,5k -l 1,4",
         "bw read -b -o 3 -m 256 -s 3k",
+        "bw read -b -s 256k",
         "bw atomic -b -q 2",
         "bw send -b -r 4 -e --send_with_imm -s 9k",
         "bw send -b -c UD -r 8 -m 512 -a",
@@ -144,7 +145,7 @@ fn every_byte_arrives_under_each_option() {
         "bw compare-swap -c XRC -o 1",
         "bw send -c DC -b -q 3 -s 16,5k -S 2 -u 16",
         "bw read -c DC -o 2 -m 2048 -s 5k",
-        "bw write -R -T 96 -u 17 -o 2 -s 5k",
+        "bw write -R -x 0 -T 96 -u 17 -o 2 -s 5k",
         "bw write -D 0.2 -f 0.05 -b -s 64",
         "bw send --compare --send_with_imm --use_old_post_send -m 512 -S 1 -s 2k",
         "lat send -c DC -e",
@@ -218,6 +219,15 @@ fn an_endless_run_gives_rows_until_it_is_interrupted() {
     let outcome = running.finish();
     assert!(outcome.rows(5).len() >= 3, "{}", outcome.text);
     assert_eq!(outcome.status.code(), Some(130));
+}
+
+#[test]
+fn an_endless_run_ends_with_its_reader() {
+    let mut command = sim("");
+    let script = "$0 bw write --run_infinitely -D 0.05 -s 64 --loopback | head -n 4";
+    command.args(["sh", "-c", script, RINGBELL]);
+    let outcome = Network::new().start(command).finish().succeeded();
+    outcome.says("Broken pipe");
 }
 
 #[test]

@@ -220,7 +220,6 @@ fn bad_options_name_their_cure() {
         ("bw atomic -s 16", "8 bytes"),
         ("bw send -R -c UD", "leave out -c or -R"),
         ("bw send -R --compare", "leave out --compare"),
-        ("bw send -R -x 0", "leave out -x"),
         ("bw read -I 16", "leave out -I"),
         ("bw send -c UD -s 8k --loopback", "at most the MTU"),
         ("lat send 127.0.0.1", "start the server first"),
