@@ -3279,7 +3279,7 @@ RINGBELL_API enum ringbell_result ringbell_kernel_qp_status(const struct ringbel
 RINGBELL_API enum ringbell_result ringbell_kernel_qp_stop(const struct ringbell_kernel_qp *qp);
 
 // Waits for every kernel of the context, and for the NIC to finish all that they posted. Then it
-// destroys the QP, whatever it returns. `RINGBELL_OK` means that every request succeeded.
+// destroys the QP, whatever it returns. `RINGBELL_OK` means that all that was posted succeeded.
 //
 // # Safety
 // The QP is not used again.

@@ -6,7 +6,7 @@
  *     {
  *         unsigned at = 4096 * threadIdx.x;
  *         if (queue.wait(queue.write(from.at(at), to.at(at), 4096)) != ringbell::ok)
- *             return; // the host reads the cause
+ *             return; // the host reads what has ended the queue, but sees no refusal
  *     }
  *
  * It includes nothing and links nothing, and compiles under nvcc, under NVRTC and as host C++11.

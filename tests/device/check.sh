@@ -1,7 +1,7 @@
 #!/bin/sh
 # Usage: check.sh CHECK [ARGUMENT]
 #
-# One check of ringbell_device.cuh. mk/device.mk sets what it needs:
+# One check of ringbell_device.cuh. mk/kernels.mk sets what it needs:
 #   WORK      a directory to build in
 #   DRIVER    the directory of the stand-in libcuda
 #   LIBRARY   libringbell.a

@@ -79,6 +79,13 @@ CASE(many_threads_cross_the_wrap_of_every_counter)
     OK(it.close());
 }
 
+CASE(the_cpus_ringer_crosses_the_wrap_too)
+{
+    loop it(32768, 60000, RINGBELL_RINGER_CPU);
+    flood<0>(it.queue, 4, 17000);
+    OK(it.close());
+}
+
 // DeepEP 702: a stale counter after a wrap.
 CASE(a_cqe_is_not_taken_for_one_65536_places_later)
 {

@@ -264,7 +264,7 @@ pub extern "C" fn ringbell_kernel_qp_stop(qp: Option<&ringbell_kernel_qp>) -> ri
 }
 
 /// Waits for every kernel of the context, and for the NIC to finish all that they posted. Then it
-/// destroys the QP, whatever it returns. `RINGBELL_OK` means that every request succeeded.
+/// destroys the QP, whatever it returns. `RINGBELL_OK` means that all that was posted succeeded.
 ///
 /// # Safety
 /// The QP is not used again.

@@ -373,7 +373,7 @@ impl KernelQueuePair {
     }
 
     /// Waits for every kernel of the context, and for the NIC to finish all that they posted. Then it
-    /// drops the QP. `Ok` means that every request succeeded.
+    /// drops the QP. `Ok` means that every request that was posted succeeded.
     pub fn close(self) -> Result<(), Error> {
         let (parts, mut ready) = (self.parts(), [0; 8]);
         parts.wait_for_kernels()?;
