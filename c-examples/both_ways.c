@@ -63,7 +63,8 @@ int main(void)
     MUST(qp);
     connect_to_itself(qp, rights);
 #ifdef USE_RINGBELL
-    MUST(ringbell_ibv_is_attached(qp));
+    if (!ringbell_ibv_is_attached(qp))
+        puts("this is no ConnectX, so the calls go on to its provider");
 #endif
 
     struct ibv_sge old = {(uintptr_t)&memory.old, 8, mr->lkey}, text[3];

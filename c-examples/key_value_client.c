@@ -16,6 +16,7 @@ enum { FOUND, MISSING, LOG_FULL };
 struct inbox {
     uint32_t place[2];
     char value[LONGEST_REQUEST];
+    char request[LONGEST_REQUEST];
 };
 
 int main(int argc, char **argv)
@@ -27,12 +28,11 @@ int main(int argc, char **argv)
     ringbell_cq *cq;
     ringbell_qp *qp;
     ringbell_region *region;
-    ringbell_qp_options options = {.size = sizeof options, .max_inline = LONGEST_REQUEST};
     SET_UP(ringbell_device_open(NULL, &device));
     SET_UP(ringbell_cq_create(device, 256, 0, &cq));
-    SET_UP(ringbell_qp_create(device, cq, &options, &qp));
+    SET_UP(ringbell_qp_create(device, cq, NULL, &qp));
     SET_UP(ringbell_region_allocate(device, sizeof(struct inbox), RINGBELL_ACCESS_LOCAL_WRITE, &region));
-    const struct inbox *inbox = ringbell_region_data(region);
+    struct inbox *inbox = ringbell_region_data(region);
     ringbell_slice place;
     TRY(ringbell_region_slice(region, 0, sizeof inbox->place, &place));
 
@@ -45,7 +45,10 @@ int main(int argc, char **argv)
         if (strlen(*request) > LONGEST_REQUEST)
             fail(*request, "the request is too long");
         TRY(ringbell_receive(ringbell_qp_rq(qp), &place, 1, 0));
-        TRY(ringbell_send_inline(ringbell_qp_sq(qp), *request, strlen(*request), 0, 0));
+        ringbell_slice text;
+        memcpy(inbox->request, *request, strlen(*request));
+        TRY(ringbell_region_slice(region, offsetof(struct inbox, request), strlen(*request), &text));
+        TRY(ringbell_send(ringbell_qp_sq(qp), &text, 0, 0));
         uint32_t reply = next_completion(cq).immediate;
         if (reply == LOG_FULL) {
             fail(*request, "the server is full");

@@ -1,5 +1,7 @@
-//! An RDMA datapath for mlx5 (NVIDIA ConnectX) adapters: it writes work requests, rings doorbells
-//! and reads completions. It allocates nothing, makes no system call and cannot panic. It never
+//! An RDMA datapath for NVIDIA ConnectX (mlx5), AWS EFA and, through its provider, any other verbs
+//! device: it writes work requests, rings doorbells and reads completions.
+//!
+//! Its core allocates nothing, makes no system call and cannot panic. It never
 //! sleeps, and spins in only two places: to ring a [shared register](Doorbell::plain), and where
 //! more than 16 threads copy [payloads out of CQEs](RegionTable) at once.
 //!
@@ -45,8 +47,9 @@
 //! | `ext` | Arming, draining, resets, compressed CQEs, [`Window`]s and [`InlineGather`]; with their features DC, XRC and Ethernet |
 //! | `bulk` | Many requests in one call, by vector code: [`Batch::write_bulk`], [`Pages`], [`ring_all`] |
 //! | `efa` | Feature: the SRD rings of AWS EFA, which complete in any order |
+//! | `text` | What outcomes and handles print as |
 //! | `untyped` | A send queue that stays open between calls, for C and the verbs calls |
-//! | `verbs`, `cuda` | Features: safe owners of devices, queues and memory, made through rdma-core |
+//! | `verbs`, `cuda` | Features: safe owners of devices, queues and memory, made through rdma-core; owned buffers, rdma_cm, plain verbs and QPs for kernels |
 //! | `ibv_compat` | Feature: `ibv_post_send` and `ibv_poll_cq` on this datapath |
 //! | `capi` | Feature: `ringbell.h` |
 //!
