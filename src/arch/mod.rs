@@ -33,6 +33,18 @@ use crate::trace;
 #[inline(always)]
 pub(crate) fn rarely() {}
 
+/// Starts to fetch the line after `place`, which will be written. Any address will do.
+#[inline(always)]
+pub(crate) fn prefetch_next_line<T>(place: *const T) {
+    // SAFETY: a hint faults on no address, and changes no state. Older CPUs take it for a no-op.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("prefetchw [{} + 64]", in(reg) place, options(readonly, nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        asm!("prfm pstl1keep, [{}, #64]", in(reg) place, options(readonly, nostack, preserves_flags));
+    }
+}
+
 /// Marks a test as nearly always passed, and keeps it a branch: merged with its neighbours, it
 /// would cost twice the instructions.
 #[inline(always)]
