@@ -158,7 +158,7 @@ impl PlainCq {
             cq: Handle::foreign(cq)?,
             poll_cq: poll_cq.ok_or(Error::Unsupported("ibv_poll_cq"))?,
             polled: [sys::ibv_wc::default(); AT_ONCE],
-            backlog: VecDeque::new(),
+            backlog: VecDeque::with_capacity(room as usize),
             failures: Failures::default(),
             writer,
             is_broken: false,
