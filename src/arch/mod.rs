@@ -36,12 +36,13 @@ pub(crate) fn rarely() {}
 /// Starts to fetch the line after `place`, which will be written. Any address will do.
 #[inline(always)]
 pub(crate) fn prefetch_next_line<T>(place: *const T) {
-    // SAFETY: a hint faults on no address, and changes no state. Older CPUs take it for a no-op.
+    let line = place.cast::<i8>().wrapping_add(64);
+    // SAFETY: a hint faults on no address, and changes no state.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        asm!("prefetchw [{} + 64]", in(reg) place, options(readonly, nostack, preserves_flags));
+        core::arch::x86_64::_mm_prefetch::<{ core::arch::x86_64::_MM_HINT_ET0 }>(line);
         #[cfg(target_arch = "aarch64")]
-        asm!("prfm pstl1keep, [{}, #64]", in(reg) place, options(readonly, nostack, preserves_flags));
+        asm!("prfm pstl1keep, [{}]", in(reg) line, options(readonly, nostack, preserves_flags));
     }
 }
 

@@ -100,10 +100,10 @@ impl<'q, T> Batch<'q, T> {
         match batch.first {
             _ if batch.last != start => poster.ring_plainly(encoder, doorbell, batch.last, head),
             Some(first) if head != start => {
-                poster.ring_lone(encoder, doorbell, first, head);
                 // Among many QPs these are out of the cache, and the next post's fence waits for them.
                 crate::arch::prefetch_next_line(encoder.block(first));
                 crate::arch::prefetch_next_line(encoder.slot(first));
+                poster.ring_lone(encoder, doorbell, first, head);
             }
             _ => poster.ring_pending(doorbell),
         }
