@@ -162,6 +162,7 @@ CASE(a_thread_that_dies_in_its_post_hangs_no_other)
     state(q.raw, detail::reserved_at)++;
     memory peer(1);
     run(4, [&] { EQUAL(q.write_value(u64(1), peer.there).posted, ringbell::timed_out); });
+    EQUAL(q.error(), ringbell::timed_out);
     GIVES(KERNEL_TIMED_OUT, it.close());
     BECAUSE("a turn to post");
     EQUAL(strict::rung, 0);
