@@ -58,7 +58,10 @@ impl Source {
 
     #[inline(always)]
     fn translate(polled: &[sys::ibv_wc], failures: &mut Failures, writer: &mut Writer) {
-        let count = writer.successes(polled);
+        let count = match failures.has_failed_queue() {
+            true => 0,
+            false => writer.successes(polled),
+        };
         if count != polled.len() {
             Self::translate_each(&polled[count..], failures, writer);
         }
@@ -67,7 +70,7 @@ impl Source {
     #[cold]
     fn translate_each(polled: &[sys::ibv_wc], failures: &mut Failures, writer: &mut Writer) {
         for wc in polled {
-            if writer.successes(core::slice::from_ref(wc)) == 0 {
+            if failures.has_flushed(wc) || writer.successes(core::slice::from_ref(wc)) == 0 {
                 failures.take(wc, writer);
             }
         }

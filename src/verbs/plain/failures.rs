@@ -6,7 +6,7 @@
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::SeqCst;
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::vec::Vec;
 
 use super::entries::{Writer, status_of};
@@ -35,6 +35,13 @@ pub(super) enum Fate {
     Failed(u32),
 }
 
+/// Counts a work queue among the failed ones, from its failure until it is unlisted.
+#[derive(Default)]
+pub(super) struct Mark {
+    failed_queues: Weak<()>,
+    _counted: Option<Arc<()>>,
+}
+
 pub(super) struct WorkQueue {
     pub qp: RawQp,
     pub ledger: Ledger,
@@ -47,6 +54,7 @@ pub(super) struct WorkQueue {
     pub order: Order,
     /// It is in the list of those that may need flushes.
     pub is_due: bool,
+    pub mark: Mark,
 }
 
 // SAFETY: a ledger is shared through atomics, and its QP unlists it before freeing it.
@@ -83,6 +91,7 @@ impl WorkQueue {
             index = next;
         }
         self.fate = Fate::Failed(index);
+        self.mark._counted = self.mark.failed_queues.upgrade();
     }
 
     /// Says whether it must be looked at again. `is_settled` says that each completion that the
@@ -115,12 +124,15 @@ impl WorkQueue {
 pub(super) struct Failures {
     pub queues: HashMap<Key, WorkQueue>,
     due: Vec<Key>,
+    /// Each queue that has failed holds a clone.
+    failed_queues: Arc<()>,
     /// Receives that a provider refused for a shared queue: its ledger's address, and their entries.
     pub refused: Vec<(usize, u16)>,
 }
 
 impl Failures {
-    pub fn list(&mut self, key: Key, queue: WorkQueue) {
+    pub fn list(&mut self, key: Key, mut queue: WorkQueue) {
+        queue.mark.failed_queues = Arc::downgrade(&self.failed_queues);
         self.queues.insert(key, queue);
         // So that no post or poll allocates.
         self.due.reserve(self.queues.len());
@@ -129,6 +141,18 @@ impl Failures {
     #[inline(always)]
     pub fn has_work(&self) -> bool {
         self.due.len() | self.refused.len() != 0
+    }
+
+    #[inline(always)]
+    pub fn has_failed_queue(&self) -> bool {
+        Arc::strong_count(&self.failed_queues) != 1
+    }
+
+    /// Whether the request has had its flush from here. rxe may yet report that it succeeded.
+    pub fn has_flushed(&self, wc: &ibv_wc) -> bool {
+        let tag = Tag(wc.wr_id);
+        let is_failed = |queue: &WorkQueue| matches!(queue.fate, Fate::Failed(_));
+        !tag.has(Tag::SHARED) && (self.queues.get(&(wc.qp_num, tag.side()))).is_some_and(is_failed)
     }
 
     /// Has the next poll look at a queue. `fate` replaces that of one that has not failed yet.

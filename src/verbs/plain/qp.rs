@@ -121,6 +121,7 @@ impl Link {
             fate: Fate::Working,
             order: Default::default(),
             is_due: false,
+            mark: Default::default(),
         };
         self.cq.source().failures.list(self.key, queue);
     }

@@ -156,6 +156,50 @@ fn nothing_retires_a_read_before_it_has_ended() {
 }
 
 #[test]
+fn a_success_that_comes_after_its_flush_is_no_second_outcome() {
+    let (rig, mut cq) = rig_of(RXE);
+    let mut qp = looped(&rig, &mut cq);
+    let rights = Access::LOCAL_WRITE | Access::REMOTE_READ;
+    let region = rig.device.allocate(16, rights).unwrap();
+    let (sink, from) = (region.slice(8..).unwrap(), region.remote().at(0).unwrap());
+    READS_END.set(Some(sys::IBV_WC_REM_ACCESS_ERR));
+    qp.batch().read(sink, from).signal(1).push().unwrap();
+    qp.batch().nop().signal(2).push().unwrap();
+    let cause = (1, Some(Status::RemoteAccess));
+    assert_eq!(outcomes(&rig, &mut cq), [cause, (2, FLUSHED)]);
+    assert_eq!(outcomes(&rig, &mut cq), []);
+}
+
+#[test]
+fn a_connectx_flushes_a_write_that_ran_ahead_of_a_flushed_read() {
+    let nic = ringbell_sim::verbs::Device::attach(Profile::INFINIBAND).unwrap();
+    let options = DeviceOptions {
+        datapath: Some(Datapath::Direct),
+        ..named(nic.name())
+    };
+    let device = Device::open_with(&options).unwrap();
+    let (mut cq, rig) = (device.completion_queue(256).unwrap(), Rig { device, nic });
+    let mut qp = looped(&rig, &mut cq);
+    let rights = Access::REMOTE_WRITE | Access::REMOTE_READ;
+    let region = rig.device.allocate(16, rights).unwrap();
+    let released = rig.device.allocate(16, rights).unwrap().remote();
+    let (slice, at) = (region.slice(8..).unwrap(), region.remote().at(0).unwrap());
+    let mut batch = qp.batch();
+    batch.read(slice, at).signal(1).push().unwrap();
+    batch.write(slice, at).signal(2).push().unwrap();
+    let nowhere = released.at(0).unwrap();
+    batch.read(slice, nowhere).signal(3).push().unwrap();
+    batch.ring();
+    rig.nic.sim().run();
+    let failed = Vec::from_iter(std::iter::from_fn(|| cq.poll_one()).map(|it| it.is_err()));
+    assert!(
+        failed.len() == 3 && failed.is_sorted() && failed[2],
+        "{failed:?}"
+    );
+    rig.nic.sim().take_violations();
+}
+
+#[test]
 fn a_send_on_a_failed_qp_is_flushed_though_siw_would_not() {
     let (rig, mut cq) = rig_of(SIW);
     let mut qp = looped(&rig, &mut cq);

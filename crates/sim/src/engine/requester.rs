@@ -439,14 +439,16 @@ impl Qp {
     /// Completes up to `limit` finished WQEs in order, and returns how many.
     pub(super) fn retire(&mut self, limit: usize, shared: &mut Shared) -> usize {
         let mut retired = 0;
+        self.sq.has_failed &= self.state.flushes_sends();
         while retired < limit && self.sq.rung > 0 && !self.sq.stalled {
             let failure = match self.sq.posted[0].stage {
-                Stage::Done => None,
+                Stage::Done if !self.sq.has_failed => None,
                 _ if self.state.flushes_sends() => Some(Status::WR_FLUSH_ERR),
                 Stage::Failed(status) => Some(status),
                 _ => break,
             };
             self.retire_first(failure, shared);
+            self.sq.has_failed |= failure.is_some() && self.state.flushes_sends();
             retired += 1;
         }
         if self.state == QpState::Draining

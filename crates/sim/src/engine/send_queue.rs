@@ -61,6 +61,8 @@ pub(crate) struct SendQueue {
     pub reported: u16,
     pub wait: Option<Wait>,
     pub stalled: bool,
+    /// A WQE has failed, so later ones are flushed even if they have run, as a WRITE may before a READ.
+    pub has_failed: bool,
     pub retries_used: u8,
     pub rnr_retries_used: u8,
     bad_record: Option<u16>,
@@ -78,6 +80,7 @@ impl SendQueue {
             reported: first_index,
             wait: None,
             stalled: false,
+            has_failed: false,
             retries_used: 0,
             rnr_retries_used: 0,
             bad_record: None,
