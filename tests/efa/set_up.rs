@@ -416,6 +416,10 @@ fn what_cannot_be_had_is_refused_by_name() {
     let (device, mut cq) = (&rig.device, rig.device.completion_queue(255).unwrap());
     assert_eq!(device.datapath(), Datapath::Verbs);
     assert!(device.datapath_reason().contains("0xefa0"));
+    let as_any = verbs::Device::clone(device);
+    let any_cq = &mut as_any.completion_queue(256).unwrap();
+    let connected = as_any.queue_pair::<ringbell::RC>().create(any_cq);
+    assert_says(connected, "on an EFA, use the SRD queues");
     assert_says(
         Device::open_with(&named(device.name(), Some(Datapath::Direct))),
         "0xefa0",

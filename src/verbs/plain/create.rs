@@ -71,6 +71,9 @@ pub(in crate::verbs) fn create_qp(
     let (qp, inline) = fitted.map_err(|error| match (error.errno(), request.qp_type) {
         (Some(libc::EOPNOTSUPP), sys::IBV_QPT_UD) => Error::Unsupported("UD QPs"),
         (Some(libc::EOPNOTSUPP), sys::IBV_QPT_UC) => Error::Unsupported("UC QPs"),
+        (Some(libc::EOPNOTSUPP), sys::IBV_QPT_RC) => {
+            Error::Unsupported("RC QPs: on an EFA, use the SRD queues of the `efa` feature")
+        }
         (Some(libc::EINVAL), sys::IBV_QPT_UC) => {
             Error::Unsupported("UC QPs, or not with these limits")
         }
