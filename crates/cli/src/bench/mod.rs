@@ -22,6 +22,7 @@ mod owned;
 mod path;
 mod peers;
 mod plan;
+mod poller;
 mod report;
 mod rig;
 mod timing;

@@ -2,15 +2,14 @@
 
 use crate::bench::cache::{self, HotRing};
 use crate::bench::case::{Case, Form, Operands, Operation, QUEUE_KEY, ROUND, SLOT};
-use crate::bench::endpoint::{self, Delivery, Endpoint, Poll, Post};
-use crate::bench::endpoint::{each_batch, each_empty_poll, each_poll, each_request};
-use crate::bench::meter::{Meter, forget_contents};
+use crate::bench::endpoint::{self, Endpoint, Post};
+use crate::bench::endpoint::{each_batch, each_request};
+use crate::bench::meter::forget_contents;
+use crate::bench::poller::Poller;
 use anyhow::{Result, ensure};
 use ringbell::efa::{Batch, CompletionQueue, CompletionRing, Destination, Pages};
 use ringbell::efa::{ReceiveQueue, ReceiveRing, SendQueue, SendRing};
-use ringbell::{
-    Access, CompletionError, DeviceMemory, Inline, LocalKey, PageList, PostError, Region,
-};
+use ringbell::{Access, DeviceMemory, Inline, LocalKey, PageList, PostError, Region};
 use ringbell::{Registration, RemoteAddress, RemoteKey, RemoteRegion, Slice, Storage};
 use ringbell_sim::{self as sim, EfaCqConfig, Memory, Sim, SrdConfig};
 use std::hint::black_box;
@@ -122,7 +121,7 @@ pub fn open(case: &Case) -> Result<Endpoint> {
     );
     let poller = |queue, ring, receives| {
         Box::new(Poller {
-            queue,
+            cq: Box::leak(Box::new(queue)),
             ring,
             receives,
         })
@@ -319,83 +318,4 @@ fn post_receives(queue: &mut ReceiveQueue<'_>, table: &[(Slice<'_>, u64)], size:
             Ok(())
         },
     )
-}
-
-/// Fills `out`, and says whether each poll gave a whole batch. With `LONE` the batch is 1.
-#[inline(never)]
-fn poll<const RECEIVES: bool, const LONE: bool>(
-    cq: &mut CompletionQueue<'_>,
-    out: &mut [Delivery],
-    size: usize,
-    failure: &mut Option<CompletionError>,
-) -> bool {
-    let size = if LONE { 1 } else { size };
-    each_poll(
-        out,
-        size,
-        #[inline(always)]
-        |mut next| {
-            forget_contents(cq);
-            let taken = cq.poll(
-                size,
-                #[inline(always)]
-                |outcome| match outcome {
-                    // SAFETY: there is room for `size` deliveries, and the poll makes no more.
-                    Ok(completion) => unsafe {
-                        (*next).id = completion.id();
-                        if RECEIVES {
-                            (*next).bytes = completion.bytes();
-                        }
-                        next = next.add(1);
-                    },
-                    Err(error) => *failure = Some(error),
-                },
-            );
-            taken == size
-        },
-    )
-}
-
-#[inline(never)]
-fn poll_empty(cq: &mut CompletionQueue<'_>, found: &mut Option<u64>) -> bool {
-    each_empty_poll(
-        #[inline(always)]
-        || {
-            forget_contents(cq);
-            cq.poll(1, |outcome| *found = outcome.ok().map(|done| done.id())) == 0
-        },
-    )
-}
-
-struct Poller {
-    queue: CompletionQueue<'static>,
-    ring: HotRing,
-    receives: bool,
-}
-
-impl Poll for Poller {
-    fn take(&mut self, count: usize, batch: usize, meter: &mut Meter) -> Result<Vec<Delivery>> {
-        let (mut deliveries, mut failure) = (vec![Delivery::default(); count], None);
-        self.ring.warm_next(count);
-        let (cq, out, batch) = black_box((&mut self.queue, &mut deliveries[..], batch));
-        let whole = match (self.receives, batch) {
-            (false, 1) => meter.measure(|| poll::<false, true>(cq, out, 1, &mut failure)),
-            (false, _) => meter.measure(|| poll::<false, false>(cq, out, batch, &mut failure)),
-            (true, 1) => meter.measure(|| poll::<true, true>(cq, out, 1, &mut failure)),
-            (true, _) => meter.measure(|| poll::<true, false>(cq, out, batch, &mut failure)),
-        };
-        failure.map_or(Ok(()), Err)?;
-        ensure!(whole, "a poll gave fewer than {batch} completions");
-        Ok(deliveries)
-    }
-
-    fn find_nothing(&mut self, meter: &mut Meter) -> Result<()> {
-        let mut found = None;
-        let empty = meter.measure(|| poll_empty(&mut self.queue, &mut found));
-        ensure!(
-            empty,
-            "there is a completion too many, with the id {found:x?}"
-        );
-        Ok(())
-    }
 }

@@ -1,11 +1,11 @@
 //! The timed loops of the `ringbell` path.
 
-use crate::bench::endpoint::{Delivery, each_batch, each_empty_poll, each_poll, each_request};
+use crate::bench::endpoint::{each_batch, each_request};
 use crate::bench::meter::forget_contents;
 use ringbell::{
-    Batch, CompletionError, CompletionQueue, Destination, Inline, PageImmediate, PageList, Pages,
-    PostError, RC, ReceiveQueue, Region, RemoteAddress, RemoteRegion, SendQueue,
-    SharedReceiveQueue, Slice, Transfer, Transport, UD,
+    Batch, Destination, Inline, PageImmediate, PageList, Pages, PostError, RC, ReceiveQueue,
+    Region, RemoteAddress, RemoteRegion, SendQueue, SharedReceiveQueue, Slice, Transfer, Transport,
+    UD,
 };
 
 type Posted = Result<(), PostError>;
@@ -223,56 +223,3 @@ macro_rules! post_receives {
 
 post_receives!(post_receives, ReceiveQueue<'_>);
 post_receives!(post_shared_receives, SharedReceiveQueue<'_>);
-
-/// Fills `out`, and says whether each poll gave a whole batch. With `LONE` the batch is 1.
-#[inline(never)]
-pub fn poll<const RECEIVES: bool, const LONE: bool>(
-    cq: &mut CompletionQueue<'_>,
-    out: &mut [Delivery],
-    size: usize,
-    failure: &mut Option<CompletionError>,
-) -> bool {
-    let size = if LONE { 1 } else { size };
-    each_poll(
-        out,
-        size,
-        #[inline(always)]
-        |mut next| {
-            forget_contents(cq);
-            let taken = cq.poll(
-                size,
-                #[inline(always)]
-                |outcome| match outcome {
-                    // SAFETY: there is room for `size` deliveries, and the poll makes no more.
-                    Ok(completion) => unsafe {
-                        (*next).id = completion.id();
-                        if RECEIVES {
-                            (*next).bytes = completion.bytes();
-                        }
-                        next = next.add(1);
-                    },
-                    Err(error) => *failure = Some(error),
-                },
-            );
-            taken == size
-        },
-    )
-}
-
-/// Says whether every poll found nothing.
-#[inline(never)]
-pub fn poll_empty(cq: &mut CompletionQueue<'_>, found: &mut Option<u64>) -> bool {
-    // Or the compiler would give the loop's registers to the paths that never run.
-    #[cold]
-    #[inline(never)]
-    fn note(found: &mut Option<u64>, id: Option<u64>) {
-        *found = id;
-    }
-    each_empty_poll(
-        #[inline(always)]
-        || {
-            forget_contents(cq);
-            cq.poll(1, |outcome| note(found, outcome.ok().map(|done| done.id()))) == 0
-        },
-    )
-}

@@ -9,14 +9,15 @@ pub use in_turn::bookkeeping;
 
 use super::cache::{self, HotRing};
 use super::case::{Case, Form, Operands, Operation, QUEUE_KEY, ROUND, SLOT, Setting, TABLE};
-use super::endpoint::{self, Delivery, Endpoint, Poll, Post};
+use super::endpoint::{self, Endpoint, Post};
 use super::meter::Meter;
+use super::poller::Poller;
 use anyhow::{Result, ensure};
 use loops::{InlineWrite, Receive, Regions, Request};
 use queues::Queues;
 use ringbell::{
-    CompletionQueue, Destination, PageList, PostError, RC, ReceiveQueue, Region, SendQueue,
-    SharedReceiveQueue, Transfer, Transport,
+    Destination, PageList, PostError, RC, ReceiveQueue, Region, SendQueue, SharedReceiveQueue,
+    Transfer, Transport,
 };
 use ringbell_sim::Sim;
 use std::hint::black_box;
@@ -292,39 +293,4 @@ fn post_with<Q: 'static>(
         let (table, batch) = black_box((&table[..], batch));
         Ok(meter.measure(|| post(queue, table, batch))?)
     })
-}
-
-struct Poller {
-    cq: &'static mut CompletionQueue<'static>,
-    ring: HotRing,
-    receives: bool,
-}
-
-impl Poll for Poller {
-    fn take(&mut self, count: usize, batch: usize, meter: &mut Meter) -> Result<Vec<Delivery>> {
-        let (mut deliveries, mut failure) = (vec![Delivery::default(); count], None);
-        self.ring.warm_next(count);
-        let (cq, out, batch) = black_box((&mut *self.cq, &mut deliveries[..], batch));
-        let whole = match (self.receives, batch) {
-            (false, 1) => meter.measure(|| loops::poll::<false, true>(cq, out, 1, &mut failure)),
-            (false, _) => {
-                meter.measure(|| loops::poll::<false, false>(cq, out, batch, &mut failure))
-            }
-            (true, 1) => meter.measure(|| loops::poll::<true, true>(cq, out, 1, &mut failure)),
-            (true, _) => meter.measure(|| loops::poll::<true, false>(cq, out, batch, &mut failure)),
-        };
-        failure.map_or(Ok(()), Err)?;
-        ensure!(whole, "a poll gave fewer than {batch} completions");
-        Ok(deliveries)
-    }
-
-    fn find_nothing(&mut self, meter: &mut Meter) -> Result<()> {
-        let mut found = None;
-        let empty = meter.measure(|| loops::poll_empty(self.cq, &mut found));
-        ensure!(
-            empty,
-            "there is a completion too many, with the id {found:x?}"
-        );
-        Ok(())
-    }
 }
