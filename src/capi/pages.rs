@@ -52,6 +52,21 @@ impl ringbell_pages {
     }
 }
 
+/// # Safety
+/// The list's `indices` is null, or has `count` elements that last for `'i`.
+pub(super) unsafe fn page_list<'i>(
+    list: Option<&ringbell_page_list>,
+    count: usize,
+) -> Result<PageList<'i>, ringbell_result> {
+    let list = non_null(list)?;
+    Ok(PageList {
+        offset: list.offset,
+        stride: list.stride,
+        // SAFETY: the caller promises the same.
+        indices: unsafe { array(list.indices, count) }?,
+    })
+}
+
 /// Pairs `count` pages of `page_length` bytes, and checks that each lies within its region. The
 /// local region and both arrays of indices must stay as they are while `pages` is posted.
 ///
@@ -72,15 +87,8 @@ pub unsafe extern "C" fn ringbell_pages_init(
     pages: Option<&mut MaybeUninit<ringbell_pages>>,
 ) -> ringbell_result {
     call(|| {
-        let list = |list: Option<&ringbell_page_list>| {
-            let list = non_null(list)?;
-            Ok::<_, ringbell_result>(PageList {
-                offset: list.offset,
-                stride: list.stride,
-                // SAFETY: `indices` is null or has `count` elements.
-                indices: unsafe { array(list.indices, count) }?,
-            })
-        };
+        // SAFETY: both lists have `count` indices.
+        let list = |list| unsafe { page_list(list, count) };
         let (local, remote, pages) = (
             &non_null(local)?.view,
             non_null(remote)?.into(),

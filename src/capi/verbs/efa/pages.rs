@@ -5,9 +5,8 @@ use core::mem::MaybeUninit;
 use super::device::ringbell_srd_destination;
 use super::post::posting;
 use super::queues::ringbell_srd_sq;
-use crate::bulk::pages::PageList;
-use crate::capi::boundary::{array, call, non_null};
-use crate::capi::pages::ringbell_page_list;
+use crate::capi::boundary::{call, non_null};
+use crate::capi::pages::{page_list, ringbell_page_list};
 use crate::capi::poll::ringbell_completion;
 use crate::capi::region::{hide, ringbell_region, ringbell_remote_region};
 use crate::capi::request::{RINGBELL_OP_READ, RINGBELL_OP_WRITE};
@@ -62,19 +61,8 @@ pub unsafe extern "C" fn ringbell_srd_pages_init(
     pages: Option<&mut MaybeUninit<ringbell_srd_pages>>,
 ) -> ringbell_result {
     call(|| {
-        let list = |list: Option<&ringbell_page_list>| {
-            let &ringbell_page_list {
-                offset,
-                indices,
-                stride,
-            } = non_null(list)?;
-            // SAFETY: `indices` is null or has `count` elements.
-            unsafe { array(indices, count) }.map(|indices| PageList {
-                offset,
-                stride,
-                indices,
-            })
-        };
+        // SAFETY: both lists have `count` indices.
+        let list = |list| unsafe { page_list(list, count) };
         let (local, remote, pages) = (
             &non_null(local)?.view,
             non_null(remote)?.into(),
