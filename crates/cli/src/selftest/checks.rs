@@ -2,7 +2,7 @@
 
 use super::{ethernet, features};
 use crate::traffic::{
-    self, Connection, DriverKind, Hardware, Measure, Operation, Side, Test, Tuning, name_of,
+    Connection, DriverKind, Hardware, Measure, Operation, Side, Test, Tuning, name_of,
 };
 use anyhow::Result;
 use clap::ValueEnum;
@@ -64,7 +64,7 @@ fn cross(mut side: Side, hardware: &Hardware, drivers: [DriverKind; 2]) -> Resul
 
 pub fn all<'d>(device: &'d Device, hardware: &'d Hardware) -> Vec<Check<'d>> {
     use DriverKind::{Libmlx5, Ringbell};
-    let pairs: &[_] = match traffic::is_iwarp(device) || device.is_efa() {
+    let pairs: &[_] = match device.is_iwarp() || device.is_efa() {
         // Only ringbell's side connects through rdma_cm, or has SRD.
         true => &[[Ringbell; 2]],
         // The last shows whether a failure is the machine's.

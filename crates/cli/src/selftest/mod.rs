@@ -146,7 +146,7 @@ fn figures_for(device: &Device) -> Result<Vec<String>> {
             tests = vec!["lat send", "bw send -s 8 -l 1,16"];
         }
         " -c SRD"
-    } else if traffic::is_iwarp(device) {
+    } else if device.is_iwarp() {
         ""
     } else {
         " --compare"

@@ -1,6 +1,5 @@
 //! Fitting a side to its device.
 
-use super::manager::is_iwarp;
 use super::options::{Connection, Measure, Operation};
 use super::session::Side;
 use anyhow::{Result, ensure};
@@ -86,7 +85,7 @@ impl Side<'_> {
         if device.is_efa() {
             return self.fit_to_efa().map(|()| self);
         }
-        if is_iwarp(device) {
+        if device.is_iwarp() {
             self.fit_to_iwarp()?;
         }
         let (test, tuning) = (&self.test, &mut self.tuning);

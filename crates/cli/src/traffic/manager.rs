@@ -5,7 +5,7 @@ use super::link::{Link, NAP, OUT_OF_TURN};
 use super::message::Message;
 use anyhow::{Context, Result, bail, ensure};
 use ringbell::verbs::cm::{Connection, Listener};
-use ringbell::verbs::{Device, Doorbell, Path, QueuePair, RC, sys};
+use ringbell::verbs::{Device, Doorbell, Path, QueuePair, RC};
 use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv6Addr};
 use std::rc::Rc;
@@ -14,11 +14,6 @@ use std::time::{Duration, Instant};
 const PATIENCE: Duration = Duration::from_secs(20);
 
 pub type Qp = QueuePair<RC, Rc<Doorbell>>;
-
-pub fn is_iwarp(device: &Device) -> bool {
-    // SAFETY: the domain, its context and its device are live.
-    unsafe { (*(*(*device.as_raw()).context).device).transport_type == sys::IBV_TRANSPORT_IWARP }
-}
 
 /// Every address of this machine but IPv6's link-local ones, which need a scope.
 fn interface_addresses() -> Result<Vec<IpAddr>> {

@@ -64,7 +64,7 @@ impl Buffer {
                 .context(NONE_FREE)?,
         });
         Ok(Self::Host {
-            // SAFETY: the pages are zeroed and writable, outlive the region, and are never borrowed.
+            // SAFETY: the pages are zeroed and writable, outlive the region, and are reached only through it.
             region: unsafe { device.register_raw(pages.as_mut_ptr(), len, access) }?,
             _pages: Some(pages),
         })
@@ -110,7 +110,6 @@ pub struct Memory {
     /// The mask of a message's number, and the step, that place the messages of this round.
     layout: Cell<(u64, usize)>,
     receive_mask: u64,
-    counts_in_place: bool,
 }
 
 impl Memory {
@@ -155,7 +154,6 @@ impl Memory {
                 false => window as u64 - 1,
             },
             layout: Cell::new((window as u64 - 1, stride)),
-            counts_in_place: test.verify,
         })
     }
 
@@ -187,7 +185,7 @@ impl Memory {
     /// The word of the peer's outbox that the `nth` atomic of a QP works on.
     #[inline]
     pub fn counter(&self, qp: usize, nth: u64) -> usize {
-        self.slot(qp, if self.counts_in_place { 0 } else { nth })
+        self.slot(qp, if self.cycles { nth } else { 0 })
     }
 
     pub fn fill(&self, qp: usize, nth: u64, size: u32) -> Result<()> {

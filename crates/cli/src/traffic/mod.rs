@@ -25,7 +25,6 @@ mod stock;
 mod test;
 mod test_info;
 
-pub use manager::is_iwarp;
 pub use message::DriverKind;
 pub use options::{Args, Connection, Hardware, Measure, Operation, name_of};
 pub use session::Side;

@@ -2,7 +2,7 @@
 
 use super::figures::Figures;
 use super::message::DriverKind;
-use super::options::{LoneFigure, Measure, Output, name_of};
+use super::options::{LoneFigure, Output, name_of};
 use super::session::Side;
 use super::test_info::test_info;
 use crate::output::{print, save};
@@ -245,9 +245,8 @@ impl<'r> Report<'r> {
     }
 
     pub fn check_limits(&self) -> Result<()> {
-        let is_bw = self.side.test.command == Measure::Bw;
         let ours = (self.rows.iter()).rfind(|row| row.driver == DriverKind::Ringbell);
-        let Some(row) = ours.filter(|_| is_bw) else {
+        let Some(row) = ours else {
             return Ok(());
         };
         let (bandwidth, unit) = (self.bandwidth(row, row.rate), self.unit());

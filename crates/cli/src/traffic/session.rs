@@ -4,7 +4,6 @@ use super::driver::{Driver, Notice, Setting};
 use super::endpoint::{ENDLESS, Endpoint};
 use super::figures::{Figures, Latency, Rate};
 use super::link::{GREETING, Link, OUT_OF_TURN};
-use super::manager::is_iwarp;
 use super::memory::Memory;
 use super::message::{DriverKind, Limits, Message, Round};
 use super::meter::{Costs, Meter};
@@ -80,7 +79,7 @@ impl<'d> Side<'d> {
         let is_needed = test.immediate || test.verify || test.command == Measure::Lat && is_hidden;
         Ok(match test.operation == Operation::Write && is_needed {
             false => Notice::None,
-            true if is_iwarp(self.device) => Notice::EmptySend,
+            true if self.device.is_iwarp() => Notice::EmptySend,
             true => Notice::Immediate,
         })
     }

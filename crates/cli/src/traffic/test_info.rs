@@ -1,7 +1,6 @@
 //! The settings that a row was measured with, under perftest's JSON keys and in its words.
 
 use super::figures::Figures;
-use super::manager::is_iwarp;
 use super::options::{Measure, Operation};
 use super::session::Side;
 use ringbell::verbs::LinkLayer;
@@ -42,7 +41,7 @@ pub fn test_info(side: &Side, row: &Figures, unit: &str) -> Value {
         "Dual_port": "OFF",
         "Device": device.name(),
         "Number_of_qps": test.qp,
-        "Transport_type": if is_iwarp(device) { "IW" } else { "IB" },
+        "Transport_type": if device.is_iwarp() { "IW" } else { "IB" },
         "Connection_type": test.connection,
         "Using_SRQ": on(tuning.srq),
         "PCIe_relax_order": on(tuning.relaxed_ordering),
