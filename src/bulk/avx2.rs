@@ -108,17 +108,11 @@ impl Vectors for Avx2 {
     ) -> bool {
         let [local, remote] = run.bases;
         let [local_key, remote_key] = run.keys.map(|key| u64::from(key) << 32);
-        // Of each two transfers the first is spread as [len, remote, local, len], and the second as
-        // [remote, len, len, local]. So blends can part the offsets of both from their lengths.
-        let first_bases = lanes([remote_key, remote, local, local_key]);
-        let second_bases = _mm256_shuffle_epi32::<0b0100_1110>(first_bases);
-        let first_to_wire = both(
-            const { remote_shuffle(Some(8), Some(4)) },
-            const { data_shuffle(Some(8), Some(12), Some(0)) },
-        );
-        let second_to_wire = both(
+        // A transfer is spread as [remote, len, local, len], and the keys join the lengths.
+        let bases = lanes([remote, remote_key, local, local_key]);
+        let to_wire = both(
             const { remote_shuffle(Some(0), Some(12)) },
-            const { data_shuffle(Some(0), Some(4), Some(8)) },
+            const { data_shuffle(Some(8), Some(12), Some(0)) },
         );
         let limits = lanes([remote_limit, remote_limit, local_limit, local_limit]);
 
@@ -127,32 +121,28 @@ impl Vectors for Avx2 {
             (opaque(writer.control_step), opaque(writer.slot_step));
         let (mut offset_bits, mut length_bits) = (_mm256_setzero_si256(), _mm256_setzero_si256());
         for _ in 0..run.groups {
-            for _ in 0..GROUP / 2 {
+            let lengths = [(); GROUP / 2].map(|()| {
                 // SAFETY: these are the first four and the last four words of two transfers.
                 let [front, back] = [0, 2].map(|word| unsafe {
                     _mm256_loadu_si256(transfers.cast::<u64>().add(word).cast())
                 });
                 transfers = transfers.wrapping_add(2);
-                let first = _mm256_permute4x64_epi64::<0b10_00_01_10>(front);
-                let second = _mm256_permute4x64_epi64::<0b01_11_11_10>(back);
+                let first = opaque(_mm256_permute4x64_epi64::<0b10_00_10_01>(front));
+                let second = opaque(_mm256_permute4x64_epi64::<0b11_01_11_10>(back));
 
-                let offsets = _mm256_blend_epi32::<0b0011_1100>(second, first);
-                let crossed = _mm256_blend_epi32::<0b0011_1100>(first, second);
-                let lengths = _mm256_shuffle_epi32::<0b0100_1110>(crossed);
+                let offsets = _mm256_unpacklo_epi64(first, second);
+                let lengths = _mm256_unpackhi_epi64(first, second);
                 let spare = _mm256_sub_epi64(_mm256_sub_epi64(limits, offsets), lengths);
                 offset_bits = _mm256_or_si256(offset_bits, _mm256_or_si256(offsets, spare));
-                let last_bytes = _mm256_add_epi64(lengths, _mm256_set1_epi64x(-1));
-                length_bits = _mm256_or_si256(length_bits, last_bytes);
 
-                let first = _mm256_add_epi64(first, first_bases);
-                let second = _mm256_add_epi64(second, second_bases);
-                let segments = [
-                    _mm256_shuffle_epi8(first, first_to_wire),
-                    _mm256_shuffle_epi8(second, second_to_wire),
-                ];
+                let encode = |fields| _mm256_shuffle_epi8(_mm256_add_epi64(fields, bases), to_wire);
                 // SAFETY: the caller gives a free block and slot for each transfer.
-                unsafe { writer.write(segments) };
-            }
+                unsafe { writer.write([encode(first), encode(second)]) };
+                lengths
+            });
+            let four = _mm256_blend_epi32::<0b1111_0000>(lengths[0], lengths[1]);
+            let last_bytes = _mm256_add_epi64(four, _mm256_set1_epi64x(-1));
+            length_bits = _mm256_or_si256(length_bits, last_bytes);
         }
 
         // With small fields nothing has wrapped, so a high bit in `spare` is a true overshoot.
