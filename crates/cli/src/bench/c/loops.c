@@ -140,6 +140,13 @@ static inline __attribute__((always_inline)) int post_each(struct queues *q, enu
     return RINGBELL_OK;
 }
 
+// What a timed loop reads, for the caller to bring into the cache.
+const void *operands(const struct queues *q, enum kind kind, bool receives, size_t *size)
+{
+#define OF(table) (*size = sizeof q->table, (const void *)q->table)
+    return receives ? OF(receives) : kind == BULK ? OF(transfers) : kind == PAGES ? OF(pages) : OF(requests);
+}
+
 int post_sends(struct queues *q, enum kind kind, size_t batch)
 {
     size_t count;

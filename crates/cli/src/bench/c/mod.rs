@@ -130,7 +130,13 @@ pub fn open(case: &Case) -> Result<Endpoint> {
                 find_nothing: *loops.get(b"find_nothing")?,
             }))
         };
-        let warm = move || cache::warm(std::slice::from_raw_parts(state.cast::<u8>(), size));
+        let operands: unsafe extern "C" fn(State, c_int, bool, &mut usize) -> *const u8 =
+            *loops.get(b"operands")?;
+        let warm = move |receives| {
+            let mut size = 0;
+            let first = operands(state, kind, receives, &mut size);
+            cache::warm(std::slice::from_raw_parts(first, size));
+        };
         let (qp, source, mut filled) = (queues.qps[0], local.clone(), false);
         let (send_ring, mut receive_ring) = (hot(qp.sq), hot(qp.rq));
         Ok(Endpoint {
@@ -139,7 +145,7 @@ pub fn open(case: &Case) -> Result<Endpoint> {
                     cache::warm(std::slice::from_raw_parts(source.as_ptr(), source.size()));
                 }
                 send_ring.warm_all();
-                warm();
+                warm(false);
                 done(
                     "posting",
                     meter.measure(|| send(state, kind, case.post_batch())),
@@ -147,7 +153,7 @@ pub fn open(case: &Case) -> Result<Endpoint> {
             }),
             post_receives: Box::new(move |meter| {
                 receive_ring.warm_next(ROUND);
-                warm();
+                warm(true);
                 let again = std::mem::replace(&mut filled, true) && case.form == Form::Again;
                 done(
                     "posting",
