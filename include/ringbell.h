@@ -1576,21 +1576,22 @@ typedef struct ringbell_ledger {
   uint64_t after[7];
 } ringbell_ledger;
 
-// A send ring. It has room from the low half of `head` up to `stop`.
-typedef struct RINGBELL_ALIGNED(16) ringbell_send_cursor {
+// A send ring. It has room from the low half of `head` up to `stop`, or for a request that is
+// signalled up to `signalled_stop`.
+typedef struct ringbell_send_cursor {
   void *ring;
   uint32_t mask;
   uint32_t unused_0;
   struct ringbell_ledger *ledger;
-  uint64_t unused_1;
-  uint64_t control[2];
+  uint64_t control;
   uint64_t head;
   uint32_t *record;
   uint32_t stop;
-  uint32_t unused_2;
+  uint32_t signalled_stop;
+  uint32_t unused_1;
   uint32_t max_inline;
   uint32_t max_message;
-  uint8_t unused_3;
+  uint8_t unused_2;
   bool results_in_cqe;
 } ringbell_send_cursor;
 
@@ -1610,7 +1611,6 @@ typedef struct ringbell_sq_cursors {
   struct ringbell_send_cursor *atomic;
   struct ringbell_send_cursor *datagram;
   size_t unused;
-  uint64_t last;
   struct ringbell_doorbell_cursor *doorbell;
 } ringbell_sq_cursors;
 
@@ -1629,7 +1629,6 @@ typedef struct ringbell_receive_cursor {
   void *entry;
   struct ringbell_slot *end_slot;
   uint64_t end;
-  uint64_t unused_1;
   size_t entry_bytes;
   size_t after_one;
 } ringbell_receive_cursor;
@@ -1664,6 +1663,11 @@ typedef struct ringbell_region_cursor {
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
+
+// The cursors of a null queue, which have no room.
+//
+// Each inlined call refers to this symbol, so a library that lacks these cursors fails to load.
+extern const struct ringbell_sq_cursors ringbell_no_cursors;
 
 // The cause of a `ringbell_result`, and the cure where there is one. It may be negated, as a poll
 // returns it. Never null, never freed.
@@ -2303,12 +2307,6 @@ RINGBELL_API
 enum ringbell_result ringbell_clock_nanoseconds(const struct ringbell_clock *clock,
                                                 uint64_t timestamp,
                                                 uint64_t *nanoseconds);
-
-// The version of the cursors to which this library gives room: 1. The calls of a program that was
-// built for an earlier one all go to the library.
-//
-// Each inlined call refers to this symbol, so a library that has no cursors fails to load.
-RINGBELL_API uint32_t ringbell_cursor_version(void);
 
 // Joins the 48 bytes of an address handle's vector (`mlx5dv_ah::av`) with a DC target's number and
 // access key.

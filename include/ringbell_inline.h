@@ -32,7 +32,8 @@ extern "C" {
 
 // Sixteen bytes of a WQE. They are stored whole, or reading them back for BlueFlame would stall.
 typedef uint64_t ringbell_segment_ __attribute__((__vector_size__(16), __may_alias__));
-typedef uint32_t ringbell_quarters_ __attribute__((__vector_size__(16)));
+// The same, as they are stored in a ring. No cursor has a float, so such a store cannot change one.
+typedef float ringbell_ring_segment_ __attribute__((__vector_size__(16)));
 
 // The barriers and register stores of src/arch.
 #ifdef __x86_64__
@@ -81,7 +82,7 @@ RINGBELL_INLINE void ringbell_copy_block_(uintptr_t to, ringbell_block_ block)
 // Precedes each call of the library, so that one which is too old to have cursors does not load.
 RINGBELL_INLINE void ringbell_needs_cursors_(void)
 {
-    __asm__ __volatile__("" : : "r"(ringbell_cursor_version));
+    __asm__ __volatile__("" : : "r"(&ringbell_no_cursors));
 }
 
 RINGBELL_INLINE ringbell_segment_ ringbell_words_(uint64_t low, uint64_t high)
@@ -98,7 +99,14 @@ RINGBELL_INLINE ringbell_segment_ ringbell_segment_at_(const uint64_t *words)
 RINGBELL_INLINE void ringbell_put_(ringbell_segment_ *place, ringbell_segment_ segment)
 {
     __asm__("" : RINGBELL_VECTOR(segment));
-    *place = segment;
+    *(ringbell_ring_segment_ *)place = (ringbell_ring_segment_)segment;
+}
+
+// As `ringbell_put_`, into a slice or a remote address.
+RINGBELL_INLINE void ringbell_keep_(uint64_t *words, ringbell_segment_ segment)
+{
+    __asm__("" : RINGBELL_VECTOR(segment));
+    *(ringbell_segment_ *)words = segment;
 }
 
 RINGBELL_INLINE volatile ringbell_slot *ringbell_slot_at_(ringbell_ledger *ledger, size_t offset)
@@ -130,7 +138,7 @@ RINGBELL_INLINE ringbell_result ringbell_region_slice_(const ringbell_region *re
         return ringbell_region_slice(region, offset, length, slice);
     }
     uint64_t writable = length & cursor->writable;
-    ringbell_put_((ringbell_segment_ *)slice->opaque,
+    ringbell_keep_(slice->opaque,
                   ringbell_words_(cursor->key | __builtin_bswap32((uint32_t)length),
                                   __builtin_bswap64(cursor->address + offset)));
     slice->opaque[2] = length;
@@ -147,7 +155,7 @@ RINGBELL_INLINE ringbell_result ringbell_remote_at_(const ringbell_remote_region
         return ringbell_remote_at(remote, offset, address);
     }
     uint64_t remaining = remote->length - offset, rights = remote->access & RINGBELL_WIRE_RIGHTS;
-    ringbell_put_((ringbell_segment_ *)address->opaque,
+    ringbell_keep_(address->opaque,
                   ringbell_words_(__builtin_bswap64(remote->address + offset),
                                   __builtin_bswap32(remote->key)));
     address->opaque[2] = rights & RINGBELL_ACCESS_REMOTE_WRITE ? remaining : 0;
@@ -222,24 +230,35 @@ RINGBELL_INLINE void ringbell_pack_(ringbell_segment_ *to, const void *data, siz
 
 // ---- Send requests.
 
-// A request that has its place in the ring.
+// The next request's place in the ring.
 typedef struct ringbell_wqe_ {
-    ringbell_segment_ *segments;
     ringbell_send_cursor *cursor;
+    ringbell_segment_ *segments;
     ringbell_ledger *ledger;
-    uint64_t start, end;
-    uint32_t blocks;
+    volatile ringbell_slot *slot;
+    uint64_t start, end, control;
+    uint32_t mask, stop, blocks;
 } ringbell_wqe_;
 
-RINGBELL_INLINE ringbell_sq_cursors *ringbell_cursors_(ringbell_sq *sq)
+// With no branch here, and none before `ringbell_next_`, gcc keeps a cursor in registers through a loop.
+RINGBELL_INLINE const ringbell_sq_cursors *ringbell_cursors_(const ringbell_sq *sq)
 {
-    return (ringbell_sq_cursors *)sq;
+    uintptr_t if_null = -(uintptr_t)!sq & (uintptr_t)&ringbell_no_cursors;
+    return (const ringbell_sq_cursors *)((uintptr_t)sq | if_null);
 }
 
-// Takes a place for a request of `segments`, and writes its slot and its control segment. It
+RINGBELL_INLINE ringbell_wqe_ ringbell_next_(ringbell_send_cursor *cursor, uint64_t flags)
+{
+    uint32_t stop = flags & RINGBELL_SIGNAL ? cursor->signalled_stop : cursor->stop;
+    ringbell_wqe_ wqe = {cursor, (ringbell_segment_ *)cursor->ring, cursor->ledger, 0, cursor->head, 0,
+                         cursor->control, cursor->mask, stop, 0};
+    return wqe;
+}
+
+// Takes the place for a request of `segments`, and writes its slot and its control segment. It
 // changes nothing if the flags are wrong, or if the library must find room, signal or fence.
-RINGBELL_INLINE bool ringbell_begin_(ringbell_wqe_ *wqe, ringbell_send_cursor *cursor,
-                                     uint32_t opcode, uint32_t segments, uint64_t id, uint64_t flags)
+RINGBELL_INLINE bool ringbell_begin_(ringbell_wqe_ *wqe, uint32_t opcode, uint32_t segments, uint64_t id,
+                                     uint64_t flags)
 {
     const uint64_t control_flags = RINGBELL_SOLICIT | RINGBELL_SIGNAL | RINGBELL_FENCE;
     uint64_t others = flags & ~(control_flags | RINGBELL_MORE);
@@ -251,30 +270,23 @@ RINGBELL_INLINE bool ringbell_begin_(ringbell_wqe_ *wqe, ringbell_send_cursor *c
         opcode |= RINGBELL_WIRE_WITH_IMMEDIATE;
         high |= (uint64_t)__builtin_bswap32((uint32_t)(flags >> 32)) << 32;
     }
-    uint64_t start = cursor->head;
-    uint32_t blocks = (segments + 3) / 4;
-    RINGBELL_UNLESS(blocks <= cursor->stop - (uint32_t)start)
+    uint32_t index = (uint32_t)wqe->start, later_blocks = (segments - 1) / 4;
+    RINGBELL_UNLESS(index + later_blocks < wqe->stop)
         return false;
 
-    size_t offset = (size_t)((uint32_t)start & cursor->mask) * sizeof(ringbell_slot);
+    size_t offset = (size_t)(index & wqe->mask) * sizeof(ringbell_slot);
     // Hidden, so that one number addresses both the slot and the block.
     __asm__("" : "+r"(offset));
-    wqe->segments = (ringbell_segment_ *)((char *)cursor->ring + 4 * offset);
-    wqe->cursor = cursor;
-    wqe->ledger = cursor->ledger;
-    wqe->blocks = blocks;
-    wqe->start = start;
-    cursor->head = wqe->end = start + ((uint64_t)1 << 32 | blocks);
-    volatile ringbell_slot *slot = ringbell_slot_at_(wqe->ledger, offset);
-    slot->id = id;
-    slot->state = wqe->end;
+    wqe->segments = (ringbell_segment_ *)((char *)wqe->segments + 4 * offset);
+    wqe->blocks = 1 + later_blocks;
+    wqe->cursor->head = wqe->end = wqe->start + wqe->blocks + ((uint64_t)later_blocks << 32);
+    wqe->slot = ringbell_slot_at_(wqe->ledger, offset);
+    wqe->slot->id = id;
+    wqe->slot->state = wqe->end;
 
-    ringbell_quarters_ index = {__builtin_bswap32((uint32_t)(uint16_t)start << 8), 0, 0, 0};
-    ringbell_segment_ control = (ringbell_segment_)index | ringbell_segment_at_(cursor->control);
-    // Hidden, so that the QP's part is an operand and takes no load of its own.
-    __asm__("" : RINGBELL_VECTOR(control));
-    ringbell_put_(wqe->segments,
-                  control | ringbell_words_((uint64_t)opcode << 24 | (uint64_t)segments << 56, high));
+    uint64_t place = wqe->control | (__builtin_bswap32(index) >> 8 & 0xffff00);
+    uint64_t low = (uint64_t)opcode << 24 | (uint64_t)segments << 56;
+    ringbell_put_(wqe->segments, ringbell_words_(place, 0) | ringbell_words_(low, high));
     return true;
 }
 
@@ -291,28 +303,31 @@ RINGBELL_INLINE uintptr_t ringbell_begin_ring_(ringbell_doorbell_cursor *doorbel
 // Rings unless there is more to come, as `Poster::ring` does. The library takes a register's lock.
 RINGBELL_INLINE ringbell_result ringbell_end_(ringbell_sq *sq, const ringbell_wqe_ *wqe, uint64_t flags)
 {
-    ringbell_sq_cursors *handle = ringbell_cursors_(sq);
-    if (flags & RINGBELL_MORE) {
-        handle->last = wqe->start;
+    if (flags & RINGBELL_MORE)
         return RINGBELL_OK;
-    }
-    ringbell_doorbell_cursor *doorbell = handle->doorbell;
+    ringbell_doorbell_cursor *doorbell = ((const ringbell_sq_cursors *)sq)->doorbell;
     size_t bytes = (size_t)wqe->blocks * 64;
     if (*(volatile uint64_t *)&wqe->ledger->published != wqe->start || doorbell->half_bytes < bytes) {
-        if (doorbell->lock) {
-            handle->last = wqe->start;
+        if (doorbell->lock)
             return ringbell_ring(sq);
-        }
         uint64_t control = wqe->segments[0][0];
         *(volatile uint64_t *)ringbell_begin_ring_(doorbell, wqe) = control;
         // Without this a part of a line can linger in the CPU, or merge with the next write.
         RINGBELL_BARRIER(RINGBELL_FLUSH_STORES);
         return RINGBELL_OK;
     }
+    // Read before the barriers, so that the compiler can take them from its registers.
+    size_t early = __builtin_constant_p(bytes) && bytes > 64 ? 128 : 64;
     ringbell_block_ first = ringbell_read_block_(wqe->segments);
+    ringbell_block_ second = ringbell_read_block_(wqe->segments + (early - 64) / 16);
+    // Among many QPs these are out of the cache, and the next post's fence waits for them.
+    __builtin_prefetch(wqe->segments + 4, 1);
+    __builtin_prefetch((const void *)((uintptr_t)wqe->slot + 64), 1);
     uintptr_t half = ringbell_begin_ring_(doorbell, wqe);
     ringbell_copy_block_(half, first);
-    for (size_t at = 64; at < bytes; at += 64)
+    if (early > 64)
+        ringbell_copy_block_(half + 64, second);
+    for (size_t at = early; at < bytes; at += 64)
         ringbell_copy_block_(half + at, ringbell_read_block_(wqe->segments + at / 16));
     if (doorbell->may_move)
         RINGBELL_BARRIER(RINGBELL_FLUSH_STORES);
@@ -357,9 +372,8 @@ RINGBELL_INLINE void ringbell_put_destination_(ringbell_segment_ *place, const r
 RINGBELL_INLINE ringbell_result ringbell_send_(ringbell_sq *sq, const ringbell_slice *data,
                                                uint64_t id, uint64_t flags)
 {
-    ringbell_wqe_ wqe;
-    RINGBELL_UNLESS(sq && data && data->opaque[2] &&
-                    ringbell_begin_(&wqe, ringbell_cursors_(sq)->connected, RINGBELL_WIRE_SEND, 2, id, flags)) {
+    ringbell_wqe_ wqe = ringbell_next_(ringbell_cursors_(sq)->connected, flags);
+    RINGBELL_UNLESS(data && data->opaque[2] && ringbell_begin_(&wqe, RINGBELL_WIRE_SEND, 2, id, flags)) {
         ringbell_needs_cursors_();
         return ringbell_send(sq, data, id, flags);
     }
@@ -370,9 +384,9 @@ RINGBELL_INLINE ringbell_result ringbell_send_(ringbell_sq *sq, const ringbell_s
 RINGBELL_INLINE ringbell_result ringbell_send_inline_(ringbell_sq *sq, const void *data,
                                                       size_t length, uint64_t id, uint64_t flags)
 {
-    ringbell_wqe_ wqe;
-    RINGBELL_UNLESS(sq && data && ringbell_fits_inline_(ringbell_cursors_(sq)->connected, length) &&
-                    ringbell_begin_(&wqe, ringbell_cursors_(sq)->connected, RINGBELL_WIRE_SEND,
+    ringbell_wqe_ wqe = ringbell_next_(ringbell_cursors_(sq)->connected, flags);
+    RINGBELL_UNLESS(data && ringbell_fits_inline_(wqe.cursor, length) &&
+                    ringbell_begin_(&wqe, RINGBELL_WIRE_SEND,
                                     1 + ringbell_inline_segments_(length), id, flags)) {
         ringbell_needs_cursors_();
         return ringbell_send_inline(sq, data, length, id, flags);
@@ -385,10 +399,10 @@ RINGBELL_INLINE ringbell_result ringbell_send_to_(ringbell_sq *sq, const ringbel
                                                   const ringbell_destination *to, uint64_t id,
                                                   uint64_t flags)
 {
-    ringbell_wqe_ wqe;
-    RINGBELL_UNLESS(sq && data && to &&
-                    ringbell_fits_datagram_(ringbell_cursors_(sq)->datagram, to, data->opaque[2]) &&
-                    ringbell_begin_(&wqe, ringbell_cursors_(sq)->datagram, RINGBELL_WIRE_SEND, 5, id, flags)) {
+    ringbell_wqe_ wqe = ringbell_next_(ringbell_cursors_(sq)->datagram, flags);
+    RINGBELL_UNLESS(data && to &&
+                    ringbell_fits_datagram_(wqe.cursor, to, data->opaque[2]) &&
+                    ringbell_begin_(&wqe, RINGBELL_WIRE_SEND, 5, id, flags)) {
         ringbell_needs_cursors_();
         return ringbell_send_to(sq, data, to, id, flags);
     }
@@ -402,10 +416,10 @@ RINGBELL_INLINE ringbell_result ringbell_send_to_inline_(ringbell_sq *sq, const 
                                                          const ringbell_destination *to,
                                                          uint64_t id, uint64_t flags)
 {
-    ringbell_wqe_ wqe;
-    RINGBELL_UNLESS(sq && data && to && ringbell_fits_inline_(ringbell_cursors_(sq)->datagram, length) &&
-                    ringbell_fits_datagram_(ringbell_cursors_(sq)->datagram, to, length) &&
-                    ringbell_begin_(&wqe, ringbell_cursors_(sq)->datagram, RINGBELL_WIRE_SEND,
+    ringbell_wqe_ wqe = ringbell_next_(ringbell_cursors_(sq)->datagram, flags);
+    RINGBELL_UNLESS(data && to && ringbell_fits_inline_(wqe.cursor, length) &&
+                    ringbell_fits_datagram_(wqe.cursor, to, length) &&
+                    ringbell_begin_(&wqe, RINGBELL_WIRE_SEND,
                                     4 + ringbell_inline_segments_(length), id, flags)) {
         ringbell_needs_cursors_();
         return ringbell_send_to_inline(sq, data, length, to, id, flags);
@@ -419,9 +433,9 @@ RINGBELL_INLINE ringbell_result ringbell_write_(ringbell_sq *sq, const ringbell_
                                                 const ringbell_remote_address *to, uint64_t id,
                                                 uint64_t flags)
 {
-    ringbell_wqe_ wqe;
-    RINGBELL_UNLESS(sq && data && to && data->opaque[2] - 1 < to->opaque[2] &&
-                    ringbell_begin_(&wqe, ringbell_cursors_(sq)->connected, RINGBELL_WIRE_WRITE, 3, id, flags)) {
+    ringbell_wqe_ wqe = ringbell_next_(ringbell_cursors_(sq)->connected, flags);
+    RINGBELL_UNLESS(data && to && data->opaque[2] - 1 < to->opaque[2] &&
+                    ringbell_begin_(&wqe, RINGBELL_WIRE_WRITE, 3, id, flags)) {
         ringbell_needs_cursors_();
         return ringbell_write(sq, data, to, id, flags);
     }
@@ -435,10 +449,10 @@ RINGBELL_INLINE ringbell_result ringbell_write_inline_(ringbell_sq *sq, const vo
                                                        const ringbell_remote_address *to,
                                                        uint64_t id, uint64_t flags)
 {
-    ringbell_wqe_ wqe;
-    RINGBELL_UNLESS(sq && data && to && length <= to->opaque[2] &&
-                    ringbell_fits_inline_(ringbell_cursors_(sq)->connected, length) &&
-                    ringbell_begin_(&wqe, ringbell_cursors_(sq)->connected, RINGBELL_WIRE_WRITE,
+    ringbell_wqe_ wqe = ringbell_next_(ringbell_cursors_(sq)->connected, flags);
+    RINGBELL_UNLESS(data && to && length <= to->opaque[2] &&
+                    ringbell_fits_inline_(wqe.cursor, length) &&
+                    ringbell_begin_(&wqe, RINGBELL_WIRE_WRITE,
                                     2 + ringbell_inline_segments_(length), id, flags)) {
         ringbell_needs_cursors_();
         return ringbell_write_inline(sq, data, length, to, id, flags);
@@ -452,11 +466,11 @@ RINGBELL_INLINE ringbell_result ringbell_read_(ringbell_sq *sq, const ringbell_s
                                                const ringbell_remote_address *from, uint64_t id,
                                                uint64_t flags)
 {
-    ringbell_wqe_ wqe;
-    RINGBELL_UNLESS(sq && buffer && from &&
+    ringbell_wqe_ wqe = ringbell_next_(ringbell_cursors_(sq)->reliable, flags);
+    RINGBELL_UNLESS(buffer && from &&
                     ringbell_reaches_(from, RINGBELL_ACCESS_REMOTE_READ, buffer->opaque[3]) &&
-                    ringbell_gets_result_(ringbell_cursors_(sq)->reliable, flags) &&
-                    ringbell_begin_(&wqe, ringbell_cursors_(sq)->reliable, RINGBELL_WIRE_READ, 3, id, flags)) {
+                    ringbell_gets_result_(wqe.cursor, flags) &&
+                    ringbell_begin_(&wqe, RINGBELL_WIRE_READ, 3, id, flags)) {
         ringbell_needs_cursors_();
         return ringbell_read(sq, buffer, from, id, flags);
     }
@@ -465,16 +479,16 @@ RINGBELL_INLINE ringbell_result ringbell_read_(ringbell_sq *sq, const ringbell_s
     return ringbell_end_(sq, &wqe, flags);
 }
 
-RINGBELL_INLINE bool ringbell_atomic_(ringbell_wqe_ *wqe, ringbell_sq *sq, uint32_t opcode,
+RINGBELL_INLINE bool ringbell_atomic_(ringbell_wqe_ *wqe, uint32_t opcode,
                                       const ringbell_slice *result,
                                       const ringbell_remote_address *target, uint64_t compare,
                                       uint64_t swap_add, uint64_t id, uint64_t flags)
 {
-    RINGBELL_UNLESS(sq && result && target && result->opaque[3] == 8 &&
+    RINGBELL_UNLESS(result && target && result->opaque[3] == 8 &&
                     ringbell_reaches_(target, RINGBELL_ACCESS_REMOTE_ATOMIC, 8) &&
                     (target->opaque[0] >> 56) % 8 == 0 &&
-                    ringbell_gets_result_(ringbell_cursors_(sq)->atomic, flags) &&
-                    ringbell_begin_(wqe, ringbell_cursors_(sq)->atomic, opcode, 4, id, flags)) {
+                    ringbell_gets_result_(wqe->cursor, flags) &&
+                    ringbell_begin_(wqe, opcode, 4, id, flags)) {
         ringbell_needs_cursors_();
         return false;
     }
@@ -489,8 +503,8 @@ RINGBELL_INLINE ringbell_result ringbell_fetch_add_(ringbell_sq *sq, const ringb
                                                     const ringbell_remote_address *target,
                                                     uint64_t addend, uint64_t id, uint64_t flags)
 {
-    ringbell_wqe_ wqe;
-    RINGBELL_UNLESS(ringbell_atomic_(&wqe, sq, RINGBELL_WIRE_FETCH_ADD, result, target, 0, addend, id, flags))
+    ringbell_wqe_ wqe = ringbell_next_(ringbell_cursors_(sq)->atomic, flags);
+    RINGBELL_UNLESS(ringbell_atomic_(&wqe, RINGBELL_WIRE_FETCH_ADD, result, target, 0, addend, id, flags))
         return ringbell_fetch_add(sq, result, target, addend, id, flags);
     return ringbell_end_(sq, &wqe, flags);
 }
@@ -500,8 +514,8 @@ RINGBELL_INLINE ringbell_result ringbell_compare_swap_(ringbell_sq *sq, const ri
                                                        uint64_t expected, uint64_t desired,
                                                        uint64_t id, uint64_t flags)
 {
-    ringbell_wqe_ wqe;
-    RINGBELL_UNLESS(ringbell_atomic_(&wqe, sq, RINGBELL_WIRE_COMPARE_SWAP, result, target, expected,
+    ringbell_wqe_ wqe = ringbell_next_(ringbell_cursors_(sq)->atomic, flags);
+    RINGBELL_UNLESS(ringbell_atomic_(&wqe, RINGBELL_WIRE_COMPARE_SWAP, result, target, expected,
                                      desired, id, flags))
         return ringbell_compare_swap(sq, result, target, expected, desired, id, flags);
     return ringbell_end_(sq, &wqe, flags);

@@ -19,16 +19,17 @@ for header in "$headers"/*.h; do echo "#include <${header##*/}>"; done >"$work/a
 gcc -I"$headers" -DRINGBELL_NO_INLINE -fsyntax-only -aux-info "$work/prototypes" "$work/all.c"
 sed -n 's|^/\*.*\*/ extern \(.*[ *]\)\(ringbell_[a-z0-9_]*\) \((.*\);.*|function \2: \1\3|p' \
     "$work/prototypes" >>"$work/facts"
+sed -n 's/^extern \(const [a-z_ ]*\) \(ringbell_[a-z_]*\);$/variable \2: \1/p' "$headers"/*.h >>"$work/facts"
 
 readelf --dynamic "$library" | sed -n 's/.*(SONAME).*\[\(.*\)\]/soname \1/p' >>"$work/facts"
 nm --dynamic --defined-only --with-symbol-versions "$library" |
     awk '$2 != "A" { print "symbol " $3 }' >>"$work/facts"
 sort -u -o "$work/facts" "$work/facts"
 
-sed -n 's/^function \([^:]*\):.*/\1/p' "$work/facts" | sort >"$work/declared"
+sed -En 's/^(function|variable) ([^:]*):.*/\2/p' "$work/facts" | sort >"$work/declared"
 sed -n 's/^symbol \([^@]*\).*/\1/p' "$work/facts" | sort -u >"$work/exported"
 if ! diff "$work/declared" "$work/exported" >&2; then
-    echo "the headers (<) and the library (>) differ in these functions" >&2
+    echo "the headers (<) and the library (>) differ in these symbols" >&2
     exit 1
 fi
 

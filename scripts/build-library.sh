@@ -32,7 +32,7 @@ archive=$target_dir/$TARGET/$profile/libringbell.a
 
 # One object with all that the entry points reach, in which everything else is local.
 object=$out/ringbell.o
-roots=$("$NM" -g --defined-only "$archive" 2>/dev/null | sed -n 's/.* T \(ringbell_.*\)/-Wl,-u,\1/p')
+roots=$("$NM" -g --defined-only "$archive" 2>/dev/null | sed -n 's/.* [TDR] \(ringbell_.*\)/-Wl,-u,\1/p')
 # shellcheck disable=SC2086
 $CC -r -nostdlib -Wl,--gc-sections,--force-group-allocation $roots "$archive" -o "$object"
 "$OBJCOPY" --strip-debug --remove-section=.llvmbc --remove-section=.llvmcmd \

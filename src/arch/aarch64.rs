@@ -40,6 +40,22 @@ impl Segment {
         Self(unsafe { vaddq_u64(self.0, other.0) })
     }
 
+    #[inline(always)]
+    pub(crate) fn sub(self, other: Self) -> Self {
+        // SAFETY: the target has NEON.
+        Self(unsafe { vsubq_u64(self.0, other.0) })
+    }
+
+    /// Hides how it was made, so that it is stored whole and not made again in another form.
+    #[inline(always)]
+    pub(crate) fn opaque(mut self) -> Self {
+        // SAFETY: no instruction is run.
+        unsafe {
+            asm!("/* {:v} */", inout(vreg) self.0, options(pure, nomem, nostack, preserves_flags))
+        };
+        self
+    }
+
     /// Its bytes, four places on: those that stay in the segment, and those that start the next.
     #[inline(always)]
     pub(crate) fn after_four_bytes(self) -> [Self; 2] {

@@ -43,6 +43,22 @@ impl Segment {
         Self(unsafe { _mm_add_epi64(self.0, other.0) })
     }
 
+    #[inline(always)]
+    pub(crate) fn sub(self, other: Self) -> Self {
+        // SAFETY: the target has SSE2.
+        Self(unsafe { _mm_sub_epi64(self.0, other.0) })
+    }
+
+    /// Hides how it was made, so that it is stored whole and not made again in another form.
+    #[inline(always)]
+    pub(crate) fn opaque(mut self) -> Self {
+        // SAFETY: no instruction is run.
+        unsafe {
+            asm!("/* {} */", inout(xmm_reg) self.0, options(pure, nomem, nostack, preserves_flags))
+        };
+        self
+    }
+
     /// Its bytes, four places on: those that stay in the segment, and those that start the next.
     #[inline(always)]
     pub(crate) fn after_four_bytes(self) -> [Self; 2] {

@@ -16,7 +16,7 @@ impl ReceiveQueue<'_> {
     #[inline(always)]
     pub fn rearm(&mut self, count: u32) -> Result<(), PostError> {
         let (depth, posted) = (self.depth(), self.posted());
-        if posted < u64::from(self.first_index) + u64::from(depth) {
+        if posted < self.first_filled {
             arch::rarely();
             return Err(PostError::NothingToRearm);
         }

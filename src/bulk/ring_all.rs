@@ -6,7 +6,6 @@ use heapless::Vec;
 
 use crate::arch;
 use crate::queue::doorbell::{Doorbell, Way};
-use crate::queue::ledger::Position;
 use crate::queue::relay;
 use crate::queue::send::batch::Batch;
 use crate::queue::send::poster::Poster;
@@ -36,8 +35,7 @@ pub fn ring_all<'q, T>(batches: impl IntoIterator<Item = Batch<'q, T>>) {
         let batch = ManuallyDrop::new(batch);
         // SAFETY: the batch is not used again, so this takes over its borrow.
         let poster = unsafe { core::ptr::read(&batch.poster) };
-        let last = (batch.head.position != batch.start).then_some(batch.last);
-        round.add(poster, batch.doorbell, last);
+        round.add(poster, batch.doorbell);
     }
 }
 
@@ -61,14 +59,14 @@ impl<'q> Round<'q> {
         Self { due: Vec::new() }
     }
 
-    /// Publishes whatever has not been rung. `last` is where its last request starts, if known.
+    /// Publishes whatever has not been rung.
     #[inline]
-    pub fn add(&mut self, poster: &'q Poster, doorbell: &'q Doorbell, last: Option<Position>) {
+    pub fn add(&mut self, poster: &'q Poster, doorbell: &'q Doorbell) {
         let (start, head) = (poster.ledger.published(), poster.head);
         if start == head {
             return;
         }
-        let last = last.unwrap_or_else(|| poster.last_request(start));
+        let last = poster.last_request();
         poster.publish(poster.ledger, head);
         // A full round has been rung, so there is room.
         let _ = self.due.push(Due {
@@ -97,8 +95,11 @@ impl<'q> Round<'q> {
             let _ = unflushed.push(register);
             let block = |offset| encoder.read_block(due.last_index.wrapping_add(offset));
             let ring = || due.doorbell.next_half().ring(block(0)[0].words()[0]);
-            // SAFETY: it is called only with the blocks that the doorbell's way gave.
-            let copy = |blocks| unsafe { due.doorbell.next_half().copy(blocks, block) };
+            let copy = |blocks| {
+                let half = due.doorbell.next_half();
+                // SAFETY: it is called only with the blocks that the doorbell's way gave.
+                (0..blocks).for_each(|nth| unsafe { half.copy(nth, block(nth)) });
+            };
             match (due.way, due.doorbell.lock()) {
                 (Way::CopyBlock, _) => copy(1),
                 (Way::CopyBlocks(blocks), _) => copy(blocks),

@@ -9,7 +9,7 @@ use crate::error::PostError;
 use crate::mlx5::wqe::{self, Control, flag, opcode};
 use crate::queue::ledger::{Ledger, Position, SignalledFor};
 use crate::queue::send::batch::Batch;
-use crate::queue::send::credits::Credits;
+use crate::queue::send::credits::{Credits, Stops};
 use crate::queue::send::encoder::{Work, Wrap};
 use crate::queue::send::op;
 use crate::queue::send::poster::Poster;
@@ -88,7 +88,7 @@ impl<T> Batch<'_, T> {
             taken = unsafe { job.write_singly(taken, room) }?;
         }
         poster.head = start.after_each(taken);
-        poster.stop = poster.head.index();
+        poster.stops = Stops::CLOSED;
         self.catch_up(start.after_each(taken - 1));
         Ok(taken as usize)
     }
@@ -142,7 +142,7 @@ fn push_fenced(
         // SAFETY: `room` found a free block for each request.
         let taken = unsafe { job.write_singly(0, room) }?;
         poster.head = poster.head.after_each(taken);
-        poster.stop = poster.head.index();
+        poster.stops = Stops::CLOSED;
         Ok(taken)
     })
 }
@@ -240,7 +240,7 @@ impl<S: Series> Job for &Writing<'_, S> {
                     call.first_id.wrapping_add(taken.into()),
                     call.signalled_for().mark(at.position.after(1)),
                 ],
-                slot_step: [1, Position::STEP],
+                slot_step: [1, 1],
                 bases: [call.local.address, call.remote.address],
                 keys: [call.local.local_key.0, call.remote.key.0],
             };
@@ -310,17 +310,6 @@ impl<S: Series> Writing<'_, S> {
             taken += 1;
         }
         Ok(taken)
-    }
-}
-
-impl Position {
-    /// The position after this many requests of one entry each.
-    #[inline(always)]
-    pub(super) fn after_each(self, requests: u32) -> Self {
-        Self(
-            self.0
-                .wrapping_add(Self::STEP.wrapping_mul(requests.into())),
-        )
     }
 }
 

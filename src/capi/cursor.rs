@@ -74,22 +74,23 @@ pub struct ringbell_slot {
     state: u64,
 }
 
-/// A send ring. It has room from the low half of `head` up to `stop`.
-#[repr(C, align(16))]
+/// A send ring. It has room from the low half of `head` up to `stop`, or for a request that is
+/// signalled up to `signalled_stop`.
+#[repr(C)]
 pub struct ringbell_send_cursor {
     ring: *mut c_void,
     mask: u32,
     unused_0: u32,
     ledger: *mut ringbell_ledger,
-    unused_1: u64,
-    control: [u64; 2],
+    control: u64,
     head: u64,
     record: *mut u32,
     stop: u32,
-    unused_2: u32,
+    signalled_stop: u32,
+    unused_1: u32,
     max_inline: u32,
     max_message: u32,
-    unused_3: u8,
+    unused_2: u8,
     results_in_cqe: bool,
 }
 
@@ -111,7 +112,6 @@ pub struct ringbell_sq_cursors {
     atomic: *mut ringbell_send_cursor,
     datagram: *mut ringbell_send_cursor,
     unused: usize,
-    last: u64,
     doorbell: *mut ringbell_doorbell_cursor,
 }
 
@@ -125,7 +125,6 @@ pub struct ringbell_receive_cursor {
     entry: *mut c_void,
     end_slot: *mut ringbell_slot,
     end: u64,
-    unused_1: u64,
     entry_bytes: usize,
     after_one: usize,
 }
@@ -183,7 +182,8 @@ view!(ringbell_send_cursor: Poster {
     control: encoder.control_qp,
     head: head,
     record: record,
-    stop: stop,
+    stop: stops.any,
+    signalled_stop: stops.signalled,
     max_inline: limits.payload.inline,
     max_message: limits.message,
     results_in_cqe: limits.results_in_cqe,
@@ -199,7 +199,6 @@ view!(ringbell_sq_cursors: ringbell_sq {
     reliable: cursors.reliable,
     atomic: cursors.atomic,
     datagram: cursors.datagram,
-    last: sender.open.last,
     doorbell: sender.doorbell,
 });
 view!(ringbell_receive_cursor: ReceiveQueue<'static> {
@@ -232,7 +231,7 @@ const _: () = assert!(
 );
 
 /// Any cursor that is all zeros has no room, and so is never written.
-fn no_room<C>() -> *mut C {
+const fn no_room<C>() -> *mut C {
     static ZEROS: [u128; 6] = [0; 6];
     const { assert!(size_of::<C>() <= 96 && align_of::<C>() <= align_of::<u128>()) };
     ZEROS.as_ptr().cast_mut().cast()
@@ -296,11 +295,18 @@ impl ringbell_region_cursor {
     }
 }
 
-/// The version of the cursors to which this library gives room: 1. The calls of a program that was
-/// built for an earlier one all go to the library.
+// SAFETY: the only one that threads share is the next, whose cursors are never written.
+unsafe impl Sync for ringbell_sq_cursors {}
+
+/// The cursors of a null queue, which have no room.
 ///
-/// Each inlined call refers to this symbol, so a library that has no cursors fails to load.
+/// Each inlined call refers to this symbol, so a library that lacks these cursors fails to load.
 #[unsafe(no_mangle)]
-pub extern "C" fn ringbell_cursor_version() -> u32 {
-    1
-}
+pub static ringbell_no_cursors: ringbell_sq_cursors = ringbell_sq_cursors {
+    connected: no_room(),
+    reliable: no_room(),
+    atomic: no_room(),
+    datagram: no_room(),
+    unused: 0,
+    doorbell: core::ptr::null_mut(),
+};

@@ -133,7 +133,7 @@ impl ringbell_sq {
         // SAFETY: the queue stays in place while this handle lives, and only this handle borrows it.
         let (atomics, sender) = unsafe { (queue.as_ref().atomics(), CQueue::new(queue)) };
         Self {
-            cursors: SendCursors::new(sender.open.poster.0, transport, atomics.is_some()),
+            cursors: SendCursors::new(sender.poster, transport, atomics.is_some()),
             sender,
             transport,
             queue,

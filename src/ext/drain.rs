@@ -37,7 +37,7 @@ impl Poster {
             return true;
         }
         if self.credits.last_signal != self.head {
-            let [control, ..] = self.encoder.read_block(self.last_request(retired).index());
+            let [control, ..] = self.encoder.read_block(self.last_request().index());
             if Control::decode(control.words()).fm_ce_se & flag::CQ_UPDATE != 0 {
                 self.credits.last_signal = self.head;
             } else {

@@ -7,6 +7,7 @@ use crate::queue::cq::queue::CompletionQueue;
 use crate::queue::cq::slow_path::Side;
 use crate::queue::ledger::Position;
 use crate::queue::rq::{FreeRun, ReceiveQueue};
+use crate::queue::send::credits::Stops;
 use crate::queue::send::poster::Poster;
 use crate::queue::send::queue::SendQueue;
 
@@ -58,7 +59,7 @@ impl Poster {
     /// Starts again from index 0, as the NIC does after a reset.
     pub(crate) fn restart(&mut self) {
         self.head = Position::first(0);
-        (self.stop, self.ready, self.fence_owed) = (0, false, false);
+        (self.stops, self.ready, self.fence_owed) = (Stops::CLOSED, false, false);
         (self.credits.ready, self.credits.retired) = (false, self.head);
         self.credits.signalled_through(self.head);
         self.ledger.restart(self.head);
@@ -70,7 +71,7 @@ impl Poster {
 impl ReceiveQueue<'_> {
     /// Starts again from index 0, as the NIC does after a reset.
     pub(crate) fn restart(&mut self) {
-        (self.free, self.stop, self.first_index) = (FreeRun::closed(0), 0, 0);
+        (self.free, self.stop, self.first_filled) = (FreeRun::closed(0), 0, self.depth().into());
         self.ledger.restart(Position::first(0));
         // SAFETY: the record lives as long as the queue.
         unsafe { self.record.write_volatile(0) };

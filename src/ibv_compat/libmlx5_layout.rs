@@ -134,32 +134,36 @@ pub(crate) unsafe fn user_index<T>(queue: *mut T) -> u32 {
     unsafe { queue.byte_sub(BEFORE).cast::<u32>().add(1).read() }
 }
 
+/// Where the address vector is in every handle, or 0 until libmlx5 has been asked.
+static VECTOR_OFFSET: AtomicUsize = AtomicUsize::new(0);
+
+/// As [`address_vector`], unless that would need a call.
+#[inline(always)]
+pub(crate) fn known_address_vector(
+    handle: *mut sys::ibv_ah,
+) -> Option<*const [u8; ADDRESS_VECTOR_BYTES]> {
+    let offset = VECTOR_OFFSET.load(Relaxed);
+    (offset != 0).then(|| handle.wrapping_byte_add(offset).cast_const().cast())
+}
+
 /// Where libmlx5 keeps the address vector of a handle.
 ///
 /// # Safety
 /// The handle is a live one of libmlx5.
 #[inline(always)]
 pub(crate) unsafe fn address_vector(handle: *mut sys::ibv_ah) -> *const [u8; ADDRESS_VECTOR_BYTES] {
-    /// It is the same in every handle.
-    static OFFSET: AtomicUsize = AtomicUsize::new(0);
     /// # Safety
     /// The handle is a live one of libmlx5.
     #[cold]
-    unsafe fn ask(handle: *mut sys::ibv_ah) -> usize {
+    unsafe fn ask(handle: *mut sys::ibv_ah) -> *const [u8; ADDRESS_VECTOR_BYTES] {
         // SAFETY: the handle is live.
         let exposed = unsafe { exposed::ah(handle) }
             .expect("libmlx5 has been loaded, and exposes any handle of its own");
-        OFFSET.store(exposed.av.addr() - handle.addr(), Relaxed);
-        exposed.av.addr() - handle.addr()
+        VECTOR_OFFSET.store(exposed.av.addr() - handle.addr(), Relaxed);
+        exposed.av.cast_const().cast()
     }
-    // SAFETY: the handle is libmlx5's, and the vector is within it.
-    unsafe {
-        let offset = match OFFSET.load(Relaxed) {
-            0 => ask(handle),
-            known => known,
-        };
-        handle.byte_add(offset).cast()
-    }
+    // SAFETY: the handle is libmlx5's.
+    known_address_vector(handle).unwrap_or_else(|| unsafe { ask(handle) })
 }
 
 // The places where ringbell keeps its own state, so that no call needs a lookup.

@@ -281,10 +281,10 @@ impl Pattern {
         self.0 & Tail::OWNER
     }
 
-    /// What it would be if the lap with `owner` were an even one.
+    /// What it would be if the lap with `owner` were an even one. That of another lap is no QP's.
     #[inline(always)]
     pub const fn on_even_lap(self, owner: u64) -> Self {
-        Self(self.0 ^ owner)
+        Self(self.0.wrapping_sub(owner))
     }
 
     #[inline(always)]

@@ -186,23 +186,36 @@ impl Half {
         unsafe { arch::write_register(self.0.cast(), control) };
     }
 
-    /// Copies a whole WQE, in ascending order (`mlx5_bf_copy`).
+    /// Copies the `nth` block of a WQE. They must come in ascending order (`mlx5_bf_copy`).
+    ///
+    /// # Safety
+    /// The doorbell's [way](Doorbell::way) was to copy that block.
+    #[inline(always)]
+    pub unsafe fn copy(&self, nth: u32, block: [Segment; 4]) {
+        let first = nth as usize * SEGMENTS_PER_BLOCK as usize;
+        // SAFETY: the half is mapped, ours alone and, as the caller says, long enough.
+        unsafe { arch::write_block(self.0.add(first), block) };
+    }
+
+    /// Copies a WQE of two blocks or more. A datagram and a short inline message need no loop.
     ///
     /// # Safety
     /// The doorbell's [way](Doorbell::way) was to copy that many blocks.
     #[inline(always)]
-    pub unsafe fn copy(self, blocks: u32, block: impl Fn(u32) -> [Segment; 4]) {
-        let copy = |index: u32| {
-            let first = index as usize * SEGMENTS_PER_BLOCK as usize;
-            // SAFETY: the half is mapped, ours alone and, as the caller says, long enough.
-            unsafe { arch::write_block(self.0.add(first), block(index)) };
-        };
-        // A datagram and a short inline message have two blocks, and so need no loop.
-        copy(0);
-        if blocks > 1 {
-            copy(1);
+    pub unsafe fn copy_several(
+        self,
+        [first, second]: [[Segment; 4]; 2],
+        blocks: u32,
+        block: impl Fn(u32) -> [Segment; 4],
+    ) {
+        // SAFETY: each is one of those blocks.
+        unsafe {
+            self.copy(0, first);
+            self.copy(1, second);
             if !arch::usually(blocks == 2) {
-                (2..blocks).for_each(copy);
+                for nth in 2..blocks {
+                    self.copy(nth, block(nth));
+                }
             }
         }
     }

@@ -18,15 +18,16 @@ use crate::storage::Storage;
 
 /// A point in a queue's history.
 ///
-/// It is the sum of one for each ring entry and 2^32 for each request, so the difference of two
-/// positions gives both counts, and its low bits are the index that the NIC sees. After requests of
-/// one, one and two blocks it is `0x3_0000_0004`.
+/// It is the sum of one for each ring entry, and 2^32 more for each that does not start a request. So
+/// the difference of two positions counts both entries and requests, the usual request adds just 1,
+/// and the low bits are the index that the NIC sees. After requests of one, one and two blocks it is
+/// `0x1_0000_0004`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Position(pub u64);
 
 impl Position {
-    /// What a request of one entry adds.
-    pub const STEP: u64 = 1 << 32 | 1;
+    /// What each entry of a request adds, after its first.
+    const LATER_ENTRY: u64 = 1 << 32 | 1;
 
     #[inline(always)]
     pub fn first(index: u32) -> Self {
@@ -38,16 +39,23 @@ impl Position {
         self.0 as u32
     }
 
-    /// The position after one request of this many entries.
+    /// The position after one request of this many entries, which is not 0.
     #[inline(always)]
     pub fn after(self, entries: u32) -> Self {
-        Self(self.0.wrapping_add(1 << 32 | u64::from(entries)))
+        let later = u64::from(entries.wrapping_sub(1)) * Self::LATER_ENTRY;
+        Self(self.0.wrapping_add(later)).after_each(1)
     }
 
-    /// The position after one receive. Receive queues count only entries.
+    /// Undoes [`after`](Self::after).
     #[inline(always)]
-    pub fn next_receive(self) -> Self {
-        Self(self.0.wrapping_add(1))
+    pub fn before(self, entries: u32) -> Self {
+        Self(self.0.wrapping_sub(Self(0).after(entries).0))
+    }
+
+    /// The position after this many requests of one entry each.
+    #[inline(always)]
+    pub fn after_each(self, requests: u32) -> Self {
+        Self(self.0.wrapping_add(requests.into()))
     }
 
     #[inline(always)]
@@ -57,15 +65,16 @@ impl Position {
 
     #[inline(always)]
     pub fn requests_since(self, earlier: Self) -> u32 {
-        (self.0.wrapping_sub(earlier.0) >> 32) as u32
+        let later_entries = (self.0.wrapping_sub(earlier.0) >> 32) as u32;
+        self.entries_since(earlier).wrapping_sub(later_entries)
     }
 }
 
 /// Who asked for a send request's completion. It is added to the end position in the slot: the low
 /// half tells it to [`Slot::sent`], and the high half fails the poller's quick test at no cost.
 ///
-/// `Queue` is `0x4000_0000_4000_0000`. So a request at index 3 that ends at `0x4_0000_0004` has the
-/// state `0x4000_0004_4000_0004`, which is far beyond `published`. Only subtracting `Queue` leaves an
+/// `Queue` is `0x4000_0000_4000_0000`. So a request at index 3 that ends at 4 has the
+/// state `0x4000_0000_4000_0004`, which is far beyond `published`. Only subtracting `Queue` leaves an
 /// end within 16 blocks of index 3.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u64)]
@@ -73,11 +82,11 @@ pub(crate) enum SignalledFor {
     /// The caller did, or nobody did.
     Caller = 0,
     /// ringbell signalled the caller's request. Only a failure is reported.
-    Queue = Position::STEP << 30,
+    Queue = Position::LATER_ENTRY << 30,
     /// The request itself is ringbell's own no-op. Not even its flush is reported.
-    Drain = Position::STEP << 31,
+    Drain = Position::LATER_ENTRY << 31,
     /// As `Caller`, for an invalidation. Its CQE looks like a bind's, so the poller must be told.
-    Invalidation = (Position::STEP << 30) * 3,
+    Invalidation = (Position::LATER_ENTRY << 30) * 3,
 }
 
 impl SignalledFor {
@@ -123,13 +132,25 @@ impl Slot {
     /// A request starts 1 to 16 blocks before its end. With a counter of `0xffff` and an end at index
     /// `0x1_0001` the difference is `0xfffe`, or -2. A slot from an earlier lap fails the window.
     #[inline(always)]
-    pub fn end_for_caller(&self, counter: u16, window: [Position; 2]) -> Option<Position> {
-        let (end, [retired, published]) = (self.state.load(Relaxed), window);
+    pub fn end_for_caller(
+        &self,
+        counter: u16,
+        retired: impl FnOnce() -> Position,
+        published: Position,
+    ) -> Option<Position> {
+        let end = self.state.load(Relaxed);
         let blocks_before = counter.wrapping_sub(end as u16);
         (arch::usually(blocks_before >= (MAX_BLOCKS as u16).wrapping_neg())
-            && arch::usually(end > retired.0)
+            && arch::usually(end > retired().0)
             && arch::usually(end <= published.0))
         .then_some(Position(end))
+    }
+
+    /// Whether its request ends at `end`, whoever asked for its completion.
+    #[inline(always)]
+    pub fn ends_at(&self, end: Position) -> bool {
+        let mark = self.state.load(Relaxed).wrapping_sub(end.0);
+        mark == 0 || mark == (mark >> 62) * SignalledFor::Queue as u64
     }
 
     /// The request that starts at `index`, if one does.
@@ -366,6 +387,16 @@ impl Ledger {
     #[inline(always)]
     pub fn retired(self) -> Position {
         Position(self.header().retired.load(Acquire))
+    }
+
+    /// [`retired`](Self::retired) by a plain load, which can be part of a comparison.
+    ///
+    /// # Safety
+    /// No other thread retires meanwhile.
+    #[inline(always)]
+    pub unsafe fn retired_by_self(self) -> Position {
+        // SAFETY: others only read it.
+        Position(unsafe { self.header().retired.as_ptr().read() })
     }
 
     /// Moves `retired` on by one receive, as one of several pollers, and returns where it was.

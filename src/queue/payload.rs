@@ -56,26 +56,35 @@ pub struct Estimate {
     pub(crate) segments: u32,
     /// It is within the queue's limits.
     fits: bool,
-    is_empty: bool,
-    last_byte: u64,
+    extent: Extent,
+}
+
+#[derive(Clone, Copy)]
+enum Extent {
+    Bytes(u64),
+    /// As a [`Slice`] keeps it, for which empty is unusual.
+    LastByte(u64),
 }
 
 impl Estimate {
     const UNUSUAL: Self = Self {
         segments: 0,
         fits: false,
-        is_empty: false,
-        last_byte: u64::MAX,
+        extent: Extent::Bytes(u64::MAX),
     };
 
     #[inline(always)]
     pub(crate) fn at_most(self, bytes: u64) -> bool {
-        usually(self.fits) && (self.is_empty || self.last_byte < bytes)
+        usually(self.fits)
+            && match self.extent {
+                Extent::Bytes(own) => own <= bytes,
+                Extent::LastByte(last) => last < bytes,
+            }
     }
 
     #[inline(always)]
     pub(crate) fn is_one_word(self) -> bool {
-        self.fits && self.last_byte == 7
+        self.fits && matches!(self.extent, Extent::Bytes(8) | Extent::LastByte(7))
     }
 
     /// Whether it is a valid payload, of a size that some request can carry.
@@ -112,8 +121,7 @@ pub trait Payload: Copy {
             Ok(Size { segments, bytes }) if bytes <= wqe::MAX_MESSAGE.into() => Estimate {
                 segments,
                 fits: true,
-                is_empty: bytes == 0,
-                last_byte: bytes.wrapping_sub(1),
+                extent: Extent::Bytes(bytes),
             },
             _ => Estimate::UNUSUAL,
         }
@@ -151,11 +159,10 @@ impl Payload for Slice<'_> {
         Estimate {
             segments: 1,
             fits: true,
-            is_empty: false,
-            last_byte: match direction {
+            extent: Extent::LastByte(match direction {
                 Direction::Out => self.last_to_read,
                 Direction::In => self.last_to_write,
-            },
+            }),
         }
     }
 
@@ -232,8 +239,7 @@ impl Payload for Inline<'_> {
         Estimate {
             segments: wqe::inline_segments(self.0.len() as u32),
             fits: self.0.len() <= limits.inline as usize,
-            is_empty: self.0.is_empty(),
-            last_byte: (self.0.len() as u64).wrapping_sub(1),
+            extent: Extent::Bytes(self.0.len() as u64),
         }
     }
 

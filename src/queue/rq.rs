@@ -100,8 +100,8 @@ pub struct ReceiveQueue<'a> {
     pub(crate) shape: Shape,
     /// The receives posted may reach this without another look at the ledger.
     pub(crate) stop: u64,
-    /// The index of the first receive.
-    pub(crate) first_index: u32,
+    /// What `posted` is once the queue has been filled for the first time.
+    pub(crate) first_filled: u64,
     qp_number: u32,
     pub(crate) relay: Relayed,
     storage: PhantomData<&'a mut [Storage]>,
@@ -130,12 +130,11 @@ impl<'a> ReceiveQueue<'a> {
             record: ring.record,
             free: FreeRun::closed(start.0),
             shape: Shape {
-                room: wqes.stride,
                 bytes: ring.entry_bytes as usize,
                 after_one: SEGMENT_BYTES % ring.entry_bytes as usize,
             },
             stop: start.0,
-            first_index: ring.first_index,
+            first_filled: start.after_each(ring.depth).0,
             qp_number: ring.qp_number,
             relay: None,
             storage: PhantomData,
@@ -230,8 +229,6 @@ pub struct ReceiveBatch<'q, 'a> {
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub(crate) struct Shape {
-    /// In segments.
-    room: u32,
     pub(crate) bytes: usize,
     /// The offset of the terminator of a list of one. Where that needs none it is 0, and the list
     /// overwrites it.
@@ -268,7 +265,9 @@ impl FreeRun {
 
     #[inline(always)]
     fn posted(self) -> u64 {
-        self.end - ((self.end_slot.addr() - self.slot.addr()) / size_of::<Slot>()) as u64
+        let less_free = self.slot.addr().wrapping_sub(self.end_slot.addr()) as i64;
+        self.end
+            .wrapping_add_signed(less_free >> size_of::<Slot>().ilog2())
     }
 }
 
@@ -282,7 +281,7 @@ impl ReceiveBatch<'_, '_> {
     pub fn push(&mut self, buffers: impl Sink, id: u64) -> Result<(), PostError> {
         with_segments(
             buffers,
-            self.shape.room,
+            self.queue.max_slices(),
             #[inline(always)]
             |segments| self.push_counted(buffers, segments, id),
         )
@@ -309,7 +308,7 @@ impl ReceiveBatch<'_, '_> {
                     .write(Segment::new(Data::TERMINATOR.encode()));
                 buffers.encode(|segment| entry.write(segment));
             } else {
-                write_list(entry, self.shape.room, buffers, segments);
+                write_list(entry, self.queue.max_slices(), buffers, segments);
             }
             (*slot).id.store(id, Relaxed);
         }
@@ -344,10 +343,10 @@ pub(crate) fn retire(ledger: Ledger, index: u32) {
     let out_of_turn = &ledger.header().out_of_turn;
     let (mut retired, mut waiting) = (ledger.retired(), out_of_turn.load(Relaxed));
     if index == retired.index() {
-        retired = retired.next_receive();
+        retired = retired.after(1);
         while waiting != 0 && ledger.slot(retired.index()).state.load(Relaxed) != 0 {
             ledger.slot(retired.index()).state.store(0, Relaxed);
-            (retired, waiting) = (retired.next_receive(), waiting - 1);
+            (retired, waiting) = (retired.after(1), waiting - 1);
         }
     } else {
         ledger.slot(index).state.store(1, Relaxed);

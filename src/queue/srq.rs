@@ -362,7 +362,7 @@ pub(crate) unsafe fn retire(ledger: Ledger, entry: u32) {
         unsafe { link(header.wqes, tail, entry) };
         let post = mark(turn);
         // A refill goes by this alone. It comes before the word, so that no post gets ahead of it.
-        ledger.retire(turn.next_receive());
+        ledger.retire(turn.after(1));
         post
     };
     // SAFETY: the ledger is a shared queue's, so it has words.

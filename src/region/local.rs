@@ -215,19 +215,26 @@ impl Registration {
             arch::rarely();
             return Err(PostError::MessageTooLong);
         }
-        let data = Data {
-            byte_count: len as u32,
-            lkey: self.local_key.0,
-            addr: self.address.wrapping_add(offset),
+        // Hidden, so that it is found before the length is swapped, which then needs no copy.
+        let last_to_read = arch::opaque_number(len.wrapping_sub(1) as usize) as u64;
+        let data = |byte_count, lkey, addr| {
+            Segment::new(
+                Data {
+                    byte_count,
+                    lkey,
+                    addr,
+                }
+                .encode(),
+            )
         };
-        let last_to_read = len.wrapping_sub(1);
+        // The key is kept apart, so that a loop encodes it once.
+        let range = data(len as u32, 0, self.address.wrapping_add(offset)).opaque();
         let writable = self.access.contains(Access::LOCAL_WRITE);
-        Ok(Slice {
-            segment: Segment::new(data.encode()),
+        Ok(Slice::new(
+            range.or(data(0, self.local_key.0, 0)),
             last_to_read,
-            last_to_write: if writable { last_to_read } else { u64::MAX },
-            region: PhantomData,
-        })
+            writable,
+        ))
     }
 }
 
@@ -245,6 +252,16 @@ pub struct Slice<'r> {
 }
 
 impl Slice<'_> {
+    #[inline(always)]
+    pub(crate) fn new(segment: Segment, last_to_read: u64, writable: bool) -> Self {
+        Self {
+            segment,
+            last_to_read,
+            last_to_write: if writable { last_to_read } else { u64::MAX },
+            region: PhantomData,
+        }
+    }
+
     /// The length in bytes.
     #[inline(always)]
     pub fn len(&self) -> usize {

@@ -55,9 +55,14 @@ impl RemoteRegion {
         };
         let address = self.address.wrapping_add(offset);
         let writable = self.access.contains(Access::REMOTE_WRITE);
+        let write_limit = remaining & u64::from(writable).wrapping_neg();
+        let segment = Segment::new(wqe::remote_address(address, self.key.0)).opaque();
+        // Found again from the segment, so that a WRITE's fast path need not keep it for the slow one.
+        let (address, _) = wqe::decode_remote_address(segment.words());
+        let remaining = self.len.wrapping_sub(address.wrapping_sub(self.address));
         Ok(RemoteAddress {
-            segment: Segment::new(wqe::remote_address(address, self.key.0)),
-            write_limit: remaining & u64::from(writable).wrapping_neg(),
+            segment,
+            write_limit,
             // Saturated without a comparison, which would stay on a fast path that has no use for it.
             remaining: (remaining | (remaining >> 32).wrapping_neg() >> 32) as u32,
             rights: self.access.bits(),

@@ -1,8 +1,7 @@
 //! The send queue behind `ringbell_sq`.
 
-use core::borrow::{Borrow, BorrowMut};
+use core::borrow::Borrow;
 use core::marker::PhantomData;
-use core::mem::ManuallyDrop;
 use core::ptr::NonNull;
 
 use crate::bulk::ring_all::Round;
@@ -16,12 +15,11 @@ use crate::queue::send::poster::Poster;
 use crate::queue::send::queue::SendQueue;
 use crate::queue::send::request::Request;
 use crate::queue::transport::RC;
-use crate::untyped::queue::UntypedQueue;
 
 /// Posts to a [`SendQueue`] of any transport and doorbell.
 #[repr(C)]
 pub(crate) struct CQueue {
-    pub(crate) open: UntypedQueue<PosterPointer>,
+    pub(crate) poster: NonNull<Poster>,
     pub(crate) doorbell: NonNull<Doorbell>,
     pub(super) reservation: Option<Reservation>,
 }
@@ -33,24 +31,6 @@ pub(super) struct Reservation {
     pub blocks: u32,
 }
 
-pub(crate) struct PosterPointer(pub NonNull<Poster>);
-
-impl Borrow<Poster> for PosterPointer {
-    #[inline(always)]
-    fn borrow(&self) -> &Poster {
-        // SAFETY: the queue stays where it is, and nothing else borrows it during our calls.
-        unsafe { self.0.as_ref() }
-    }
-}
-
-impl BorrowMut<Poster> for PosterPointer {
-    #[inline(always)]
-    fn borrow_mut(&mut self) -> &mut Poster {
-        // SAFETY: the queue stays where it is, and nothing else borrows it during our calls.
-        unsafe { self.0.as_mut() }
-    }
-}
-
 impl CQueue {
     /// # Safety
     /// `queue` stays where it is while the result is used, and is not borrowed during its calls.
@@ -59,9 +39,8 @@ impl CQueue {
         let queue = queue.as_ptr();
         // SAFETY: the queue is live, so its fields are not null.
         unsafe {
-            let poster = PosterPointer(NonNull::new_unchecked(&raw mut (*queue).poster));
             Self {
-                open: UntypedQueue::new(poster),
+                poster: NonNull::new_unchecked(&raw mut (*queue).poster),
                 doorbell: (*queue).doorbell.borrow().into(),
                 reservation: None,
             }
@@ -71,16 +50,16 @@ impl CQueue {
     #[inline(always)]
     pub(super) fn parts<'q>(&mut self) -> (&'q mut Poster, &'q Doorbell) {
         // SAFETY: the queue stays where it is, and no caller keeps these beyond its own call.
-        unsafe { (self.open.poster.0.as_mut(), self.doorbell.as_ref()) }
+        unsafe { (self.poster.as_mut(), self.doorbell.as_ref()) }
     }
 
     /// Lets `push` add to the open batch, as transport `T`. It does not ring.
     #[inline(always)]
     pub fn push<T, R>(&mut self, push: impl FnOnce(&mut Batch<'_, T>) -> R) -> R {
-        let (_, doorbell) = self.parts();
+        let (poster, doorbell) = self.parts();
         // Even a bulk call that is refused may have written free blocks.
         self.reservation = None;
-        self.open.push(doorbell, push)
+        poster.push_unrung(doorbell, push)
     }
 
     /// Lets `push` add one request, if it says so, and then rings unless there is `more` to come.
@@ -89,13 +68,11 @@ impl CQueue {
         let (poster, doorbell) = self.parts();
         // The two pushes stay apart, so that each needs few registers and no stack frame.
         if !more && poster.ledger.published() == poster.head {
-            return poster.post_lone::<T, false>(doorbell, push);
+            return poster.post_lone(doorbell, false, push);
         }
-        let mut batch = ManuallyDrop::new(Batch::new(poster, doorbell));
-        if !push(&mut batch) {
+        if !poster.push_unrung(doorbell, push) {
             return false;
         }
-        self.open.last = batch.last;
         if !more {
             self.ring();
         }
@@ -105,8 +82,13 @@ impl CQueue {
     /// Rings for the open batch, if it holds anything.
     #[inline(always)]
     pub fn ring(&mut self) {
+        /// So that the caller needs no stack frame.
+        #[inline(never)]
+        fn apart(poster: &Poster, doorbell: &Doorbell) {
+            poster.ring_waiting(doorbell);
+        }
         let (poster, doorbell) = self.parts();
-        poster.ring_from_apart(self.open.last, doorbell);
+        apart(poster, doorbell);
     }
 
     /// Rings for each open batch, as [`ring_all`](crate::ring_all) does. A queue may come twice.
@@ -114,8 +96,7 @@ impl CQueue {
         let mut round = Round::new();
         for queue in queues {
             // SAFETY: the queue stays where it is, and nothing pushes until this returns.
-            let doorbell = unsafe { queue.doorbell.as_ref() };
-            round.add(queue.open.poster.borrow(), doorbell, Some(queue.open.last));
+            unsafe { round.add(queue.poster.as_ref(), queue.doorbell.as_ref()) };
         }
     }
 }

@@ -2,8 +2,8 @@
 
 #[cfg(feature = "capi")]
 pub(crate) mod c_queue;
+mod open_batch;
 mod poll;
-mod queue;
 #[cfg(feature = "capi")]
 pub(crate) mod raw;
 #[cfg(feature = "ibv-compat")]

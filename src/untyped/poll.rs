@@ -2,7 +2,7 @@
 
 use crate::queue::cq::completion::Completion;
 use crate::queue::cq::queue::CompletionQueue;
-use crate::queue::cq::retire::{Own, ReceiveKind, Sends};
+use crate::queue::cq::retire::{Own, ReceiveKind, retire_send};
 #[cfg(feature = "ibv-compat")]
 use crate::queue::cq::{
     reader::Recent,
@@ -31,8 +31,8 @@ impl CompletionQueue<'_> {
         // entry is not the last of its run.
         unsafe {
             if pattern == reader.sender.pattern {
-                let (mut queue, fields) = (Sends::new(reader.sender.ledger()), entry.fields());
-                let Some(id) = queue.retire(fields.wqe_counter()) else {
+                let fields = entry.fields();
+                let Some(id) = retire_send(reader.sender.ledger(), fields.wqe_counter()) else {
                     return false;
                 };
                 deliver(Completion::new(id, false, fields));

@@ -98,7 +98,7 @@ impl CQueue {
         if written.opcode == opcode::UMR {
             poster.owe_fence();
         }
-        (self.open.last, self.reservation) = (start, None);
+        self.reservation = None;
         Ok(())
     }
 

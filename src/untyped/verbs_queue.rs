@@ -1,7 +1,6 @@
 //! The send queue behind the verbs calls: the NIC alone checks keys and bounds, the caller alone
 //! signals, and work that has not been rung can be taken back.
 
-use core::mem::ManuallyDrop;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::Arc;
@@ -22,7 +21,6 @@ use crate::queue::send::ring::SendRing;
 use crate::queue::transport::RC;
 use crate::region::registration::RemoteKey;
 use crate::storage::Storage;
-use crate::untyped::queue::UntypedQueue;
 use crate::untyped::wr_place::NextBlock;
 
 /// A request but for its payload: the control segment's opcode, flags and immediate, and the `N`
@@ -46,7 +44,7 @@ impl<const N: usize> Operands for Head<N> {
 
 /// One data segment that is not empty.
 #[derive(Clone, Copy)]
-pub(crate) struct Pointer(pub Data);
+pub(crate) struct Pointer(pub [u64; 2]);
 
 impl Payload for Pointer {
     #[inline(always)]
@@ -59,19 +57,15 @@ impl Payload for Pointer {
 
     #[inline(always)]
     fn encode(self, mut put: impl FnMut(Segment)) {
-        put(Segment::new(self.0.encode()));
+        put(Segment::new(self.0));
     }
 }
 
 impl Sink for Pointer {}
 
 pub(crate) struct VerbsQueue {
-    pub(super) open: UntypedQueue<Poster>,
+    pub(super) poster: Poster,
     pub(super) place: NextBlock,
-    /// The end of the request that starts at `open.last`. The usual `ibv_wr_*` request has one block,
-    /// and saves two stores by noting neither. So if the poster's head has moved on from here, the
-    /// last request is such a one, and starts one block before the head.
-    pub(super) last_end: Position,
     /// A request that follows a bind takes the fence that is owed. If it is then taken back, and the
     /// bind has been rung, the fence is owed again. This is where the last such request started.
     fence_owed_at: Option<Position>,
@@ -162,42 +156,36 @@ impl VerbsQueue {
         poster.set_signalling(Signalling::Manual);
         Ok(Self {
             place,
-            last_end: poster.head,
             fence_owed_at: None,
             tally: Arc::new(Tally {
                 ledger: poster.ledger,
                 position: poster.head.0.into(),
                 count: 0.into(),
             }),
-            open: UntypedQueue::new(poster),
+            poster,
         })
     }
 
     /// Lets the fast paths have the room that the poller has freed, and says whether they gained.
     pub fn top_up(&mut self) -> bool {
-        self.tally.catch_up(self.open.poster.ledger.published());
-        let (before, poster) = (self.open.poster.stop, &mut self.open.poster);
+        self.tally.catch_up(self.poster.ledger.published());
+        let (before, poster) = (self.poster.stops, &mut self.poster);
         if poster.credits.ready {
             poster.credits.retired = poster.ledger.retired();
             poster.advance(poster.head);
         }
-        poster.stop != before
-    }
-
-    #[inline(always)]
-    pub(super) fn note_last(&mut self, start: Position) {
-        (self.open.last, self.last_end) = (start, self.open.poster.head);
+        poster.stops != before
     }
 
     pub fn ledger(&self) -> Ledger {
-        self.open.poster.ledger
+        self.poster.ledger
     }
 
     /// Lets `push` add requests by the fast path. It does not ring.
     #[inline(always)]
     pub fn quickly<R>(&mut self, doorbell: &Doorbell, push: impl FnOnce(&mut Pusher) -> R) -> R {
         self.place.is_stale = true;
-        self.open.push(
+        self.poster.push_unrung(
             doorbell,
             #[inline(always)]
             |batch| push(&mut Pusher(batch)),
@@ -206,14 +194,16 @@ impl VerbsQueue {
 
     /// Lets `push` add one request by the fast path, when nothing is waiting, and rings if it did.
     #[inline(always)]
-    pub fn post_lone<const SIZED: bool>(
+    pub fn post_lone(
         &mut self,
         doorbell: &Doorbell,
+        is_sized: bool,
         push: impl FnOnce(&mut Pusher) -> bool,
     ) -> bool {
         self.place.is_stale = true;
-        self.open.poster.post_lone::<RC, SIZED>(
+        self.poster.post_lone::<RC>(
             doorbell,
+            is_sized,
             #[inline(always)]
             |batch| push(&mut Pusher(batch)),
         )
@@ -225,19 +215,14 @@ impl VerbsQueue {
         doorbell: &Doorbell,
         push: impl FnOnce(&mut Batch<'_>) -> Result<(), PostError>,
     ) -> Result<(), PostError> {
-        let rung = self.open.poster.ledger.published();
+        let rung = self.poster.ledger.published();
         self.tally.catch_up(rung);
         self.place.is_stale = true;
-        let start = self.open.poster.head;
-        if self.open.poster.fence_owed && start == rung {
+        let start = self.poster.head;
+        if self.poster.fence_owed && start == rung {
             self.fence_owed_at = Some(start);
         }
-        push(&mut ManuallyDrop::new(Batch::new(
-            &mut self.open.poster,
-            doorbell,
-        )))?;
-        self.note_last(start);
-        Ok(())
+        self.poster.push_unrung(doorbell, push)
     }
 
     /// Pushes any request. It does not ring.
@@ -271,35 +256,30 @@ impl VerbsQueue {
 
     /// Replaces the segments after the control segment of the last request, if it has not been rung.
     pub fn readdress(&mut self, address: [Segment; 3]) {
-        if self.open.poster.ledger.published() != self.open.poster.head {
-            let block = self.open.poster.encoder.wqes.block(self.open.last.index());
+        if self.poster.ledger.published() != self.poster.head {
+            let block = self
+                .poster
+                .encoder
+                .wqes
+                .block(self.poster.last_request().index());
             // SAFETY: they fill the request's first block, and the NIC does not know of it yet.
             unsafe { block.add(1).cast::<[Segment; 3]>().write(address) };
         }
     }
 
-    /// Where the last request starts. `STEPS` says that requests may have come in steps.
-    #[inline(always)]
-    fn last<const STEPS: bool>(&self) -> Position {
-        if STEPS {
-            self.last_start()
-        } else {
-            self.open.last
-        }
-    }
-
     /// Rings for whatever has been pushed.
     #[inline(always)]
-    pub fn ring<const STEPS: bool>(&self, doorbell: &Doorbell) {
-        self.open.poster.ring_from(self.last::<STEPS>(), doorbell);
+    pub fn ring(&self, doorbell: &Doorbell) {
+        self.poster.ring_waiting(doorbell);
     }
 
     /// As [`ring`](Self::ring), but only inline data goes by BlueFlame.
-    pub fn ring_sparingly<const STEPS: bool>(&self, doorbell: &Doorbell, is_datagram: bool) {
-        let (poster, last) = (&self.open.poster, self.last::<STEPS>());
+    pub fn ring_sparingly(&self, doorbell: &Doorbell, is_datagram: bool) {
+        let poster = &self.poster;
         if poster.ledger.published() == poster.head {
             return;
         }
+        let last = poster.last_request();
         // SAFETY: the address is masked into the ring, which only this side writes.
         let segment = |at| unsafe { poster.encoder.wqes.segment(last.index(), at).read() }.words();
         let control = Control::decode(segment(0));
@@ -311,7 +291,7 @@ impl VerbsQueue {
         };
         if data_at < control.ds && Data::decode(segment(data_at)).byte_count & wqe::INLINE_SEG != 0
         {
-            self.ring::<STEPS>(doorbell);
+            self.ring(doorbell);
         } else {
             poster.ring_plainly(poster.encoder, doorbell, last, poster.head);
         }
@@ -319,7 +299,7 @@ impl VerbsQueue {
 
     /// Forgets every request that has not been rung.
     pub fn take_back(&mut self) {
-        let poster = &mut self.open.poster;
+        let poster = &mut self.poster;
         let rung = poster.ledger.published();
         for ahead in 0..poster.head.entries_since(rung) {
             let slot = poster.ledger.slot(rung.index().wrapping_add(ahead));
@@ -329,22 +309,22 @@ impl VerbsQueue {
             (poster.head, poster.fence_owed) = (rung, self.fence_owed_at == Some(rung));
         }
         poster.set_ready(true);
-        (self.last_end, self.place.is_stale) = (rung, true);
+        self.place.is_stale = true;
     }
 
     /// Starts again from index 0, as the NIC does after a reset.
     pub fn restart(&mut self) {
         let rung = self.tally.rung();
-        self.open.poster.restart();
-        self.open.poster.set_ready(true);
-        self.tally.set(self.open.poster.head, rung);
+        self.poster.restart();
+        self.poster.set_ready(true);
+        self.tally.set(self.poster.head, rung);
         self.fence_owed_at = None;
-        (self.last_end, self.place.is_stale) = (self.open.poster.head, true);
+        self.place.is_stale = true;
     }
 
     /// Whether it has as many requests as it may, rung or not.
     pub fn is_full(&self) -> bool {
-        let ledger = self.open.poster.ledger;
-        self.open.poster.head.requests_since(ledger.retired()) >= ledger.header().depth
+        let ledger = self.poster.ledger;
+        self.poster.head.requests_since(ledger.retired()) >= ledger.header().depth
     }
 }

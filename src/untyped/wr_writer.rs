@@ -8,7 +8,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use crate::arch::{Segment, usually};
 use crate::mlx5::wqe::{self, BLOCK_BYTES, Control, Data, INLINE_HEADER_BYTES, SEGMENT_BYTES};
 use crate::queue::doorbell::{Doorbell, Way};
-use crate::queue::ledger::{Position, SignalledFor};
+use crate::queue::ledger::SignalledFor;
 use crate::queue::payload::{Inline, Payload};
 use crate::untyped::verbs_queue::VerbsQueue;
 use crate::untyped::wr_place::Words;
@@ -38,7 +38,7 @@ unsafe fn read_by_words<const NTH: usize>(from: *const Segment) -> Segment {
                 out(xmm_reg) segment,
                 in(reg) from,
                 const NTH,
-                options(nostack, readonly, preserves_flags),
+                options(pure, nostack, readonly, preserves_flags),
             );
         }
         Segment(segment)
@@ -76,9 +76,9 @@ impl VerbsQueue {
     #[inline(never)]
     pub extern "C" fn find_place(&mut self) {
         self.top_up();
-        let (poster, place) = (&self.open.poster, &mut self.place);
+        let (poster, place) = (&self.poster, &mut self.place);
         let at = poster.encoder.cursor(poster.head);
-        let free = poster.stop.wrapping_sub(poster.head.index()) as usize;
+        let free = poster.stops.any.saturating_sub(poster.head.index()) as usize;
         (place.block, place.slot) = match free {
             0 => (place.spare.cast(), place.spare.wrapping_add(1).cast()),
             _ => (poster.encoder.block(at).cast(), poster.encoder.slot(at)),
@@ -155,11 +155,16 @@ impl VerbsQueue {
             return false;
         }
         // SAFETY: the segment is within the request's blocks, which are free.
-        unsafe { put(self.place.block.byte_add(self.place.data_at), data.encode()) };
-        let start = self.pass(BLOCKS);
-        if BLOCKS != 1 {
-            self.note_last(start);
+        unsafe {
+            let place = self.place.block.byte_add(self.place.data_at);
+            match BLOCKS {
+                1 => put(place, data.encode()),
+                _ => place
+                    .cast::<Segment>()
+                    .write_volatile(Segment::new(data.encode())),
+            }
         }
+        self.pass(BLOCKS);
         true
     }
 
@@ -194,14 +199,42 @@ impl VerbsQueue {
         unsafe {
             let most = BLOCK_BYTES - SEGMENT_BYTES - INLINE_HEADER_BYTES;
             core::hint::assert_unchecked((1..=most).contains(&bytes.len()));
-            let mut next = self.resize(self.segments_with(bytes)).cast::<Segment>();
-            self.pass(1);
-            Inline(bytes).encode(|segment| {
+            self.end_by_segments(1, self.segments_with(bytes), Inline(bytes));
+        }
+        true
+    }
+
+    /// Ends the request with `payload` if it then takes two blocks, and says whether it did.
+    ///
+    /// # Safety
+    /// The place is fresh, a request has been begun, and the payload has that many segments.
+    #[inline(always)]
+    pub unsafe fn end_in_second_block(&mut self, segments: u32, payload: impl Payload) -> bool {
+        let segments = (self.place.data_at / SEGMENT_BYTES) as u32 + segments;
+        if !(usually(wqe::blocks(segments) == 2)
+            && usually(self.place.free_bytes() >= 2 * BLOCK_BYTES))
+        {
+            return false;
+        }
+        // SAFETY: both blocks are free, and do not wrap.
+        unsafe { self.end_by_segments(2, segments, payload) };
+        true
+    }
+
+    /// # Safety
+    /// The place is fresh and a request has been begun. With the payload it has that many segments
+    /// and blocks, which are free and do not wrap.
+    #[inline(always)]
+    unsafe fn end_by_segments(&mut self, blocks: u32, segments: u32, payload: impl Payload) {
+        // SAFETY: each store is within those blocks.
+        unsafe {
+            let mut next = self.resize(segments).cast::<Segment>();
+            self.pass(blocks);
+            payload.encode(|segment| {
                 next.write_volatile(segment);
                 next = next.add(1);
             });
         }
-        true
     }
 
     /// Ends the request with inline bytes, and says whether there was room.
@@ -218,8 +251,7 @@ impl VerbsQueue {
         // SAFETY: the request's blocks are free, and do not wrap. The bytes are the caller's.
         unsafe {
             let header = self.resize(segments).cast::<u32>();
-            let start = self.pass(blocks);
-            self.note_last(start);
+            self.pass(blocks);
             header.write(wqe::inline_header(bytes.len() as u32));
             (header.add(1).cast::<u8>()).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
         }
@@ -244,17 +276,16 @@ impl VerbsQueue {
         low.wrapping_byte_add(data_at).cast()
     }
 
-    /// Moves past a request, and returns where it starts.
+    /// Moves past a request.
     #[inline(always)]
-    fn pass(&mut self, blocks: u32) -> Position {
-        let (place, start) = (&mut self.place, self.open.poster.head);
-        self.open.poster.head = start.after(blocks);
+    fn pass(&mut self, blocks: u32) {
+        let (place, start) = (&mut self.place, self.poster.head);
+        self.poster.head = start.after(blocks);
         // SAFETY: the slot is within the ledger.
-        unsafe { &*place.slot }.record_end(self.open.poster.head, SignalledFor::Caller);
+        unsafe { &*place.slot }.record_end(self.poster.head, SignalledFor::Caller);
         place.slot = place.slot.wrapping_add(blocks as usize);
         place.block = place.block.wrapping_byte_add(blocks as usize * BLOCK_BYTES);
         place.control += wqe::control_step(blocks)[0];
-        start
     }
 
     /// What the steps so far have given.
@@ -283,12 +314,12 @@ impl VerbsQueue {
     /// whether it did.
     #[inline(always)]
     pub fn ring_if_usual(&self, doorbell: &Doorbell) -> bool {
-        let (poster, ledger) = (&self.open.poster, self.open.poster.encoder.ledger);
+        let (poster, ledger) = (&self.poster, self.poster.encoder.ledger);
         let (start, head) = (ledger.published(), poster.head);
         if head != start.after(1) {
-            let several = head.requests_since(start) > 1;
+            let several = head != start.after(2) && head.requests_since(start) > 1;
             if several {
-                poster.ring_plainly(poster.encoder, doorbell, self.last_start(), head);
+                poster.ring_plainly(poster.encoder, doorbell, poster.last_request(), head);
             }
             return several;
         }
@@ -303,19 +334,19 @@ impl VerbsQueue {
     /// Rings if one request of two blocks is waiting and goes by BlueFlame. Says whether it did.
     #[inline(always)]
     pub fn ring_if_two_blocks(&self, doorbell: &Doorbell) -> bool {
-        let (poster, start) = (
-            &self.open.poster,
-            self.open.poster.encoder.ledger.published(),
-        );
-        let (encoder, positions) = (poster.encoder, [start, start, start.after(2)]);
-        let is_so = poster.head == positions[2] && doorbell.way(positions) != Way::Plain;
+        let (poster, encoder) = (&self.poster, self.poster.encoder);
+        let start = encoder.ledger.published();
+        let positions = [start, start, start.after(2)];
+        let is_so =
+            usually(poster.head == positions[2]) && usually(doorbell.way(positions) != Way::Plain);
         if is_so {
-            let [first, second] = [0, 1].map(
-                #[inline(always)]
-                |nth| self.block_by_words(start.index().wrapping_add(nth)),
-            );
-            poster.ring_reading(encoder, doorbell, positions, |nth| {
-                if nth == 0 { first } else { second }
+            // Only the first two segments of such a request are stored by words.
+            let [control, operand, ..] = self.block_by_words(start.index());
+            let [_, _, third, fourth] = encoder.read_block(start.index());
+            let second_block = encoder.read_block(start.index().wrapping_add(1));
+            poster.ring_reading(encoder, doorbell, positions, |nth| match nth {
+                0 => [control, operand, third, fourth],
+                _ => second_block,
             });
         }
         is_so
@@ -323,7 +354,7 @@ impl VerbsQueue {
 
     #[inline(always)]
     fn block_by_words(&self, index: u32) -> [Segment; 4] {
-        let first = self.open.poster.encoder.wqes.block(index);
+        let first = self.poster.encoder.wqes.block(index);
         // SAFETY: the block is in the ring.
         unsafe {
             [
@@ -333,23 +364,5 @@ impl VerbsQueue {
                 read_by_words::<3>(first),
             ]
         }
-    }
-
-    #[inline(always)]
-    pub(super) fn last_start(&self) -> Position {
-        let head = self.open.poster.head;
-        if head == self.last_end {
-            self.open.last
-        } else {
-            head.before(1)
-        }
-    }
-}
-
-impl Position {
-    /// Undoes [`after`](Self::after).
-    #[inline(always)]
-    fn before(self, entries: u32) -> Self {
-        Self(self.0.wrapping_sub(1 << 32 | u64::from(entries)))
     }
 }

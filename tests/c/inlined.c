@@ -219,11 +219,46 @@ CASE(inlined_data_of_every_length_is_packed_as_the_library_packs_it)
     }
 }
 
+// A compiler may keep the cursor in registers here, and must not across a call of the library.
+CASE(a_tight_loop_fills_the_ring_and_goes_on_after_a_poll)
+{
+    attach_rings(RINGBELL_RC);
+    ringbell_sq *sq = rings.sq;
+    sends_done = receives_done = 0;
+    for (uint32_t lap = 0, index = 0; lap < 5; lap++) {
+        uint32_t count = 0, most = lap % 2 ? 5 : 2 * BLOCKS;
+        while (count < most && !ringbell_write(sq, &rings.word, &rings.to, count, RINGBELL_SIGNAL | RINGBELL_MORE))
+            count++;
+        EQUAL(count, lap % 2 ? 5 : BLOCKS);
+        OK(ringbell_ring(sq));
+        for (uint32_t end = index + count; index != end; index++)
+            EQUAL(be32toh(control_at(index)->opmod_idx_opcode), index << 8 | MLX5_OPCODE_RDMA_WRITE);
+        EQUAL(rung(), index);
+        finish(false);
+    }
+}
+
+// Nothing notes where it starts. The library finds that in the slots.
+CASE(a_doorbell_names_the_last_request_whatever_its_size_and_whoever_signalled_it)
+{
+    for (size_t length = 4; length <= 400; length += 44)
+        for (uint32_t before = 1; before < 9; before++) {
+            describe_rings(RINGBELL_RC);
+            rings.send_ring.max_inline = 400;
+            attach_qp();
+            for (uint32_t i = 0; i < before; i++)
+                OK(ringbell_send(rings.sq, &rings.word, 1, RINGBELL_MORE));
+            OK(ringbell_send_inline(rings.sq, nic.memory, length, 2, RINGBELL_MORE));
+            memset(nic.doorbell, 0, sizeof nic.doorbell);
+            OK(ringbell_ring(rings.sq));
+            CHECK(!memcmp(nic.doorbell, control_at(before), 8));
+        }
+}
+
 #ifndef RINGBELL_NO_INLINE
 // Each handle here is a copy of its cursors and no more, so a call of the library would fault.
 CASE(the_usual_calls_are_inlined_and_touch_only_the_cursors)
 {
-    EQUAL(ringbell_cursor_version(), 1);
     for (int datagram = 0; datagram < 2; datagram++) {
         attach_rings(datagram ? RINGBELL_UD : RINGBELL_RC);
         OK(ringbell_sq_set_signalling(rings.sq, RINGBELL_SIGNALLING_MANUAL));

@@ -234,3 +234,21 @@ fn the_requests_of_a_forgotten_batch_go_with_the_next() {
         assert_eq!(ids(link.a_cq.run()), [vec![1], pushed_next].concat());
     }
 }
+
+#[test]
+fn unsignalled_work_never_stalls_after_any_run_of_signalled_work() {
+    for signalled in 0..150 {
+        let mut link = Link::<RC>::new(Shape::with(|s| (s.blocks, s.depth) = (64, 64)));
+        let (data, to) = (link.local.slice(0, 8), link.remote.at(0));
+        for id in 0..signalled {
+            link.a.post(|b| b.write(data, to).signal(id).push());
+            assert_eq!(ids(link.a_cq.run()), [id]);
+        }
+        for _ in 0..3 {
+            while link.a.try_post(|b| b.write(data, to).push()).is_ok() {}
+            assert_eq!(link.a.sq.outstanding(), 64);
+            assert_eq!(link.a_cq.run(), []);
+            assert!(link.a.sq.outstanding() <= 32, "after {signalled}");
+        }
+    }
+}

@@ -206,3 +206,22 @@ fn the_largest_ring_fills_and_empties() {
     assert_eq!(ids(link.a_cq.run()), [1]);
     assert_eq!(link.a.sq.outstanding(), 0);
 }
+
+#[test]
+fn a_ring_fills_exactly_while_its_index_passes_32_bits() {
+    for (before, len) in (1..=80).flat_map(|before| [(before, 8), (before, 100), (before, 476)]) {
+        let mut link = Link::<RC>::new(Shape {
+            first_index: 0_u32.wrapping_sub(before),
+            ..sixteen_blocks()
+        });
+        let (data, to) = (pattern(0..len), link.remote.at(0));
+        let fitting = 16 / (32 + 4 + len as u64).div_ceil(64);
+        for _ in 0..12 {
+            for id in 0..=fitting {
+                let posted = (link.a).try_post(|b| b.write(Inline(&data), to).signal(id).push());
+                assert_eq!(posted.err(), (id == fitting).then_some(PostError::Full));
+            }
+            assert!(ids(link.a_cq.run()).into_iter().eq(0..fitting));
+        }
+    }
+}

@@ -53,6 +53,11 @@ impl AtomicU64 {
         self.with(order, |word, order| word.store(value, order));
     }
 
+    /// No model makes a plain access.
+    pub fn as_ptr(&self) -> *mut u64 {
+        unreachable!("loom cannot follow a plain access")
+    }
+
     pub fn fetch_add(&self, value: u64, order: Ordering) -> u64 {
         self.with(order, |word, order| word.fetch_add(value, order))
     }

@@ -45,11 +45,12 @@ fn post(ledger: Ledger, ring: &Ring) {
 type Lookup = fn(Ledger, u16) -> Option<(u64, Position)>;
 
 fn as_the_hot_loop(ledger: Ledger, counter: u16) -> Option<(u64, Position)> {
-    let (window, slot) = (
-        [ledger.retired(), ledger.published()],
-        ledger.slot(counter.into()),
-    );
-    Some((slot.id.load(Relaxed), slot.end_for_caller(counter, window)?))
+    let (published, slot) = (ledger.published(), ledger.slot(counter.into()));
+    let id = slot.id.load(Relaxed);
+    Some((
+        id,
+        slot.end_for_caller(counter, || ledger.retired(), published)?,
+    ))
 }
 
 fn as_the_cold_path(ledger: Ledger, counter: u16) -> Option<(u64, Position)> {

@@ -22,16 +22,17 @@ for cpu in $(printf '%s\n' "$(uname -m)" aarch64 | uniq); do
             compile -xc++ -std=c++11 $level
         done
         compile -xc -std=c99 -DRINGBELL_NO_INLINE
-        ! grep -q ringbell_cursor_version "$assembly" || { echo "$compiler still inlined" >&2 && exit 1; }
+        ! grep -q ringbell_no_cursors "$assembly" || { echo "$compiler still inlined" >&2 && exit 1; }
 
         # BlueFlame and the 8-byte doorbell each have a barrier before the record, and one on
-        # either side of the register. Unoptimised, no two of them are merged.
+        # either side of the register. Unoptimised, no two of them are merged, and a copy has a store
+        # for its first block, its second and the rest.
         compile -xc -std=c99 -O0 -DONE_WRITE
         case $cpu in
         x86_64) has 4 sfence ;;
-        aarch64) has 6 'dmb[[:space:]]+oshst' && has 1 '(hint[[:space:]]+#6|dgh)' && has 2 st4 ;;
+        aarch64) has 6 'dmb[[:space:]]+oshst' && has 1 '(hint[[:space:]]+#6|dgh)' && has 3 st4 ;;
         esac
-        grep -q ringbell_cursor_version "$assembly" || { echo "$compiler needs no new library" >&2 && exit 1; }
+        grep -q ringbell_no_cursors "$assembly" || { echo "$compiler needs no new library" >&2 && exit 1; }
         echo "the header is clean under $compiler"
     done
 done

@@ -9,8 +9,12 @@ use crate::ibv_compat::objects::cq::Cq;
 use crate::verbs::sys::*;
 
 /// # Safety
-/// As for `ibv_start_poll`. The CQ has its state [in place](Cq::in_place).
-unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attributes: *mut ibv_poll_cq_attr) -> c_int {
+/// As for `ibv_start_poll`. The CQ has its state [in place](Cq::in_place), and `LOCKED` says whether
+/// that needs its lock.
+unsafe extern "C" fn start_poll<const LOCKED: bool>(
+    cq: *mut ibv_cq_ex,
+    attributes: *mut ibv_poll_cq_attr,
+) -> c_int {
     // SAFETY: only an attached CQ has this call. The lock is held until `end_poll`, or a failure.
     unsafe {
         let state = Cq::in_place(cq.cast());
@@ -18,11 +22,13 @@ unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attributes: *mut ibv_poll_cq
             rarely();
             return libc::EINVAL;
         }
-        if !state.lock.try_take() {
+        if LOCKED && !state.lock.try_take() {
             return start_contended(cq);
         }
         if state.poller().core.seems_empty() {
-            state.lock.release();
+            if LOCKED {
+                state.lock.release();
+            }
             return libc::ENOENT;
         }
         advance::<true>(cq)
@@ -185,6 +191,12 @@ pub(crate) unsafe fn install(cq: *mut ibv_cq_ex) {
     unsafe {
         (*cq).next_poll = (*cq).next_poll.and(Some(advance::<false>));
         core::sync::atomic::fence(Release);
-        (*cq).start_poll = (*cq).start_poll.and(Some(start_poll));
+        (*cq).start_poll =
+            (*cq)
+                .start_poll
+                .and(Some(match Cq::in_place(cq.cast()).lock.is_needed() {
+                    true => start_poll::<true>,
+                    false => start_poll::<false>,
+                }));
     }
 }

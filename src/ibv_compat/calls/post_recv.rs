@@ -13,7 +13,6 @@ use crate::ibv_compat::objects::{context, srq};
 use crate::ibv_compat::stock::call;
 use crate::queue::rq::ReceiveQueue;
 use crate::queue::srq::SharedReceiveQueue;
-use crate::untyped::verbs_queue::Pointer;
 use crate::verbs::sys::*;
 
 /// Posts a list, and gives the error that libmlx5 would.
@@ -34,7 +33,7 @@ unsafe fn post_list(
             while let Some(receive) = next.as_ref()
                 && usually(receive.num_sge == 1)
                 && usually(is_usual((*receive.sg_list).length))
-                && (batch.push(Pointer(request::data(&*receive.sg_list)), receive.wr_id)).is_ok()
+                && (batch.push(request::pointer(&*receive.sg_list), receive.wr_id)).is_ok()
             {
                 next = receive.next;
             }

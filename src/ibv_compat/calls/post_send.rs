@@ -9,9 +9,9 @@ use crate::ibv_compat::objects::qp_state::takes_sends;
 use crate::ibv_compat::objects::request::{self, Bytes, OPCODES, SizedBytes, is_usual, with_head};
 use crate::ibv_compat::objects::sq::{FastPath, Rules, Sq};
 use crate::ibv_compat::stock::call;
-use crate::mlx5::wqe::{self, Data};
+use crate::mlx5::wqe;
 use crate::queue::payload::Payload;
-use crate::untyped::verbs_queue::{Head, Pointer, Pusher};
+use crate::untyped::verbs_queue::{Head, Pusher};
 use crate::verbs::sys::*;
 
 /// A *kind* is a verbs opcode below this, plus this bit if the data is inline.
@@ -101,7 +101,7 @@ unsafe extern "C" fn post_list(
                 next = request.next;
             }
         }
-        sq.ring::<false>();
+        sq.ring();
         wq.lock.release();
         errno
     }
@@ -231,17 +231,14 @@ unsafe fn push<const KIND: u32>(pusher: &mut Pusher, rules: &Rules, request: &ib
                 );
         }
         let is_atomic = KIND >= IBV_WR_ATOMIC_CMP_AND_SWP && KIND < INLINE;
-        let len = if is_atomic { 8 } else { entry.length };
-        usually(is_usual(entry.length))
-            && push_with::<KIND>(
-                pusher,
-                rules,
-                request,
-                Pointer(Data {
-                    byte_count: len,
-                    ..request::data(entry)
-                }),
-            )
+        let pointer = match is_atomic {
+            true => request::pointer(&ibv_sge {
+                length: 8,
+                ..*entry
+            }),
+            false => request::pointer(entry),
+        };
+        usually(is_usual(entry.length)) && push_with::<KIND>(pusher, rules, request, pointer)
     }
 }
 
@@ -278,8 +275,9 @@ unsafe extern "C" fn lone<const KIND: u32>(
 ) -> c_int {
     // SAFETY: the send queue is attached, its lock is held, and the request is of this kind.
     unsafe {
-        finish_lone::<false>(
+        finish_lone(
             (qp, request, refused),
+            KIND & INLINE == 0,
             #[inline(always)]
             |pusher, rules| push::<KIND>(pusher, rules, &*request),
         )
@@ -327,8 +325,9 @@ unsafe extern "C" fn lone_sized<const KIND: u32, const SEGMENTS: u32>(
 ) -> c_int {
     // SAFETY: the QP and the request are live, the lock is held, and inline bytes are readable.
     unsafe {
-        finish_lone::<true>(
+        finish_lone(
             (qp, request, refused),
+            true,
             #[inline(always)]
             |pusher, rules| {
                 let entry = &*(*request).sg_list;
@@ -345,8 +344,9 @@ unsafe extern "C" fn lone_sized<const KIND: u32, const SEGMENTS: u32>(
 /// # Safety
 /// As for [`post_list`], and the list is one request.
 #[inline(always)]
-unsafe fn finish_lone<const SIZED: bool>(
+unsafe fn finish_lone(
     (qp, request, refused): (*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr),
+    is_sized: bool,
     push: impl FnOnce(&mut Pusher, &Rules) -> bool,
 ) -> c_int {
     // SAFETY: the QP's send queue is attached, and its lock is held.
@@ -358,8 +358,9 @@ unsafe fn finish_lone<const SIZED: bool>(
             register,
             ..
         } = wq.get();
-        let posted = queue.post_lone::<SIZED>(
+        let posted = queue.post_lone(
             register.doorbell(),
+            is_sized,
             #[inline(always)]
             |pusher| push(pusher, rules),
         );

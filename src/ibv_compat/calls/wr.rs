@@ -9,11 +9,13 @@ use core::sync::atomic::Ordering::Release;
 
 use crate::arch::usually;
 use crate::ext::window::{Binding, WindowType};
+use crate::ibv_compat::libmlx5_layout::known_address_vector;
 use crate::ibv_compat::objects::qp::Qp;
 use crate::ibv_compat::objects::qp_state::takes_sends;
-use crate::ibv_compat::objects::request::{self, Checked, is_usual, list};
+use crate::ibv_compat::objects::request::{self, Checked, SizedBytes, is_usual, list};
 use crate::ibv_compat::objects::sq::{Draft, Sq};
 use crate::mlx5::wqe::{self, Control, Data, opcode, remote_address};
+use crate::queue::send::destination::Destination;
 use crate::region::registration::RemoteKey;
 use crate::untyped::verbs_queue::{Head, KeyChange};
 use crate::untyped::wr_place::Words;
@@ -177,11 +179,10 @@ calls! {
         }
     }
     fn wr_set_ud_addr(qp, handle: *mut ibv_ah, qp_number: u32, key: u32) {
-        let (sq, address) = (sq(qp), request::address(handle, qp_number, key));
-        match sq.draft.lacks_data {
-            true => sq.queue.address(address),
-            false => sq.queue.readdress(address),
+        if let Some(vector) = known_address_vector(handle) && sq(qp).draft.lacks_data {
+            return sq(qp).queue.address(Destination::new(vector.read(), qp_number, key).segments);
         }
+        set_any_address(qp, handle, qp_number, key)
     }
     fn wr_set_sge(qp, key: u32, address: u64, len: u32) {
         let (sq, data) = (sq(qp), Data { byte_count: len, lkey: key, addr: address });
@@ -206,7 +207,14 @@ calls! {
         if !usually(len.wrapping_sub(1) < sq(qp).rules.max_inline) {
             set_any_bytes::<DATAGRAM>(qp, first, len);
         } else if DATAGRAM || !sq(qp).queue.end_with_few_bytes(list(first.cast(), len)) {
-            set_bytes::<DATAGRAM>(qp, first, len);
+            match wqe::some_inline_segments(len as u32) {
+                1 if DATAGRAM => set_sized_bytes::<DATAGRAM, 1>(qp, first, len),
+                2 if DATAGRAM => set_sized_bytes::<DATAGRAM, 2>(qp, first, len),
+                3 => set_sized_bytes::<DATAGRAM, 3>(qp, first, len),
+                4 => set_sized_bytes::<DATAGRAM, 4>(qp, first, len),
+                5 => set_sized_bytes::<DATAGRAM, 5>(qp, first, len),
+                _ => set_bytes::<DATAGRAM>(qp, first, len),
+            }
         }
     }
     fn wr_set_inline_data_list(qp, count: usize, first: *const ibv_data_buf) {
@@ -222,8 +230,9 @@ calls! {
             return complete_any(qp);
         }
         // A datagram has two blocks at least.
-        if DATAGRAM || !sq.queue.ring_if_usual(sq.register.doorbell()) {
-            return complete_two_blocks(qp);
+        let doorbell = sq.register.doorbell();
+        if !(!DATAGRAM && sq.queue.ring_if_usual(doorbell) || sq.queue.ring_if_two_blocks(doorbell)) {
+            return complete_any(qp);
         }
         wq.lock.release();
         0
@@ -234,6 +243,48 @@ calls! {
 }
 
 // These are apart, so that the usual calls need no stack frame.
+
+/// # Safety
+/// The QP is in a batch, a datagram has been begun, and the handle is a live one of libmlx5.
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn set_any_address(
+    qp: *mut ibv_qp_ex,
+    handle: *mut ibv_ah,
+    qp_number: u32,
+    key: u32,
+) {
+    // SAFETY: in a batch the lock is held, and the queue knows its place.
+    unsafe {
+        let (sq, address) = (sq(qp), request::address(handle, qp_number, key));
+        match sq.draft.lacks_data {
+            true => sq.queue.address(address),
+            false => sq.queue.readdress(address),
+        }
+    }
+}
+
+/// As [`set_bytes`], by whole segments, which a BlueFlame copy can read back with no stall.
+///
+/// # Safety
+/// As for `set_bytes`, and the bytes take that many segments.
+#[inline(never)]
+unsafe extern "C" fn set_sized_bytes<const DATAGRAM: bool, const SEGMENTS: u32>(
+    qp: *mut ibv_qp_ex,
+    first: *mut c_void,
+    len: usize,
+) {
+    // SAFETY: in a batch the lock is held, and the queue knows its place. The bytes are readable.
+    unsafe {
+        let bytes = SizedBytes::<SEGMENTS>::new(core::slice::from_raw_parts(first.cast(), len));
+        if !sq(qp).queue.end_in_second_block(SEGMENTS, bytes) {
+            return set_bytes::<DATAGRAM>(qp, first, len);
+        }
+        if DATAGRAM {
+            sq(qp).draft.lacks_data = false;
+        }
+    }
+}
 
 /// # Safety
 /// The QP is in a batch, and a request has been begun.
@@ -248,6 +299,9 @@ unsafe extern "C" fn set_any_entry<const DATAGRAM: bool>(
     // SAFETY: in a batch the lock is held, and the queue knows its place. Only a request of one
     // block, with data, ends at the limit.
     unsafe {
+        if DATAGRAM && is_usual(length) && sq(qp).draft.lacks_data && sq(qp).queue.widen_place() {
+            return wr_set_sge::<DATAGRAM>(qp, lkey, addr, length);
+        }
         if DATAGRAM || !is_usual(length) || !sq(qp).queue.end_at_limit(request::data(&entry)) {
             sq(qp).end(Checked::entries(&[entry]));
         }
@@ -294,21 +348,6 @@ unsafe extern "C" fn set_any_bytes<const DATAGRAM: bool>(
 }
 
 /// # Safety
-/// The QP is in RTS and in a batch that needs no care, which this ends.
-#[inline(never)]
-unsafe extern "C" fn complete_two_blocks(qp: *mut ibv_qp_ex) -> c_int {
-    // SAFETY: the send queue is attached, and is used before its lock is released.
-    unsafe {
-        let wq = Qp::sq_of(qp.cast());
-        if !(wq.get().queue).ring_if_two_blocks(wq.get().register.doorbell()) {
-            return complete_any(qp);
-        }
-        wq.lock.release();
-    }
-    0
-}
-
-/// # Safety
 /// The QP is in a batch, which this ends.
 #[inline(never)]
 unsafe extern "C" fn complete_any(qp: *mut ibv_qp_ex) -> c_int {
@@ -318,7 +357,7 @@ unsafe extern "C" fn complete_any(qp: *mut ibv_qp_ex) -> c_int {
         if !(usually(wq.get().draft.errno == 0) && usually(takes_sends(qp.cast()))) {
             return refuse(qp);
         }
-        wq.get().ring::<true>();
+        wq.get().ring();
         wq.lock.release();
     }
     0

@@ -13,6 +13,7 @@ use crate::mlx5::wqe::{self, Control, Data, opcode};
 use crate::queue::payload::{Direction, Inline, Payload, PayloadLimits, Sink, Size, segment_of};
 use crate::queue::send::destination::Destination;
 use crate::region::registration::{Access, RemoteKey};
+use crate::untyped::verbs_queue::Pointer;
 use crate::verbs::sys::*;
 
 /// The bits of a control segment that say what is done. `immediate` is as the wire has it.
@@ -38,6 +39,17 @@ pub(crate) fn data(entry: &ibv_sge) -> Data {
         lkey: entry.lkey,
         addr: entry.addr,
     }
+}
+
+/// [`data`] as a payload. The length and the key take one load, and one swap.
+#[inline(always)]
+pub(crate) fn pointer(entry: &ibv_sge) -> Pointer {
+    // SAFETY: an entry is its address and then those two, with no padding.
+    let [_, length_and_key] = unsafe { core::mem::transmute_copy::<ibv_sge, [u64; 2]>(entry) };
+    Pointer([
+        length_and_key.swap_bytes().rotate_left(32),
+        data(entry).encode()[1],
+    ])
 }
 
 /// Whether a length makes a data segment: it is not 0, and would not read as inline data.
@@ -290,7 +302,9 @@ impl<const SEGMENTS: u32> Payload for SizedBytes<'_, SEGMENTS> {
         let at = |offset| Segment::of_bytes(unsafe { *self.0.as_ptr().add(offset).cast() });
         let header = Segment::new([wqe::inline_header(len as u32).into(), 0]);
         put(at(0).after_four_bytes()[0].or(header));
-        (1..SEGMENTS - 1).for_each(|before| put(at(wqe::inline_room(before) as usize)));
+        for before in 1..SEGMENTS - 1 {
+            put(at(wqe::inline_room(before) as usize));
+        }
         let [low, high] = at(len - 16).words().map(u128::from);
         put(segment_of((low | high << 64) >> (8 * (most - len))));
     }

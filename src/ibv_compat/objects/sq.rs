@@ -105,22 +105,21 @@ pub(crate) struct Sq {
 }
 
 impl Sq {
-    /// `STEPS` says that the requests came through `ibv_wr_*`.
     #[inline(always)]
-    pub fn ring<const STEPS: bool>(&self) {
+    pub fn ring(&self) {
         if self.register.needs_care {
-            self.ring_with_care::<STEPS>();
+            self.ring_with_care();
         } else {
-            self.queue.ring::<STEPS>(self.register.doorbell());
+            self.queue.ring(self.register.doorbell());
         }
     }
 
     #[inline(never)]
-    fn ring_with_care<const STEPS: bool>(&self) {
+    fn ring_with_care(&self) {
         let (register, is_datagram) = (&*self.register, self.rules.transport == IBV_QPT_UD);
         register.lock.hold(|| match register.is_for_inline_only {
-            true => (self.queue).ring_sparingly::<STEPS>(register.doorbell(), is_datagram),
-            false => self.queue.ring::<STEPS>(register.doorbell()),
+            true => (self.queue).ring_sparingly(register.doorbell(), is_datagram),
+            false => self.queue.ring(register.doorbell()),
         });
     }
 

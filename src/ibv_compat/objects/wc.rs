@@ -53,6 +53,9 @@ pub(crate) unsafe fn succeed(out: *mut ibv_wc, done: &Completion) {
         (*out).pkey_index = u32::from_be_bytes(value) as u16;
         (*out).opcode = IBV_WC_RECV;
         (*out).wc_flags = u32::from(origin().has_grh) * IBV_WC_GRH;
+        if usually(done.tail.opcode() == cqe::opcode::RESP_SEND) {
+            return;
+        }
         if done.invalidated().is_some() {
             (*out).__bindgen_anon_1.invalidated_rkey = u32::from_be_bytes(value);
             (*out).wc_flags |= IBV_WC_WITH_INV;

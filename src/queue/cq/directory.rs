@@ -66,14 +66,15 @@ impl Table<'_> {
         }
     }
 
-    /// Passes the ledger to `found`, if `key` is the [pattern of](Pattern::of_qp) a listed QP.
+    /// Passes the ledger to `found`, if `pattern` is that of a listed QP on the lap with `owner`.
     ///
     /// The two calls stay apart, so that a hit at home takes one branch.
     #[inline(always)]
-    pub fn with(self, key: Pattern, found: impl FnOnce(Ledger)) -> bool {
+    pub fn with(self, pattern: Pattern, owner: u64, found: impl FnOnce(Ledger)) -> bool {
         // SAFETY: `home` and `next` stay below the length.
         let at = |index| unsafe { *self.0.get_unchecked::<usize>(index) };
-        let offset = arch::opaque_number(self.home_offset(key));
+        let key = pattern.on_even_lap(owner);
+        let offset = arch::opaque_number(self.home_offset(pattern));
         if key == Pattern::NONE {
             return false;
         }
@@ -90,14 +91,16 @@ impl Table<'_> {
             }
             index = self.next(index);
         }
-        found(at(index).ledger);
+        // Volatile, or the two loads would become one, after an addition for each.
+        // SAFETY: the index is below the length.
+        found(unsafe { (&raw const (*self.0.as_ptr().add(index)).ledger).read_volatile() });
         true
     }
 
     #[inline(always)]
     pub fn find(self, key: Pattern) -> Option<Ledger> {
         let mut found = None;
-        self.with(key, |ledger| found = Some(ledger));
+        self.with(key, 0, |ledger| found = Some(ledger));
         found
     }
 }

@@ -59,7 +59,6 @@ impl CompletionQueue<'_> {
                     let queue = Receivers::<Shared, U, false>::new(reader.sharer, receivers, copy);
                     run(reader, entry, queue, wanted, deliver)
                 } else if let Some(queue) = AnySender::new(&self.senders, pattern) {
-                    reader.sender = Recent::new(pattern, queue.ledger);
                     run(reader, entry, queue, wanted, deliver)
                 } else if is_small(&reader.receiver) {
                     let queue = Receivers::<Own, U, true>::new(reader.receiver, receivers, copy);
@@ -138,7 +137,10 @@ unsafe fn run<Q: Retire>(
         deliver(Ok(Completion::new(id, Q::RECEIVES, fields)));
         core::mem::forget(on_panic);
 
+        // SAFETY: the entry before is the one just delivered, which has not been handed back.
+        let last = |stride| unsafe { entry.preceding(stride) };
         if left == 0 {
+            queue.end_run(reader, last);
             reader.hand_back(entry, planned);
             if planned == wanted {
                 return End::Satisfied;
@@ -147,6 +149,7 @@ unsafe fn run<Q: Retire>(
             return End::Paused { wanted };
         }
         if !queue.follow(entry.tail().pattern()) {
+            queue.end_run(reader, last);
             reader.hand_back(entry, planned - left);
             let wanted = wanted - (planned - left);
             return End::Paused { wanted };

@@ -5,7 +5,8 @@ use core::sync::atomic::Ordering::Relaxed;
 use crate::arch::{self, Segment};
 use crate::mlx5::cqe::{Cqe, Pattern};
 use crate::queue::cq::directory::{Directory, Table};
-use crate::queue::cq::reader::Recent;
+use crate::queue::cq::reader::{Reader, Recent};
+use crate::queue::cq::ring::EntryRef;
 use crate::queue::cq::small::{Guards, Unpack};
 use crate::queue::ledger::{Kind, Ledger, Position, Slot};
 use crate::queue::{rq, srq};
@@ -17,6 +18,10 @@ pub(crate) trait Retire {
     fn retire(&mut self, entry: &Cqe) -> Option<u64>;
     /// Turns to the queue of the next entry, if that is ready and is one for this loop.
     fn follow(&mut self, next: Pattern) -> bool;
+
+    /// Notes what the next run should expect. `last` finds the last entry of this one, by the stride.
+    #[inline(always)]
+    fn end_run(&self, _: &mut Reader, _last: impl FnOnce(usize) -> EntryRef) {}
 }
 
 /// A queue whose requests complete in ring order.
@@ -57,10 +62,22 @@ impl Sends {
         let slot = unsafe { self.ledger.slot_masked(counter.into(), self.mask) };
         let id = slot.id.load(Relaxed);
         self.retire_to(
-            slot.end_for_caller(counter, [self.retired, self.published])?,
+            slot.end_for_caller(counter, || self.retired, self.published)?,
             id,
         )
     }
+}
+
+/// [`Sends::retire`], for one entry alone.
+#[inline(always)]
+pub(crate) fn retire_send(ledger: Ledger, counter: u16) -> Option<u64> {
+    let published = ledger.published();
+    let slot = ledger.slot(counter.into());
+    let id = slot.id.load(Relaxed);
+    // SAFETY: a send queue has one poller, which is this one.
+    let retired = || unsafe { ledger.retired_by_self() };
+    ledger.retire(slot.end_for_caller(counter, retired, published)?);
+    Some(id)
 }
 
 /// One send queue, and the pattern of its entries.
@@ -85,7 +102,8 @@ impl Retire for OneSender {
 pub(crate) struct AnySender<'d> {
     pub ledger: Ledger,
     senders: Table<'d>,
-    owner: u64,
+    /// Negated, since an addition needs no copy of the pattern.
+    less_owner: u64,
 }
 
 impl<'d> AnySender<'d> {
@@ -99,7 +117,7 @@ impl<'d> AnySender<'d> {
         Some(Self {
             ledger: senders.find(pattern.on_even_lap(owner))?,
             senders,
-            owner,
+            less_owner: (arch::opaque_number(owner.wrapping_neg() as usize) as u64) & !0xff,
         })
     }
 }
@@ -109,13 +127,20 @@ impl Retire for AnySender<'_> {
 
     #[inline(always)]
     fn retire(&mut self, entry: &Cqe) -> Option<u64> {
-        Sends::new(self.ledger).retire(entry.wqe_counter())
+        retire_send(self.ledger, entry.wqe_counter())
     }
 
     #[inline(always)]
     fn follow(&mut self, next: Pattern) -> bool {
         // Another lap, opcode or format makes a key that no QP has.
-        (self.senders).with(next.on_even_lap(self.owner), |ledger| self.ledger = ledger)
+        (self.senders).with(next, self.less_owner.wrapping_neg(), |ledger| {
+            self.ledger = ledger
+        })
+    }
+
+    #[inline(always)]
+    fn end_run(&self, reader: &mut Reader, last: impl FnOnce(usize) -> EntryRef) {
+        reader.sender = Recent::new(last(reader.ring.stride).tail().pattern(), self.ledger);
     }
 }
 
@@ -165,7 +190,7 @@ impl ReceiveKind for Own {
         }
         // SAFETY: the offset is masked into the ledger.
         let id = unsafe { &*self.ledger.slot_at(offset) }.id.load(Relaxed);
-        self.retire_to(self.retired.next_receive(), id)
+        self.retire_to(self.retired.after(1), id)
     }
 }
 

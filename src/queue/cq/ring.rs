@@ -113,6 +113,13 @@ impl EntryRef {
     pub unsafe fn following(self, stride: usize) -> Self {
         Self(self.0.wrapping_byte_add(stride))
     }
+
+    /// # Safety
+    /// This entry was found as the [`following`](Self::following) one.
+    #[inline(always)]
+    pub unsafe fn preceding(self, stride: usize) -> Self {
+        Self(self.0.wrapping_byte_sub(stride))
+    }
 }
 
 pub(crate) struct Entries {

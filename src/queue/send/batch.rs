@@ -2,8 +2,9 @@
 
 use core::marker::PhantomData;
 use core::mem::ManuallyDrop;
+use core::ptr::NonNull;
 
-use crate::arch;
+use crate::arch::{self, Segment};
 use crate::error::PostError;
 use crate::queue::doorbell::Doorbell;
 use crate::queue::ledger::{Position, SignalledFor};
@@ -27,8 +28,8 @@ pub struct Batch<'q, T = RC> {
     pub(crate) start: Position,
     pub(crate) last: Position,
     pub(crate) head: Cursor,
-    /// The place of `start`, while all requests have gone by the fast path and so none wraps.
-    pub(crate) first: Option<Cursor>,
+    /// The block at `start`, while all requests have gone by the fast path and so none wraps.
+    pub(crate) first: Option<NonNull<Segment>>,
     transport: PhantomData<T>,
 }
 
@@ -41,7 +42,8 @@ impl<'q, T> Batch<'q, T> {
             start: poster.head,
             last: poster.head,
             head,
-            first: Some(head),
+            // SAFETY: the block is within the ring, which is not null.
+            first: Some(unsafe { NonNull::new_unchecked(poster.encoder.block(head)) }),
             poster,
             doorbell,
             transport: PhantomData,
@@ -65,7 +67,7 @@ impl<'q, T> Batch<'q, T> {
     /// Follows the poster past requests that it wrote itself. The last of them starts at `last`.
     #[inline(always)]
     pub(crate) fn catch_up(&mut self, last: Position) {
-        (self.last, self.head) = (last, self.encoder.cursor(self.poster.head));
+        (self.last, self.head) = (last, self.poster.encoder.cursor(self.poster.head));
         self.first = None;
     }
 
@@ -74,17 +76,18 @@ impl<'q, T> Batch<'q, T> {
     pub(crate) fn push_if_usual<O: Operands, P: Payload>(&mut self, work: Work<O, P>) -> bool {
         let (start, limits) = (self.head, &self.poster.limits);
         let size = work.payload.estimate(O::DIRECTION, &limits.payload);
-        let free = || self.poster.stop.wrapping_sub(start.position.index());
+        let blocks = Work::<O, P>::blocks(size.segments);
         let usual = arch::usually(work.operands.admits(size, limits))
-            && arch::usually(Work::<O, P>::blocks(size.segments) <= free())
+            && arch::usually(self.poster.stops.allow(start.position, blocks, work.flags))
             && arch::usually(!work.needs_unasked_cqe(limits));
         if usual {
             let (encoder, segments) = (self.encoder, size.segments);
-            // SAFETY: blocks before `stop` are free and in the cursor's run, and an estimate
+            // Before the WQE, so that a lone request's copy of that can come from registers.
+            (self.last, self.poster.head) = (start.position, start.position.after(blocks));
+            // SAFETY: blocks before a stop are free and in the cursor's run, and an estimate
             // that is admitted is exact.
             self.head =
                 unsafe { encoder.write(start, Wrap::Never, work, segments, SignalledFor::Caller) };
-            (self.last, self.poster.head) = (start.position, self.head.position);
         }
         usual
     }
@@ -98,12 +101,14 @@ impl<'q, T> Batch<'q, T> {
         let (poster, encoder, doorbell) = (&*batch.poster, batch.encoder, batch.doorbell);
         let (start, head) = (batch.start, batch.head.position);
         match batch.first {
-            _ if batch.last != start => poster.ring_plainly(encoder, doorbell, batch.last, head),
+            _ if batch.last != start => {
+                poster.ring_plainly(poster.encoder, doorbell, batch.last, head)
+            }
             Some(first) if head != start => {
                 // Among many QPs these are out of the cache, and the next post's fence waits for them.
-                crate::arch::prefetch_next_line(encoder.block(first));
-                crate::arch::prefetch_next_line(encoder.slot(first));
-                poster.ring_lone(encoder, doorbell, first, head);
+                arch::prefetch_next_line(first.as_ptr());
+                arch::prefetch_next_line(encoder.slot(batch.head));
+                poster.ring_lone(encoder, doorbell, first, [start, head]);
             }
             _ => poster.ring_pending(doorbell),
         }

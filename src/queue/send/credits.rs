@@ -1,8 +1,9 @@
-//! Ring space and automatic signalling, folded into one number for the fast path.
+//! Ring space and automatic signalling, folded into two numbers for the fast path.
 
 use core::num::NonZeroU32;
 
 use crate::error::PostError;
+use crate::mlx5::wqe::{self, flag};
 use crate::queue::ledger::{Ledger, Position, SignalledFor};
 
 /// Which requests are signalled although the caller did not ask.
@@ -121,23 +122,57 @@ impl Credits {
         self.period_start = end;
     }
 
-    /// Blocks that may be filled after `head` with no further thought. A request takes at least
-    /// one, so limits on requests are met too.
+    /// How far requests may go after `head`, within `run` blocks. Each takes at least one, so limits
+    /// on requests are met too.
     #[inline]
-    pub fn budget(&self, head: Position) -> u32 {
+    pub fn stops(&self, head: Position, run: u32) -> Stops {
+        if head.index() > u32::MAX - run - wqe::MAX_BLOCKS {
+            return Stops::CLOSED;
+        }
         let (blocks, requests) = self.free(head);
-        let mut budget = blocks.min(requests);
+        let mut signalled = blocks.min(requests).min(run);
+        if let Signalling::Every(period) = self.signalling {
+            let before_due = period.get() - 1;
+            signalled =
+                signalled.min(before_due.saturating_sub(head.requests_since(self.period_start)));
+        }
+        let mut any = signalled;
         if self.signalling != Signalling::Manual {
             let (quiet_blocks, quiet_requests) = (
                 (self.quiet_blocks).saturating_sub(head.entries_since(self.last_signal)),
                 (self.quiet_requests).saturating_sub(head.requests_since(self.last_signal)),
             );
-            budget = budget.min(quiet_blocks).min(quiet_requests);
+            any = any.min(quiet_blocks).min(quiet_requests);
         }
-        if let Signalling::Every(period) = self.signalling {
-            let before_due = period.get() - 1;
-            budget = budget.min(before_due.saturating_sub(head.requests_since(self.period_start)));
-        }
-        budget
+        let [any, signalled] = [any, signalled].map(|blocks| head.index().wrapping_add(blocks));
+        Stops { any, signalled }
+    }
+}
+
+/// The indices up to which requests need no look at the [`Credits`].
+///
+/// They are closed while the index is about to wrap, so a plain comparison will do.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(C)]
+pub(crate) struct Stops {
+    pub any: u32,
+    /// Those that are signalled keep the queue alive themselves, and may take the head past `any`.
+    pub signalled: u32,
+}
+
+impl Stops {
+    pub const CLOSED: Self = Self {
+        any: 0,
+        signalled: 0,
+    };
+
+    #[inline(always)]
+    pub fn allow(&self, start: Position, blocks: u32, flags: u8) -> bool {
+        let stop = if flags & flag::CQ_UPDATE != 0 {
+            self.signalled
+        } else {
+            self.any
+        };
+        start.index().wrapping_add(blocks.wrapping_sub(1)) < stop
     }
 }

@@ -54,19 +54,6 @@ pub(crate) struct Cursor {
     pub control: Segment,
 }
 
-impl Cursor {
-    /// The place after a request that does not pass the end of the run. If it reaches that end,
-    /// only the position is true.
-    #[inline(always)]
-    pub fn after(self, blocks: u32) -> Self {
-        Self {
-            position: self.position.after(blocks),
-            offset: self.offset + blocks as usize * size_of::<Slot>(),
-            control: self.control.add(Segment::new(wqe::control_step(blocks))),
-        }
-    }
-}
-
 /// Whether a request may pass the end of the ring.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Wrap {
@@ -80,7 +67,8 @@ pub(crate) enum Wrap {
 pub(crate) struct Encoder {
     pub wqes: Wqes,
     pub ledger: Ledger,
-    pub control_qp: Segment,
+    /// The QP's part of a control segment's first word.
+    pub control_qp: u64,
 }
 
 impl Encoder {
@@ -90,7 +78,7 @@ impl Encoder {
         Cursor {
             position,
             offset: arch::opaque_number((index & self.wqes.mask) as usize * size_of::<Slot>()),
-            control: self.control_qp.or(Segment::new(wqe::control_index(index))),
+            control: Segment::new([self.control_qp | wqe::control_index(index)[0], 0]),
         }
     }
 
@@ -113,7 +101,14 @@ impl Encoder {
         self.ledger.slot_at(at.offset)
     }
 
-    /// Writes `work` and its slot, and returns the [place after](Cursor::after) it.
+    #[inline(always)]
+    pub fn slot_of(&self, index: u32) -> &Slot {
+        // SAFETY: the mask is the ledger's own.
+        unsafe { self.ledger.slot_masked(index, self.wqes.mask) }
+    }
+
+    /// Writes `work` and its slot, and returns the place after it. If that is the end of the run,
+    /// only its position is true.
     ///
     /// # Safety
     /// The cursor is true, the blocks that the request takes are free and wrap only as `wrap`
@@ -137,23 +132,36 @@ impl Encoder {
             fm_ce_se: work.flags,
             imm: work.immediate,
         };
-        let mut written = 0;
-        let mut put = |segment| {
+        let store = |nth: usize, segment: Segment| {
             let place = match wrap {
-                Wrap::Never => self.block(at).wrapping_add(written),
-                Wrap::Maybe => self.wqes.segment(at.position.index(), written as u32),
+                Wrap::Never => self.block(at).wrapping_add(nth),
+                Wrap::Maybe => self.wqes.segment(at.position.index(), nth as u32),
             };
-            // SAFETY: the place is in a block that the caller found free. Volatile keeps the store
-            // whole, or reading it back for BlueFlame would stall.
-            unsafe { place.write_volatile(segment) };
-            written += 1;
+            // SAFETY: the place is in a block that the caller found free.
+            unsafe { place.write(segment) };
         };
-        put((work.operands.control().or(Segment::new(control.encode()))).or(at.control));
+        // Each segment is opaque, so that it is stored whole, or reading it back for BlueFlame would stall.
+        // The request's own part is added and taken away again, which with SSE2 needs no copy.
+        let own = work.operands.control().or(Segment::new(control.encode()));
+        let whole = at.control.add(own).opaque();
+        store(0, whole);
+        let mut written = 0;
+        let mut put = core::convert::identity(
+            #[inline(always)]
+            |segment: Segment| {
+                written += 1;
+                store(written, segment.opaque());
+            },
+        );
         work.operands.encode(&mut put);
         if payload_segments != 0 {
             work.payload.encode(&mut put);
         }
-        at.after(blocks)
+        Cursor {
+            position: at.position.after(blocks),
+            offset: at.offset + blocks as usize * size_of::<Slot>(),
+            control: whole.add(Segment::new(wqe::control_step(blocks)).sub(own)),
+        }
     }
 
     /// Changes the control segment of the request at `start`.

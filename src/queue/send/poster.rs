@@ -8,13 +8,13 @@ use crate::arch::{self, Segment};
 use crate::error::{AttachError, PostError, aligned, ensure_geometry};
 use crate::mlx5::wqe::{self, flag};
 use crate::mlx5::{producer_record, umr};
-use crate::queue::doorbell::{Doorbell, Half, Lock, Way};
+use crate::queue::doorbell::{Doorbell, Half, Way};
 use crate::queue::geometry::{check_qp_number, check_ring};
 use crate::queue::ledger::{Kind, Ledger, Position, SignalledFor, Wqes};
 use crate::queue::payload::{Payload, PayloadLimits, WindowUse};
 use crate::queue::relay::{self, Relayed};
-use crate::queue::send::credits::{Credits, Signalling};
-use crate::queue::send::encoder::{Cursor, Encoder, Work, Wrap};
+use crate::queue::send::credits::{Credits, Signalling, Stops};
+use crate::queue::send::encoder::{Encoder, Work, Wrap};
 use crate::queue::send::op::{self, Limits, Operands};
 use crate::queue::send::ring::SendRing;
 use crate::storage::Storage;
@@ -26,9 +26,8 @@ pub(crate) struct Poster {
     /// The position after the last request pushed, rung or not.
     pub head: Position,
     pub(crate) record: *mut u32,
-    /// Up to this index requests need no look at `credits`. Never before `head`, nor beyond its
-    /// [run](Encoder::run_to_wrap).
-    pub(crate) stop: u32,
+    /// Never beyond the [run](Encoder::run_to_wrap) of `head`.
+    pub(crate) stops: Stops,
     pub(crate) limits: Limits,
     pub(crate) credits: Credits,
     pub(crate) simd: Simd,
@@ -114,10 +113,10 @@ impl Poster {
             encoder: Encoder {
                 wqes,
                 ledger,
-                control_qp: Segment::new(wqe::control_qp(ring.qp_number)),
+                control_qp: wqe::control_qp(ring.qp_number)[0],
             },
             head: start,
-            stop: start.index(),
+            stops: Stops::CLOSED,
             record: ring.record,
             limits: Limits {
                 payload,
@@ -139,12 +138,12 @@ impl Poster {
 
     pub(crate) fn set_signalling(&mut self, signalling: Signalling) {
         (self.credits).set_signalling(signalling, self.ledger, self.head);
-        self.stop = self.head.index();
+        self.stops = Stops::CLOSED;
     }
 
     pub(crate) fn set_ready(&mut self, ready: bool) {
         (self.ready, self.credits.ready) = (ready, ready && !self.fence_owed);
-        self.stop = self.head.index();
+        self.stops = Stops::CLOSED;
     }
 
     /// Holds back every request until one is given the fence that must follow a UMR. The credits say
@@ -230,11 +229,8 @@ impl Poster {
     /// Moves past a request that `credits` has admitted, and says how far the fast path may go.
     #[inline(always)]
     pub(crate) fn advance(&mut self, head: Position) {
-        let blocks = self
-            .credits
-            .budget(head)
-            .min(self.encoder.run_to_wrap(head));
-        (self.head, self.stop) = (head, head.index().wrapping_add(blocks));
+        let run = self.encoder.run_to_wrap(head);
+        (self.head, self.stops) = (head, self.credits.stops(head, run));
     }
 
     /// Tells the poller and the doorbell record of everything up to `head`.
@@ -252,19 +248,19 @@ impl Poster {
         self.ring_reading(encoder, doorbell, positions, block);
     }
 
-    /// As [`ring`](Self::ring), for the one request that ends at `head` and does not wrap.
+    /// As [`ring`](Self::ring), for one request, which starts in the block `first` and does not wrap.
     #[inline(always)]
     pub(crate) fn ring_lone(
         &self,
         encoder: Encoder,
         doorbell: &Doorbell,
-        at: Cursor,
-        head: Position,
+        first: NonNull<Segment>,
+        [start, head]: [Position; 2],
     ) {
-        let first = encoder.block(at).cast::<[Segment; 4]>();
+        let first = first.cast::<[Segment; 4]>();
         // SAFETY: only the request's own blocks are asked for, which only the poster writes.
         let block = move |nth| unsafe { first.add(nth as usize).read() };
-        self.ring_reading(encoder, doorbell, [at.position, at.position, head], block);
+        self.ring_reading(encoder, doorbell, [start, start, head], block);
     }
 
     #[inline(always)]
@@ -272,7 +268,7 @@ impl Poster {
         &self,
         encoder: Encoder,
         doorbell: &Doorbell,
-        positions @ [_, last, head]: [Position; 3],
+        positions @ [.., head]: [Position; 3],
         block: impl Fn(u32) -> [Segment; 4],
     ) {
         // SAFETY: each copy is of the blocks that the doorbell's way gave.
@@ -280,11 +276,13 @@ impl Poster {
             match doorbell.way(positions) {
                 Way::CopyBlock => self.ring_block(encoder.ledger, doorbell, head, block(0)),
                 Way::CopyBlocks(blocks) => {
-                    self.begin_ring(encoder.ledger, doorbell, head)
-                        .copy(blocks, block);
+                    // Before the fence, so that the compiler can take them from its registers.
+                    let first_two = [block(0), block(1)];
+                    let half = self.begin_ring(encoder.ledger, doorbell, head);
+                    half.copy_several(first_two, blocks, block);
                     doorbell.end_copy();
                 }
-                Way::Plain => self.ring_plainly(encoder, doorbell, last, head),
+                Way::Plain => self.ring_word(encoder.ledger, doorbell, head, block(0)[0]),
             }
         }
     }
@@ -314,22 +312,34 @@ impl Poster {
         last: Position,
         head: Position,
     ) {
-        let [control, _] = encoder.read_block(last.index())[0].words();
+        self.ring_word(
+            encoder.ledger,
+            doorbell,
+            head,
+            encoder.read_block(last.index())[0],
+        );
+    }
+
+    /// Rings with the first word of the last request's `control` segment.
+    #[inline(always)]
+    fn ring_word(&self, ledger: Ledger, doorbell: &Doorbell, head: Position, control: Segment) {
+        let [control, _] = control.words();
         match doorbell.lock() {
-            None => self.store_doorbell(encoder.ledger, doorbell, head, control),
-            Some(lock) => self.ring_shared(doorbell, lock, head, control),
+            None => self.store_doorbell(ledger, doorbell, head, control),
+            Some(_) => self.ring_shared(doorbell, head, control),
         }
     }
 
     /// Apart, so that a register of the QP's own pays only the test for it.
     #[cold]
     #[inline(never)]
-    fn ring_shared(&self, doorbell: &Doorbell, lock: &Lock, head: Position, control: u64) {
+    fn ring_shared(&self, doorbell: &Doorbell, head: Position, control: u64) {
         if self.relay.is_some() {
             self.ledger.publish(head);
-            return relay::tell(&self.relay, &self.ledger);
+            relay::tell(&self.relay, &self.ledger);
+        } else if let Some(lock) = doorbell.lock() {
+            lock.hold(|| self.store_doorbell(self.ledger, doorbell, head, control));
         }
-        lock.hold(|| self.store_doorbell(self.ledger, doorbell, head, control));
     }
 
     /// Hands the NIC the one request before `head`, which is `block`, by BlueFlame.
@@ -345,28 +355,38 @@ impl Poster {
         block: [Segment; 4],
     ) {
         // SAFETY: the register holds a block, as its way showed.
-        unsafe { self.begin_ring(ledger, doorbell, head).copy(1, |_| block) };
+        unsafe { self.begin_ring(ledger, doorbell, head).copy(0, block) };
         doorbell.end_copy();
     }
 
-    /// Where the last request starts, found by following the slots from an earlier request.
-    pub(crate) fn last_request(&self, mut from: Position) -> Position {
-        while let Some(sent) = self.ledger.slot(from.index()).sent(from.index())
-            && sent.end != self.head
-        {
-            from = sent.end;
+    /// Where the last request starts, if it has not been retired: at the slot that ends at `head`.
+    #[inline(always)]
+    pub(crate) fn last_request(&self) -> Position {
+        let mut blocks = 1;
+        let slot = |blocks| self.encoder.slot_of(self.head.index().wrapping_sub(blocks));
+        while !arch::usually(slot(blocks).ends_at(self.head)) && blocks < wqe::MAX_BLOCKS {
+            blocks += 1;
         }
-        from
+        self.head.before(blocks)
     }
 
     /// Rings for whatever has been pushed and not rung, when no batch remembers what that is.
+    #[inline(always)]
+    pub(crate) fn ring_waiting(&self, doorbell: &Doorbell) {
+        let start = self.encoder.ledger.published();
+        if start != self.head {
+            self.ring(
+                self.encoder,
+                doorbell,
+                [start, self.last_request(), self.head],
+            );
+        }
+    }
+
+    /// [`ring_waiting`](Self::ring_waiting), off the fast path.
     #[cold]
     #[inline(never)]
     pub(crate) fn ring_pending(&self, doorbell: &Doorbell) {
-        let start = self.ledger.published();
-        if start != self.head {
-            let positions = [start, self.last_request(start), self.head];
-            self.ring(self.encoder, doorbell, positions);
-        }
+        self.ring_waiting(doorbell);
     }
 }

@@ -12,9 +12,9 @@ use static_assertions::{assert_impl_all, assert_not_impl_any};
 use super::free_list::{FreeList, Link};
 use crate::arch::{Segment, usually};
 use crate::error::PostError;
-use crate::mlx5::wqe::MAX_MESSAGE;
+use crate::mlx5::wqe::{Data, MAX_MESSAGE};
 use crate::region::local::Slice;
-use crate::region::registration::{Access, LocalKey, Registration, RemoteKey};
+use crate::region::registration::Access;
 use crate::verbs::error::in_range;
 use crate::verbs::{Device, Error, Region};
 
@@ -247,21 +247,13 @@ impl Buffer {
 
     #[inline(always)]
     fn first(&self, len: u32) -> Slice<'static> {
-        /// Its slices have a length and the right to be written, and zeros for the rest.
-        const NOWHERE: &Registration = &Registration {
-            address: 0,
-            len: 0,
-            local_key: LocalKey(0),
-            remote_key: RemoteKey(0),
-            access: Access::LOCAL_WRITE,
+        let length = Data {
+            byte_count: len,
+            lkey: 0,
+            addr: 0,
         };
-        // SAFETY: a slice is refused only above 1 GiB, and no buffer is that long.
-        let mut slice = unsafe {
-            core::hint::assert_unchecked(len <= MAX_MESSAGE);
-            NOWHERE.slice(0, len.into()).unwrap_unchecked()
-        };
-        slice.segment = slice.segment.or(self.descriptor().empty);
-        slice
+        let segment = Segment::new(length.encode()).or(self.descriptor().empty);
+        Slice::new(segment, u64::from(len).wrapping_sub(1), true)
     }
 
     /// Gives it up for a number, which is a multiple of 64 and not 0.

@@ -1,6 +1,5 @@
 //! What C's send queue and that of the verbs calls have in common: a batch that outlives a call.
 
-use core::borrow::BorrowMut;
 use core::mem::ManuallyDrop;
 
 use crate::queue::doorbell::{Doorbell, Way};
@@ -11,42 +10,24 @@ use crate::queue::send::op::Op;
 use crate::queue::send::poster::Poster;
 use crate::queue::send::request::Request;
 
-/// `P` is the poster, or a pointer to it.
-#[repr(C)]
-pub(crate) struct UntypedQueue<P> {
-    pub poster: P,
-    /// Where the last request starts. It matters only while that has not been rung.
-    pub last: Position,
-}
-
-impl<P: BorrowMut<Poster>> UntypedQueue<P> {
-    pub fn new(poster: P) -> Self {
-        let last = poster.borrow().head;
-        Self { poster, last }
-    }
-
+impl Poster {
     /// Lets `push` add to the open batch, as transport `T`. It does not ring.
     #[inline(always)]
-    pub fn push<T, R>(
+    pub(super) fn push_unrung<T, R>(
         &mut self,
         doorbell: &Doorbell,
         push: impl FnOnce(&mut Batch<'_, T>) -> R,
     ) -> R {
-        let mut batch = ManuallyDrop::new(Batch::new(self.poster.borrow_mut(), doorbell));
-        batch.last = self.last;
-        let result = push(&mut batch);
-        self.last = batch.last;
-        result
+        push(&mut ManuallyDrop::new(Batch::new(self, doorbell)))
     }
-}
 
-impl Poster {
     /// Lets `push` add one request when nothing is waiting, and rings if it says that it did.
-    /// `SIZED` says that its size is a constant, so that a copy of several blocks is short too.
+    /// `is_sized` says that its size is a constant, so that a copy of several blocks is short too.
     #[inline(always)]
-    pub(super) fn post_lone<T, const SIZED: bool>(
+    pub(super) fn post_lone<T>(
         &mut self,
         doorbell: &Doorbell,
+        is_sized: bool,
         push: impl FnOnce(&mut Batch<'_, T>) -> bool,
     ) -> bool {
         let mut batch = ManuallyDrop::new(Batch::new(self, doorbell));
@@ -56,31 +37,21 @@ impl Poster {
         let lone = [batch.start, batch.start, batch.head.position];
         let is_short = match doorbell.way(lone) {
             Way::CopyBlock => true,
-            Way::CopyBlocks(_) => SIZED,
+            Way::CopyBlocks(_) => is_sized,
             Way::Plain => false,
         };
         match batch.first {
             Some(first) if is_short => {
-                (batch.poster).ring_lone(batch.encoder, doorbell, first, lone[2])
+                (batch.poster).ring_lone(batch.encoder, doorbell, first, [lone[0], lone[2]])
             }
-            _ => batch.poster.ring_from_apart(batch.start, doorbell),
+            _ => batch.poster.ring_lone_apart(doorbell, batch.start),
         }
         true
     }
 
-    /// Rings for all that is waiting, of which the last request starts at `last`.
-    #[inline(always)]
-    pub(super) fn ring_from(&self, last: Position, doorbell: &Doorbell) {
-        let start = self.ledger.published();
-        if start != self.head {
-            self.ring(self.encoder, doorbell, [start, last, self.head]);
-        }
-    }
-
-    /// [`ring_from`](Self::ring_from), for a caller that would rather not have a stack frame.
     #[inline(never)]
-    pub(super) fn ring_from_apart(&self, last: Position, doorbell: &Doorbell) {
-        self.ring_from(last, doorbell);
+    fn ring_lone_apart(&self, doorbell: &Doorbell, start: Position) {
+        self.ring(self.encoder, doorbell, [start, start, self.head]);
     }
 }
 
