@@ -321,8 +321,8 @@ RINGBELL_INLINE ringbell_result ringbell_end_(ringbell_sq *sq, const ringbell_wq
     ringbell_block_ first = ringbell_read_block_(wqe->segments);
     ringbell_block_ second = ringbell_read_block_(wqe->segments + (early - 64) / 16);
     // Among many QPs these are out of the cache, and the next post's fence waits for them.
-    __builtin_prefetch(wqe->segments + 4, 1);
-    __builtin_prefetch((const void *)((uintptr_t)wqe->slot + 64), 1);
+    __builtin_prefetch(wqe->segments + 4 * wqe->blocks, 1);
+    __builtin_prefetch((const void *)(uintptr_t)(wqe->slot + wqe->blocks), 1);
     uintptr_t half = ringbell_begin_ring_(doorbell, wqe);
     ringbell_copy_block_(half, first);
     if (early > 64)

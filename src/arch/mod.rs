@@ -33,10 +33,10 @@ use crate::trace;
 #[inline(always)]
 pub(crate) fn rarely() {}
 
-/// Starts to fetch the line after `place`, which will be written. Any address will do.
+/// Starts to fetch the line of `place`, which will be written. Any address will do.
 #[inline(always)]
-pub(crate) fn prefetch_next_line<T>(place: *const T) {
-    let line = place.cast::<i8>().wrapping_add(64);
+pub(crate) fn prefetch<T>(place: *const T) {
+    let line = place.cast::<i8>();
     // SAFETY: a hint faults on no address, and changes no state.
     unsafe {
         #[cfg(target_arch = "x86_64")]

@@ -106,8 +106,8 @@ impl<'q, T> Batch<'q, T> {
             }
             Some(first) if head != start => {
                 // Among many QPs these are out of the cache, and the next post's fence waits for them.
-                arch::prefetch_next_line(first.as_ptr());
-                arch::prefetch_next_line(encoder.slot(batch.head));
+                arch::prefetch(encoder.block(batch.head));
+                arch::prefetch(encoder.slot(batch.head));
                 poster.ring_lone(encoder, doorbell, first, [start, head]);
             }
             _ => poster.ring_pending(doorbell),
