@@ -8,52 +8,13 @@ use core::arch::asm;
 #[repr(transparent)]
 pub struct Segment(pub(crate) uint64x2_t);
 
+super::segment_methods!(vreg, "/* {:v} */"; or: vorrq_u64, and: vandq_u64, add: vaddq_u64, sub: vsubq_u64);
+
 impl Segment {
     #[inline(always)]
     pub(crate) fn new([low, high]: [u64; 2]) -> Self {
         // SAFETY: the target has NEON.
         Self(unsafe { vcombine_u64(vcreate_u64(low), vcreate_u64(high)) })
-    }
-
-    #[inline(always)]
-    pub(crate) fn words(self) -> [u64; 2] {
-        // SAFETY: both types are 16 bytes of which any pattern is valid.
-        unsafe { core::mem::transmute(self.0) }
-    }
-
-    #[inline(always)]
-    pub(crate) fn or(self, other: Self) -> Self {
-        // SAFETY: the target has NEON.
-        Self(unsafe { vorrq_u64(self.0, other.0) })
-    }
-
-    #[inline(always)]
-    pub(crate) fn and(self, other: Self) -> Self {
-        // SAFETY: the target has NEON.
-        Self(unsafe { vandq_u64(self.0, other.0) })
-    }
-
-    /// Adds each word to its like.
-    #[inline(always)]
-    pub(crate) fn add(self, other: Self) -> Self {
-        // SAFETY: the target has NEON.
-        Self(unsafe { vaddq_u64(self.0, other.0) })
-    }
-
-    #[inline(always)]
-    pub(crate) fn sub(self, other: Self) -> Self {
-        // SAFETY: the target has NEON.
-        Self(unsafe { vsubq_u64(self.0, other.0) })
-    }
-
-    /// Hides how it was made, so that it is stored whole and not made again in another form.
-    #[inline(always)]
-    pub(crate) fn opaque(mut self) -> Self {
-        // SAFETY: no instruction is run.
-        unsafe {
-            asm!("/* {:v} */", inout(vreg) self.0, options(pure, nomem, nostack, preserves_flags))
-        };
-        self
     }
 
     /// Its bytes, four places on: those that stay in the segment, and those that start the next.

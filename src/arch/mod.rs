@@ -172,7 +172,35 @@ pub(crate) unsafe fn copy_few_shared(bytes: &[u8], to: *mut u8) {
     }
 }
 
+/// Defines the methods that are one instruction of a vector register, each on like words.
+macro_rules! segment_methods {
+    ($class:ident, $comment:literal; $($name:ident: $instruction:ident),*) => {
+        impl Segment {
+            $(#[inline(always)]
+            pub(crate) fn $name(self, other: Self) -> Self {
+                // SAFETY: the target has SSE2 or NEON.
+                Self(unsafe { $instruction(self.0, other.0) })
+            })*
+
+            /// Hides how it was made, so that it is stored whole and not made again in another form.
+            #[inline(always)]
+            pub(crate) fn opaque(mut self) -> Self {
+                // SAFETY: no instruction is run.
+                unsafe { asm!($comment, inout($class) self.0, options(pure, nomem, nostack, preserves_flags)) };
+                self
+            }
+        }
+    };
+}
+use segment_methods;
+
 impl Segment {
+    #[inline(always)]
+    pub(crate) fn words(self) -> [u64; 2] {
+        // SAFETY: both types are 16 bytes of which any pattern is valid.
+        unsafe { core::mem::transmute(self) }
+    }
+
     /// By one load, where two words might each take their own.
     #[inline(always)]
     pub(crate) fn of_bytes(bytes: [u8; 16]) -> Self {

@@ -11,52 +11,13 @@ use core::arch::x86_64::*;
 #[repr(transparent)]
 pub struct Segment(pub(crate) __m128i);
 
+super::segment_methods!(xmm_reg, "/* {} */"; or: _mm_or_si128, and: _mm_and_si128, add: _mm_add_epi64, sub: _mm_sub_epi64);
+
 impl Segment {
     #[inline(always)]
     pub(crate) fn new([low, high]: [u64; 2]) -> Self {
         // SAFETY: the target has SSE2.
         Self(unsafe { _mm_set_epi64x(high as i64, low as i64) })
-    }
-
-    #[inline(always)]
-    pub(crate) fn words(self) -> [u64; 2] {
-        // SAFETY: both types are 16 bytes of which any pattern is valid.
-        unsafe { core::mem::transmute(self.0) }
-    }
-
-    #[inline(always)]
-    pub(crate) fn or(self, other: Self) -> Self {
-        // SAFETY: the target has SSE2.
-        Self(unsafe { _mm_or_si128(self.0, other.0) })
-    }
-
-    #[inline(always)]
-    pub(crate) fn and(self, other: Self) -> Self {
-        // SAFETY: the target has SSE2.
-        Self(unsafe { _mm_and_si128(self.0, other.0) })
-    }
-
-    /// Adds each word to its like.
-    #[inline(always)]
-    pub(crate) fn add(self, other: Self) -> Self {
-        // SAFETY: the target has SSE2.
-        Self(unsafe { _mm_add_epi64(self.0, other.0) })
-    }
-
-    #[inline(always)]
-    pub(crate) fn sub(self, other: Self) -> Self {
-        // SAFETY: the target has SSE2.
-        Self(unsafe { _mm_sub_epi64(self.0, other.0) })
-    }
-
-    /// Hides how it was made, so that it is stored whole and not made again in another form.
-    #[inline(always)]
-    pub(crate) fn opaque(mut self) -> Self {
-        // SAFETY: no instruction is run.
-        unsafe {
-            asm!("/* {} */", inout(xmm_reg) self.0, options(pure, nomem, nostack, preserves_flags))
-        };
-        self
     }
 
     /// Its bytes, four places on: those that stay in the segment, and those that start the next.

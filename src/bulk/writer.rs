@@ -10,7 +10,7 @@ use crate::mlx5::wqe::{self, Control, flag, opcode};
 use crate::queue::ledger::{Ledger, Position, SignalledFor};
 use crate::queue::send::batch::Batch;
 use crate::queue::send::credits::{Credits, Stops};
-use crate::queue::send::encoder::{Work, Wrap};
+use crate::queue::send::encoder::{Encoder, Work, Wrap};
 use crate::queue::send::op;
 use crate::queue::send::poster::Poster;
 use crate::region::registration::{Access, Registration, within};
@@ -328,5 +328,18 @@ impl Credits {
             0 => Err(PostError::Full),
             count => Ok(count),
         }
+    }
+}
+
+impl Encoder {
+    /// Changes the control segment of the request at `start`.
+    ///
+    /// # Safety
+    /// The NIC has not been told of that request.
+    #[inline(always)]
+    pub unsafe fn patch_control(self, start: Position, patch: impl FnOnce(Segment) -> Segment) {
+        let control = self.block(self.cursor(start));
+        // SAFETY: the block is in the ring, and the NIC is not reading it.
+        unsafe { control.write(patch(control.read())) };
     }
 }

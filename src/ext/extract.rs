@@ -5,9 +5,11 @@ use core::sync::atomic::Ordering::{Relaxed, Release};
 
 use crate::mlx5::cqe::Cqe;
 use crate::mlx5::operation::Operation;
+use crate::mlx5::syndrome::{Status, Syndromes};
 use crate::queue::cq::directory::key_of_user_index;
 use crate::queue::cq::outcome::{CompletionError, Failure, Outcome};
 use crate::queue::cq::queue::CompletionQueue;
+use crate::queue::cq::ring::Entries;
 use crate::queue::cq::slow_path::{Side, control_at};
 use crate::queue::ledger::{Ledger, SignalledFor};
 use crate::queue::rq;
@@ -147,4 +149,52 @@ pub(crate) fn abandon_receives(qp_number: u32, ledger: Ledger, report: &mut dyn 
 fn abandoned(id: u64, qp_number: u32, operation: Operation) -> Outcome {
     let failure = Failure::abandoned(id, qp_number, operation);
     Err(CompletionError::Failed(failure))
+}
+
+impl Entries {
+    /// Moves the entries that stay over those that are gone, towards `end`, as `__mlx5_cq_clean`
+    /// does. Returns how many are gone, and so are to be handed back from `first`.
+    ///
+    /// # Safety
+    /// All from `first` until `end` were seen ready, and have not been handed back.
+    pub unsafe fn close_gaps(&self, [first, end]: [u32; 2], is_gone: impl Fn(&Cqe) -> bool) -> u32 {
+        let start = |index| {
+            self.at(index)
+                .tail_pointer()
+                .wrapping_add(1)
+                .cast::<u8>()
+                .wrapping_sub(self.stride)
+        };
+        let mut gap = 0;
+        for from in (0..end.wrapping_sub(first))
+            .rev()
+            .map(|ahead| first.wrapping_add(ahead))
+        {
+            // SAFETY: the entry is ready.
+            if is_gone(unsafe { self.at(from).fields() }) {
+                gap += 1;
+            } else if gap != 0 {
+                let to = from.wrapping_add(gap);
+                let tail = self.at(from).tail().with_owner(self.owner_at(to));
+                // SAFETY: the NIC leaves ready entries alone, and two entries do not overlap.
+                unsafe {
+                    start(to).copy_from_nonoverlapping(start(from), self.stride);
+                    self.at(to).tail_pointer().write_volatile(tail);
+                }
+            }
+        }
+        gap
+    }
+}
+
+impl Failure {
+    pub(crate) fn abandoned(id: u64, qp_number: u32, operation: Operation) -> Self {
+        Self {
+            id,
+            qp_number,
+            operation,
+            status: Status::Abandoned,
+            syndromes: Syndromes::default(),
+        }
+    }
 }

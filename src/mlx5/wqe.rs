@@ -72,7 +72,7 @@ pub(crate) const fn blocks(segments: u32) -> u32 {
 }
 
 /// The part of an `mlx5_wqe_ctrl_seg` that the request decides. The whole is this, [`control_qp`]
-/// and [`control_index`] ORed together.
+/// and [`control_index`] together, which share no bits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Control {
     pub opcode: u8,

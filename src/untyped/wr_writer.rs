@@ -340,7 +340,7 @@ impl VerbsQueue {
         let is_so =
             usually(poster.head == positions[2]) && usually(doorbell.way(positions) != Way::Plain);
         if is_so {
-            // Only the first two segments of such a request are stored by words.
+            // The first two segments were stored by words. The rest are whole, unless `memcpy` wrote them.
             let [control, operand, ..] = self.block_by_words(start.index());
             let [_, _, third, fourth] = encoder.read_block(start.index());
             let second_block = encoder.read_block(start.index().wrapping_add(1));

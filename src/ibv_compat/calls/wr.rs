@@ -229,8 +229,8 @@ calls! {
         if !(usually(!sq.draft.needs_care) && usually((*qp).qp_base.state == IBV_QPS_RTS)) {
             return complete_any(qp);
         }
-        // A datagram has two blocks at least.
         let doorbell = sq.register.doorbell();
+        // A datagram has two blocks at least.
         if !(!DATAGRAM && sq.queue.ring_if_usual(doorbell) || sq.queue.ring_if_two_blocks(doorbell)) {
             return complete_any(qp);
         }
@@ -245,7 +245,7 @@ calls! {
 // These are apart, so that the usual calls need no stack frame.
 
 /// # Safety
-/// The QP is in a batch, a datagram has been begun, and the handle is a live one of libmlx5.
+/// The QP is in a batch that has a datagram, and the handle is a live one of libmlx5.
 #[cold]
 #[inline(never)]
 unsafe extern "C" fn set_any_address(

@@ -62,16 +62,6 @@ impl Failure {
             syndromes,
         }
     }
-
-    pub(crate) fn abandoned(id: u64, qp_number: u32, operation: Operation) -> Self {
-        Self {
-            id,
-            qp_number,
-            operation,
-            status: Status::Abandoned,
-            syndromes: Syndromes::default(),
-        }
-    }
 }
 
 /// A small payload that the NIC put inside the CQE, and that the CPU could not copy to its buffers.

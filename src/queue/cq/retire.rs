@@ -140,6 +140,7 @@ impl Retire for AnySender<'_> {
 
     #[inline(always)]
     fn end_run(&self, reader: &mut Reader, last: impl FnOnce(usize) -> EntryRef) {
+        // The entry is as it was, since it has not been handed back.
         reader.sender = Recent::new(last(reader.ring.stride).tail().pattern(), self.ledger);
     }
 }

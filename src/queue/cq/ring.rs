@@ -84,7 +84,7 @@ impl EntryRef {
     }
 
     #[inline(always)]
-    fn tail_pointer(self) -> *mut Tail {
+    pub fn tail_pointer(self) -> *mut Tail {
         self.0.wrapping_byte_add(offset_of!(Cqe, tail)).cast()
     }
 
@@ -234,33 +234,5 @@ impl Entries {
         arch::before_consumer_index();
         // SAFETY: the record lives as long as the ring.
         unsafe { self.record.write_volatile(consumer_record(index)) };
-    }
-
-    /// Moves the entries that stay over those that are gone, towards `end`, as `__mlx5_cq_clean`
-    /// does. Returns how many are gone, and so are to be handed back from `first`.
-    ///
-    /// # Safety
-    /// All from `first` until `end` were seen ready, and have not been handed back.
-    pub unsafe fn close_gaps(&self, [first, end]: [u32; 2], is_gone: impl Fn(&Cqe) -> bool) -> u32 {
-        let start = |index| (self.at(index).0.cast::<u8>()).wrapping_sub(self.stride - CQE_BYTES);
-        let mut gap = 0;
-        for from in (0..end.wrapping_sub(first))
-            .rev()
-            .map(|ahead| first.wrapping_add(ahead))
-        {
-            // SAFETY: the entry is ready.
-            if is_gone(unsafe { self.at(from).fields() }) {
-                gap += 1;
-            } else if gap != 0 {
-                let to = from.wrapping_add(gap);
-                let tail = self.at(from).tail().with_owner(self.owner_at(to));
-                // SAFETY: the NIC leaves ready entries alone, and two entries do not overlap.
-                unsafe {
-                    start(to).copy_from_nonoverlapping(start(from), self.stride);
-                    self.at(to).tail_pointer().write_volatile(tail);
-                }
-            }
-        }
-        gap
     }
 }

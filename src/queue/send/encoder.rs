@@ -164,17 +164,6 @@ impl Encoder {
         }
     }
 
-    /// Changes the control segment of the request at `start`.
-    ///
-    /// # Safety
-    /// The NIC has not been told of that request.
-    #[inline(always)]
-    pub unsafe fn patch_control(self, start: Position, patch: impl FnOnce(Segment) -> Segment) {
-        let control = self.block(self.cursor(start));
-        // SAFETY: the block is in the ring, and the NIC is not reading it.
-        unsafe { control.write(patch(control.read())) };
-    }
-
     #[inline(always)]
     pub fn read_block(self, index: u32) -> [Segment; 4] {
         // SAFETY: the address is masked into the ring, which only the poster writes.

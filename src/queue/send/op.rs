@@ -30,7 +30,7 @@ pub trait Operands: Copy {
     const CHANGES_KEY: bool = false;
     const INVALIDATES: bool = false;
 
-    /// More bits of the control segment, such as `opmod`.
+    /// More bits of the control segment, such as `opmod`, and none of its index or QP number.
     #[inline(always)]
     fn control(&self) -> Segment {
         Segment::new([0, 0])
