@@ -121,11 +121,13 @@ impl Vectors for Avx2 {
             (opaque(writer.control_step), opaque(writer.slot_step));
         let (mut offset_bits, mut length_bits) = (_mm256_setzero_si256(), _mm256_setzero_si256());
         for _ in 0..run.groups {
-            let lengths = [(); GROUP / 2].map(|()| {
+            // Not by `map`, which lacks AVX2 and so may be left calling its closure.
+            let mut pairs = [_mm256_setzero_si256(); GROUP / 2];
+            for pair in &mut pairs {
                 // SAFETY: these are the first four and the last four words of two transfers.
-                let [front, back] = [0, 2].map(|word| unsafe {
-                    _mm256_loadu_si256(transfers.cast::<u64>().add(word).cast())
-                });
+                let load =
+                    |word| unsafe { _mm256_loadu_si256(transfers.cast::<u64>().add(word).cast()) };
+                let (front, back) = (load(0), load(2));
                 transfers = transfers.wrapping_add(2);
                 let first = opaque(_mm256_permute4x64_epi64::<0b10_00_10_01>(front));
                 let second = opaque(_mm256_permute4x64_epi64::<0b11_01_11_10>(back));
@@ -138,9 +140,9 @@ impl Vectors for Avx2 {
                 let encode = |fields| _mm256_shuffle_epi8(_mm256_add_epi64(fields, bases), to_wire);
                 // SAFETY: the caller gives a free block and slot for each transfer.
                 unsafe { writer.write([encode(first), encode(second)]) };
-                lengths
-            });
-            let four = _mm256_blend_epi32::<0b1111_0000>(lengths[0], lengths[1]);
+                *pair = lengths;
+            }
+            let four = _mm256_blend_epi32::<0b1111_0000>(pairs[0], pairs[1]);
             let last_bytes = _mm256_add_epi64(four, _mm256_set1_epi64x(-1));
             length_bits = _mm256_or_si256(length_bits, last_bytes);
         }
@@ -178,8 +180,8 @@ impl Vectors for Avx2 {
             let [local, remote] = indices.map(|first| first.wrapping_add(group * GROUP).cast());
             // SAFETY: both arrays have an index for each page.
             let four = unsafe { _mm256_loadu2_m128i(local, remote) };
-            let [even, odd] = [four, _mm256_srli_epi64::<32>(four)]
-                .map(|two| _mm256_add_epi64(_mm256_mul_epu32(two, strides), bases));
+            let addresses = |two| _mm256_add_epi64(_mm256_mul_epu32(two, strides), bases);
+            let (even, odd) = (addresses(four), addresses(_mm256_srli_epi64::<32>(four)));
             for at in [Some(0), Some(8)] {
                 // SAFETY: the caller gives a free block and slot for each page.
                 unsafe { writer.write([segments(even, at), segments(odd, at)]) };
