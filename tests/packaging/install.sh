@@ -39,8 +39,8 @@ echo '#include <ringbell_device.cuh>' | g++ -xc++ -std=c++11 -fsyntax-only -I"$p
 echo "only ringbell_ symbols are exported, and the shared ones have versions"
 nm --dynamic --defined-only --with-symbol-versions "$lib/libringbell.so" | grep -v ' A RINGBELL_' >"$work/shared"
 nm --extern-only --defined-only "$lib/libringbell.a" | grep ' [A-Za-z] ' >"$work/static"
-! grep -v ' T ringbell_[a-z0-9_]*@@RINGBELL_[0-9.]*$' "$work/shared" || fail "the shared library exports these"
-! grep -v ' T ringbell_[a-z0-9_]*$' "$work/static" || fail "the archive exports these"
+! grep -Ev ' (T ringbell_[a-z0-9_]*|D ringbell_no_cursors)@@RINGBELL_[0-9.]*$' "$work/shared" || fail "the shared library exports these"
+! grep -Ev ' (T ringbell_[a-z0-9_]*|D ringbell_no_cursors)$' "$work/static" || fail "the archive exports these"
 [ "$(wc -l <"$work/shared")" = "$(wc -l <"$work/static")" ] || fail "the two libraries export different symbols"
 ! readelf --dynamic "$lib/libringbell.so" | grep -E 'NEEDED.*(verbs|mlx5|cuda)' || fail "these must be loaded at run time"
 
