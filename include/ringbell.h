@@ -1576,8 +1576,14 @@ typedef struct ringbell_ledger {
   uint64_t after[7];
 } ringbell_ledger;
 
-// A send ring. It has room from the low half of `head` up to `stop`, or for a request that is
-// signalled up to `signalled_stop`.
+// Room for a request that ends at or before `index`, if fewer than `requests` have gone before it.
+typedef struct ringbell_send_bound {
+  uint32_t index;
+  uint32_t requests;
+} ringbell_send_bound;
+
+// A send ring. It has room from the low half of `head` up to a stop, or else within a bound. The
+// second of each is for a request that is signalled.
 typedef struct ringbell_send_cursor {
   void *ring;
   uint32_t mask;
@@ -1586,13 +1592,13 @@ typedef struct ringbell_send_cursor {
   uint64_t control;
   uint64_t head;
   uint32_t *record;
-  uint32_t stop;
-  uint32_t signalled_stop;
+  uint32_t stops[2];
   uint32_t unused_1;
   uint32_t max_inline;
   uint32_t max_message;
   uint8_t unused_2;
   bool results_in_cqe;
+  struct ringbell_send_bound bounds[2];
 } ringbell_send_cursor;
 
 // A doorbell register.

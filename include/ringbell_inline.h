@@ -249,10 +249,17 @@ RINGBELL_INLINE const ringbell_sq_cursors *ringbell_cursors_(const ringbell_sq *
 
 RINGBELL_INLINE ringbell_wqe_ ringbell_next_(ringbell_send_cursor *cursor, uint64_t flags)
 {
-    uint32_t stop = flags & RINGBELL_SIGNAL ? cursor->signalled_stop : cursor->stop;
+    uint32_t stop = cursor->stops[(flags & RINGBELL_SIGNAL) != 0];
     ringbell_wqe_ wqe = {cursor, (ringbell_segment_ *)cursor->ring, cursor->ledger, 0, cursor->head, 0,
                          cursor->control, cursor->mask, stop, 0};
     return wqe;
+}
+
+RINGBELL_INLINE bool ringbell_within_bound_(const ringbell_wqe_ *wqe, uint32_t last, uint64_t flags)
+{
+    const ringbell_send_bound *bound = &wqe->cursor->bounds[(flags & RINGBELL_SIGNAL) != 0];
+    uint32_t requests = (uint32_t)wqe->start - (uint32_t)(wqe->start >> 32);
+    return last < bound->index && (requests - bound->requests) >> 31;
 }
 
 // Takes the place for a request of `segments`, and writes its slot and its control segment. It
@@ -271,8 +278,10 @@ RINGBELL_INLINE bool ringbell_begin_(ringbell_wqe_ *wqe, uint32_t opcode, uint32
         high |= (uint64_t)__builtin_bswap32((uint32_t)(flags >> 32)) << 32;
     }
     uint32_t index = (uint32_t)wqe->start, later_blocks = (segments - 1) / 4;
-    RINGBELL_UNLESS(index + later_blocks < wqe->stop)
-        return false;
+    RINGBELL_UNLESS(index + later_blocks < wqe->stop) {
+        if (!later_blocks || !ringbell_within_bound_(wqe, index + later_blocks, flags))
+            return false;
+    }
 
     size_t offset = (size_t)(index & wqe->mask) * sizeof(ringbell_slot);
     // Hidden, so that one number addresses both the slot and the block.

@@ -9,7 +9,7 @@ use crate::error::PostError;
 use crate::mlx5::wqe::{self, Control, flag, opcode};
 use crate::queue::ledger::{Ledger, Position, SignalledFor};
 use crate::queue::send::batch::Batch;
-use crate::queue::send::credits::{Credits, Stops};
+use crate::queue::send::credits::Credits;
 use crate::queue::send::encoder::{Encoder, Work, Wrap};
 use crate::queue::send::op;
 use crate::queue::send::poster::Poster;
@@ -88,7 +88,7 @@ impl<T> Batch<'_, T> {
             taken = unsafe { job.write_singly(taken, room) }?;
         }
         poster.head = start.after_each(taken);
-        poster.stops = Stops::CLOSED;
+        poster.close_stops();
         self.catch_up(start.after_each(taken - 1));
         Ok(taken as usize)
     }
@@ -142,7 +142,7 @@ fn push_fenced(
         // SAFETY: `room` found a free block for each request.
         let taken = unsafe { job.write_singly(0, room) }?;
         poster.head = poster.head.after_each(taken);
-        poster.stops = Stops::CLOSED;
+        poster.close_stops();
         Ok(taken)
     })
 }

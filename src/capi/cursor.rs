@@ -15,6 +15,7 @@ use crate::mlx5::wqe::{self, Data, opcode};
 use crate::queue::doorbell::Doorbell;
 use crate::queue::ledger::{Header, Slot};
 use crate::queue::rq::ReceiveQueue;
+use crate::queue::send::credits::Bound;
 use crate::queue::send::poster::Poster;
 use crate::queue::srq::SharedReceiveQueue;
 use crate::region::local::Slice;
@@ -74,8 +75,15 @@ pub struct ringbell_slot {
     state: u64,
 }
 
-/// A send ring. It has room from the low half of `head` up to `stop`, or for a request that is
-/// signalled up to `signalled_stop`.
+/// Room for a request that ends at or before `index`, if fewer than `requests` have gone before it.
+#[repr(C)]
+pub struct ringbell_send_bound {
+    index: u32,
+    requests: u32,
+}
+
+/// A send ring. It has room from the low half of `head` up to a stop, or else within a bound. The
+/// second of each is for a request that is signalled.
 #[repr(C)]
 pub struct ringbell_send_cursor {
     ring: *mut c_void,
@@ -85,13 +93,13 @@ pub struct ringbell_send_cursor {
     control: u64,
     head: u64,
     record: *mut u32,
-    stop: u32,
-    signalled_stop: u32,
+    stops: [u32; 2],
     unused_1: u32,
     max_inline: u32,
     max_message: u32,
     unused_2: u8,
     results_in_cqe: bool,
+    bounds: [ringbell_send_bound; 2],
 }
 
 /// A doorbell register.
@@ -182,12 +190,13 @@ view!(ringbell_send_cursor: Poster {
     control: encoder.control_qp,
     head: head,
     record: record,
-    stop: stops.any,
-    signalled_stop: stops.signalled,
+    stops: stops,
     max_inline: limits.payload.inline,
     max_message: limits.message,
     results_in_cqe: limits.results_in_cqe,
+    bounds: bounds,
 });
+view!(ringbell_send_bound: Bound { index: index, requests: requests, });
 view!(ringbell_doorbell_cursor: Doorbell {
     next_half: next_half,
     half_bytes: half_bytes,

@@ -7,7 +7,6 @@ use crate::queue::cq::queue::CompletionQueue;
 use crate::queue::cq::slow_path::Side;
 use crate::queue::ledger::Position;
 use crate::queue::rq::{FreeRun, ReceiveQueue};
-use crate::queue::send::credits::Stops;
 use crate::queue::send::poster::Poster;
 use crate::queue::send::queue::SendQueue;
 
@@ -59,7 +58,8 @@ impl Poster {
     /// Starts again from index 0, as the NIC does after a reset.
     pub(crate) fn restart(&mut self) {
         self.head = Position::first(0);
-        (self.stops, self.ready, self.fence_owed) = (Stops::CLOSED, false, false);
+        self.close_stops();
+        (self.ready, self.fence_owed) = (false, false);
         (self.credits.ready, self.credits.retired) = (false, self.head);
         self.credits.signalled_through(self.head);
         self.ledger.restart(self.head);

@@ -39,6 +39,12 @@ impl Position {
         self.0 as u32
     }
 
+    /// Counts requests, from no fixed start. It misses one when the index wraps.
+    #[inline(always)]
+    pub fn requests(self) -> u32 {
+        self.index().wrapping_sub((self.0 >> 32) as u32)
+    }
+
     /// The position after one request of this many entries, which is not 0.
     #[inline(always)]
     pub fn after(self, entries: u32) -> Self {
@@ -65,8 +71,7 @@ impl Position {
 
     #[inline(always)]
     pub fn requests_since(self, earlier: Self) -> u32 {
-        let later_entries = (self.0.wrapping_sub(earlier.0) >> 32) as u32;
-        self.entries_since(earlier).wrapping_sub(later_entries)
+        Self(self.0.wrapping_sub(earlier.0)).requests()
     }
 }
 

@@ -32,6 +32,8 @@ pub enum DeviceMemory {}
 #[doc(alias("ibv_mr", "mr"))]
 pub struct Region<'t, M = HostMemory> {
     registration: Registration,
+    /// The length if one message can hold all of it, and otherwise 0. Ranges within it need one check less.
+    short_len: usize,
     /// Null for device memory.
     host: *mut u8,
     /// Lets pollers copy into the region for as long as it is held.
@@ -45,12 +47,14 @@ unsafe impl<M> Send for Region<'_, M> {}
 unsafe impl<M> Sync for Region<'_, M> {}
 assert_impl_all!(Region<'static>: Send, Sync);
 
-fn check(registration: &Registration) -> Result<(), AttachError> {
+/// Gives its `short_len`.
+fn check(registration: &Registration) -> Result<usize, AttachError> {
     let Registration { address, len, .. } = *registration;
     ensure_geometry(
         address.checked_add(len as u64).is_some() && len <= isize::MAX as usize,
         "a region must end within the address space",
-    )
+    )?;
+    Ok(if len <= MAX_MESSAGE as usize { len } else { 0 })
 }
 
 impl<'t> Region<'t, HostMemory> {
@@ -68,7 +72,7 @@ impl<'t> Region<'t, HostMemory> {
         registration: Registration,
         host: *mut u8,
     ) -> Result<Self, AttachError> {
-        check(&registration)?;
+        let short_len = check(&registration)?;
         ensure_geometry(!host.is_null(), "a host region needs a non-null pointer")?;
         let table_entry = if registration.access.contains(Access::LOCAL_WRITE) {
             // SAFETY: the caller keeps the memory writable until the region, and so this, drops.
@@ -78,6 +82,7 @@ impl<'t> Region<'t, HostMemory> {
         };
         Ok(Self {
             registration,
+            short_len,
             host,
             _table_entry: table_entry,
             memory: PhantomData,
@@ -137,9 +142,9 @@ impl Region<'_, DeviceMemory> {
     /// # Safety
     /// `registration` is true, and the memory is not freed before it is deregistered.
     pub unsafe fn device(registration: Registration) -> Result<Self, AttachError> {
-        check(&registration)?;
         Ok(Self {
             registration,
+            short_len: check(&registration)?,
             host: core::ptr::null_mut(),
             _table_entry: None,
             memory: PhantomData,
@@ -176,12 +181,9 @@ impl<M> Region<'_, M> {
         }
     }
 
-    /// The offset and length of `range`.
+    /// The start and end of `range`.
     #[inline(always)]
-    pub(crate) fn locate(
-        &self,
-        range: impl RangeBounds<usize>,
-    ) -> Result<(usize, usize), PostError> {
+    fn ends(&self, range: impl RangeBounds<usize>) -> (usize, usize) {
         // Saturating is enough, since no region is `usize::MAX` bytes long.
         let start = match range.start_bound() {
             Bound::Included(&start) => start,
@@ -193,6 +195,16 @@ impl<M> Region<'_, M> {
             Bound::Excluded(&end) => end,
             Bound::Unbounded => self.len(),
         };
+        (start, end)
+    }
+
+    /// The offset and length of `range`.
+    #[inline(always)]
+    pub(crate) fn locate(
+        &self,
+        range: impl RangeBounds<usize>,
+    ) -> Result<(usize, usize), PostError> {
+        let (start, end) = self.ends(range);
         if !(arch::usually(end <= self.len()) && arch::usually(start <= end)) {
             return Err(PostError::OutOfBounds);
         }
@@ -202,8 +214,17 @@ impl<M> Region<'_, M> {
     /// Checks a range of at most 1 GiB once, for any number of requests.
     #[inline(always)]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Slice<'_>, PostError> {
-        let (offset, len) = self.locate(range)?;
-        self.registration.slice(offset as u64, len as u64)
+        let (start, end) = self.ends(range);
+        if !arch::usually(end <= self.short_len)
+            && self.locate(start..end)?.1 > MAX_MESSAGE as usize
+        {
+            return Err(PostError::MessageTooLong);
+        }
+        let Some(len) = end.checked_sub(start) else {
+            arch::rarely();
+            return Err(PostError::OutOfBounds);
+        };
+        Ok(self.registration.short_slice(start as u64, len as u64))
     }
 }
 
@@ -215,6 +236,11 @@ impl Registration {
             arch::rarely();
             return Err(PostError::MessageTooLong);
         }
+        Ok(self.short_slice(offset, len))
+    }
+
+    #[inline(always)]
+    fn short_slice(&self, offset: u64, len: u64) -> Slice<'_> {
         // Hidden, so that it is found before the length is swapped, which then needs no copy.
         let last_to_read = arch::opaque_number(len.wrapping_sub(1) as usize) as u64;
         let data = |byte_count, lkey, addr| {
@@ -230,11 +256,11 @@ impl Registration {
         // The key is kept apart, so that a loop encodes it once.
         let range = data(len as u32, 0, self.address.wrapping_add(offset)).opaque();
         let writable = self.access.contains(Access::LOCAL_WRITE);
-        Ok(Slice::new(
+        Slice::new(
             range.or(data(0, self.local_key.0, 0)),
             last_to_read,
             writable,
-        ))
+        )
     }
 }
 

@@ -1,6 +1,7 @@
 //! Where the `ibv_wr_*` writer puts its next request.
 
-use crate::mlx5::wqe::SEGMENT_BYTES;
+use crate::arch::usually;
+use crate::mlx5::wqe::{BLOCK_BYTES, SEGMENT_BYTES};
 use crate::queue::ledger::Slot;
 use crate::storage::Storage;
 
@@ -11,8 +12,10 @@ pub(crate) type Words = [u64; 2];
 pub(super) struct NextBlock {
     /// A free block at the poster's head, or the spare one.
     pub block: *mut Words,
-    /// The furthest that `block` may move. That block is free too.
+    /// The furthest that `block` may move if each block is a request. That block is free too.
     pub limit: *mut Words,
+    /// The furthest that it may move however few requests take it there.
+    pub last_free: *mut Words,
     pub slot: *const Slot,
     /// The QP and the index, as the control segment's first word has them.
     pub control: u64,
@@ -39,6 +42,7 @@ impl NextBlock {
         Self {
             block: spare.cast(),
             limit: spare.cast(),
+            last_free: spare.cast(),
             slot: spare.wrapping_add(1).cast(),
             control: 0,
             data_at: SEGMENT_BYTES,
@@ -47,8 +51,19 @@ impl NextBlock {
         }
     }
 
+    /// Says whether `block` may move past a request of `blocks`. If so it must, for the limit has
+    /// moved on by those that start no request.
     #[inline(always)]
-    pub fn free_bytes(&self) -> usize {
-        self.limit.addr() - self.block.addr()
+    pub fn take(&mut self, blocks: u32) -> bool {
+        if blocks == 1 {
+            return usually(self.block != self.limit);
+        }
+        let bytes = blocks as usize * BLOCK_BYTES;
+        let limit = (self.limit.wrapping_byte_add(bytes - BLOCK_BYTES)).min(self.last_free);
+        let fits = usually(self.block.wrapping_byte_add(bytes) <= limit);
+        if fits {
+            self.limit = limit;
+        }
+        fits
     }
 }

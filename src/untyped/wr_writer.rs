@@ -78,26 +78,37 @@ impl VerbsQueue {
         self.top_up();
         let (poster, place) = (&self.poster, &mut self.place);
         let at = poster.encoder.cursor(poster.head);
-        let free = poster.stops.any.saturating_sub(poster.head.index()) as usize;
+        let blocks_to = |stop: u32| stop.saturating_sub(poster.head.index()) as usize;
+        let free = blocks_to(*poster.stops.for_flags(0));
         (place.block, place.slot) = match free {
             0 => (place.spare.cast(), place.spare.wrapping_add(1).cast()),
             _ => (poster.encoder.block(at).cast(), poster.encoder.slot(at)),
         };
-        place.limit = (place.block).wrapping_byte_add(free.saturating_sub(1) * BLOCK_BYTES);
+        let last_of = |blocks: usize| place.block.wrapping_byte_add((blocks - 1) * BLOCK_BYTES);
+        [place.limit, place.last_free] = match free {
+            0 => [place.block; 2],
+            _ => [free, blocks_to(poster.bounds.for_flags(0).index)].map(last_of),
+        };
         (place.control, place.is_stale) = (at.control.words()[0], free == 0);
     }
 
-    /// Finds more room for the request that has been begun, and says whether there is any.
+    /// Runs `end` again for a request that found no room, with the block at the limit too. Says
+    /// whether that ended it.
     ///
     /// # Safety
-    /// The place is fresh, and a request has been begun.
-    pub unsafe fn widen_place(&mut self) -> bool {
-        let before = self.place.free_bytes();
-        // A request in the spare block cannot move. One in the ring stays where it is.
-        self.place.block != self.place.spare.cast() && {
-            self.find_place();
-            self.place.free_bytes() > before
+    /// The place is fresh, and `end` does nothing with it but try to end the request.
+    #[inline(always)]
+    pub unsafe fn end_at_limit(&mut self, end: impl FnOnce(&mut Self) -> bool) -> bool {
+        let place = &mut self.place;
+        if place.block == place.spare.cast() {
+            return false;
         }
+        place.limit = place.limit.wrapping_byte_add(BLOCK_BYTES);
+        place.last_free = place.last_free.wrapping_byte_add(BLOCK_BYTES);
+        let ended = end(self);
+        // If it has not ended it stays where it is, since that block is still free.
+        self.find_place();
+        ended
     }
 
     /// Begins a request with `N` operands, of which any that are not given come later. `control`
@@ -144,44 +155,24 @@ impl VerbsQueue {
     /// Ends the request with a pointer that is not empty, and says whether there was room.
     ///
     /// # Safety
-    /// The place is fresh, a request has been begun, and it then takes `BLOCKS` blocks.
+    /// The place is fresh, and a request has been begun. `DATAGRAM` says whether it is one.
     #[inline(always)]
-    pub unsafe fn end_with_pointer<const BLOCKS: u32>(&mut self, data: Data) -> bool {
-        let fits = match BLOCKS {
-            1 => self.place.block != self.place.limit,
-            _ => self.place.free_bytes() >= BLOCKS as usize * BLOCK_BYTES,
-        };
-        if !usually(fits) {
+    pub unsafe fn end_with_pointer<const DATAGRAM: bool>(&mut self, data: Data) -> bool {
+        let blocks = 1 + u32::from(DATAGRAM);
+        if !self.place.take(blocks) {
             return false;
         }
         // SAFETY: the segment is within the request's blocks, which are free.
         unsafe {
             let place = self.place.block.byte_add(self.place.data_at);
-            match BLOCKS {
-                1 => put(place, data.encode()),
-                _ => place
+            match DATAGRAM {
+                false => put(place, data.encode()),
+                true => place
                     .cast::<Segment>()
                     .write_volatile(Segment::new(data.encode())),
             }
         }
-        self.pass(BLOCKS);
-        true
-    }
-
-    /// As [`end_with_pointer`](Self::end_with_pointer) for one block, where that found no room:
-    /// it also takes the block at the limit.
-    ///
-    /// # Safety
-    /// The place is fresh, a request has been begun, and it then takes one block.
-    #[inline(always)]
-    pub unsafe fn end_at_limit(&mut self, data: Data) -> bool {
-        if self.place.block == self.place.spare.cast() {
-            return false;
-        }
-        // SAFETY: the segment is within a free block.
-        unsafe { put(self.place.block.byte_add(self.place.data_at), data.encode()) };
-        self.pass(1);
-        self.find_place();
+        self.pass(blocks);
         true
     }
 
@@ -192,7 +183,7 @@ impl VerbsQueue {
     #[inline(always)]
     pub unsafe fn end_with_few_bytes(&mut self, bytes: &[u8]) -> bool {
         let is_short = self.place.data_at + INLINE_HEADER_BYTES + bytes.len() <= BLOCK_BYTES;
-        if !(is_short && usually(self.place.block != self.place.limit)) {
+        if !(is_short && self.place.take(1)) {
             return false;
         }
         // SAFETY: the segments are within a free block, of which the first is the control segment.
@@ -211,9 +202,7 @@ impl VerbsQueue {
     #[inline(always)]
     pub unsafe fn end_in_second_block(&mut self, segments: u32, payload: impl Payload) -> bool {
         let segments = (self.place.data_at / SEGMENT_BYTES) as u32 + segments;
-        if !(usually(wqe::blocks(segments) == 2)
-            && usually(self.place.free_bytes() >= 2 * BLOCK_BYTES))
-        {
+        if !(usually(wqe::blocks(segments) == 2) && self.place.take(2)) {
             return false;
         }
         // SAFETY: both blocks are free, and do not wrap.
@@ -245,7 +234,7 @@ impl VerbsQueue {
     pub unsafe fn end_with_bytes(&mut self, bytes: &[u8]) -> bool {
         let segments = self.segments_with(bytes);
         let blocks = wqe::blocks(segments);
-        if !usually(blocks as usize * BLOCK_BYTES <= self.place.free_bytes()) {
+        if !self.place.take(blocks) {
             return false;
         }
         // SAFETY: the request's blocks are free, and do not wrap. The bytes are the caller's.
@@ -310,46 +299,41 @@ impl VerbsQueue {
         }
     }
 
-    /// Rings if several requests are waiting, or one that goes as one block of BlueFlame. Says
-    /// whether it did.
+    /// Rings if several requests are waiting, or one that goes as one or two blocks of BlueFlame. Says
+    /// whether it did. A datagram has two blocks at least.
     #[inline(always)]
-    pub fn ring_if_usual(&self, doorbell: &Doorbell) -> bool {
-        let (poster, ledger) = (&self.poster, self.poster.encoder.ledger);
-        let (start, head) = (ledger.published(), poster.head);
-        if head != start.after(1) {
-            let several = head != start.after(2) && head.requests_since(start) > 1;
+    pub fn ring_if_usual<const DATAGRAM: bool>(&self, doorbell: &Doorbell) -> bool {
+        let (poster, encoder) = (&self.poster, self.poster.encoder);
+        let (start, head) = (encoder.ledger.published(), poster.head);
+        if !DATAGRAM && head == start.after(1) {
+            if doorbell.way([start, start, head]) != Way::CopyBlock {
+                return false;
+            }
+            let block = self.block_by_words(start.index());
+            // SAFETY: the register holds a block.
+            unsafe { poster.ring_block(encoder.ledger, doorbell, head, block) };
+            return true;
+        }
+        let positions = [start, start, start.after(2)];
+        if head != positions[2] {
+            let several = head.requests_since(start) > 1;
             if several {
-                poster.ring_plainly(poster.encoder, doorbell, poster.last_request(), head);
+                poster.ring_plainly(encoder, doorbell, poster.last_request(), head);
             }
             return several;
         }
-        if doorbell.way([start, start, head]) != Way::CopyBlock {
+        if !usually(doorbell.way(positions) != Way::Plain) {
             return false;
         }
-        // SAFETY: the register holds a block.
-        unsafe { poster.ring_block(ledger, doorbell, head, self.block_by_words(start.index())) };
+        // The first two segments were stored by words. The rest are whole, unless `memcpy` wrote them.
+        let [control, operand, ..] = self.block_by_words(start.index());
+        let [_, _, third, fourth] = encoder.read_block(start.index());
+        let second_block = encoder.read_block(start.index().wrapping_add(1));
+        poster.ring_reading(encoder, doorbell, positions, |nth| match nth {
+            0 => [control, operand, third, fourth],
+            _ => second_block,
+        });
         true
-    }
-
-    /// Rings if one request of two blocks is waiting and goes by BlueFlame. Says whether it did.
-    #[inline(always)]
-    pub fn ring_if_two_blocks(&self, doorbell: &Doorbell) -> bool {
-        let (poster, encoder) = (&self.poster, self.poster.encoder);
-        let start = encoder.ledger.published();
-        let positions = [start, start, start.after(2)];
-        let is_so =
-            usually(poster.head == positions[2]) && usually(doorbell.way(positions) != Way::Plain);
-        if is_so {
-            // The first two segments were stored by words. The rest are whole, unless `memcpy` wrote them.
-            let [control, operand, ..] = self.block_by_words(start.index());
-            let [_, _, third, fourth] = encoder.read_block(start.index());
-            let second_block = encoder.read_block(start.index().wrapping_add(1));
-            poster.ring_reading(encoder, doorbell, positions, |nth| match nth {
-                0 => [control, operand, third, fourth],
-                _ => second_block,
-            });
-        }
-        is_so
     }
 
     #[inline(always)]

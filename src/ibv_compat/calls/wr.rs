@@ -17,7 +17,7 @@ use crate::ibv_compat::objects::sq::{Draft, Sq};
 use crate::mlx5::wqe::{self, Control, Data, opcode, remote_address};
 use crate::queue::send::destination::Destination;
 use crate::region::registration::RemoteKey;
-use crate::untyped::verbs_queue::{Head, KeyChange};
+use crate::untyped::verbs_queue::{Head, KeyChange, VerbsQueue};
 use crate::untyped::wr_place::Words;
 use crate::untyped::wr_writer::Begun;
 use crate::verbs::sys::*;
@@ -186,10 +186,9 @@ calls! {
     }
     fn wr_set_sge(qp, key: u32, address: u64, len: u32) {
         let (sq, data) = (sq(qp), Data { byte_count: len, lkey: key, addr: address });
-        let ended = usually(is_usual(len)) && match DATAGRAM {
-            true => sq.draft.lacks_data && sq.queue.end_with_pointer::<2>(data),
-            false => sq.queue.end_with_pointer::<1>(data),
-        };
+        let ended = usually(is_usual(len))
+            && (!DATAGRAM || sq.draft.lacks_data)
+            && sq.queue.end_with_pointer::<DATAGRAM>(data);
         if !ended {
             set_any_entry::<DATAGRAM>(qp, key, address, len);
         } else if DATAGRAM {
@@ -229,9 +228,7 @@ calls! {
         if !(usually(!sq.draft.needs_care) && usually((*qp).qp_base.state == IBV_QPS_RTS)) {
             return complete_any(qp);
         }
-        let doorbell = sq.register.doorbell();
-        // A datagram has two blocks at least.
-        if !(!DATAGRAM && sq.queue.ring_if_usual(doorbell) || sq.queue.ring_if_two_blocks(doorbell)) {
+        if !sq.queue.ring_if_usual::<DATAGRAM>(sq.register.doorbell()) {
             return complete_any(qp);
         }
         wq.lock.release();
@@ -296,14 +293,16 @@ unsafe extern "C" fn set_any_entry<const DATAGRAM: bool>(
     length: u32,
 ) {
     let entry = ibv_sge { addr, length, lkey };
-    // SAFETY: in a batch the lock is held, and the queue knows its place. Only a request of one
-    // block, with data, ends at the limit.
+    // SAFETY: in a batch the lock is held, and the queue knows its place. A datagram and its pointer
+    // take two blocks, and any other request one.
     unsafe {
-        if DATAGRAM && is_usual(length) && sq(qp).draft.lacks_data && sq(qp).queue.widen_place() {
-            return wr_set_sge::<DATAGRAM>(qp, lkey, addr, length);
-        }
-        if DATAGRAM || !is_usual(length) || !sq(qp).queue.end_at_limit(request::data(&entry)) {
-            sq(qp).end(Checked::entries(&[entry]));
+        let (sq, data) = (sq(qp), request::data(&entry));
+        let is_simple = is_usual(length) && (!DATAGRAM || sq.draft.lacks_data);
+        let end = |queue: &mut VerbsQueue| queue.end_with_pointer::<DATAGRAM>(data);
+        if is_simple && sq.queue.end_at_limit(end) {
+            sq.draft.lacks_data = false;
+        } else {
+            sq.end(Checked::entries(&[entry]));
         }
     }
 }
@@ -338,12 +337,12 @@ unsafe extern "C" fn set_any_bytes<const DATAGRAM: bool>(
     length: usize,
 ) {
     // SAFETY: in a batch the lock is held, and the queue knows its place. The length is checked
-    // before `set_bytes` gets it.
+    // before `end_with_bytes` gets it.
     unsafe {
-        if length.wrapping_sub(1) < sq(qp).rules.max_inline && sq(qp).queue.widen_place() {
-            return set_bytes::<DATAGRAM>(qp, addr, length);
+        let end = |queue: &mut VerbsQueue| queue.end_with_bytes(list(addr.cast(), length));
+        if !(length.wrapping_sub(1) < sq(qp).rules.max_inline && sq(qp).queue.end_at_limit(end)) {
+            wr_set_inline_data_list::<DATAGRAM>(qp, 1, &ibv_data_buf { addr, length });
         }
-        wr_set_inline_data_list::<DATAGRAM>(qp, 1, &ibv_data_buf { addr, length });
     }
 }
 

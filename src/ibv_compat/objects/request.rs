@@ -10,7 +10,7 @@ use crate::ext::window::{Binding, WindowType};
 use crate::ibv_compat::libmlx5_layout::address_vector;
 use crate::mlx5::umr::MAX_WINDOW;
 use crate::mlx5::wqe::{self, Control, Data, opcode};
-use crate::queue::payload::{Direction, Inline, Payload, PayloadLimits, Sink, Size, segment_of};
+use crate::queue::payload::{Direction, Inline, Payload, PayloadLimits, Sink, Size};
 use crate::queue::send::destination::Destination;
 use crate::region::registration::{Access, RemoteKey};
 use crate::untyped::verbs_queue::Pointer;
@@ -305,7 +305,12 @@ impl<const SEGMENTS: u32> Payload for SizedBytes<'_, SEGMENTS> {
         for before in 1..SEGMENTS - 1 {
             put(at(wqe::inline_room(before) as usize));
         }
-        let [low, high] = at(len - 16).words().map(u128::from);
-        put(segment_of((low | high << 64) >> (8 * (most - len))));
+        // A shift of 128 bits would cost more than the branch.
+        let word = |offset| at(offset - 8).words()[1];
+        let (left, last) = (len + 16 - most, word(len - 8));
+        put(Segment::new(match left {
+            ..=8 => [last >> (8 * (8 - left)), 0],
+            _ => [word(most - 16), last >> (8 * (16 - left))],
+        }));
     }
 }

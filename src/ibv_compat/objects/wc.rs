@@ -1,5 +1,7 @@
 //! Completions as verbs reports them: in an `ibv_wc`, or as an extended CQ's current one.
 
+use core::mem::offset_of;
+
 use crate::arch::usually;
 use crate::ibv_compat::errors::complain;
 use crate::mlx5::cqe::{self, Origin, Tail};
@@ -9,19 +11,31 @@ use crate::queue::cq::completion::Completion;
 use crate::queue::cq::outcome::{CompletionError, Outcome};
 use crate::verbs::sys::*;
 
-/// The verbs opcode and flags of each WQE opcode.
-static SENT: [[u32; 2]; 256] = {
-    let mut table = [[IBV_WC_SEND, 0]; 256];
-    table[wqe::SEND_IMM as usize][1] = IBV_WC_WITH_IMM;
-    table[wqe::RDMA_WRITE as usize][0] = IBV_WC_RDMA_WRITE;
-    table[wqe::RDMA_WRITE_IMM as usize] = [IBV_WC_RDMA_WRITE, IBV_WC_WITH_IMM];
-    table[wqe::RDMA_READ as usize][0] = IBV_WC_RDMA_READ;
-    table[wqe::ATOMIC_CS as usize][0] = IBV_WC_COMP_SWAP;
-    table[wqe::ATOMIC_FA as usize][0] = IBV_WC_FETCH_ADD;
-    table[wqe::LOCAL_INVAL as usize][0] = IBV_WC_LOCAL_INV;
-    table[wqe::UMR as usize][0] = IBV_WC_BIND_MW;
-    table
+/// What an `ibv_wc` has for each WQE opcode. One address reaches both tables.
+struct Sent {
+    /// One word of it.
+    status_and_opcode: [[u32; 2]; 256],
+    flags: [u32; 256],
+}
+
+static SENT: Sent = {
+    let (mut table, mut flags) = ([[IBV_WC_SUCCESS, IBV_WC_SEND]; 256], [0; 256]);
+    table[wqe::RDMA_WRITE as usize][1] = IBV_WC_RDMA_WRITE;
+    table[wqe::RDMA_WRITE_IMM as usize][1] = IBV_WC_RDMA_WRITE;
+    table[wqe::RDMA_READ as usize][1] = IBV_WC_RDMA_READ;
+    table[wqe::ATOMIC_CS as usize][1] = IBV_WC_COMP_SWAP;
+    table[wqe::ATOMIC_FA as usize][1] = IBV_WC_FETCH_ADD;
+    table[wqe::LOCAL_INVAL as usize][1] = IBV_WC_LOCAL_INV;
+    table[wqe::UMR as usize][1] = IBV_WC_BIND_MW;
+    flags[wqe::SEND_IMM as usize] = IBV_WC_WITH_IMM;
+    flags[wqe::RDMA_WRITE_IMM as usize] = IBV_WC_WITH_IMM;
+    Sent {
+        status_and_opcode: table,
+        flags,
+    }
 };
+
+const _: () = assert!(offset_of!(ibv_wc, opcode) == offset_of!(ibv_wc, status) + 4);
 
 /// Writes the fields that libmlx5 would.
 ///
@@ -32,11 +46,11 @@ pub(crate) unsafe fn succeed(out: *mut ibv_wc, done: &Completion) {
     let bytes = done.byte_count();
     // SAFETY: `out` is writable, and no field is read before it is written.
     unsafe {
-        ((*out).wr_id, (*out).status) = (done.id(), IBV_WC_SUCCESS);
-        (*out).qp_num = done.qp_number();
+        ((*out).wr_id, (*out).qp_num) = (done.id(), done.qp_number());
         if !done.is_receive() {
             let opcode = done.tail.wqe_opcode();
-            [(*out).opcode, (*out).wc_flags] = SENT[usize::from(opcode)];
+            *(&raw mut (*out).status).cast() = SENT.status_and_opcode[usize::from(opcode)];
+            (*out).wc_flags = SENT.flags[usize::from(opcode)];
             if !usually(opcode < wqe::RDMA_READ) && opcode <= wqe::ATOMIC_FA {
                 (*out).byte_len = if opcode == wqe::RDMA_READ { bytes } else { 8 };
             }
@@ -51,7 +65,7 @@ pub(crate) unsafe fn succeed(out: *mut ibv_wc, done: &Completion) {
         (*out).slid = origin().lid;
         (*out).dlid_path_bits = origin().path_bits;
         (*out).pkey_index = u32::from_be_bytes(value) as u16;
-        (*out).opcode = IBV_WC_RECV;
+        ((*out).status, (*out).opcode) = (IBV_WC_SUCCESS, IBV_WC_RECV);
         (*out).wc_flags = u32::from(origin().has_grh) * IBV_WC_GRH;
         if usually(done.tail.opcode() == cqe::opcode::RESP_SEND) {
             return;

@@ -78,7 +78,10 @@ impl<'q, T> Batch<'q, T> {
         let size = work.payload.estimate(O::DIRECTION, &limits.payload);
         let blocks = Work::<O, P>::blocks(size.segments);
         let usual = arch::usually(work.operands.admits(size, limits))
-            && arch::usually(self.poster.stops.allow(start.position, blocks, work.flags))
+            && arch::usually(
+                self.poster
+                    .is_before_stop(start.position, blocks, work.flags),
+            )
             && arch::usually(!work.needs_unasked_cqe(limits));
         if usual {
             let (encoder, segments) = (self.encoder, size.segments);

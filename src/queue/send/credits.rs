@@ -1,4 +1,4 @@
-//! Ring space and automatic signalling, folded into two numbers for the fast path.
+//! Ring space and automatic signalling, folded into a few numbers for the fast path.
 
 use core::num::NonZeroU32;
 
@@ -122,57 +122,62 @@ impl Credits {
         self.period_start = end;
     }
 
-    /// How far requests may go after `head`, within `run` blocks. Each takes at least one, so limits
-    /// on requests are met too.
+    /// How far requests may go after `head`, within `run` blocks.
     #[inline]
-    pub fn stops(&self, head: Position, run: u32) -> Stops {
+    pub fn stops(&self, head: Position, run: u32) -> (Stops<u32>, Stops<Bound>) {
         if head.index() > u32::MAX - run - wqe::MAX_BLOCKS {
-            return Stops::CLOSED;
+            return Default::default();
         }
-        let (blocks, requests) = self.free(head);
-        let mut signalled = blocks.min(requests).min(run);
+        let (blocks, mut requests) = self.free(head);
         if let Signalling::Every(period) = self.signalling {
-            let before_due = period.get() - 1;
-            signalled =
-                signalled.min(before_due.saturating_sub(head.requests_since(self.period_start)));
+            let since = head.requests_since(self.period_start);
+            requests = requests.min((period.get() - 1).saturating_sub(since));
         }
-        let mut any = signalled;
+        let signalled @ (mut blocks, mut requests) = (blocks.min(run), requests);
         if self.signalling != Signalling::Manual {
-            let (quiet_blocks, quiet_requests) = (
-                (self.quiet_blocks).saturating_sub(head.entries_since(self.last_signal)),
-                (self.quiet_requests).saturating_sub(head.requests_since(self.last_signal)),
-            );
-            any = any.min(quiet_blocks).min(quiet_requests);
+            let since = self.last_signal;
+            blocks = blocks.min((self.quiet_blocks).saturating_sub(head.entries_since(since)));
+            requests =
+                requests.min((self.quiet_requests).saturating_sub(head.requests_since(since)));
         }
-        let [any, signalled] = [any, signalled].map(|blocks| head.index().wrapping_add(blocks));
-        Stops { any, signalled }
+        let room = [(blocks, requests), signalled];
+        let stops = room.map(|(blocks, requests)| head.index() + blocks.min(requests));
+        let bounds = room.map(|(blocks, requests)| Bound {
+            index: head.index() + blocks,
+            requests: head.requests().wrapping_add(requests),
+        });
+        (Stops(stops), Stops(bounds))
     }
 }
 
-/// The indices up to which requests need no look at the [`Credits`].
+/// How far requests need no look at the [`Credits`]: any request, and then one that is signalled.
+/// That keeps the queue alive itself, and so may take the head past the first stop.
 ///
-/// They are closed while the index is about to wrap, so a plain comparison will do.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// The default is closed. So they are while the index is about to wrap, and a plain comparison will do.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[repr(C)]
-pub(crate) struct Stops {
-    pub any: u32,
-    /// Those that are signalled keep the queue alive themselves, and may take the head past `any`.
-    pub signalled: u32,
+pub(crate) struct Stops<S>(pub [S; 2]);
+
+impl<S> Stops<S> {
+    #[inline(always)]
+    pub fn for_flags(&self, flags: u8) -> &S {
+        &self.0[usize::from(flags & flag::CQ_UPDATE != 0)]
+    }
 }
 
-impl Stops {
-    pub const CLOSED: Self = Self {
-        any: 0,
-        signalled: 0,
-    };
+/// A stop that counts blocks and requests apart. One index can count both only by taking each block
+/// for a request, which stops longer requests early.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct Bound {
+    pub index: u32,
+    pub requests: u32,
+}
 
+impl Bound {
+    /// `last` is the index of the request's last block.
     #[inline(always)]
-    pub fn allow(&self, start: Position, blocks: u32, flags: u8) -> bool {
-        let stop = if flags & flag::CQ_UPDATE != 0 {
-            self.signalled
-        } else {
-            self.any
-        };
-        start.index().wrapping_add(blocks.wrapping_sub(1)) < stop
+    pub fn allows(&self, start: Position, last: u32) -> bool {
+        last < self.index && start.requests().wrapping_sub(self.requests).cast_signed() < 0
     }
 }

@@ -13,7 +13,7 @@ use crate::queue::geometry::{check_qp_number, check_ring};
 use crate::queue::ledger::{Kind, Ledger, Position, SignalledFor, Wqes};
 use crate::queue::payload::{Payload, PayloadLimits, WindowUse};
 use crate::queue::relay::{self, Relayed};
-use crate::queue::send::credits::{Credits, Signalling, Stops};
+use crate::queue::send::credits::{Bound, Credits, Signalling, Stops};
 use crate::queue::send::encoder::{Encoder, Work, Wrap};
 use crate::queue::send::op::{self, Limits, Operands};
 use crate::queue::send::ring::SendRing;
@@ -27,8 +27,10 @@ pub(crate) struct Poster {
     pub head: Position,
     pub(crate) record: *mut u32,
     /// Never beyond the [run](Encoder::run_to_wrap) of `head`.
-    pub(crate) stops: Stops,
+    pub(crate) stops: Stops<u32>,
     pub(crate) limits: Limits,
+    /// For a request of several blocks that `stops` would refuse. They open and close together.
+    pub(crate) bounds: Stops<Bound>,
     pub(crate) credits: Credits,
     pub(crate) simd: Simd,
     pub ledger: Ledger,
@@ -116,7 +118,8 @@ impl Poster {
                 control_qp: wqe::control_qp(ring.qp_number)[0],
             },
             head: start,
-            stops: Stops::CLOSED,
+            stops: Stops::default(),
+            bounds: Stops::default(),
             record: ring.record,
             limits: Limits {
                 payload,
@@ -138,12 +141,12 @@ impl Poster {
 
     pub(crate) fn set_signalling(&mut self, signalling: Signalling) {
         (self.credits).set_signalling(signalling, self.ledger, self.head);
-        self.stops = Stops::CLOSED;
+        self.close_stops();
     }
 
     pub(crate) fn set_ready(&mut self, ready: bool) {
         (self.ready, self.credits.ready) = (ready, ready && !self.fence_owed);
-        self.stops = Stops::CLOSED;
+        self.close_stops();
     }
 
     /// Holds back every request until one is given the fence that must follow a UMR. The credits say
@@ -230,7 +233,21 @@ impl Poster {
     #[inline(always)]
     pub(crate) fn advance(&mut self, head: Position) {
         let run = self.encoder.run_to_wrap(head);
-        (self.head, self.stops) = (head, self.credits.stops(head, run));
+        (self.head, (self.stops, self.bounds)) = (head, self.credits.stops(head, run));
+    }
+
+    /// Sends the next request to the slow path.
+    #[inline(always)]
+    pub(crate) fn close_stops(&mut self) {
+        (self.stops, self.bounds) = Default::default();
+    }
+
+    /// Whether a request of `blocks` at `start` needs no look at the credits.
+    #[inline(always)]
+    pub(crate) fn is_before_stop(&self, start: Position, blocks: u32, flags: u8) -> bool {
+        let last = start.index().wrapping_add(blocks.wrapping_sub(1));
+        arch::usually(last < *self.stops.for_flags(flags))
+            || blocks > 1 && self.bounds.for_flags(flags).allows(start, last)
     }
 
     /// Tells the poller and the doorbell record of everything up to `head`.
