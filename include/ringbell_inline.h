@@ -340,7 +340,7 @@ RINGBELL_INLINE ringbell_result ringbell_end_(ringbell_sq *sq, const ringbell_wq
         ringbell_copy_block_(half + at, ringbell_read_block_(wqe->segments + at / 16));
     if (doorbell->may_move)
         RINGBELL_BARRIER(RINGBELL_FLUSH_STORES);
-    else
+    else if (sizeof RINGBELL_AFTER_WHOLE_LINES > 1)
         RINGBELL_BARRIER(RINGBELL_AFTER_WHOLE_LINES);
     return RINGBELL_OK;
 }

@@ -116,12 +116,6 @@ impl Control {
     }
 }
 
-/// A control segment's first word, for a WQE of another size.
-#[inline(always)]
-pub(crate) const fn with_ds(low: u64, ds: u32) -> u64 {
-    low << 8 >> 8 | (ds as u64) << 56
-}
-
 #[inline(always)]
 pub(crate) const fn with_fm_ce_se([low, high]: [u64; 2], fm_ce_se: u8) -> [u64; 2] {
     [low, high & !(0xff << 24) | (fm_ce_se as u64) << 24]

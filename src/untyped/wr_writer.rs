@@ -51,6 +51,21 @@ unsafe fn read_by_words<const NTH: usize>(from: *const Segment) -> Segment {
     }
 }
 
+/// # Safety
+/// The block is readable.
+#[inline(always)]
+unsafe fn block_by_words(first: *const Segment) -> [Segment; 4] {
+    // SAFETY: each segment is within it.
+    unsafe {
+        [
+            read_by_words::<0>(first),
+            read_by_words::<1>(first),
+            read_by_words::<2>(first),
+            read_by_words::<3>(first),
+        ]
+    }
+}
+
 /// Volatile keeps the two stores apart: joining them would cost more than it saves.
 ///
 /// # Safety
@@ -63,6 +78,23 @@ unsafe fn put(segment: *mut Words, [low, high]: Words) {
         segment.cast::<u64>().add(1).write_volatile(high);
     }
 }
+
+/// For a datagram, which is so long that fewer stores and loads do pay.
+///
+/// # Safety
+/// The segment is free.
+#[inline(always)]
+unsafe fn put_whole(segment: *mut Words, words: Words) {
+    // SAFETY: the NIC is not reading the segment.
+    unsafe {
+        segment
+            .cast::<Segment>()
+            .write_volatile(Segment::new(words))
+    }
+}
+
+/// Its address vector. They and the control segment fill a block.
+pub(crate) const DATAGRAM_OPERANDS: usize = 3;
 
 /// The place is *fresh* if it has been [found](VerbsQueue::find_place) since the poster last moved by
 /// other means.
@@ -127,7 +159,10 @@ impl VerbsQueue {
         let low = control[0] | with_one_pointer.encode()[0] | self.place.control;
         // SAFETY: the block and the slot are free, and the block holds `N` more segments.
         unsafe {
-            put(block, [low, control[1]]);
+            match N {
+                DATAGRAM_OPERANDS => put_whole(block, [low, control[1]]),
+                _ => put(block, [low, control[1]]),
+            }
             for (at, &operand) in operands.iter().take(N).enumerate() {
                 put(block.add(1 + at), operand);
             }
@@ -164,12 +199,9 @@ impl VerbsQueue {
         }
         // SAFETY: the segment is within the request's blocks, which are free.
         unsafe {
-            let place = self.place.block.byte_add(self.place.data_at);
             match DATAGRAM {
-                false => put(place, data.encode()),
-                true => place
-                    .cast::<Segment>()
-                    .write_volatile(Segment::new(data.encode())),
+                false => put(self.place.block.byte_add(self.place.data_at), data.encode()),
+                true => put_whole(self.place.block.byte_add(BLOCK_BYTES), data.encode()),
             }
         }
         self.pass(blocks);
@@ -190,7 +222,11 @@ impl VerbsQueue {
         unsafe {
             let most = BLOCK_BYTES - SEGMENT_BYTES - INLINE_HEADER_BYTES;
             core::hint::assert_unchecked((1..=most).contains(&bytes.len()));
-            self.end_by_segments(1, self.segments_with(bytes), Inline(bytes));
+            self.end_by_segments(
+                1,
+                wqe::some_inline_segments(bytes.len() as u32),
+                Inline(bytes),
+            );
         }
         true
     }
@@ -201,8 +237,8 @@ impl VerbsQueue {
     /// The place is fresh, a request has been begun, and the payload has that many segments.
     #[inline(always)]
     pub unsafe fn end_in_second_block(&mut self, segments: u32, payload: impl Payload) -> bool {
-        let segments = (self.place.data_at / SEGMENT_BYTES) as u32 + segments;
-        if !(usually(wqe::blocks(segments) == 2) && self.place.take(2)) {
+        let last_at = self.place.data_at + (segments as usize - 1) * SEGMENT_BYTES;
+        if !(usually(last_at / BLOCK_BYTES == 1) && self.place.take(2)) {
             return false;
         }
         // SAFETY: both blocks are free, and do not wrap.
@@ -211,8 +247,8 @@ impl VerbsQueue {
     }
 
     /// # Safety
-    /// The place is fresh and a request has been begun. With the payload it has that many segments
-    /// and blocks, which are free and do not wrap.
+    /// The place is fresh and a request has been begun. The payload has that many segments, and
+    /// with it the request takes that many blocks, which are free and do not wrap.
     #[inline(always)]
     unsafe fn end_by_segments(&mut self, blocks: u32, segments: u32, payload: impl Payload) {
         // SAFETY: each store is within those blocks.
@@ -232,8 +268,8 @@ impl VerbsQueue {
     /// The place is fresh, a request has been begun, and the bytes are from 1 to the queue's limit.
     #[inline(always)]
     pub unsafe fn end_with_bytes(&mut self, bytes: &[u8]) -> bool {
-        let segments = self.segments_with(bytes);
-        let blocks = wqe::blocks(segments);
+        let segments = wqe::some_inline_segments(bytes.len() as u32);
+        let blocks = wqe::blocks((self.place.data_at / SEGMENT_BYTES) as u32 + segments);
         if !self.place.take(blocks) {
             return false;
         }
@@ -247,21 +283,19 @@ impl VerbsQueue {
         true
     }
 
-    #[inline(always)]
-    fn segments_with(&self, bytes: &[u8]) -> u32 {
-        (self.place.data_at + INLINE_HEADER_BYTES + bytes.len() + SEGMENT_BYTES - 1) as u32
-            / SEGMENT_BYTES as u32
-    }
-
-    /// Gives the request that has been begun another size, and returns the place of its data.
+    /// Gives the request that has been begun `segments` of data, not one, and returns their place.
     ///
     /// # Safety
     /// The place is fresh, and a request has been begun.
     #[inline(always)]
     unsafe fn resize(&mut self, segments: u32) -> *mut Words {
         let (low, data_at) = (self.place.block.cast::<u64>(), self.place.data_at);
+        let more = Control {
+            ds: segments - 1,
+            ..Control::default()
+        };
         // SAFETY: the block is free.
-        unsafe { low.write_volatile(wqe::with_ds(low.read(), segments)) };
+        unsafe { low.write_volatile(low.read().wrapping_add(more.encode()[0])) };
         low.wrapping_byte_add(data_at).cast()
     }
 
@@ -301,52 +335,51 @@ impl VerbsQueue {
 
     /// Rings if several requests are waiting, or one that goes as one or two blocks of BlueFlame. Says
     /// whether it did. A datagram has two blocks at least.
+    ///
+    /// # Safety
+    /// The place is fresh.
     #[inline(always)]
-    pub fn ring_if_usual<const DATAGRAM: bool>(&self, doorbell: &Doorbell) -> bool {
+    pub unsafe fn ring_if_usual<const DATAGRAM: bool>(&self, doorbell: &Doorbell) -> bool {
         let (poster, encoder) = (&self.poster, self.poster.encoder);
         let (start, head) = (encoder.ledger.published(), poster.head);
         if !DATAGRAM && head == start.after(1) {
             if doorbell.way([start, start, head]) != Way::CopyBlock {
                 return false;
             }
-            let block = self.block_by_words(start.index());
-            // SAFETY: the register holds a block.
-            unsafe { poster.ring_block(encoder.ledger, doorbell, head, block) };
+            // SAFETY: the block is in the ring, and the register holds one.
+            unsafe {
+                let block = block_by_words(encoder.wqes.block(start.index()));
+                poster.ring_block(encoder.ledger, doorbell, head, block);
+            }
             return true;
         }
         let positions = [start, start, start.after(2)];
         if head != positions[2] {
             let several = head.requests_since(start) > 1;
             if several {
-                poster.ring_plainly(encoder, doorbell, poster.last_request(), head);
+                poster.ring_plainly(poster.encoder, doorbell, poster.last_request(), head);
             }
             return several;
         }
-        if !usually(doorbell.way(positions) != Way::Plain) {
+        // Found from the place, which is sooner than from the index.
+        let first = (self.place.block.cast::<Segment>()).wrapping_byte_sub(2 * BLOCK_BYTES);
+        if !(usually(doorbell.way(positions) != Way::Plain)
+            && usually(!self.place.is_stale)
+            && usually(first >= encoder.wqes.first))
+        {
             return false;
         }
-        // The first two segments were stored by words. The rest are whole, unless `memcpy` wrote them.
-        let [control, operand, ..] = self.block_by_words(start.index());
-        let [_, _, third, fourth] = encoder.read_block(start.index());
-        let second_block = encoder.read_block(start.index().wrapping_add(1));
+        // SAFETY: the place is at the head and not the spare one, so the request's two blocks are those before it.
+        let [mut block, second_block] = unsafe { first.cast::<[[Segment; 4]; 2]>().read() };
+        if !DATAGRAM {
+            // These two were stored by words. The rest are whole, unless `memcpy` wrote them.
+            // SAFETY: the block is in the ring.
+            [block[0], block[1], _, _] = unsafe { block_by_words(first) };
+        }
         poster.ring_reading(encoder, doorbell, positions, |nth| match nth {
-            0 => [control, operand, third, fourth],
+            0 => block,
             _ => second_block,
         });
         true
-    }
-
-    #[inline(always)]
-    fn block_by_words(&self, index: u32) -> [Segment; 4] {
-        let first = self.poster.encoder.wqes.block(index);
-        // SAFETY: the block is in the ring.
-        unsafe {
-            [
-                read_by_words::<0>(first),
-                read_by_words::<1>(first),
-                read_by_words::<2>(first),
-                read_by_words::<3>(first),
-            ]
-        }
     }
 }

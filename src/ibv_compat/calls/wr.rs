@@ -19,7 +19,7 @@ use crate::queue::send::destination::Destination;
 use crate::region::registration::RemoteKey;
 use crate::untyped::verbs_queue::{Head, KeyChange, VerbsQueue};
 use crate::untyped::wr_place::Words;
-use crate::untyped::wr_writer::Begun;
+use crate::untyped::wr_writer::{Begun, DATAGRAM_OPERANDS};
 use crate::verbs::sys::*;
 
 /// # Safety
@@ -92,7 +92,7 @@ unsafe fn begin_message<const DATAGRAM: bool>(qp: *mut ibv_qp_ex, opcode: u8, im
     unsafe {
         if DATAGRAM {
             sq(qp).draft.lacks_data = true;
-            begin::<3>(qp, opcode, immediate, &[]);
+            begin::<DATAGRAM_OPERANDS>(qp, opcode, immediate, &[]);
         } else {
             begin::<0>(qp, opcode, immediate, &[]);
         }

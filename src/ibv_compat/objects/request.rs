@@ -308,9 +308,10 @@ impl<const SEGMENTS: u32> Payload for SizedBytes<'_, SEGMENTS> {
         // A shift of 128 bits would cost more than the branch.
         let word = |offset| at(offset - 8).words()[1];
         let (left, last) = (len + 16 - most, word(len - 8));
-        put(Segment::new(match left {
-            ..=8 => [last >> (8 * (8 - left)), 0],
-            _ => [word(most - 16), last >> (8 * (16 - left))],
-        }));
+        // Opaque, so that the arms do not meet before they have filled the vector.
+        put(match left {
+            ..=8 => Segment::new([last >> (8 * (8 - left)), 0]).opaque(),
+            _ => Segment::new([word(most - 16), last >> (8 * (16 - left))]).opaque(),
+        });
     }
 }

@@ -13,7 +13,7 @@ use crate::verbs::sys::*;
 
 /// What an `ibv_wc` has for each WQE opcode. One address reaches both tables.
 struct Sent {
-    /// One word of it.
+    /// So that one store writes both.
     status_and_opcode: [[u32; 2]; 256],
     flags: [u32; 256],
 }
@@ -46,7 +46,8 @@ pub(crate) unsafe fn succeed(out: *mut ibv_wc, done: &Completion) {
     let bytes = done.byte_count();
     // SAFETY: `out` is writable, and no field is read before it is written.
     unsafe {
-        ((*out).wr_id, (*out).qp_num) = (done.id(), done.qp_number());
+        ((*out).wr_id, (*out).status) = (done.id(), IBV_WC_SUCCESS);
+        (*out).qp_num = done.qp_number();
         if !done.is_receive() {
             let opcode = done.tail.wqe_opcode();
             *(&raw mut (*out).status).cast() = SENT.status_and_opcode[usize::from(opcode)];
@@ -65,7 +66,7 @@ pub(crate) unsafe fn succeed(out: *mut ibv_wc, done: &Completion) {
         (*out).slid = origin().lid;
         (*out).dlid_path_bits = origin().path_bits;
         (*out).pkey_index = u32::from_be_bytes(value) as u16;
-        ((*out).status, (*out).opcode) = (IBV_WC_SUCCESS, IBV_WC_RECV);
+        (*out).opcode = IBV_WC_RECV;
         (*out).wc_flags = u32::from(origin().has_grh) * IBV_WC_GRH;
         if usually(done.tail.opcode() == cqe::opcode::RESP_SEND) {
             return;
