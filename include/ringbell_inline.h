@@ -338,6 +338,7 @@ RINGBELL_INLINE ringbell_result ringbell_end_(ringbell_sq *sq, const ringbell_wq
         ringbell_copy_block_(half + 64, second);
     for (size_t at = early; at < bytes; at += 64)
         ringbell_copy_block_(half + at, ringbell_read_block_(wqe->segments + at / 16));
+    // Even an empty barrier would cost gcc a jump, and volatile stores keep their order without one.
     if (doorbell->may_move)
         RINGBELL_BARRIER(RINGBELL_FLUSH_STORES);
     else if (sizeof RINGBELL_AFTER_WHOLE_LINES > 1)

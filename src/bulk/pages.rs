@@ -187,7 +187,7 @@ impl<T: Connected> Batch<'_, T> {
         }
 
         // Space comes back from the middle too, or the NIC would run dry before each refill.
-        if taken as u32 > self.poster.ledger.header().depth / 2 {
+        if taken as u32 > self.poster.encoder.ledger.header().depth / 2 {
             let middle = start.after_each(taken as u32 / 2);
             self.signal(middle, middle.after(1), SignalledFor::Queue);
         }

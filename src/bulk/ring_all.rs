@@ -62,12 +62,12 @@ impl<'q> Round<'q> {
     /// Publishes whatever has not been rung.
     #[inline]
     pub fn add(&mut self, poster: &'q Poster, doorbell: &'q Doorbell) {
-        let (start, head) = (poster.ledger.published(), poster.head);
+        let (start, head) = (poster.encoder.ledger.published(), poster.head);
         if start == head {
             return;
         }
         let last = poster.last_request();
-        poster.publish(poster.ledger, head);
+        poster.publish(poster.encoder.ledger, head);
         // A full round has been rung, so there is room.
         let _ = self.due.push(Due {
             poster,
@@ -105,7 +105,7 @@ impl<'q> Round<'q> {
                 (Way::CopyBlocks(blocks), _) => copy(blocks),
                 (Way::Plain, None) => ring(),
                 (Way::Plain, Some(_)) if due.poster.relay.is_some() => {
-                    relay::tell(&due.poster.relay, &due.poster.ledger);
+                    relay::tell(&due.poster.relay, &due.poster.encoder.ledger);
                 }
                 (Way::Plain, Some(lock)) => {
                     lock.hold(|| {
@@ -131,5 +131,13 @@ impl Drop for Round<'_> {
         if !self.due.is_empty() {
             self.ring();
         }
+    }
+}
+
+impl Doorbell {
+    /// The same for every doorbell that writes this register.
+    #[inline(always)]
+    fn register(&self) -> usize {
+        self.next_half.get().addr() & !self.half_bytes
     }
 }

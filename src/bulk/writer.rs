@@ -66,7 +66,7 @@ impl<T> Batch<'_, T> {
             call.flags = flag::CQ_UPDATE;
         }
         let wanted = series.len().min(wqe::MAX_RING_ENTRIES as usize) as u32;
-        let room = match poster.credits.room(poster.ledger, start, wanted) {
+        let room = match poster.credits.room(poster.encoder.ledger, start, wanted) {
             Err(PostError::NotReady) => {
                 let taken = push_fenced(poster, &call, series, wanted)?;
                 self.catch_up(start.after_each(taken - 1));
@@ -132,7 +132,9 @@ fn push_fenced(
     wanted: u32,
 ) -> Result<u32, PostError> {
     poster.with_fence(|poster| {
-        let room = poster.credits.room(poster.ledger, poster.head, wanted)?;
+        let room = poster
+            .credits
+            .room(poster.encoder.ledger, poster.head, wanted)?;
         let job = Writing {
             poster,
             call,
@@ -262,7 +264,8 @@ impl<S: Series> Writing<'_, S> {
     #[inline(never)]
     fn forget_slots(&self, start: Position, count: usize) {
         for index in (0..count as u32).map(|ahead| start.index().wrapping_add(ahead)) {
-            (self.poster.ledger.slot(index)).record_end(self.poster.head, SignalledFor::Caller);
+            (self.poster.encoder.ledger.slot(index))
+                .record_end(self.poster.head, SignalledFor::Caller);
         }
     }
 
@@ -314,6 +317,13 @@ impl<S: Series> Writing<'_, S> {
 }
 
 impl Credits {
+    /// Notes that the request that ends at `end` is signalled and reported.
+    #[inline(always)]
+    fn signalled_through(&mut self, end: Position) {
+        self.last_signal = end;
+        self.period_start = end;
+    }
+
     /// How many one-block requests fit, up to `wanted`.
     #[inline]
     fn room(&mut self, ledger: Ledger, head: Position, wanted: u32) -> Result<u32, PostError> {

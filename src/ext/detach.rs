@@ -4,6 +4,7 @@ use crate::error::AttachError;
 use crate::queue::cq::outcome::Outcome;
 use crate::queue::cq::queue::CompletionQueue;
 use crate::queue::cq::slow_path::Side;
+use crate::queue::ledger::Ledger;
 use crate::queue::rq::ReceiveQueue;
 use crate::queue::send::queue::SendQueue;
 use crate::storage::Storage;
@@ -26,7 +27,7 @@ impl<'a> CompletionQueue<'a> {
         queue: SendQueue<'a, T, D>,
         mut report: impl FnMut(Outcome),
     ) -> Result<&'a mut [Storage], SendQueue<'a, T, D>> {
-        let (qp_number, ledger) = (queue.qp_number(), queue.poster.ledger);
+        let (qp_number, ledger) = (queue.qp_number(), queue.poster.encoder.ledger);
         if self.senders.find(qp_number) != Some(ledger) {
             return Err(queue);
         }
@@ -70,5 +71,15 @@ impl<'a> CompletionQueue<'a> {
             }
             _ => Err(AttachError::NotAttached),
         }
+    }
+}
+
+impl Ledger {
+    /// # Safety
+    /// `'a` is within the borrow that this was made from, and no copy of it is used again.
+    unsafe fn into_storage<'a>(self) -> &'a mut [Storage] {
+        let lines = self.header().storage_lines;
+        // SAFETY: this is the slice that `create` was given, and its last user is gone.
+        unsafe { core::slice::from_raw_parts_mut(self.0.as_ptr().cast(), lines) }
     }
 }

@@ -32,7 +32,7 @@ impl<T: Transport, D: Borrow<Doorbell>> SendQueue<'_, T, D> {
 
 impl Poster {
     fn drain(&mut self, doorbell: &Doorbell) -> bool {
-        let retired = self.ledger.retired();
+        let retired = self.encoder.ledger.retired();
         if retired == self.head {
             return true;
         }

@@ -9,6 +9,7 @@ use crate::mlx5::syndrome::{Status, Syndromes};
 use crate::queue::cq::directory::key_of_user_index;
 use crate::queue::cq::outcome::{CompletionError, Failure, Outcome};
 use crate::queue::cq::queue::CompletionQueue;
+use crate::queue::cq::reader::Reader;
 use crate::queue::cq::ring::Entries;
 use crate::queue::cq::slow_path::{Side, control_at};
 use crate::queue::ledger::{Ledger, SignalledFor};
@@ -196,5 +197,14 @@ impl Failure {
             status: Status::Abandoned,
             syndromes: Syndromes::default(),
         }
+    }
+}
+
+impl Reader {
+    /// Hands back `count` entries, which may reach past the end of a run.
+    pub fn skip(&mut self, count: u32) {
+        self.index = self.index.wrapping_add(count);
+        self.ring.hand_back(self.index);
+        self.plan_run();
     }
 }

@@ -20,6 +20,7 @@ mod relocate;
 mod reset;
 #[cfg(any(feature = "dc", feature = "xrc"))]
 pub(crate) mod routed;
+mod slice;
 pub(crate) mod window;
 #[cfg(feature = "xrc")]
 pub(crate) mod xrc;

@@ -23,7 +23,7 @@ impl<'a> CompletionQueue<'a> {
         queue: &mut SendQueue<'a, T, D>,
         mut report: impl FnMut(Outcome),
     ) -> Result<(), AttachError> {
-        let (qp_number, ledger) = (queue.qp_number(), queue.poster.ledger);
+        let (qp_number, ledger) = (queue.qp_number(), queue.poster.encoder.ledger);
         if self.senders.find(qp_number) != Some(ledger) {
             return Err(AttachError::NotAttached);
         }
@@ -61,8 +61,8 @@ impl Poster {
         self.close_stops();
         (self.ready, self.fence_owed) = (false, false);
         (self.credits.ready, self.credits.retired) = (false, self.head);
-        self.credits.signalled_through(self.head);
-        self.ledger.restart(self.head);
+        (self.credits.last_signal, self.credits.period_start) = (self.head, self.head);
+        self.encoder.ledger.restart(self.head);
         // SAFETY: the record lives as long as the poster.
         unsafe { self.record.write_volatile(0) };
     }

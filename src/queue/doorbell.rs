@@ -32,15 +32,10 @@ pub struct Doorbell {
 
 #[derive(Debug)]
 #[repr(align(64))]
-pub(crate) struct Lock(AtomicBool);
+pub(crate) struct Lock(pub AtomicBool);
 
 /// Doorbells of one register do not know of each other, so its address chooses their lock.
-static LOCKS: [Lock; 64] = [const { Lock(AtomicBool::new(false)) }; 64];
-
-/// Frees every lock in a forked child, where the threads that held them are gone.
-pub(crate) extern "C" fn unlock_after_fork() {
-    LOCKS.iter().for_each(|lock| lock.0.store(false, Relaxed));
-}
+pub(crate) static LOCKS: [Lock; 64] = [const { Lock(AtomicBool::new(false)) }; 64];
 
 impl Lock {
     /// `ring` ends by flushing its store, which must leave this CPU before another makes the next.
@@ -148,12 +143,6 @@ impl Doorbell {
     #[inline(always)]
     pub(crate) fn lock(&self) -> Option<&'static Lock> {
         self.lock
-    }
-
-    /// The same for every doorbell that writes this register.
-    #[inline(always)]
-    pub(crate) fn register(&self) -> usize {
-        self.next_half.get().addr() & !self.half_bytes
     }
 
     /// Takes the half whose turn it is. The caller flushes stores before and after writing it.

@@ -240,7 +240,7 @@ pub(crate) struct Header {
     pub pollers: AtomicU32,
     /// Send queues: the segments between a request's control segment and its remote address.
     pub address_segments: AtomicU32,
-    storage_lines: usize,
+    pub storage_lines: usize,
     pub(crate) published: OwnLine,
 }
 
@@ -250,7 +250,7 @@ pub(crate) struct OwnLine(AtomicU64);
 /// A [`Header`], then a [`Slot`] for each ring entry, then for a shared receive queue a word for
 /// each entry. Whoever holds one also holds the lifetime of its storage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Ledger(NonNull<Header>);
+pub(crate) struct Ledger(pub NonNull<Header>);
 
 impl Ledger {
     /// Fills a place that is never read.
@@ -309,14 +309,6 @@ impl Ledger {
         header.out_of_turn.store(0, Relaxed);
         self.retire(start);
         self.publish(start);
-    }
-
-    /// # Safety
-    /// `'a` is within the borrow that this was made from, and no copy of it is used again.
-    pub unsafe fn into_storage<'a>(self) -> &'a mut [Storage] {
-        let lines = self.header().storage_lines;
-        // SAFETY: this is the slice that `create` was given, and its last user is gone.
-        unsafe { core::slice::from_raw_parts_mut(self.0.as_ptr().cast(), lines) }
     }
 
     #[inline(always)]

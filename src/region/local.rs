@@ -229,18 +229,9 @@ impl<M> Region<'_, M> {
 }
 
 impl Registration {
-    /// A range that the caller has found to be in bounds.
+    /// A range that the caller has found to be in bounds, and at most 1 GiB.
     #[inline(always)]
-    pub(crate) fn slice(&self, offset: u64, len: u64) -> Result<Slice<'_>, PostError> {
-        if len > MAX_MESSAGE.into() {
-            arch::rarely();
-            return Err(PostError::MessageTooLong);
-        }
-        Ok(self.short_slice(offset, len))
-    }
-
-    #[inline(always)]
-    fn short_slice(&self, offset: u64, len: u64) -> Slice<'_> {
+    pub(crate) fn short_slice(&self, offset: u64, len: u64) -> Slice<'_> {
         // Hidden, so that it is found before the length is swapped, which then needs no copy.
         let last_to_read = arch::opaque_number(len.wrapping_sub(1) as usize) as u64;
         let data = |byte_count, lkey, addr| {
@@ -256,11 +247,8 @@ impl Registration {
         // The key is kept apart, so that a loop encodes it once.
         let range = data(len as u32, 0, self.address.wrapping_add(offset)).opaque();
         let writable = self.access.contains(Access::LOCAL_WRITE);
-        Slice::new(
-            range.or(data(0, self.local_key.0, 0)),
-            last_to_read,
-            writable,
-        )
+        let segment = range.or(data(0, self.local_key.0, 0));
+        Slice::new(segment, last_to_read, writable)
     }
 }
 

@@ -67,7 +67,7 @@ impl CQueue {
     pub fn try_post<T>(&mut self, more: bool, push: impl Fn(&mut Batch<'_, T>) -> bool) -> bool {
         let (poster, doorbell) = self.parts();
         // The two pushes stay apart, so that each needs few registers and no stack frame.
-        if !more && poster.ledger.published() == poster.head {
+        if !more && poster.encoder.ledger.published() == poster.head {
             return poster.post_lone(doorbell, false, push);
         }
         if !poster.push_unrung(doorbell, push) {

@@ -41,10 +41,10 @@ impl CQueue {
         }
         let (poster, _) = self.parts();
         let (start, wqes) = (poster.head, poster.encoder.wqes);
-        match poster.credits.fit(poster.ledger, start, blocks) {
+        match poster.credits.fit(poster.encoder.ledger, start, blocks) {
             Err(PostError::NotReady) => {
                 crate::arch::rarely();
-                poster.with_fence(|poster| poster.credits.fit(poster.ledger, start, blocks))
+                poster.with_fence(|poster| poster.credits.fit(poster.encoder.ledger, start, blocks))
             }
             fits => fits,
         }?;

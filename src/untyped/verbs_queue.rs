@@ -158,7 +158,7 @@ impl VerbsQueue {
             place,
             fence_owed_at: None,
             tally: Arc::new(Tally {
-                ledger: poster.ledger,
+                ledger: poster.encoder.ledger,
                 position: poster.head.0.into(),
                 count: 0.into(),
             }),
@@ -166,25 +166,25 @@ impl VerbsQueue {
         })
     }
 
-    /// Lets the fast paths have the room that the poller has freed, and says whether they gained.
+    /// Lets the fast paths have the room that the poller has freed, and says whether the stops moved.
     pub fn top_up(&mut self) -> bool {
-        self.tally.catch_up(self.poster.ledger.published());
+        self.tally.catch_up(self.poster.encoder.ledger.published());
         let (before, poster) = (self.poster.stops, &mut self.poster);
         if poster.credits.ready {
-            poster.credits.retired = poster.ledger.retired();
+            poster.credits.retired = poster.encoder.ledger.retired();
             poster.advance(poster.head);
         }
         poster.stops != before
     }
 
     pub fn ledger(&self) -> Ledger {
-        self.poster.ledger
+        self.poster.encoder.ledger
     }
 
     /// Lets `push` add requests by the fast path. It does not ring.
     #[inline(always)]
     pub fn quickly<R>(&mut self, doorbell: &Doorbell, push: impl FnOnce(&mut Pusher) -> R) -> R {
-        self.place.is_stale = true;
+        self.place.needs_finding = true;
         self.poster.push_unrung(
             doorbell,
             #[inline(always)]
@@ -200,7 +200,7 @@ impl VerbsQueue {
         is_sized: bool,
         push: impl FnOnce(&mut Pusher) -> bool,
     ) -> bool {
-        self.place.is_stale = true;
+        self.place.needs_finding = true;
         self.poster.post_lone::<RC>(
             doorbell,
             is_sized,
@@ -215,9 +215,9 @@ impl VerbsQueue {
         doorbell: &Doorbell,
         push: impl FnOnce(&mut Batch<'_>) -> Result<(), PostError>,
     ) -> Result<(), PostError> {
-        let rung = self.poster.ledger.published();
+        let rung = self.poster.encoder.ledger.published();
         self.tally.catch_up(rung);
-        self.place.is_stale = true;
+        self.place.needs_finding = true;
         let start = self.poster.head;
         if self.poster.fence_owed && start == rung {
             self.fence_owed_at = Some(start);
@@ -256,7 +256,7 @@ impl VerbsQueue {
 
     /// Replaces the segments after the control segment of the last request, if it has not been rung.
     pub fn readdress(&mut self, address: [Segment; 3]) {
-        if self.poster.ledger.published() != self.poster.head {
+        if self.poster.encoder.ledger.published() != self.poster.head {
             let block = self
                 .poster
                 .encoder
@@ -276,7 +276,7 @@ impl VerbsQueue {
     /// As [`ring`](Self::ring), but only inline data goes by BlueFlame.
     pub fn ring_sparingly(&self, doorbell: &Doorbell, is_datagram: bool) {
         let poster = &self.poster;
-        if poster.ledger.published() == poster.head {
+        if poster.encoder.ledger.published() == poster.head {
             return;
         }
         let last = poster.last_request();
@@ -300,16 +300,16 @@ impl VerbsQueue {
     /// Forgets every request that has not been rung.
     pub fn take_back(&mut self) {
         let poster = &mut self.poster;
-        let rung = poster.ledger.published();
+        let rung = poster.encoder.ledger.published();
         for ahead in 0..poster.head.entries_since(rung) {
-            let slot = poster.ledger.slot(rung.index().wrapping_add(ahead));
+            let slot = poster.encoder.ledger.slot(rung.index().wrapping_add(ahead));
             slot.record_end(rung, SignalledFor::Caller);
         }
         if poster.head != rung {
             (poster.head, poster.fence_owed) = (rung, self.fence_owed_at == Some(rung));
         }
         poster.set_ready(true);
-        self.place.is_stale = true;
+        self.place.needs_finding = true;
     }
 
     /// Starts again from index 0, as the NIC does after a reset.
@@ -319,12 +319,12 @@ impl VerbsQueue {
         self.poster.set_ready(true);
         self.tally.set(self.poster.head, rung);
         self.fence_owed_at = None;
-        self.place.is_stale = true;
+        self.place.needs_finding = true;
     }
 
     /// Whether it has as many requests as it may, rung or not.
     pub fn is_full(&self) -> bool {
-        let ledger = self.poster.ledger;
+        let ledger = self.poster.encoder.ledger;
         self.poster.head.requests_since(ledger.retired()) >= ledger.header().depth
     }
 }

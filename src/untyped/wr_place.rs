@@ -22,7 +22,7 @@ pub(super) struct NextBlock {
     /// Where the data of the request that has been begun goes, in bytes from `block`.
     pub data_at: usize,
     /// The poster has moved by other means, or had no room.
-    pub is_stale: bool,
+    pub needs_finding: bool,
     pub spare: *mut Storage,
 }
 
@@ -46,7 +46,7 @@ impl NextBlock {
             slot: spare.wrapping_add(1).cast(),
             control: 0,
             data_at: SEGMENT_BYTES,
-            is_stale: true,
+            needs_finding: true,
             spare,
         }
     }

@@ -101,7 +101,7 @@ pub(crate) const DATAGRAM_OPERANDS: usize = 3;
 impl VerbsQueue {
     #[inline(always)]
     pub fn needs_place(&self) -> bool {
-        self.place.is_stale
+        self.place.needs_finding
     }
 
     /// Finds the place again, with all the room that the poller has freed.
@@ -121,7 +121,7 @@ impl VerbsQueue {
             0 => [place.block; 2],
             _ => [free, blocks_to(poster.bounds.for_flags(0).index)].map(last_of),
         };
-        (place.control, place.is_stale) = (at.control.words()[0], free == 0);
+        (place.control, place.needs_finding) = (at.control.words()[0], free == 0);
     }
 
     /// Runs `end` again for a request that found no room, with the block at the limit too. Says
@@ -334,7 +334,7 @@ impl VerbsQueue {
     }
 
     /// Rings if several requests are waiting, or one that goes as one or two blocks of BlueFlame. Says
-    /// whether it did. A datagram has two blocks at least.
+    /// whether it did. A datagram with data has two blocks at least.
     ///
     /// # Safety
     /// The place is fresh.
@@ -361,10 +361,11 @@ impl VerbsQueue {
             }
             return several;
         }
-        // Found from the place, which is sooner than from the index.
+        // Found from the place, which is sooner than from the index. A fresh place that still needs
+        // finding is the spare one.
         let first = (self.place.block.cast::<Segment>()).wrapping_byte_sub(2 * BLOCK_BYTES);
         if !(usually(doorbell.way(positions) != Way::Plain)
-            && usually(!self.place.is_stale)
+            && usually(!self.place.needs_finding)
             && usually(first >= encoder.wqes.first))
         {
             return false;

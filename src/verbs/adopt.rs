@@ -300,7 +300,7 @@ impl Device {
             );
         }
         let queues = Queues {
-            sends: Some(poster.ledger),
+            sends: Some(poster.encoder.ledger),
             receives: match (&parts.shared, &receives) {
                 (Some(srq), _) => Receives::Shared(srq.clone()),
                 (None, Some(own)) => Receives::Own(Lingering {

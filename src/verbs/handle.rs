@@ -5,7 +5,7 @@ use core::hash::BuildHasher;
 use core::mem::offset_of;
 use core::ptr::NonNull;
 use core::sync::atomic::AtomicPtr;
-use core::sync::atomic::Ordering::{Acquire, Release};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::boxed::Box;
 use std::hash::RandomState;
 use std::io;
@@ -13,6 +13,7 @@ use std::string::ToString;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::{Error, sys};
+use crate::queue::doorbell::LOCKS;
 use crate::storage::Storage;
 
 /// Loads a library once, and never unloads it. It takes no lock, which a child that is forked
@@ -40,11 +41,15 @@ pub(crate) fn api() -> Result<&'static sys::Api, Error> {
         // SAFETY: the bindings were generated from this library's headers, and its ABI is stable.
         let api = unsafe { sys::Api::new("libibverbs.so.1") }?;
         crate::ext::iova::randomise(RandomState::new().hash_one(std::process::id()));
-        let in_child = crate::queue::doorbell::unlock_after_fork;
         // SAFETY: the handler only stores to atomics.
-        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+        unsafe { libc::pthread_atfork(None, None, Some(unlock_doorbells)) };
         Ok(api)
     })
+}
+
+/// Runs in a forked child, where the threads that held the locks are gone.
+extern "C" fn unlock_doorbells() {
+    LOCKS.iter().for_each(|lock| lock.0.store(false, Relaxed));
 }
 
 /// libmlx5.

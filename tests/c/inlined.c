@@ -145,6 +145,9 @@ static void play(int variant)
     OK(ringbell_doorbell_set_one_thread(rings.doorbell, variant % 4 == 0));
     rings.send_ring.flags = variant % 5 == 2 ? RINGBELL_SQ_RESULTS_IN_CQE : 0;
     rings.send_ring.atomics = variant == 4 ? RINGBELL_ATOMICS_NONE : RINGBELL_ATOMICS_HOST_ORDER;
+    // Then requests run out before blocks do.
+    if (variant > 7)
+        rings.send_ring.depth = 5;
     // The indices pass 16 bits and 32.
     rings.send_ring.first_index = sends_done = variant % 2 ? 0xffd0 : 0xffffffd0;
     nic.send_record = htobe32(0xffd0);
@@ -256,17 +259,22 @@ CASE(a_doorbell_names_the_last_request_whatever_its_size_and_whoever_signalled_i
 }
 
 #ifndef RINGBELL_NO_INLINE
-// Each handle here is a copy of its cursors and no more, so a call of the library would fault.
+// A copy of the handle's cursors and no more, so that a call of the library would fault.
+static ringbell_sq *only_the_cursors(const ringbell_sq *sq)
+{
+    ringbell_sq_cursors cursors;
+    memcpy(&cursors, sq, sizeof cursors);
+    cursors.unused = 0;
+    return memcpy(storage(sizeof cursors), &cursors, sizeof cursors);
+}
+
 CASE(the_usual_calls_are_inlined_and_touch_only_the_cursors)
 {
     for (int datagram = 0; datagram < 2; datagram++) {
         attach_rings(datagram ? RINGBELL_UD : RINGBELL_RC);
         OK(ringbell_sq_set_signalling(rings.sq, RINGBELL_SIGNALLING_MANUAL));
         OK(ringbell_post(rings.sq, &SIZED(ringbell_request, .operation = RINGBELL_OP_NOP)));
-        ringbell_sq_cursors cursors;
-        memcpy(&cursors, rings.sq, sizeof cursors);
-        cursors.unused = 0;
-        ringbell_sq *sq = memcpy(storage(sizeof cursors), &cursors, sizeof cursors);
+        ringbell_sq *sq = only_the_cursors(rings.sq);
         if (datagram) {
             OK(ringbell_send_to(sq, &rings.word, &rings.destination, 1, 0));
             OK(ringbell_send_to_inline(sq, "datagram", 8, &rings.destination, 1, 0));
@@ -287,6 +295,22 @@ CASE(the_usual_calls_are_inlined_and_touch_only_the_cursors)
         memcpy(rq, whole, sizeof(ringbell_rq_cursors));
         OK(ringbell_receive(rq, &rings.word, 1, 2));
         EQUAL(rq_info(whole).outstanding, 2);
+    }
+}
+
+CASE(requests_of_two_blocks_are_inlined_up_to_the_depth_and_no_further)
+{
+    for (uint64_t flags = 0; flags <= RINGBELL_SIGNAL; flags += RINGBELL_SIGNAL) {
+        describe_rings(RINGBELL_RC);
+        rings.send_ring.depth = 6;
+        attach_qp();
+        OK(ringbell_sq_set_signalling(rings.sq, RINGBELL_SIGNALLING_MANUAL));
+        OK(ringbell_write(rings.sq, &rings.word, &rings.to, 1, 0));
+        ringbell_sq *sq = only_the_cursors(rings.sq);
+        for (int i = 0; i < 5; i++)
+            OK(ringbell_write_inline(sq, nic.memory, 64, &rings.to, 1, flags));
+        GIVES(FULL, ringbell_write_inline(rings.sq, nic.memory, 64, &rings.to, 1, flags));
+        EQUAL(rung(), 11);
     }
 }
 #endif

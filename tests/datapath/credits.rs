@@ -142,6 +142,38 @@ fn a_stalled_queue_refuses_the_request_after_its_depth() {
 }
 
 #[test]
+fn requests_of_any_sizes_fill_the_depth_or_the_ring_and_no_more() {
+    let mut random = seeded();
+    let data = pattern(0..220);
+    for (blocks, depth) in [(256, 64), (256, 100), (128, 64), (64, 7), (64, 64)] {
+        let mut link = Link::<RC>::new(Shape::with(|s| (s.blocks, s.depth) = (blocks, depth)));
+        for round in 0..40 {
+            let (fewest, asks) = (round % 3 * 40, round % 2 == 0);
+            link.rig.sim.stall(link.a.number()).unwrap();
+            let (mut free_blocks, mut free_requests) = (blocks, depth);
+            loop {
+                let len = random.u32(fewest..=220);
+                let needed = (36 + len).div_ceil(64);
+                let pushed = link.a.try_post(|b| {
+                    let write = b.write(Inline(&data[..len as usize]), link.remote.at(0));
+                    if asks { write.signal(0) } else { write }.push()
+                });
+                if needed > free_blocks || free_requests == 0 {
+                    assert_eq!(pushed, Err(PostError::Full));
+                    break;
+                }
+                assert_eq!(pushed, Ok(()));
+                (free_blocks, free_requests) = (free_blocks - needed, free_requests - 1);
+            }
+            link.rig.sim.resume(link.a.number()).unwrap();
+            link.a_cq.run();
+            assert!(link.a.sq.outstanding() <= depth / 2, "too few had a signal");
+            link.a_cq.drain(&mut link.a.sq);
+        }
+    }
+}
+
+#[test]
 fn queues_whose_flushes_could_overrun_a_cq_are_refused_unless_the_caller_takes_that_on() {
     for (capacity, depth, accepted) in [
         (Capacity::Reserved, 64, 0),

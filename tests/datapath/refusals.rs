@@ -93,6 +93,24 @@ fn a_message_above_a_gibibyte_is_refused() {
 }
 
 #[test]
+fn a_region_above_a_gibibyte_has_the_same_bounds_as_any() {
+    let vast = vast(&warm_link::<RC>());
+    let end = vast.len();
+    for range in [0..0, 0..8, end - (1 << 30)..end, end..end] {
+        assert_eq!(vast.slice(range.clone()).unwrap().len(), range.len());
+    }
+    for (start, end) in [
+        (end - 1, end + 1),
+        (9, 8),
+        (1, 0),
+        (usize::MAX, 0),
+        (0, end + 1),
+    ] {
+        assert_eq!(vast.slice(start..end).unwrap_err(), OutOfBounds);
+    }
+}
+
+#[test]
 fn a_datagram_above_the_mtu_is_refused() {
     let mut link = warm_link::<UD>();
     let to = link.rig.destination(&link.b);

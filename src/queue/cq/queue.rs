@@ -109,7 +109,7 @@ impl<'a> CompletionQueue<'a> {
         let transport = (T::DATAGRAM, T::RELIABLE, T::ADDRESS_SEGMENTS);
         // SAFETY: the ring is true and ours alone, and both handles carry the storage's lifetime.
         let poster = unsafe { Poster::new(ring, transport, storage) }?;
-        self.list_sender(ring, poster.ledger)?;
+        self.list_sender(ring, poster.encoder.ledger)?;
         Ok(SendQueue::new(poster, doorbell))
     }
 

@@ -88,7 +88,7 @@ impl Reader {
     }
 
     /// Makes polls ask the hook for overdue outcomes, until it has none. Meanwhile no entry may be
-    /// handed back but by [`skip`](Self::skip).
+    /// handed back but by `skip`.
     pub fn set_diverted(&mut self, is_diverted: bool) {
         self.is_diverted = is_diverted;
         self.plan_run();
@@ -96,7 +96,7 @@ impl Reader {
 
     #[cold]
     #[inline(never)]
-    fn plan_run(&mut self) {
+    pub fn plan_run(&mut self) {
         if self.hook.shares_ring {
             self.hook.owner().starts_run(self.index);
         }
@@ -153,12 +153,5 @@ impl Reader {
     pub fn hand_back_one(&mut self) {
         // SAFETY: `hand_back` replaces it at the ring's end.
         self.hand_back(unsafe { self.next.following(self.ring.stride) }, 1);
-    }
-
-    /// Hands back `count` entries, which may reach past `stop`.
-    pub fn skip(&mut self, count: u32) {
-        self.index = self.index.wrapping_add(count);
-        self.ring.hand_back(self.index);
-        self.plan_run();
     }
 }

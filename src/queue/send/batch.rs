@@ -74,14 +74,11 @@ impl<'q, T> Batch<'q, T> {
     /// Pushes a valid request that needs no look at the credits, and says whether it was one.
     #[inline(always)]
     pub(crate) fn push_if_usual<O: Operands, P: Payload>(&mut self, work: Work<O, P>) -> bool {
-        let (start, limits) = (self.head, &self.poster.limits);
+        let (start, poster, limits) = (self.head, &*self.poster, &self.poster.limits);
         let size = work.payload.estimate(O::DIRECTION, &limits.payload);
         let blocks = Work::<O, P>::blocks(size.segments);
         let usual = arch::usually(work.operands.admits(size, limits))
-            && arch::usually(
-                self.poster
-                    .is_before_stop(start.position, blocks, work.flags),
-            )
+            && arch::usually(poster.is_before_stop(start.position, blocks, work.flags))
             && arch::usually(!work.needs_unasked_cqe(limits));
         if usual {
             let (encoder, segments) = (self.encoder, size.segments);

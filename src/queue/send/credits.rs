@@ -35,7 +35,7 @@ pub(crate) struct Credits {
     pub retired: Position,
     /// The end of the last request known to be signalled. The fast path does not report its own.
     pub last_signal: Position,
-    period_start: Position,
+    pub period_start: Position,
 }
 
 impl Credits {
@@ -115,13 +115,6 @@ impl Credits {
         Ok(signalled_for)
     }
 
-    /// Notes that the request that ends at `end` is signalled and reported.
-    #[inline(always)]
-    pub fn signalled_through(&mut self, end: Position) {
-        self.last_signal = end;
-        self.period_start = end;
-    }
-
     /// How far requests may go after `head`, within `run` blocks.
     #[inline]
     pub fn stops(&self, head: Position, run: u32) -> (Stops<u32>, Stops<Bound>) {
@@ -135,10 +128,9 @@ impl Credits {
         }
         let signalled @ (mut blocks, mut requests) = (blocks.min(run), requests);
         if self.signalling != Signalling::Manual {
-            let since = self.last_signal;
-            blocks = blocks.min((self.quiet_blocks).saturating_sub(head.entries_since(since)));
-            requests =
-                requests.min((self.quiet_requests).saturating_sub(head.requests_since(since)));
+            let unsignalled = Position(head.0.wrapping_sub(self.last_signal.0));
+            blocks = blocks.min(self.quiet_blocks.saturating_sub(unsignalled.index()));
+            requests = requests.min(self.quiet_requests.saturating_sub(unsignalled.requests()));
         }
         let room = [(blocks, requests), signalled];
         let stops = room.map(|(blocks, requests)| head.index() + blocks.min(requests));
@@ -150,10 +142,10 @@ impl Credits {
     }
 }
 
-/// How far requests need no look at the [`Credits`]: any request, and then one that is signalled.
-/// That keeps the queue alive itself, and so may take the head past the first stop.
+/// How far requests need no look at the [`Credits`]. The first stop is for any request. The second is
+/// for one that is signalled, and so keeps the queue alive itself.
 ///
-/// The default is closed. So they are while the index is about to wrap, and a plain comparison will do.
+/// They are closed, as by default, while the index is about to wrap. So a plain comparison will do.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[repr(C)]
 pub(crate) struct Stops<S>(pub [S; 2]);
@@ -178,6 +170,6 @@ impl Bound {
     /// `last` is the index of the request's last block.
     #[inline(always)]
     pub fn allows(&self, start: Position, last: u32) -> bool {
-        last < self.index && start.requests().wrapping_sub(self.requests).cast_signed() < 0
+        last < self.index && (start.requests().wrapping_sub(self.requests) as i32) < 0
     }
 }

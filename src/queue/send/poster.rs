@@ -32,9 +32,8 @@ pub(crate) struct Poster {
     /// For a request of several blocks that `stops` would refuse. They open and close together.
     pub(crate) bounds: Stops<Bound>,
     pub(crate) credits: Credits,
-    pub(crate) simd: Simd,
-    pub ledger: Ledger,
     pub qp_number: u32,
+    pub(crate) simd: Simd,
     /// What the caller last said. `credits` is ready if this is, and no fence is owed.
     pub(crate) ready: bool,
     pub(crate) fence_owed: bool,
@@ -130,7 +129,6 @@ impl Poster {
             },
             credits: Credits::new(ring.blocks, ring.depth, largest, start),
             simd: Simd::detect(),
-            ledger,
             qp_number: ring.qp_number,
             ready: true,
             fence_owed: false,
@@ -140,7 +138,7 @@ impl Poster {
     }
 
     pub(crate) fn set_signalling(&mut self, signalling: Signalling) {
-        (self.credits).set_signalling(signalling, self.ledger, self.head);
+        (self.credits).set_signalling(signalling, self.encoder.ledger, self.head);
         self.close_stops();
     }
 
@@ -172,7 +170,8 @@ impl Poster {
         if O::CHANGES_KEY
             && let Some((window, warden)) = work.payload.window().zip(self.warden)
         {
-            let mut push = || (self.push_for(work, asked)).map(|()| (self.ledger, self.head));
+            let ledger = self.encoder.ledger;
+            let mut push = || (self.push_for(work, asked)).map(|()| (ledger, self.head));
             // SAFETY: the warden outlives the poster.
             return unsafe { warden.as_ref() }.post(window, &mut push);
         }
@@ -215,7 +214,7 @@ impl Poster {
         asked: Option<SignalledFor>,
     ) -> Result<(u8, SignalledFor), PostError> {
         self.credits.ready = self.ready;
-        let admitted = self.credits.admit(self.ledger, self.head, blocks, asked);
+        let admitted = (self.credits).admit(self.encoder.ledger, self.head, blocks, asked);
         if self.fence_owed {
             self.fence_owed = admitted.is_err();
             self.set_ready(self.ready);
@@ -352,10 +351,10 @@ impl Poster {
     #[inline(never)]
     fn ring_shared(&self, doorbell: &Doorbell, head: Position, control: u64) {
         if self.relay.is_some() {
-            self.ledger.publish(head);
-            relay::tell(&self.relay, &self.ledger);
+            self.encoder.ledger.publish(head);
+            relay::tell(&self.relay, &self.encoder.ledger);
         } else if let Some(lock) = doorbell.lock() {
-            lock.hold(|| self.store_doorbell(self.ledger, doorbell, head, control));
+            lock.hold(|| self.store_doorbell(self.encoder.ledger, doorbell, head, control));
         }
     }
 

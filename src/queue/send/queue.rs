@@ -27,6 +27,8 @@ pub struct SendQueue<'a, T = RC, D = Doorbell> {
     pub(crate) types: PhantomData<(&'a mut [Storage], T)>,
 }
 
+// An odd number of lines, so that those of an array of handles use every cache set.
+const _: () = assert!(size_of::<SendQueue<RC, &Doorbell>>() <= 3 * 64);
 assert_impl_all!(SendQueue<'static>: Send);
 assert_not_impl_any!(SendQueue<'static>: Sync);
 assert_not_impl_any!(SendQueue<'static, RC, &'static Doorbell>: Send, Sync);
@@ -76,12 +78,12 @@ impl<T, D> SendQueue<'_, T, D> {
 
     /// The most requests outstanding at once.
     pub fn depth(&self) -> u32 {
-        self.poster.ledger.header().depth
+        self.poster.encoder.ledger.header().depth
     }
 
     /// Requests that have been pushed and not yet retired by a poll.
     pub fn outstanding(&self) -> u32 {
-        (self.poster.head).requests_since(self.poster.ledger.retired())
+        (self.poster.head).requests_since(self.poster.encoder.ledger.retired())
     }
 
     /// The most slices in one request.

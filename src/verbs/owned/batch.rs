@@ -146,7 +146,7 @@ impl Lender {
 
     /// If the queue signalled the request at `start` for its own sake, has the poll report that to us.
     fn hear_of_own_signal(&mut self, poster: &Poster, start: Position, place: Place) {
-        let slot = poster.ledger.slot(start.index());
+        let slot = poster.encoder.ledger.slot(start.index());
         if let Some(sent) = slot.sent(start.index())
             && sent.signalled_for == SignalledFor::Queue
         {

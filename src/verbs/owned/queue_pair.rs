@@ -36,7 +36,7 @@ impl<T: Transport, D: Borrow<Doorbell>> OwnedQueuePair<T, D> {
     pub(super) fn new(qp: QueuePair<T, D>, yard: &Arc<Yard>, receives: Option<Arc<Lease>>) -> Self {
         let (backlog, place) = Backlog::new(qp.depth());
         // SAFETY: this is the ledger's storage, and only a lender posts.
-        let tickets = unsafe { Tickets::new(qp.poster.ledger, &qp.parts.send_storage) };
+        let tickets = unsafe { Tickets::new(qp.poster.encoder.ledger, &qp.parts.send_storage) };
         Self {
             qp,
             lender: Lender::new(place),

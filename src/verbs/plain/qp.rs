@@ -234,9 +234,10 @@ impl PlainQp {
         handle: Option<&mut ReceiveQueue<'_>>,
     ) {
         let sibling = (self.receives.as_ref()).map(|relay| &relay.link);
-        self.sends
-            .link
-            .list(poster.ledger, sibling.filter(|link| link.qp.is_reliable));
+        self.sends.link.list(
+            poster.encoder.ledger,
+            sibling.filter(|link| link.qp.is_reliable),
+        );
         poster.relay = Some(self.sends.start());
         if let Some((relay, ledger)) = self.receives.as_ref().zip(own) {
             relay.link.list(ledger, None);
