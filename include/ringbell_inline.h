@@ -317,7 +317,7 @@ RINGBELL_INLINE ringbell_result ringbell_end_(ringbell_sq *sq, const ringbell_wq
     ringbell_doorbell_cursor *doorbell = ((const ringbell_sq_cursors *)sq)->doorbell;
     size_t bytes = (size_t)wqe->blocks * 64;
     if (*(volatile uint64_t *)&wqe->ledger->published != wqe->start || doorbell->half_bytes < bytes) {
-        if (doorbell->lock)
+        RINGBELL_UNLESS(!doorbell->lock)
             return ringbell_ring(sq);
         uint64_t control = wqe->segments[0][0];
         *(volatile uint64_t *)ringbell_begin_ring_(doorbell, wqe) = control;
