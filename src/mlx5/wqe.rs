@@ -188,6 +188,12 @@ impl Data {
         ]
     }
 
+    /// As [`encode`](Self::encode), from the words of an `ibv_sge`: one swap does the length and the key.
+    #[inline(always)]
+    pub const fn encode_sge([addr, length_and_key]: [u64; 2]) -> [u64; 2] {
+        [length_and_key.to_be().rotate_left(32), addr.to_be()]
+    }
+
     #[inline(always)]
     pub const fn decode([low, high]: [u64; 2]) -> Self {
         let (byte_count, lkey) = (low as u32, (low >> 32) as u32);

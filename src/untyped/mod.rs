@@ -11,4 +11,6 @@ pub(crate) mod verbs_queue;
 #[cfg(feature = "ibv-compat")]
 pub(crate) mod wr_place;
 #[cfg(feature = "ibv-compat")]
+mod wr_ring;
+#[cfg(feature = "ibv-compat")]
 pub(crate) mod wr_writer;

@@ -41,15 +41,13 @@ pub(crate) fn data(entry: &ibv_sge) -> Data {
     }
 }
 
-/// [`data`] as a payload. The length and the key take one load, and one swap.
+/// [`data`] as a payload.
 #[inline(always)]
 pub(crate) fn pointer(entry: &ibv_sge) -> Pointer {
-    // SAFETY: an entry is its address and then those two, with no padding.
-    let [_, length_and_key] = unsafe { core::mem::transmute_copy::<ibv_sge, [u64; 2]>(entry) };
-    Pointer([
-        length_and_key.swap_bytes().rotate_left(32),
-        data(entry).encode()[1],
-    ])
+    // SAFETY: an entry is two words, with no padding.
+    Pointer(Data::encode_sge(unsafe {
+        core::mem::transmute_copy(entry)
+    }))
 }
 
 /// Whether a length makes a data segment: it is not 0, and would not read as inline data.
