@@ -32,9 +32,11 @@ pub struct Timings {
     pub simd: Vec<Option<String>>,
 }
 
-/// The mean nanoseconds of `rounds`, after one that refills the caches and predictors.
+/// The mean nanoseconds of `rounds`, after as many that refill the caches and predictors.
 fn sample(rounds: usize, mut round: impl FnMut(&mut Meter) -> Result<()>) -> Result<f64> {
-    round(&mut Meter::Clock(Duration::ZERO))?;
+    for _ in 0..rounds {
+        round(&mut Meter::Clock(Duration::ZERO))?;
+    }
     let mut meter = Meter::Clock(Duration::ZERO);
     for _ in 0..rounds {
         round(&mut meter)?;
