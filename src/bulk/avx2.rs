@@ -43,6 +43,37 @@ fn both([a, b]: [u64; 2], [c, d]: [u64; 2]) -> __m256i {
     lanes([a, b, c, d])
 }
 
+/// A transfer as [remote, len, local, len].
+///
+/// # Safety
+/// It and the one after it are readable.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn spread(transfer: *const [u64; 3]) -> __m256i {
+    // SAFETY: these are its three words, and the first of the next.
+    let words = unsafe { _mm256_loadu_si256(transfer.cast()) };
+    opaque(_mm256_permute4x64_epi64::<0b10_00_10_01>(words))
+}
+
+/// As [`spread`], with no shuffle across lanes, which is slow on AMD's cores.
+///
+/// # Safety
+/// It and the one before it are readable.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn spread_later(transfer: *const [u64; 3]) -> __m256i {
+    let local = transfer.cast::<u64>();
+    // SAFETY: these are its last two words, and the two on each side of its start.
+    let (last_two, around) = unsafe {
+        (
+            _mm_loadu_si128(local.add(1).cast()),
+            _mm256_loadu_si256(local.sub(2).cast()),
+        )
+    };
+    let twice = opaque(_mm256_broadcastsi128_si256(last_two));
+    opaque(_mm256_blend_epi32::<0b0011_0000>(twice, around))
+}
+
 /// Writes requests two at a time.
 struct Writer {
     blocks: *mut __m128i,
@@ -123,14 +154,16 @@ impl Vectors for Avx2 {
         for _ in 0..run.groups {
             // Not by `map`, which lacks AVX2 and so may be left calling its closure.
             let mut pairs = [_mm256_setzero_si256(); GROUP / 2];
-            for pair in &mut pairs {
-                // SAFETY: these are the first four and the last four words of two transfers.
-                let load =
-                    |word| unsafe { _mm256_loadu_si256(transfers.cast::<u64>().add(word).cast()) };
-                let (front, back) = (load(0), load(2));
+            for (nth, pair) in pairs.iter_mut().enumerate() {
+                // SAFETY: both are in the group, and only its first has none before it.
+                let (first, second) = unsafe {
+                    let first = match nth {
+                        0 => spread(transfers),
+                        _ => spread_later(transfers),
+                    };
+                    (first, spread_later(transfers.add(1)))
+                };
                 transfers = transfers.wrapping_add(2);
-                let first = opaque(_mm256_permute4x64_epi64::<0b10_00_10_01>(front));
-                let second = opaque(_mm256_permute4x64_epi64::<0b11_01_11_10>(back));
 
                 let offsets = _mm256_unpacklo_epi64(first, second);
                 let lengths = _mm256_unpackhi_epi64(first, second);

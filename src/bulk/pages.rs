@@ -1,5 +1,7 @@
 //! Pages of one length, named by two arrays of indices: the shape of a KV-cache transfer.
 
+use core::mem::MaybeUninit;
+
 use crate::arch;
 use crate::bulk::simd::largest;
 use crate::bulk::vector::{Run, Vectors};
@@ -70,11 +72,12 @@ pub enum PageImmediate {
 #[repr(C)]
 pub struct Pages<'p> {
     local: &'p Registration,
-    /// Second, where a `Result` keeps its error. Any other field would be copied in two pieces.
+    /// Where a `Result` keeps its error. A field here would be stored in pieces, and stall its load.
+    _gap: MaybeUninit<u32>,
+    page_len: u32,
     pushed: usize,
     remote: RemoteRegion,
     lists: [PageList<'p>; 2],
-    page_len: u32,
     first_id: u64,
 }
 
@@ -108,6 +111,7 @@ impl<'p> Pages<'p> {
             page_len,
             first_id,
             pushed: 0,
+            _gap: MaybeUninit::uninit(),
         })
     }
 
