@@ -51,13 +51,24 @@ unsafe fn block_by_words(first: *const Segment) -> [Segment; 4] {
 }
 
 impl VerbsQueue {
-    /// Rings if several requests are waiting, or one that goes as one or two blocks of BlueFlame. Says
-    /// whether it did. A datagram with data has two blocks at least.
+    /// Rings if several requests are waiting, and says whether it did.
+    #[inline(always)]
+    pub fn ring_if_several(&self, doorbell: &Doorbell) -> bool {
+        let poster = &self.poster;
+        let several = (poster.head).requests_since(poster.encoder.ledger.published()) > 1;
+        if several {
+            poster.ring_plainly(poster.encoder, doorbell, poster.last_request(), poster.head);
+        }
+        several
+    }
+
+    /// Rings if one request is waiting that goes as one or two blocks of BlueFlame, and says whether
+    /// it did. A datagram with data has two blocks at least.
     ///
     /// # Safety
     /// The place has been [found](Self::find_place) since the poster last moved by other means.
     #[inline(always)]
-    pub unsafe fn ring_if_usual<const DATAGRAM: bool>(&self, doorbell: &Doorbell) -> bool {
+    pub unsafe fn ring_if_short<const DATAGRAM: bool>(&self, doorbell: &Doorbell) -> bool {
         let (poster, encoder) = (&self.poster, self.poster.encoder);
         let (start, head) = (encoder.ledger.published(), poster.head);
         if !DATAGRAM && head == start.after(1) {
@@ -72,17 +83,11 @@ impl VerbsQueue {
             return true;
         }
         let positions = [start, start, start.after(2)];
-        if head != positions[2] {
-            let several = head.requests_since(start) > 1;
-            if several {
-                poster.ring_plainly(poster.encoder, doorbell, poster.last_request(), head);
-            }
-            return several;
-        }
         // Found from the place, which is sooner than from the index. One that has been found and
         // still needs finding is the spare block.
         let first = (self.place.block.cast::<Segment>()).wrapping_byte_sub(2 * BLOCK_BYTES);
-        if !(usually(doorbell.way(positions) != Way::Plain)
+        if !(usually(head == positions[2])
+            && usually(doorbell.half_bytes >= 2 * BLOCK_BYTES)
             && usually(!self.place.needs_finding)
             && usually(first >= encoder.wqes.first))
         {

@@ -228,8 +228,8 @@ calls! {
         if !(usually(!sq.draft.needs_care) && usually((*qp).qp_base.state == IBV_QPS_RTS)) {
             return complete_any(qp);
         }
-        if !sq.queue.ring_if_usual::<DATAGRAM>(sq.register.doorbell()) {
-            return complete_any(qp);
+        if !sq.queue.ring_if_short::<DATAGRAM>(sq.register.doorbell()) {
+            return complete_several(qp);
         }
         wq.lock.release();
         0
@@ -344,6 +344,20 @@ unsafe extern "C" fn set_any_bytes<const DATAGRAM: bool>(
             wr_set_inline_data_list::<DATAGRAM>(qp, 1, &ibv_data_buf { addr, length });
         }
     }
+}
+
+/// # Safety
+/// The QP is in RTS and in a batch that needs no care, which this ends.
+#[inline(never)]
+unsafe extern "C" fn complete_several(qp: *mut ibv_qp_ex) -> c_int {
+    // SAFETY: the send queue is attached, and is used before its lock is released.
+    unsafe {
+        if !sq(qp).queue.ring_if_several(sq(qp).register.doorbell()) {
+            return complete_any(qp);
+        }
+        Qp::sq_of(qp.cast()).lock.release();
+    }
+    0
 }
 
 /// # Safety
