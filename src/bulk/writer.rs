@@ -319,7 +319,7 @@ impl<S: Series> Writing<'_, S> {
 impl Credits {
     /// Notes that the request that ends at `end` is signalled and reported.
     #[inline(always)]
-    fn signalled_through(&mut self, end: Position) {
+    pub fn signalled_through(&mut self, end: Position) {
         self.last_signal = end;
         self.period_start = end;
     }

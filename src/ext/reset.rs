@@ -61,7 +61,7 @@ impl Poster {
         self.close_stops();
         (self.ready, self.fence_owed) = (false, false);
         (self.credits.ready, self.credits.retired) = (false, self.head);
-        (self.credits.last_signal, self.credits.period_start) = (self.head, self.head);
+        self.credits.signalled_through(self.head);
         self.encoder.ledger.restart(self.head);
         // SAFETY: the record lives as long as the poster.
         unsafe { self.record.write_volatile(0) };

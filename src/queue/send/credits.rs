@@ -128,9 +128,10 @@ impl Credits {
         }
         let signalled @ (mut blocks, mut requests) = (blocks.min(run), requests);
         if self.signalling != Signalling::Manual {
-            let unsignalled = Position(head.0.wrapping_sub(self.last_signal.0));
-            blocks = blocks.min(self.quiet_blocks.saturating_sub(unsignalled.index()));
-            requests = requests.min(self.quiet_requests.saturating_sub(unsignalled.requests()));
+            let since = self.last_signal;
+            blocks = blocks.min(self.quiet_blocks.saturating_sub(head.entries_since(since)));
+            requests =
+                requests.min((self.quiet_requests).saturating_sub(head.requests_since(since)));
         }
         let room = [(blocks, requests), signalled];
         let stops = room.map(|(blocks, requests)| head.index() + blocks.min(requests));
